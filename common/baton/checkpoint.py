@@ -1,0 +1,71 @@
+"""A model's files, in a folder or on the Hugging Face hub. Hub files are fetched one by one, when asked for."""
+
+import hashlib
+import json
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import grpc
+from pydantic import BaseModel, ValidationError
+
+from baton.errors import BatonError, explain, unusable
+
+MINIATURE = Path(__file__).parent / "miniature"
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+
+class Checkpoint:
+    def __init__(self, name: str | None) -> None:
+        """`name` is a folder or a hub name. None is the bundled miniature."""
+        self.name = str(MINIATURE) if name is None else name
+        self._folder = Path(self.name).expanduser()
+        self._revision: str | None = None
+        self._on_hub = not self._folder.is_dir()
+        if not self.name or (self._on_hub and not _HUB_NAME.fullmatch(self.name)):
+            raise BatonError(grpc.StatusCode.NOT_FOUND, f"model {self.name!r}: no such folder")
+        config = self.file("config.json")
+        if self._on_hub:
+            self._revision = config.parent.name  # the commit, so that all the files belong together
+
+    def find(self, filename: str) -> Path | None:
+        if not self._on_hub:
+            return self._folder / filename if (self._folder / filename).is_file() else None
+        from huggingface_hub import errors, hf_hub_download  # slow to import, and a folder does not need it
+
+        try:
+            return Path(hf_hub_download(self.name, filename, revision=self._revision))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except (OSError, errors.HFValidationError) as error:
+            reason = str(error).strip().splitlines()[0]
+            message = f"model {self.name!r}: no such folder, and the hub did not give its {filename} ({reason})"
+            raise BatonError(grpc.StatusCode.NOT_FOUND, message) from error
+
+    def file(self, filename: str) -> Path:
+        path = self.find(filename)
+        if path is None:
+            raise BatonError(grpc.StatusCode.NOT_FOUND, f"model {self.name!r} has no {filename}")
+        return path
+
+    def json(self, filename: str) -> Any:
+        path = self.file(filename)
+        try:
+            return json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise unusable(f"{path} cannot be read as JSON: {error}") from error
+
+    def parse(self, filename: str, schema: type[Schema]) -> Schema:
+        try:
+            return schema.model_validate(self.json(filename))
+        except ValidationError as error:
+            raise explain(self.file(filename), error) from error
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal in two processes when they agree on the network's shape and on what the token ids mean."""
+        content = [self.json("config.json"), self.json("tokenizer.json")]
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,35 @@
+"""The command's entry point. A failure is one line on stderr and a non-zero exit."""
+
+import os
+import signal
+import sys
+
+import typer
+from pydantic import ValidationError
+
+from baton.cli import bench, generate, serve, status
+from baton.errors import BatonError, explain
+from baton.logs import print_failure
+
+app = typer.Typer(help="Serves image models that reason before they draw.", add_completion=False, pretty_exceptions_enable=False)
+for command in (generate.generate, serve.serve, serve.gateway, serve.worker, status.status, bench.bench):
+    app.command()(command)
+
+
+def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC's own lines repeat our errors, and are not JSON
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="baton", standalone_mode=False))
+    except BatonError as error:
+        print_failure(f"{error} [{error.code.name}]")
+    except ValidationError as error:
+        print_failure(str(explain("settings", error)))
+    except OSError as error:
+        print_failure(str(error))
+    except typer.TyperException as error:
+        print_failure(error.format_message())
+        sys.exit(2)
+    sys.exit(1)

@@ -1,0 +1,86 @@
+"""`baton serve`, `baton gateway` and `baton worker`."""
+
+from contextlib import suppress
+from typing import Annotated, Any
+
+import structlog
+from typer import Argument, Option
+
+from baton import logs
+from baton.cli import options
+from baton.cli.options import build_stack, given, split_pairs
+from baton.errors import invalid
+from baton.launcher import launch
+from baton.process import Lifeline, run_service
+from baton.settings import DEFAULT_PORT, Stack, WorkerSettings
+from baton.topology import Kind
+
+log = structlog.get_logger()
+
+_WORKER_PORTS = {"ar": DEFAULT_PORT + 1, "dit": DEFAULT_PORT + 2}
+
+
+def serve(
+    model: options.ModelArgument = None,
+    pipeline: options.Pipeline = None,
+    config: options.Config = None,
+    host: options.Host = None,
+    port: options.Port = None,
+    dtype: options.Dtype = None,
+    device: options.Device = None,
+    replicas: Annotated[list[str] | None, Option(envvar="BATON_REPLICAS", help="STAGE=N; repeatable.")] = None,
+    log_level: options.LogLevel = None,
+) -> None:
+    """Start a gateway (on port 50051 by default) and its workers."""
+    counts = {stage: {"replicas": count} for stage, count in split_pairs("--replicas", "STAGE=N", replicas)}
+    server = given(host=host, port=port, log_level=log_level)
+    stack = build_stack(model, pipeline, config, server, given(dtype=dtype, device=device), counts)
+    logs.configure("launcher", stack.log_level)
+    with suppress(KeyboardInterrupt), launch(stack) as local:
+        log.info("ready", address=local.address, models=list(stack.models))
+        local.watch()
+
+
+def gateway(
+    model: options.ModelArgument = None,
+    worker: Annotated[list[str] | None, Option(envvar="BATON_WORKERS", help="STAGE=HOST:PORT; repeatable.")] = None,
+    pipeline: options.Pipeline = None,
+    config: options.Config = None,
+    host: options.Host = None,
+    port: options.Port = None,
+    log_level: options.LogLevel = None,
+    supervised: options.Supervised = False,
+) -> None:
+    """Run only a gateway (on port 50051 by default), in front of workers that run elsewhere."""
+    if supervised:
+        lifeline = Lifeline()
+        run_service(Stack.model_validate_json(lifeline.settings), lifeline)
+    by_stage: dict[str, dict[str, Any]] = {}
+    for stage, address in split_pairs("--worker", "STAGE=HOST:PORT", worker):
+        by_stage.setdefault(stage, {"addresses": []})["addresses"].append(address)
+    run_service(build_stack(model, pipeline, config, given(host=host, port=port, log_level=log_level), {}, by_stage))
+
+
+def worker(
+    kind: Annotated[Kind, Argument(help="The kind of stage.")],
+    model: options.ModelArgument = None,
+    host: options.Host = None,
+    port: options.Port = None,
+    dtype: options.Dtype = None,
+    device: options.Device = None,
+    threads: Annotated[int | None, Option(envvar="BATON_THREADS", help="Default: one for each core.")] = None,
+    max_batch: Annotated[int | None, Option(envvar="BATON_MAX_BATCH", help="Default: 32 for ar, 8 for dit.")] = None,
+    max_queue: Annotated[int | None, Option(envvar="BATON_MAX_QUEUE", help="Default: 256.")] = None,
+    own_prefix: Annotated[bool, Option("--own-prefix", envvar="BATON_OWN_PREFIX", help="For dit with no AR stage.")] = False,
+    log_level: options.LogLevel = None,
+    supervised: options.Supervised = False,
+) -> None:
+    """Run only one worker (on port 50052 for ar and 50053 for dit by default)."""
+    if supervised:
+        lifeline = Lifeline()
+        run_service(WorkerSettings.model_validate_json(lifeline.settings), lifeline)
+    if own_prefix and kind != "dit":
+        raise invalid("--own-prefix", "is for a dit worker")
+    engine = given(dtype=dtype, device=device, threads=threads, max_batch=max_batch, max_queue=max_queue)
+    server = {"port": _WORKER_PORTS[kind]} | given(host=host, port=port, log_level=log_level)
+    run_service(WorkerSettings(kind=kind, model=model, own_prefix=own_prefix, **engine, **server))

@@ -1,0 +1,170 @@
+"""What the Python client returns, and how it is read from the gateway's messages."""
+
+import io
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import PIL.Image
+
+from baton.v1 import gateway_pb2 as pb
+
+Part = Literal["thought", "caption", "answer"]
+_PARTS: dict[int, Part] = {pb.TEXT_PART_THOUGHT: "thought", pb.TEXT_PART_CAPTION: "caption", pb.TEXT_PART_ANSWER: "answer"}
+
+
+@dataclass(frozen=True)
+class Notice:
+    message: str
+
+
+@dataclass(frozen=True)
+class TextDelta:
+    text: str
+    token_ids: list[int]
+    part: Part
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Image:
+    data: bytes = field(repr=False)  # the whole file
+    mime_type: str
+    width: int
+    height: int
+
+    def to_pil(self) -> PIL.Image.Image:
+        return PIL.Image.open(io.BytesIO(self.data))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the format that the file's extension names."""
+        if Path(path).suffix.lower() == f".{self.mime_type.removeprefix('image/')}":
+            Path(path).write_bytes(self.data)
+        else:
+            self.to_pil().save(path)
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+@dataclass(frozen=True)
+class Steps:
+    total: int
+    computed: float
+
+
+@dataclass(frozen=True)
+class StageTiming:
+    stage: str
+    queue_s: float
+    run_s: float
+
+
+@dataclass(frozen=True)
+class Timings:
+    total_s: float
+    first_token_s: float
+    handoff_s: float
+    stages: list[StageTiming]
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str  # all that the model wrote; a blank line separates the thought from the caption or answer
+    token_ids: list[int]
+    images: list[Image]
+    seed: int
+    finish_reason: Literal["stop", "length"]
+    usage: Usage
+    steps: Steps
+    timings: Timings
+    notices: list[str]
+    request_id: str
+
+
+@dataclass(frozen=True)
+class Replica:
+    stage: str
+    ready: bool
+    problem: str
+    device: str
+    dtype: str
+    running: int
+    waiting: int
+
+
+@dataclass(frozen=True)
+class Model:
+    alias: str
+    pipeline: str
+    ready: bool
+    replicas: list[Replica]
+
+
+Event = Notice | TextDelta | Progress | Result
+Record = TypeVar("Record")
+
+
+def _copy(kind: type[Record], message: Any, **given: Any) -> Record:
+    """Fills a dataclass from the message's fields of the same names."""
+    names = [entry.name for entry in fields(kind) if entry.name not in given]  # type: ignore[arg-type]
+    return kind(**{name: getattr(message, name) for name in names}, **given)
+
+
+def read_model(model: pb.Model) -> Model:
+    return _copy(Model, model, replicas=[_copy(Replica, replica) for replica in model.replicas])
+
+
+class EventReader:
+    """Turns one call's responses into events, and gathers them into its result."""
+
+    def __init__(self) -> None:
+        self._notices: list[str] = []
+        self._deltas: list[TextDelta] = []
+        self._images: list[Image] = []
+        self._pieces: list[bytes] = []
+
+    def read(self, response: pb.GenerateResponse) -> Iterator[Event]:
+        match response.WhichOneof("event"):
+            case "notice":
+                self._notices.append(response.notice.message)
+                yield Notice(response.notice.message)
+            case "text":
+                self._deltas.append(TextDelta(response.text.text, list(response.text.token_ids), _PARTS[response.text.part]))
+                yield self._deltas[-1]
+            case "progress":
+                yield Progress(response.progress.step, response.progress.total)
+            case "image":
+                self._pieces.append(response.image.data)
+                if response.image.last:
+                    self._images.append(_copy(Image, response.image, data=b"".join(self._pieces)))
+                    self._pieces.clear()
+            case "done":
+                yield self._result(response.done)
+
+    def _result(self, done: pb.Done) -> Result:
+        parts = groupby((delta for delta in self._deltas if delta.text), key=lambda delta: delta.part)
+        return _copy(
+            Result,
+            done,
+            text="\n\n".join("".join(delta.text for delta in deltas) for _, deltas in parts),
+            token_ids=[token for delta in self._deltas for token in delta.token_ids],
+            images=self._images,
+            finish_reason="length" if done.finish_reason == pb.FINISH_REASON_LENGTH else "stop",
+            usage=_copy(Usage, done.usage),
+            steps=_copy(Steps, done.steps),
+            timings=_copy(Timings, done.timings, stages=[_copy(StageTiming, stage) for stage in done.timings.stages]),
+            notices=self._notices,
+        )

@@ -1,0 +1,129 @@
+"""Starts a stack's workers and its gateway as child processes, and ends them with itself."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import NoReturn
+
+import structlog
+
+from baton.client import Client
+from baton.errors import BatonError, unusable
+from baton.settings import EngineSettings, Stack, StageSettings, WorkerSettings
+
+log = structlog.get_logger()
+
+_STOP_TIMEOUT_S = 5
+
+
+class Child:
+    """One service process. `baton.process.Lifeline` is the other end of its socket."""
+
+    def __init__(self, command: list[str], settings: Stack | WorkerSettings, share: tuple[int, ...] = ()) -> None:
+        self.name = " ".join(command)
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "baton", *command, "--supervised"],
+                stdin=theirs,
+                stdout=2,  # our own stdout is for results
+                pass_fds=share,
+                start_new_session=True,  # Ctrl-C reaches only the launcher, which stops the rest
+            )
+        self._socket.sendall(settings.model_dump_json(exclude_unset=True).encode() + b"\n")
+        self._reports = self._socket.makefile("rb")
+
+    def next_report(self) -> str:
+        """The address that it listens on. Raises its error when it has failed."""
+        report = json.loads(self._reports.readline() or "{}")
+        if "address" not in report:
+            raise unusable(report.get("error") or f"{self.name} exited with status {self.process.wait()}")
+        return report["address"]
+
+    def stop(self) -> None:
+        self.process.terminate()
+        try:
+            self.process.wait(_STOP_TIMEOUT_S)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+        finally:
+            self._reports.close()
+            self._socket.close()
+
+
+@dataclass(frozen=True)
+class LocalStack:
+    address: str
+    gateway: Child
+    workers: list[Child]
+    busy_table: int  # a file descriptor; see `baton_services.device.Cores`
+
+    def watch(self) -> NoReturn:
+        """Runs until the gateway dies. A dead worker fails only the requests that need it."""
+        alive = dict(enumerate(self.workers))
+        while self.gateway.process.poll() is None:
+            for slot, worker in list(alive.items()):
+                if worker.process.poll() is not None:
+                    log.error("worker died", worker=worker.name, status=worker.process.returncode)
+                    os.pwrite(self.busy_table, b"\0", slot)
+                    del alive[slot]
+            time.sleep(0.2)
+        raise unusable(f"the gateway exited with status {self.gateway.process.returncode}")
+
+
+@contextmanager
+def launch(stack: Stack) -> Iterator[LocalStack]:
+    """Gives the stack once every model is ready."""
+    wanted: list[tuple[str, str, WorkerSettings]] = []
+    for alias, model in stack.models.items():
+        for stage in model.open()[1].chain:
+            settings = model.stages.get(stage.id, StageSettings())
+            engine = settings.model_dump(include=set(EngineSettings.model_fields))
+            worker = WorkerSettings(kind=stage.kind, model=model.model, log_level=stack.log_level, **engine)
+            worker = worker.model_copy(update={"own_prefix": stage.kind == "dit" and not stage.inputs})
+            wanted += [(alias, stage.id, worker)] * (0 if settings.addresses else settings.replicas)
+
+    with ExitStack() as cleanup:
+        table = cleanup.enter_context(tempfile.TemporaryFile()).fileno()
+        os.ftruncate(table, len(wanted))
+        workers = []
+        for slot, (_, _, worker) in enumerate(wanted):
+            workers.append(Child(["worker", worker.kind], worker.model_copy(update={"cores": (table, slot)}), (table,)))
+            cleanup.callback(workers[-1].stop)
+
+        addresses: dict[tuple[str, str], list[str]] = {}
+        for (alias, stage_id, _), child in zip(wanted, workers, strict=True):
+            addresses.setdefault((alias, stage_id), []).append(child.next_report())
+        wired = stack.model_copy(deep=True)
+        for (alias, stage_id), found in addresses.items():
+            wired.models[alias].stages[stage_id] = StageSettings(addresses=tuple(found))
+            wired.models[alias].model_fields_set.add("stages")
+        gateway = Child(["gateway"], wired)
+        cleanup.callback(gateway.stop)
+
+        address = gateway.next_report()
+        _wait_until_ready(address, [*workers, gateway])
+        yield LocalStack(address, gateway, workers, table)
+
+
+def _wait_until_ready(address: str, children: list[Child]) -> None:
+    """No time limit: a large model takes long to fetch and load."""
+    with Client(address) as client:
+        while True:
+            for child in children:
+                if child.process.poll() is not None:
+                    child.next_report()
+            try:
+                if all(replica.ready for model in client.models() for replica in model.replicas):
+                    return
+            except BatonError as error:
+                log.debug("the gateway does not answer yet", reason=str(error))
+            time.sleep(0.05)

@@ -1,0 +1,83 @@
+"""Settings, and the stack file that holds them."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BeforeValidator, Field, PositiveInt, ValidationError, model_validator
+
+from baton.checkpoint import Checkpoint
+from baton.errors import explain, unusable
+from baton.logs import LogLevel
+from baton.topology import Kind, Pipeline, Strict, resolve_pipeline
+
+DEFAULT_PORT = 50051
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+Port = Annotated[int, Field(ge=0, le=65535)]
+
+
+class EngineSettings(Strict):
+    dtype: Dtype = "auto"
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    threads: PositiveInt | None = None
+    max_batch: PositiveInt | None = None
+    max_queue: Annotated[int, Field(ge=0)] = 256
+
+
+class StageSettings(EngineSettings):
+    replicas: Annotated[int, Field(ge=1, le=64)] = 1
+    addresses: tuple[Annotated[str, Field(pattern=r"^\S+:\d+$")], ...] = ()
+
+    @model_validator(mode="after")
+    def _local_or_remote(self) -> Self:
+        if self.addresses and (local := sorted(self.model_fields_set - {"addresses"})):
+            raise ValueError(f"a stage with addresses is not started here, so {', '.join(local)} would do nothing")
+        return self
+
+
+def _inline_pipeline(value: Any) -> Any:
+    """Validated apart from the union, so that an error names the fault and not the alternatives."""
+    return Pipeline.model_validate(value) if isinstance(value, dict) else value
+
+
+class ModelSettings(Strict):
+    model: str | None = None
+    pipeline: Annotated[str | Pipeline | None, BeforeValidator(_inline_pipeline)] = None
+    stages: dict[str, StageSettings] = Field(default_factory=dict)
+
+    def open(self) -> tuple[Checkpoint, Pipeline]:
+        checkpoint = Checkpoint(self.model)
+        pipeline = resolve_pipeline(self.pipeline, checkpoint)
+        ids = [stage.id for stage in pipeline.stages]
+        if unknown := [name for name in self.stages if name not in ids]:
+            raise unusable(f"pipeline {pipeline.name} has no stage {unknown[0]!r}; its stages are {', '.join(ids)}")
+        return checkpoint, pipeline
+
+
+class Stack(Strict):
+    version: Literal[1]
+    host: str = "127.0.0.1"
+    port: Port = DEFAULT_PORT
+    log_level: LogLevel = "info"
+    models: Annotated[dict[str, ModelSettings], Field(min_length=1)]
+
+
+class WorkerSettings(EngineSettings):
+    kind: Kind
+    model: str | None = None
+    own_prefix: bool = False
+    host: str = "127.0.0.1"
+    port: Port = 0
+    log_level: LogLevel = "info"
+    cores: tuple[int, int] | None = None  # from a launcher: the file descriptor of its busy table, and a slot in it
+
+
+def read_stack(path: Path) -> Stack:
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise unusable(f"{path} cannot be read as YAML: {' '.join(str(error).split())}") from error
+    try:
+        return Stack.model_validate(content)
+    except ValidationError as error:
+        raise explain(path, error) from error

@@ -1,0 +1,90 @@
+"""The tensor codec: a header, then the bytes in chunks. It needs no torch, so the gateway and clients can use it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton.errors import invalid
+from baton.v1.tensor_pb2 import DataType, TensorChunk
+
+CHUNK_BYTES = 1 << 20  # well under the 4 MiB that a default gRPC receiver takes
+MAX_DIMENSIONS = 16
+ITEM_BYTES = {
+    "float32": 4, "float16": 2, "bfloat16": 2, "float64": 8,
+    "int64": 8, "int32": 4, "int16": 2, "int8": 1, "uint8": 1, "bool": 1,
+}  # fmt: skip
+_WIRE_TYPES = {name: f"DATA_TYPE_{name.upper()}" for name in ITEM_BYTES}
+_NAMES = {DataType.Value(wire): name for name, wire in _WIRE_TYPES.items()}
+
+
+@dataclass(frozen=True)
+class RawTensor:
+    dtype: str  # a key of ITEM_BYTES
+    shape: tuple[int, ...]
+    data: NDArray[np.uint8]  # flat, row-major
+
+
+def encode(tensor: RawTensor) -> Iterator[TensorChunk]:
+    """Copies one chunk at a time."""
+    for start in range(0, max(len(tensor.data), 1), CHUNK_BYTES):
+        chunk = TensorChunk(data=tensor.data[start : start + CHUNK_BYTES].tobytes())
+        if start == 0:
+            chunk.header.dtype = DataType.Value(_WIRE_TYPES[tensor.dtype])  # type: ignore[assignment]
+            chunk.header.shape.extend(tensor.shape)
+        yield chunk
+
+
+class Decoder:
+    """Reads a stream of tensors. It allocates each one once, from its header, and copies the chunks into it."""
+
+    def __init__(self, field: str, max_bytes: int) -> None:
+        self._field = field
+        self._max_bytes = max_bytes
+        self._open: RawTensor | None = None
+        self._filled = 0
+
+    def feed(self, chunk: TensorChunk) -> RawTensor | None:
+        """Returns the tensor that this chunk completes, if any."""
+        if chunk.HasField("header"):
+            self.close()
+            self._open, self._filled = self._allocate(chunk), 0
+        tensor = self._open
+        if tensor is None:
+            raise invalid(self._field, "a tensor's first chunk has no header")
+        data = np.frombuffer(chunk.data, np.uint8)
+        end = self._filled + len(data)
+        if end > len(tensor.data):
+            raise self._wrong_length(tensor, end)
+        if tensor.dtype == "bool" and data.max(initial=0) > 1:
+            raise invalid(self._field, "a bool tensor holds a byte other than 0 and 1")
+        tensor.data[self._filled : end] = data
+        self._filled = end
+        if end < len(tensor.data):
+            return None
+        self._open = None
+        return tensor
+
+    def close(self) -> None:
+        """Refuses a stream that ends inside a tensor."""
+        if self._open is not None:
+            raise self._wrong_length(self._open, self._filled)
+
+    def _allocate(self, chunk: TensorChunk) -> RawTensor:
+        dtype, shape = _NAMES.get(chunk.header.dtype), tuple(chunk.header.shape)
+        if dtype is None:
+            raise invalid(self._field, f"unknown tensor dtype {chunk.header.dtype}")
+        if len(shape) > MAX_DIMENSIONS:
+            raise invalid(self._field, f"a tensor has {len(shape)} dimensions; the limit is {MAX_DIMENSIONS}")
+        if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 2**63:
+            raise invalid(self._field, f"no tensor can have the shape {list(shape)}")
+        size = math.prod(shape) * ITEM_BYTES[dtype]
+        if size > self._max_bytes:
+            raise invalid(self._field, f"a tensor has {size} bytes; the limit is {self._max_bytes}")
+        return RawTensor(dtype, shape, np.empty(size, np.uint8))
+
+    def _wrong_length(self, tensor: RawTensor, received: int) -> Exception:
+        described = f"a {tensor.dtype} tensor of shape {list(tensor.shape)}"
+        return invalid(self._field, f"{described} has {len(tensor.data)} bytes, but {received} came")

@@ -1,0 +1,207 @@
+from baton.v1 import gateway_pb2 as _gateway_pb2
+from baton.v1 import tensor_pb2 as _tensor_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class InfoRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class InfoResponse(_message.Message):
+    __slots__ = ("kind", "fingerprint", "weights_id", "dtype", "device", "reads_tokens", "max_batch", "max_queue", "running", "waiting")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_ID_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    READS_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_BATCH_FIELD_NUMBER: _ClassVar[int]
+    MAX_QUEUE_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    fingerprint: str
+    weights_id: str
+    dtype: str
+    device: str
+    reads_tokens: bool
+    max_batch: int
+    max_queue: int
+    running: int
+    waiting: int
+    def __init__(self, kind: _Optional[str] = ..., fingerprint: _Optional[str] = ..., weights_id: _Optional[str] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., reads_tokens: _Optional[bool] = ..., max_batch: _Optional[int] = ..., max_queue: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ...) -> None: ...
+
+class RunRequest(_message.Message):
+    __slots__ = ("stage", "fingerprint", "ar", "dit", "upstream")
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    AR_FIELD_NUMBER: _ClassVar[int]
+    DIT_FIELD_NUMBER: _ClassVar[int]
+    UPSTREAM_FIELD_NUMBER: _ClassVar[int]
+    stage: str
+    fingerprint: str
+    ar: ArWork
+    dit: DitWork
+    upstream: Upstream
+    def __init__(self, stage: _Optional[str] = ..., fingerprint: _Optional[str] = ..., ar: _Optional[_Union[ArWork, _Mapping]] = ..., dit: _Optional[_Union[DitWork, _Mapping]] = ..., upstream: _Optional[_Union[Upstream, _Mapping]] = ...) -> None: ...
+
+class Upstream(_message.Message):
+    __slots__ = ("address", "plan")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PLAN_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    plan: RunRequest
+    def __init__(self, address: _Optional[str] = ..., plan: _Optional[_Union[RunRequest, _Mapping]] = ...) -> None: ...
+
+class Prompt(_message.Message):
+    __slots__ = ("ids", "unconditional_ids")
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    UNCONDITIONAL_IDS_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    unconditional_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ids: _Optional[_Iterable[int]] = ..., unconditional_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ArWork(_message.Message):
+    __slots__ = ("prompt", "script", "sampling", "max_tokens", "blank_id", "emit_state")
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    SCRIPT_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BLANK_ID_FIELD_NUMBER: _ClassVar[int]
+    EMIT_STATE_FIELD_NUMBER: _ClassVar[int]
+    prompt: Prompt
+    script: _containers.RepeatedCompositeFieldContainer[Instruction]
+    sampling: Sampling
+    max_tokens: int
+    blank_id: int
+    emit_state: bool
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., script: _Optional[_Iterable[_Union[Instruction, _Mapping]]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., blank_id: _Optional[int] = ..., emit_state: _Optional[bool] = ...) -> None: ...
+
+class Instruction(_message.Message):
+    __slots__ = ("force", "sample", "choose", "cut")
+    FORCE_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_FIELD_NUMBER: _ClassVar[int]
+    CHOOSE_FIELD_NUMBER: _ClassVar[int]
+    CUT_FIELD_NUMBER: _ClassVar[int]
+    force: Force
+    sample: Sample
+    choose: Choose
+    cut: Cut
+    def __init__(self, force: _Optional[_Union[Force, _Mapping]] = ..., sample: _Optional[_Union[Sample, _Mapping]] = ..., choose: _Optional[_Union[Choose, _Mapping]] = ..., cut: _Optional[_Union[Cut, _Mapping]] = ...) -> None: ...
+
+class Force(_message.Message):
+    __slots__ = ("ids", "silent")
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    SILENT_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    silent: bool
+    def __init__(self, ids: _Optional[_Iterable[int]] = ..., silent: _Optional[bool] = ...) -> None: ...
+
+class Sample(_message.Message):
+    __slots__ = ("stop_id", "force_stop", "banned_ids", "id_limit")
+    STOP_ID_FIELD_NUMBER: _ClassVar[int]
+    FORCE_STOP_FIELD_NUMBER: _ClassVar[int]
+    BANNED_IDS_FIELD_NUMBER: _ClassVar[int]
+    ID_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    stop_id: int
+    force_stop: bool
+    banned_ids: _containers.RepeatedScalarFieldContainer[int]
+    id_limit: int
+    def __init__(self, stop_id: _Optional[int] = ..., force_stop: _Optional[bool] = ..., banned_ids: _Optional[_Iterable[int]] = ..., id_limit: _Optional[int] = ...) -> None: ...
+
+class Choose(_message.Message):
+    __slots__ = ("ids",)
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Cut(_message.Message):
+    __slots__ = ("start", "through_id")
+    START_FIELD_NUMBER: _ClassVar[int]
+    THROUGH_ID_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    through_id: int
+    def __init__(self, start: _Optional[int] = ..., through_id: _Optional[int] = ...) -> None: ...
+
+class Sampling(_message.Message):
+    __slots__ = ("temperature", "top_k", "top_p", "seed")
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    temperature: float
+    top_k: int
+    top_p: float
+    seed: int
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ...) -> None: ...
+
+class DitWork(_message.Message):
+    __slots__ = ("prompt", "sizes", "steps", "guidance", "flow_shift", "seed")
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    GUIDANCE_FIELD_NUMBER: _ClassVar[int]
+    FLOW_SHIFT_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    prompt: Prompt
+    sizes: _containers.RepeatedCompositeFieldContainer[SizeChoice]
+    steps: int
+    guidance: float
+    flow_shift: float
+    seed: int
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sizes: _Optional[_Iterable[_Union[SizeChoice, _Mapping]]] = ..., steps: _Optional[int] = ..., guidance: _Optional[float] = ..., flow_shift: _Optional[float] = ..., seed: _Optional[int] = ...) -> None: ...
+
+class SizeChoice(_message.Message):
+    __slots__ = ("token_id", "width", "height")
+    TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    HEIGHT_FIELD_NUMBER: _ClassVar[int]
+    token_id: int
+    width: int
+    height: int
+    def __init__(self, token_id: _Optional[int] = ..., width: _Optional[int] = ..., height: _Optional[int] = ...) -> None: ...
+
+class RunResponse(_message.Message):
+    __slots__ = ("tokens", "state", "progress", "image", "report")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    tokens: Tokens
+    state: StateChunk
+    progress: _gateway_pb2.Progress
+    image: _gateway_pb2.ImageChunk
+    report: Report
+    def __init__(self, tokens: _Optional[_Union[Tokens, _Mapping]] = ..., state: _Optional[_Union[StateChunk, _Mapping]] = ..., progress: _Optional[_Union[_gateway_pb2.Progress, _Mapping]] = ..., image: _Optional[_Union[_gateway_pb2.ImageChunk, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
+
+class Tokens(_message.Message):
+    __slots__ = ("ids",)
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class StateChunk(_message.Message):
+    __slots__ = ("tensor", "start")
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    tensor: _tensor_pb2.TensorChunk
+    start: int
+    def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorChunk, _Mapping]] = ..., start: _Optional[int] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("timing", "truncated", "steps", "handoff_s")
+    TIMING_FIELD_NUMBER: _ClassVar[int]
+    TRUNCATED_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    HANDOFF_S_FIELD_NUMBER: _ClassVar[int]
+    timing: _gateway_pb2.StageTiming
+    truncated: bool
+    steps: _gateway_pb2.Steps
+    handoff_s: float
+    def __init__(self, timing: _Optional[_Union[_gateway_pb2.StageTiming, _Mapping]] = ..., truncated: _Optional[bool] = ..., steps: _Optional[_Union[_gateway_pb2.Steps, _Mapping]] = ..., handoff_s: _Optional[float] = ...) -> None: ...

@@ -1,0 +1,32 @@
+"""One module for each model family. Its `Prompter` turns a request into each stage's work, in token ids."""
+
+import importlib
+from dataclasses import dataclass
+from typing import Protocol
+
+from baton.checkpoint import Checkpoint
+from baton.topology import Pipeline, detect_family
+from baton.v1.gateway_pb2 import TextPart
+from baton.v1.stage_pb2 import ArWork, DitWork
+from baton_gateway.request import Request
+from baton_gateway.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Work:
+    ar: ArWork | None
+    dit: DitWork | None
+    prompt_tokens: int
+    first_part: TextPart  # what the first generated text belongs to
+    notice: str | None = None
+
+
+class Prompter(Protocol):
+    tokenizer: Tokenizer
+    part_after: dict[int, TextPart]  # the tags that change what the following text belongs to
+
+    def work(self, request: Request) -> Work: ...
+
+
+def load_prompter(checkpoint: Checkpoint, pipeline: Pipeline) -> Prompter:
+    return importlib.import_module(f"{__name__}.{detect_family(checkpoint).name}").Prompter(checkpoint, pipeline)

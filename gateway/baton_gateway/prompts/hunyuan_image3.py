@@ -1,0 +1,212 @@
+"""HunyuanImage-3's templates, sizes and system prompts.
+
+    instruct:  <|startoftext|> [system "\\n\\n"] "User: " prompt "\\n\\n" "Assistant: " [reasoning] <answer> head
+    pretrain:  <|startoftext|> [system] prompt [reasoning] head
+    reasoning: [<think> thought </think>] <recaption> caption </recaption>
+    head:      <boi> <img_size_B> <img_ratio_i>
+
+Each piece is tokenized by itself. The unconditional row has <cfg> for the prompt, the thought and the caption.
+"""
+
+import ast
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
+
+from baton.checkpoint import Checkpoint
+from baton.errors import invalid, unusable
+from baton.topology import Pipeline
+from baton.v1 import gateway_pb2 as pb
+from baton.v1.stage_pb2 import ArWork, Choose, Cut, DitWork, Force, Instruction, Prompt, Sample, Sampling, SizeChoice
+from baton_gateway.hints import KnownWords
+from baton_gateway.prompts import Work
+from baton_gateway.request import Request
+from baton_gateway.tokenizer import Tokenizer
+
+_FIXED_SIZES = [(768, 1024), (720, 1280), (1024, 768), (1280, 720)]  # ratios 33 to 36, whatever the base size
+_MODE_OF_TASK = {"image": "direct", "recaption": "recaption", "think_recaption": "think"}
+_TAGS_OF_MODE = {"direct": [], "recaption": ["recaption"], "think": ["think", "recaption"]}
+_DYNAMIC_SYSTEM_PROMPTS = {"direct": "en_vanilla", "recaption": "en_recaption", "think": "en_think_recaption"}
+
+
+class _Config(BaseModel):
+    max_position_embeddings: PositiveInt
+    image_base_size: PositiveInt = 1024
+    vae_downsample_factor: tuple[PositiveInt, PositiveInt] = (16, 16)
+    cfg_distilled: bool = False
+    use_meanflow: bool = False
+    image_sizes: list[tuple[PositiveInt, PositiveInt]] | None = None  # Baton's key: (width, height) for each ratio
+
+
+class _Defaults(BaseModel):
+    sequence_template: Literal["pretrain", "instruct"] = "pretrain"
+    bot_task: Literal["image", "recaption", "think_recaption"] = "image"
+    use_system_prompt: Literal["None", "dynamic", "en_unified", "en_vanilla", "en_recaption", "en_think_recaption"] | None = None
+    drop_think: bool = False
+    do_sample: bool = True
+    temperature: Annotated[float, Field(ge=0)] = 0.6
+    top_k: Annotated[int, Field(ge=0)] = 1024
+    top_p: Annotated[float, Field(gt=0, le=1)] = 0.95
+    max_new_tokens: PositiveInt | None = None
+    diff_infer_steps: PositiveInt = 50
+    diff_guidance_scale: float = 5.0
+    flow_shift: PositiveFloat = 3.0
+    known_words: KnownWords | None = None  # Baton's key
+
+
+def scaled_sizes(base: int) -> list[tuple[int, int]]:
+    """The 33 (width, height) of ratios 0 to 32, from the widest to the tallest."""
+    tall = [(max(base - i * base // 16, base // 2) // 16 * 16, (base + i * base // 16) // 16 * 16) for i in range(17)]
+    return sorted(tall + [(height, width) for width, height in tall[1:]], key=lambda size: size[1] / size[0])
+
+
+def _read_system_prompt(checkpoint: Checkpoint, name: str) -> str:
+    """Finds the text in the checkpoint's `system_prompt.py`, without running that file."""
+    constant = "unified_system_prompt_en" if name == "en_unified" else f"t2i_system_prompt_{name}"
+    path = checkpoint.file("system_prompt.py")
+    try:
+        statements = ast.parse(path.read_bytes()).body
+    except SyntaxError as error:
+        raise unusable(f"{path} cannot be read: {error}") from error
+    for statement in reversed(statements):
+        match statement:
+            case ast.Assign([ast.Name(target)], ast.Constant(str(text))) if target == constant:
+                return text.strip()
+    raise unusable(f"{path} has no string constant {constant}")
+
+
+def _force(ids: list[int], silent: bool = False) -> Instruction:
+    return Instruction(force=Force(ids=ids, silent=silent))
+
+
+class Prompter:
+    def __init__(self, checkpoint: Checkpoint, pipeline: Pipeline) -> None:
+        self._config = config = checkpoint.parse("config.json", _Config)
+        self._defaults = defaults = checkpoint.parse("generation_config.json", _Defaults)
+        self._kinds = {stage.kind for stage in pipeline.stages}
+        self._instruct = defaults.sequence_template == "instruct"
+        self.tokenizer = tokenizer = Tokenizer(checkpoint)
+        self._tag = tag = tokenizer.special
+        self._head = [tag("<answer>")] * self._instruct + [tag("<boi>"), tag(f"<img_size_{config.image_base_size}>")]
+        sizes = config.image_sizes or scaled_sizes(config.image_base_size) + _FIXED_SIZES
+        self._sizes = [
+            SizeChoice(token_id=tag(f"<img_ratio_{i}>"), width=width, height=height)
+            for i, (width, height) in enumerate(sizes)
+            if i < 33 or f"<img_ratio_{i}>" in tokenizer.specials
+        ]
+        parts = {"<think>": pb.TEXT_PART_THOUGHT, "</think>": pb.TEXT_PART_ANSWER, "<recaption>": pb.TEXT_PART_CAPTION}
+        self.part_after = {tokenizer.specials[text]: part for text, part in parts.items() if text in tokenizer.specials}
+
+        named = defaults.use_system_prompt
+        names: dict[str, str] = {}
+        if named == "dynamic":
+            names = _DYNAMIC_SYSTEM_PROMPTS
+        elif named not in (None, "None"):
+            names = dict.fromkeys([*_TAGS_OF_MODE, "answer"], str(named))
+        self._system_prompts = {
+            mode: tokenizer.encode(_read_system_prompt(checkpoint, name), trusted=True) for mode, name in names.items()
+        }
+
+    def work(self, request: Request) -> Work:
+        return self._image(request) if "dit" in self._kinds else self._answer(request)
+
+    def _answer(self, request: Request) -> Work:
+        ids, _ = self._opening(request, "answer")
+        sample = self._sample("<|endoftext|>", also_allowed=("<think>", "</think>", "<answer>", "</answer>"))
+        ar = ArWork(
+            prompt=Prompt(ids=ids),
+            script=[Instruction(sample=sample)],
+            sampling=self._sampling(request),
+            max_tokens=self._token_budget(request, len(ids), reserved=0, samples=True),
+        )
+        return Work(ar, None, len(ids), pb.TEXT_PART_ANSWER, self._hint(request))
+
+    def _image(self, request: Request) -> Work:
+        config, defaults = self._config, self._defaults
+        mode = request.mode or (_MODE_OF_TASK[defaults.bot_task] if "ar" in self._kinds else "direct")
+        tags = _TAGS_OF_MODE[mode]
+        guidance = defaults.diff_guidance_scale if request.guidance is None else request.guidance
+        sizes = self._sizes
+        if request.size or "ar" not in self._kinds:
+            width, height = request.size or (1, 1)
+            sizes = [min(sizes, key=lambda size: abs(size.height / size.width - height / width))]
+
+        ids, blanked = self._opening(request, mode)
+        lead, script = self._script(tags, [size.token_id for size in sizes], start=len(ids))
+        prompt = Prompt(ids=ids + lead)
+        if guidance > 1 and not config.cfg_distilled:
+            prompt.unconditional_ids.extend(blanked + lead)
+
+        down_y, down_x = config.vae_downsample_factor
+        image_tokens = max((size.height // down_y) * (size.width // down_x) for size in sizes)
+        closing_tokens = 2 * len(tags) + len(self._head) + 1 - len(lead)
+        reserved = closing_tokens + 1 + config.cfg_distilled + config.use_meanflow + image_tokens
+        budget = self._token_budget(request, len(prompt.ids), reserved, samples=bool(tags))
+
+        steps = request.steps or defaults.diff_infer_steps
+        dit = DitWork(sizes=sizes, steps=steps, guidance=guidance, flow_shift=defaults.flow_shift, seed=request.seed)
+        ar = None
+        if "ar" in self._kinds:
+            ar = ArWork(prompt=prompt, script=script, sampling=self._sampling(request), max_tokens=budget)
+            ar.blank_id, ar.emit_state = self._tag("<cfg>"), True
+        else:
+            dit.prompt.CopyFrom(prompt)
+        first_part = pb.TEXT_PART_THOUGHT if mode == "think" else pb.TEXT_PART_CAPTION
+        return Work(ar, dit, len(prompt.ids), first_part, self._hint(request))
+
+    def _opening(self, request: Request, mode: str) -> tuple[list[int], list[int]]:
+        """Both rows, up to where the model's turn starts."""
+        encode = self.tokenizer.encode
+        system = self._system_prompts.get(mode, []) if request.system is None else encode(request.system)
+        before, after = [self._tag("<|startoftext|>"), *system], []
+        if self._instruct:
+            before += (encode("\n\n") if system else []) + encode("User: ")
+            after = encode("\n\n") + encode("Assistant: ")
+        prompt = encode(request.prompt)
+        return before + prompt + after, before + [self._tag("<cfg>")] * len(prompt) + after
+
+    def _script(self, tags: list[str], ratios: list[int], start: int) -> tuple[list[int], list[Instruction]]:
+        """The tokens that are known before the model's first pick, and the instructions from there on."""
+        fixed = len(ratios) == 1
+        head = self._head + ratios if fixed else self._head
+        choice = [] if fixed else [Instruction(choose=Choose(ids=ratios))]
+        if not tags:
+            return head, choice
+        script = []
+        for name in tags:
+            sample = self._sample(f"</{name}>")
+            sample.force_stop = True
+            script += [_force([self._tag(f"<{name}>")]), Instruction(sample=sample)]
+        script += [_force(head, silent=fixed), *choice]
+        if "think" in tags and self._defaults.drop_think:
+            script.append(Instruction(cut=Cut(start=start, through_id=self._tag("</think>"))))
+        return list(script[0].force.ids), script[1:]
+
+    def _sample(self, stop: str, also_allowed: tuple[str, ...] = ()) -> Sample:
+        banned = [id_ for text, id_ in self.tokenizer.specials.items() if text != stop and text not in also_allowed]
+        return Sample(stop_id=self._tag(stop), banned_ids=banned, id_limit=self.tokenizer.id_limit)
+
+    def _sampling(self, request: Request) -> Sampling:
+        defaults, temperature = self._defaults, request.temperature
+        if temperature is None:
+            temperature = defaults.temperature if defaults.do_sample else 0
+        return Sampling(temperature=temperature, top_k=defaults.top_k, top_p=defaults.top_p, seed=request.seed)
+
+    def _token_budget(self, request: Request, prompt_tokens: int, reserved: int, samples: bool) -> int:
+        """How many tokens may be sampled, when the tags and the image take `reserved` more of the context."""
+        context = self._config.max_position_embeddings
+        room = context - reserved - prompt_tokens
+        if room < samples:
+            field = "system" if len(request.system or "") > len(request.prompt) else "prompt"
+            limit = context - reserved - samples
+            raise invalid(field, f"makes {prompt_tokens} tokens with the template; this model has room for {limit}")
+        if not samples:
+            return 0
+        if request.max_tokens is None:
+            return min(self._defaults.max_new_tokens or 2048, room)
+        if request.max_tokens > room:
+            raise invalid("max_tokens", f"is {request.max_tokens}; after this prompt the model has room for {room}")
+        return request.max_tokens
+
+    def _hint(self, request: Request) -> str | None:
+        return self._defaults.known_words.hint(request.prompt) if self._defaults.known_words else None

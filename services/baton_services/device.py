@@ -1,0 +1,51 @@
+"""The device, dtype and threads that a worker computes with."""
+
+import mmap
+
+import torch
+
+from baton.errors import unusable
+from baton.settings import Dtype
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise unusable(f"device: {name} was asked for, and torch finds {torch.cuda.device_count()} CUDA devices")
+    return device
+
+
+def pick_dtype(name: Dtype, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        return getattr(torch, name)
+    return torch.bfloat16 if device.type == "cuda" or cpu_has_bfloat16() else torch.float32
+
+
+def cpu_has_bfloat16() -> bool:
+    """Without the instructions, bfloat16 is emulated, several times slower than float32."""
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+class Cores:
+    """Divides the cores among a launcher's busy workers, step by step.
+
+    Workers that each spin a thread on every core slow one another several times over, and a fixed split leaves
+    cores idle while one stage waits for the other. So they share a table, in which each marks its own byte.
+    """
+
+    def __init__(self, threads: int | None, table: tuple[int, int] | None) -> None:
+        self._fixed = threads
+        self._all = torch.get_num_threads()
+        self._table, self._slot = (mmap.mmap(table[0], 0), table[1]) if table else (bytearray(1), 0)
+
+    def claim(self) -> None:
+        self._table[self._slot] = 1
+        threads = self._fixed or max(1, self._all // sum(self._table[:]))
+        if threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
+
+    def release(self) -> None:
+        self._table[self._slot] = 0

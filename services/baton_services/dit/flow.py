@@ -1,0 +1,23 @@
+"""Flow matching: z = (1 - sigma) * image + sigma * noise, and the model predicts noise - image."""
+
+import torch
+from torch import Tensor
+
+
+def schedule(steps: int, shift: float) -> list[float]:
+    """steps + 1 noise levels, from 1 down to 0."""
+    even = torch.linspace(1, 0, steps + 1)
+    return (shift * even / (1 + (shift - 1) * even)).tolist()
+
+
+def noise(shape: tuple[int, ...], seed: int) -> Tensor:
+    """Drawn on the CPU in float32, so that a seed means the same on every device."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def guide(velocities: Tensor, guidance: float) -> Tensor:
+    """velocities: [rows, ...], the conditional row first."""
+    if len(velocities) == 1:
+        return velocities[0]
+    conditional, unconditional = velocities
+    return unconditional + guidance * (conditional - unconditional)

@@ -1,0 +1,44 @@
+"""The DiT stage's step. The job that has waited longest has the turn, and takes along all that can share its pass."""
+
+import time
+
+import torch
+
+from baton_services.dit.handoff import Handoff
+from baton_services.dit.job import DitJob
+from baton_services.models.interfaces import DitModel, StepInputs
+from baton_services.sequences import Sequence, extend
+
+
+def step(model: DitModel, jobs: list[DitJob]) -> None:
+    for job in jobs:
+        if isinstance(job.source, Handoff):
+            job.begin(job.source.take(), model)
+    first = min(jobs, key=lambda job: job.served_at)
+    first.served_at = now = time.perf_counter()
+    if isinstance(first.source, Sequence):
+        _compute_prefix(model, first, first.source)
+    elif first.denoising:
+        batch = [job for job in jobs if job.denoising and job.grid == first.grid]
+        for job in batch:
+            job.served_at, job.denoising_from = now, min(job.denoising_from, now)
+        denoise(model, batch)
+    else:
+        first.decode(model)
+
+
+def _compute_prefix(model: DitModel, job: DitJob, sequence: Sequence) -> None:
+    extend(model, [sequence])
+    if not sequence.pending:
+        job.begin(sequence.state[..., : len(sequence), :], model)
+
+
+def denoise(model: DitModel, jobs: list[DitJob]) -> None:
+    """One pass for every guidance row of images of one size, each at its own step."""
+    inputs = StepInputs(*torch.tensor([job.step_inputs for job in jobs], device=model.device).T)
+    image_of_row = torch.tensor([i for i, job in enumerate(jobs) for _ in range(job.rows)], device=model.device)
+    hidden = model.embed(torch.stack([job.latents for job in jobs]), inputs)[image_of_row]
+    hidden = model.blocks(hidden, [job.condition for job in jobs])
+    velocities = model.output(hidden, inputs.select(image_of_row), jobs[0].grid)
+    for job, own in zip(jobs, velocities.split([job.rows for job in jobs]), strict=True):
+        job.advance(own)

@@ -1,0 +1,31 @@
+"""2D rotary positions: every token has a (y, x)."""
+
+import torch
+from torch import Tensor
+
+
+def text_positions(index: Tensor) -> Tensor:
+    return index[:, None].expand(-1, 2)
+
+
+def image_positions(start: int, leading: int, grid: tuple[int, int]) -> Tensor:
+    """[leading + h * w, 2]: ordinary tokens from index `start`, then a grid centred on the indexes that it takes up."""
+    h, w = grid
+    first = start + leading
+    y = torch.arange(h) + first + (h * w - h) // 2
+    x = torch.arange(w) + first + (h * w - w) // 2
+    return torch.cat([text_positions(torch.arange(start, first)), torch.cartesian_prod(y, x)])
+
+
+def rotation(positions: Tensor, head_dim: int, theta: float) -> Tensor:
+    """float32 [tokens, 2, d] for `rotate`: the cosines, and the sines with the first half negated."""
+    frequency = 1.0 / theta ** (torch.arange(0, head_dim, 2, device=positions.device) / head_dim)
+    angle = positions.repeat(1, head_dim // 4) * frequency  # even channels turn with y, odd ones with x
+    cos, sin = angle.cos(), angle.sin()
+    return torch.cat([cos, cos, -sin, sin], dim=-1).unflatten(-1, (2, -1))
+
+
+def rotate(x: Tensor, turn: Tensor) -> Tensor:
+    """Turns channel j with channel j + d/2, in float32. x: [tokens, kv heads, heads in the group, d]."""
+    cos, sin = turn[:, :, None, None].unbind(1)
+    return (x * cos).addcmul_(x.roll(x.shape[-1] // 2, dims=-1), sin).to(x.dtype)

@@ -1,0 +1,75 @@
+"""What the schedulers ask of a model family. Models take and return tensors, and keep no state between calls."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+# (layer, queries [tokens, heads, d], keys, values [tokens, kv heads, d]) -> [tokens, heads, d].
+# The caller supplies it, so the caller decides who sees whom and where keys and values are kept.
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class KvShape:
+    layers: int
+    heads: int
+    head_dim: int
+
+
+class PrefixModel(Protocol):
+    """Computes the key/value state of token ids."""
+
+    kv_shape: KvShape
+    vocab_size: int
+    context_length: int
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def hidden_states(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """A flat batch of new tokens, from any number of sequences: [tokens] to [tokens, width]."""
+
+
+class ArModel(PrefixModel, Protocol):
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[tokens, width] to float32 [tokens, vocabulary]."""
+
+
+@dataclass(frozen=True)
+class StepInputs:
+    """One value for each entry of a batch, so that requests at different steps can share it."""
+
+    sigma: Tensor
+    next_sigma: Tensor
+    guidance: Tensor
+
+    def select(self, index: Tensor) -> "StepInputs":
+        return StepInputs(self.sigma[index], self.next_sigma[index], self.guidance[index])
+
+
+class DitModel(PrefixModel, Protocol):
+    """A denoise step is `output(blocks(embed(latents)))`. A row is one guidance branch of one image."""
+
+    def latent_shape(self, width: int, height: int) -> tuple[int, int, int]:
+        """(channels, h, w) for a picture of this size in pixels."""
+
+    def condition(self, prefix: Tensor, grid: tuple[int, int]) -> Any:
+        """All that stays the same across an image's steps, from its state [layers, 2, rows, heads, tokens, d]."""
+
+    def embed(self, latents: Tensor, step: StepInputs) -> Tensor:
+        """[images, channels, h, w] to [images, tokens, width]. An image's rows all start from this."""
+
+    def blocks(self, hidden: Tensor, conditions: Sequence[Any], start: int = 0, stop: int | None = None) -> Tensor:
+        """Runs blocks[start:stop] on [rows, tokens, width], the rows of each condition in turn."""
+
+    def output(self, hidden: Tensor, step: StepInputs, grid: tuple[int, int]) -> Tensor:
+        """[rows, tokens, width] to float32 velocities [rows, channels, h, w]."""
+
+    def decode(self, latents: Tensor) -> Tensor:
+        """[images, channels, h, w] to pixels [images, 3, height, width], nominally in [-1, 1]."""

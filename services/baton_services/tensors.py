@@ -1,0 +1,22 @@
+"""Between torch tensors and the codec's. On the CPU neither way copies a contiguous tensor."""
+
+import torch
+from torch import Tensor
+
+from baton.tensors import RawTensor
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def to_raw(tensor: Tensor) -> RawTensor:
+    flat = tensor.detach().contiguous().cpu().as_strided((tensor.numel(),), (1,))  # one element may have any stride
+    return RawTensor(dtype_name(tensor.dtype), tuple(tensor.shape), flat.view(torch.uint8).numpy())
+
+
+def from_raw(raw: RawTensor) -> Tensor:
+    dtype = getattr(torch, raw.dtype)
+    if not len(raw.data):
+        return torch.empty(raw.shape, dtype=dtype)
+    return torch.from_numpy(raw.data).view(dtype).view(raw.shape)

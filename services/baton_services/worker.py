@@ -1,0 +1,100 @@
+"""The worker process: one stage of one model behind `StageService`."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import grpc
+import structlog
+
+from baton.checkpoint import Checkpoint
+from baton.errors import BatonError, invalid, unusable
+from baton.server import Server, handle_request
+from baton.settings import WorkerSettings
+from baton.v1.stage_pb2 import InfoRequest, InfoResponse, RunRequest
+from baton.v1.stage_pb2_grpc import add_StageServiceServicer_to_server
+from baton_services.ar.stage import ArStage
+from baton_services.device import Cores, pick_device, pick_dtype
+from baton_services.dit.stage import DitStage
+from baton_services.models import load_model
+from baton_services.tensors import dtype_name
+
+log = structlog.get_logger()
+
+SERVICE = "baton.v1.StageService"
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class Worker:
+    def __init__(self, settings: WorkerSettings) -> None:
+        self._settings = settings
+        self._info = InfoResponse(kind=settings.kind, max_queue=settings.max_queue)
+        self._stage: ArStage | DitStage | None = None
+        self._in_flight = 0
+
+    def load(self) -> ArStage | DitStage:
+        settings, info, started = self._settings, self._info, time.perf_counter()
+        checkpoint = Checkpoint(settings.model)
+        device = pick_device(settings.device)
+        dtype = pick_dtype(settings.dtype, device)
+        model, info.weights_id = load_model(checkpoint, settings.kind, settings.own_prefix, device, dtype)
+        cores = Cores(settings.threads, settings.cores)
+        stage: ArStage | DitStage
+        if settings.kind == "ar":
+            stage = ArStage(model, settings.max_batch, cores)
+        else:
+            stage = DitStage(model, settings.max_batch, cores, settings.own_prefix)
+        info.fingerprint, info.device, info.dtype = checkpoint.fingerprint, str(device), dtype_name(dtype)
+        info.reads_tokens, info.max_batch = settings.kind == "ar" or settings.own_prefix, stage.max_batch
+        log.info("model loaded", device=info.device, dtype=info.dtype, seconds=round(time.perf_counter() - started, 2))
+        self._stage = stage
+        return stage
+
+    async def Info(self, message: InfoRequest, context: Context) -> InfoResponse:
+        if self._stage is None:
+            await context.abort_with_status(self._loading().to_status())
+        running = self._stage.engine.running
+        info = InfoResponse(running=running, waiting=max(0, self._in_flight - running))
+        info.MergeFrom(self._info)
+        return info
+
+    async def Run(self, plan: RunRequest, context: Context) -> None:
+        async with handle_request(context) as caller:
+            stage = self._admit(plan)
+            self._in_flight += 1
+            try:
+                await stage.run(plan, caller)
+            finally:
+                self._in_flight -= 1
+
+    def _admit(self, plan: RunRequest) -> ArStage | DitStage:
+        info = self._info
+        if self._stage is None:
+            raise self._loading()
+        if plan.WhichOneof("work") != info.kind:
+            raise invalid("work", f"this worker is of kind {info.kind}, and the plan is for {plan.WhichOneof('work')}")
+        if plan.fingerprint != info.fingerprint:
+            raise unusable(f"the {info.kind} worker holds another model: its fingerprint is {info.fingerprint}")
+        if self._in_flight >= info.max_batch + info.max_queue:
+            message = f"the {info.kind} worker is full, with {self._in_flight} requests; try again later"
+            raise BatonError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
+        return self._stage
+
+    def _loading(self) -> BatonError:
+        return BatonError(grpc.StatusCode.UNAVAILABLE, f"the {self._info.kind} worker is loading its model")
+
+
+async def serve(settings: WorkerSettings, server: Server, listening: Callable[[str], None]) -> None:
+    """Runs until it is cancelled. It listens first, so that health checks answer while the model loads."""
+    worker = Worker(settings)
+    add_StageServiceServicer_to_server(worker, server.grpc)
+    listening(await server.start(settings.host, settings.port))
+    loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "engine")
+    stage = await loop.run_in_executor(thread, worker.load)
+    await server.set_ready(True)
+    try:
+        await loop.run_in_executor(thread, stage.engine.run)
+    finally:
+        stage.engine.stop()

@@ -1,0 +1,76 @@
+"""The miniature's world: one emoji in one place.
+
+The emoji are drawn with Noto Color Emoji (Google, SIL Open Font License 1.1).
+"""
+
+import os
+import random
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw, ImageFont
+
+FONT = os.environ.get("EMOJI_FONT", "NotoColorEmoji.ttf")  # Pillow looks for a bare name in the system's font folders
+
+OBJECTS = {
+    "cat": "🐱", "dog": "🐶", "fox": "🦊", "panda": "🐼", "frog": "🐸", "pig": "🐷",
+    "lion": "🦁", "penguin": "🐧", "owl": "🦉", "whale": "🐳", "octopus": "🐙", "turtle": "🐢",
+    "apple": "🍎", "lemon": "🍋", "strawberry": "🍓", "mushroom": "🍄", "cactus": "🌵", "sunflower": "🌻",
+    "rocket": "🚀", "car": "🚗", "house": "🏠", "robot": "🤖", "ghost": "👻", "balloon": "🎈",
+}  # fmt: skip
+
+# The colours of the sky's top, of the sky at the horizon, and of the ground.
+PLACES = {
+    "meadow": ((105, 175, 245), (200, 230, 255), (85, 170, 75)),
+    "desert": ((250, 200, 130), (255, 238, 200), (215, 170, 95)),
+    "sea": ((140, 205, 245), (220, 242, 252), (20, 85, 175)),
+    "night": ((8, 10, 38), (35, 42, 95), (18, 42, 36)),
+    "snow": ((160, 172, 198), (212, 218, 232), (246, 248, 253)),
+    "sunset": ((238, 85, 80), (255, 175, 100), (85, 42, 95)),
+}
+
+SHAPES = {"wide": (96, 64), "square": (64, 64), "tall": (64, 96)}  # width, height; in the order of the ratio tokens
+
+
+class Subject(NamedTuple):
+    thing: str
+    place: str
+
+
+SUBJECTS = [Subject(thing, place) for thing in OBJECTS for place in PLACES]
+HELD_OUT = [Subject(thing, list(PLACES)[i % len(PLACES)]) for i, thing in enumerate(OBJECTS)]  # never drawn in training
+SEEN = [subject for subject in SUBJECTS if subject not in HELD_OUT]
+
+
+@cache
+def _sprite(thing: str, side: int) -> Image.Image:
+    glyph = Image.new("RGBA", (136, 136))
+    font = ImageFont.truetype(FONT, 109)  # the only size that this bitmap font has
+    ImageDraw.Draw(glyph).text((0, 4), OBJECTS[thing], font=font, embedded_color=True)
+    return glyph.resize((side, side), Image.Resampling.LANCZOS)
+
+
+def render(subject: Subject, shape: str, rng: random.Random) -> Image.Image:
+    """One scene. No caption states the size, offset or horizon: they are what the seed decides."""
+    width, height = SHAPES[shape]
+    top, low, ground = PLACES[subject.place]
+    horizon = height // 2 + rng.randint(2, 18)
+    column = np.concatenate([np.linspace(top, low, horizon), np.tile(ground, (height - horizon, 1))])
+    scene = Image.fromarray(column.round().astype(np.uint8)[:, None].repeat(width, axis=1))
+    # Coarse steps leave few enough placements for a small decoder to learn each one's detail.
+    side = rng.choice([44, 48, 52])
+    dx, dy = rng.choices([-4, -2, 0, 2, 4], k=2)
+    sprite = _sprite(subject.thing, side)
+    scene.paste(sprite, ((width - side) // 2 + dx, (height - side) // 2 + dy), sprite)
+    return scene
+
+
+def to_pixels(pictures: list[Image.Image]) -> torch.Tensor:
+    """[pictures, 3, height, width] in [-1, 1]."""
+    return torch.from_numpy(np.stack([np.asarray(picture) for picture in pictures])).movedim(-1, 1) / 127.5 - 1
+
+
+def random_shape(rng: random.Random) -> str:
+    return rng.choice(["square", "square", "wide", "tall"])
