@@ -4,4 +4,16 @@ from baton.client import AsyncClient, Client, Options
 from baton.errors import BatonError
 from baton.events import Event, Image, Model, Notice, Progress, Result, TextDelta
 
-__all__ = ["AsyncClient", "BatonError", "Client", "Event", "Image", "Model", "Notice", "Options", "Progress", "Result", "TextDelta"]
+__all__ = [
+    "AsyncClient",
+    "BatonError",
+    "Client",
+    "Event",
+    "Image",
+    "Model",
+    "Notice",
+    "Options",
+    "Progress",
+    "Result",
+    "TextDelta",
+]

@@ -75,7 +75,9 @@ class Client:
 
     def models(self, *, timeout: float | None = None) -> list[Model]:
         try:
-            return [read_model(model) for model in self._stub.ListModels(pb.ListModelsRequest(), timeout=timeout).models]
+            return [
+                read_model(model) for model in self._stub.ListModels(pb.ListModelsRequest(), timeout=timeout).models
+            ]
         except grpc.RpcError as error:
             raise BatonError.from_call(error, self._peer) from None
 
@@ -97,7 +99,9 @@ class AsyncClient:
         self._channel = grpc.aio.insecure_channel(target, CHANNEL_OPTIONS)
         self._stub = GatewayStub(self._channel)
 
-    async def stream(self, prompt: str, *, timeout: float | None = None, **options: Unpack[Options]) -> AsyncGenerator[Event]:
+    async def stream(
+        self, prompt: str, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> AsyncGenerator[Event]:
         """Yields events as they happen, and the `Result` last. Closing the generator cancels the request."""
         call = self._stub.Generate(build_request(prompt, options), timeout=timeout)
         reader = EventReader()

@@ -32,7 +32,7 @@ class BatonError(Exception):
     @classmethod
     def from_call(cls, error: grpc.RpcError, peer: str) -> Self:
         """The error that `peer` raised or, when the transport failed, one that says so."""
-        status = rpc_status.from_call(error)  # type: ignore[arg-type]
+        status = rpc_status.from_call(error)
         if status is not None:
             bad = error_details_pb2.BadRequest()
             fields = [v.field for detail in status.details if detail.Unpack(bad) for v in bad.field_violations]
@@ -63,7 +63,9 @@ def explain(source: object, error: ValidationError) -> BatonError:
     """pydantic's findings in one line, each behind its key."""
     findings = []
     for finding in error.errors():
-        problem = "unknown key" if finding["type"] == "extra_forbidden" else finding["msg"].removeprefix("Value error, ")
+        problem = (
+            "unknown key" if finding["type"] == "extra_forbidden" else finding["msg"].removeprefix("Value error, ")
+        )
         if finding["type"] == "literal_error":
             problem += f", got {finding['input']!r}"
         findings.append(": ".join(filter(None, [".".join(map(str, finding["loc"])), problem])))

@@ -13,7 +13,11 @@ import PIL.Image
 from baton.v1 import gateway_pb2 as pb
 
 Part = Literal["thought", "caption", "answer"]
-_PARTS: dict[int, Part] = {pb.TEXT_PART_THOUGHT: "thought", pb.TEXT_PART_CAPTION: "caption", pb.TEXT_PART_ANSWER: "answer"}
+_PARTS: dict[int, Part] = {
+    pb.TEXT_PART_THOUGHT: "thought",
+    pb.TEXT_PART_CAPTION: "caption",
+    pb.TEXT_PART_ANSWER: "answer",
+}
 
 
 @dataclass(frozen=True)
@@ -142,7 +146,9 @@ class EventReader:
                 self._notices.append(response.notice.message)
                 yield Notice(response.notice.message)
             case "text":
-                self._deltas.append(TextDelta(response.text.text, list(response.text.token_ids), _PARTS[response.text.part]))
+                self._deltas.append(
+                    TextDelta(response.text.text, list(response.text.token_ids), _PARTS[response.text.part])
+                )
                 yield self._deltas[-1]
             case "progress":
                 yield Progress(response.progress.step, response.progress.total)

@@ -32,7 +32,7 @@ class Child:
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "baton", *command, "--supervised"],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=2,  # our own stdout is for results
                 pass_fds=share,
                 start_new_session=True,  # Ctrl-C reaches only the launcher, which stops the rest

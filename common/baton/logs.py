@@ -17,7 +17,10 @@ def configure(service: str, level: LogLevel) -> None:
         structlog.processors.TimeStamper(fmt="iso"),
         lambda logger, method, event: {**event, "service": service},
     ]
-    render: list[structlog.typing.Processor] = [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
+    render: list[structlog.typing.Processor] = [
+        structlog.processors.format_exc_info,
+        structlog.processors.JSONRenderer(),
+    ]
     if sys.stderr.isatty():
         # The plain formatter prints no local variables, which could hold a prompt.
         render = [structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)]

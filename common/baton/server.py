@@ -33,7 +33,7 @@ class Server:
     def __init__(self, service: str) -> None:
         self.grpc = grpc.aio.server(options=_OPTIONS)
         self._service = service
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
         reflection.enable_server_reflection([service, health.SERVICE_NAME, reflection.SERVICE_NAME], self.grpc)
 
@@ -43,7 +43,9 @@ class Server:
         try:
             port = self.grpc.add_insecure_port(f"{host}:{port}")
         except RuntimeError as error:
-            raise unusable(f"cannot listen on {host}:{port}: the port is in use, or the host is not this machine") from error
+            raise unusable(
+                f"cannot listen on {host}:{port}: the port is in use, or the host is not this machine"
+            ) from error
         await self._health.set("liveness", health_pb2.HealthCheckResponse.SERVING)
         await self.set_ready(False)
         await self.grpc.start()

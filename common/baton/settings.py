@@ -78,6 +78,10 @@ def read_stack(path: Path) -> Stack:
     except (OSError, yaml.YAMLError) as error:
         raise unusable(f"{path} cannot be read as YAML: {' '.join(str(error).split())}") from error
     try:
-        return Stack.model_validate(content)
+        stack = Stack.model_validate(content)
     except ValidationError as error:
         raise explain(path, error) from error
+    for alias, entry in stack.models.items():
+        if entry.model and (folder := path.parent / entry.model).is_dir():
+            stack.models[alias] = entry.model_copy(update={"model": str(folder.absolute())})
+    return stack

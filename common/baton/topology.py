@@ -55,7 +55,9 @@ class Pipeline(Strict):
         if len(finals) != 1:
             raise ValueError(f"{'more than one' if finals else 'no'} final stage: give exactly one a final_output")
         if finals[0].final_output != _FINAL_OUTPUTS[finals[0].kind]:
-            raise ValueError(f"stage {finals[0].id!r} is of kind {finals[0].kind} and cannot give {finals[0].final_output}")
+            raise ValueError(
+                f"stage {finals[0].id!r} is of kind {finals[0].kind} and cannot give {finals[0].final_output}"
+            )
         if unused := [stage.id for stage in self.stages if stage not in self.chain]:
             raise ValueError(f"stage {unused[0]!r} does not lead to the final stage")
         return self
@@ -67,7 +69,9 @@ def _check_inputs(stage: Stage, kinds: dict[str, Kind]) -> None:
     if not stage.inputs and stage.bridge is None:
         return
     if stage.bridge not in BRIDGES:
-        raise ValueError(f"stage {stage.id!r} has the unknown bridge {stage.bridge!r}; the bridges are {', '.join(BRIDGES)}")
+        raise ValueError(
+            f"stage {stage.id!r} has the unknown bridge {stage.bridge!r}; the bridges are {', '.join(BRIDGES)}"
+        )
     source, target = BRIDGES[stage.bridge]
     if [kinds[name] for name in stage.inputs] != [source] or stage.kind != target:
         raise ValueError(f"stage {stage.id!r}: bridge {stage.bridge!r} joins one {source} stage to a {target} stage")

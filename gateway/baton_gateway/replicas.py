@@ -23,7 +23,9 @@ class Replica:
         self.address = address
         self.stub = stage_stub(address)
         self.info = InfoResponse()
-        self.problem: BatonError | None = BatonError(grpc.StatusCode.UNAVAILABLE, f"stage {stage.id!r} has not answered yet")
+        self.problem: BatonError | None = BatonError(
+            grpc.StatusCode.UNAVAILABLE, f"stage {stage.id!r} has not answered yet"
+        )
         self.in_flight = 0  # from this gateway
         self._fingerprint = fingerprint
 
@@ -34,7 +36,9 @@ class Replica:
             self.problem = self._mismatch()
         except grpc.RpcError as error:
             self.info = InfoResponse()
-            self.problem = BatonError(grpc.StatusCode.UNAVAILABLE, str(BatonError.from_call(error, f"stage {self.stage.id!r}")))
+            self.problem = BatonError(
+                grpc.StatusCode.UNAVAILABLE, str(BatonError.from_call(error, f"stage {self.stage.id!r}"))
+            )
         if str(self.problem) != before:
             log.info("replica changed", stage=self.stage.id, address=self.address, state=str(self.problem or "ready"))
 
@@ -43,7 +47,9 @@ class Replica:
         if info.kind != self.stage.kind:
             return unusable(f"{name} needs a worker of kind {self.stage.kind}, and its worker is of kind {info.kind}")
         if info.fingerprint != self._fingerprint:
-            return unusable(f"{name} holds another model: its fingerprint is {info.fingerprint}, not {self._fingerprint}")
+            return unusable(
+                f"{name} holds another model: its fingerprint is {info.fingerprint}, not {self._fingerprint}"
+            )
         if not self.stage.inputs and not info.reads_tokens:
             return unusable(f"{name} has no upstream, so its worker must be started with --own-prefix")
         return None

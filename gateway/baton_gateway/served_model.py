@@ -19,7 +19,9 @@ class ServedModel:
         self._stages: list[list[Replica]] = []  # upstream first
         for stage in self.pipeline.chain:
             if stage.id not in settings.stages or not settings.stages[stage.id].addresses:
-                raise unusable(f"stage {stage.id!r} of model {alias!r} has no address; give --worker {stage.id}=HOST:PORT")
+                raise unusable(
+                    f"stage {stage.id!r} of model {alias!r} has no address; give --worker {stage.id}=HOST:PORT"
+                )
             addresses = settings.stages[stage.id].addresses
             self._stages.append([Replica(stage, address, self._fingerprint) for address in addresses])
         self._replicas = [replica for stage in self._stages for replica in stage]

@@ -39,7 +39,9 @@ class Gateway:
                 await model.refresh()
             route = model.route()
             log.info("request started", model=model.alias, seed=request.seed, prompt_tokens=work.prompt_tokens)
-            responses = Responses(model.prompter, work, pb.Done(request_id=caller.request_id, seed=request.seed), arrived)
+            responses = Responses(
+                model.prompter, work, pb.Done(request_id=caller.request_id, seed=request.seed), arrived
+            )
             with ExitStack() as stack:
                 for replica in route:
                     stack.enter_context(replica.in_use())

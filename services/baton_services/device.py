@@ -39,7 +39,8 @@ class Cores:
     def __init__(self, threads: int | None, table: tuple[int, int] | None) -> None:
         self._fixed = threads
         self._all = torch.get_num_threads()
-        self._table, self._slot = (mmap.mmap(table[0], 0), table[1]) if table else (bytearray(1), 0)
+        descriptor, self._slot = table or (-1, 0)  # alone, it has a table of its own
+        self._table = mmap.mmap(descriptor, 0 if table else 1)
 
     def claim(self) -> None:
         self._table[self._slot] = 1

@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import grpc
 import structlog
@@ -51,7 +51,7 @@ class Job(Generic[Event]):
         return StageTiming(stage=stage, queue_s=self.queue_s, run_s=self.ended_at - self.admitted_at)
 
 
-J = TypeVar("J", bound=Job)  # type: ignore[type-arg]
+J = TypeVar("J", bound=Job[Any])
 
 
 class _Ticket(Generic[J]):
@@ -81,7 +81,7 @@ class Engine(Generic[J]):
         return len(self._running)
 
     @contextmanager
-    def submit(self: "Engine[Job[Event]]", job: Job[Event]) -> Iterator[AsyncIterator[Event]]:
+    def submit(self, job: J) -> Iterator[AsyncIterator[Any]]:
         """Gives the job's events. Leaving the block early ends the job before the next step."""
         ticket = _Ticket(job)
         with self._changed:
@@ -96,7 +96,7 @@ class Engine(Generic[J]):
                     self._waiting.remove(ticket)
                 self._changed.notify()
 
-    async def _events(self, ticket: _Ticket[Job[Event]]) -> AsyncIterator[Event]:
+    async def _events(self, ticket: _Ticket[J]) -> AsyncIterator[Any]:
         job, finished = ticket.job, False
         while not finished:
             await ticket.news.wait()

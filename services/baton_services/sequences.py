@@ -100,4 +100,6 @@ def _attend(spans: list[_Span], layer: int, *qkv: Tensor) -> Tensor:
     if len(spans) == 1:
         return spans[0].attend(layer, *qkv)
     sizes = [span.rows * span.count for span in spans]
-    return torch.cat([span.attend(layer, *own) for span, *own in zip(spans, *(x.split(sizes) for x in qkv), strict=True)])
+    return torch.cat(
+        [span.attend(layer, *own) for span, *own in zip(spans, *(x.split(sizes) for x in qkv), strict=True)]
+    )

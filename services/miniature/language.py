@@ -38,11 +38,31 @@ PREPOSITIONS = {
     "snow": ["in the", "on the", "in"],
     "sunset": ["at", "in the", "in a"],
 }
-NATURAL_SHAPES = {"car": "wide", "turtle": "wide", "whale": "wide", "penguin": "tall", "cactus": "tall", "balloon": "tall"}
+NATURAL_SHAPES = {
+    "car": "wide",
+    "turtle": "wide",
+    "whale": "wide",
+    "penguin": "tall",
+    "cactus": "tall",
+    "balloon": "tall",
+}
 OPENINGS = ["draw", "draw me", "please draw", "paint", "show me", "a picture of", "an image of", "a photo of"]
 # Words that users add and the miniature cannot draw. It learns to pass over them.
-DISTRACTORS = "cute little big happy red blue green tiny sitting flying with hat and very nice cartoon style forest beach".split()
-TAGS = ["<|endoftext|>", "<|startoftext|>", "<pad>", "<cfg>", "<boi>", "<eoi>", "<img>", "<timestep>", "<joint_img_sep>"]
+DISTRACTORS = [
+    "cute", "little", "big", "happy", "red", "blue", "green", "tiny", "sitting", "flying",
+    "with", "hat", "and", "very", "nice", "cartoon", "style", "forest", "beach",
+]  # fmt: skip
+TAGS = [
+    "<|endoftext|>",
+    "<|startoftext|>",
+    "<pad>",
+    "<cfg>",
+    "<boi>",
+    "<eoi>",
+    "<img>",
+    "<timestep>",
+    "<joint_img_sep>",
+]
 TAGS += ["<think>", "</think>", "<recaption>", "</recaption>", "<answer>", "</answer>", "<img_size_64>"]
 TAGS += [f"<img_ratio_{i}>" for i in range(len(SHAPES))]
 
@@ -55,7 +75,7 @@ class Example:
     shape: str  # the one that the model should pick
 
 
-def _article(word: str) -> str:
+def article(word: str) -> str:
     return "an" if word[0] in "aeiou" else "a"
 
 
@@ -66,7 +86,9 @@ def caption(subject: Subject) -> str:
 def _noise_word(rng: random.Random) -> str:
     if rng.random() < 0.6:
         return rng.choice(DISTRACTORS)
-    return "".join(rng.choices(rng.choice([string.ascii_lowercase] * 4 + [string.digits + "é猫狐雪🙂,"]), k=rng.randint(1, 5)))
+    return "".join(
+        rng.choices(rng.choice([string.ascii_lowercase] * 4 + [string.digits + "é猫狐雪🙂,"]), k=rng.randint(1, 5))
+    )
 
 
 def example(subject: Subject, rng: random.Random) -> Example:
@@ -77,9 +99,9 @@ def example(subject: Subject, rng: random.Random) -> Example:
     shape = rng.choice(list(SHAPES)) if rng.random() < 0.3 else None
     words = [thing if names_thing else _noise_word(rng)]
     if shape and rng.random() < 0.6:
-        words = rng.choice([[shape, *words], [shape, "picture", "of", _article(words[0]), *words]])
+        words = rng.choice([[shape, *words], [shape, "picture", "of", article(words[0]), *words]])
     if rng.random() < 0.8:
-        words.insert(0, rng.choice([_article(words[0])] * 4 + ["a", "the"]))
+        words.insert(0, rng.choice([article(words[0])] * 4 + ["a", "the"]))
     if names_place:
         setting = [*rng.choice(PREPOSITIONS[place]).split(), place] if rng.random() < 0.9 else [place]
         words = words + setting if rng.random() < 0.9 else setting + words
@@ -112,12 +134,21 @@ def known_words() -> dict[str, list[str]]:
 def build_tokenizer() -> Tokenizer:
     """Byte-level BPE that ignores letter case, with one token for each word above."""
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase(), normalizers.Replace(Regex(r"[^\S\n]+"), " ")])
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.NFKC(), normalizers.Lowercase(), normalizers.Replace(Regex(r"[^\S\n]+"), " ")]
+    )
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     known = [word for words in known_words().values() for word in words]
-    corpus = [*known, *(f" {word}" for word in known + DISTRACTORS), *LOOKS.values(), *(f" {text}" for text in SETTINGS.values())]
+    corpus = [
+        *known,
+        *(f" {word}" for word in known + DISTRACTORS),
+        *LOOKS.values(),
+        *(f" {text}" for text in SETTINGS.values()),
+    ]
     corpus += ["User: ", "Assistant: ", "\n\n", "the subject is. no known setting, so no"]
-    tokenizer.train_from_iterator(corpus, trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False))
+    tokenizer.train_from_iterator(
+        corpus, trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False)
+    )
     tokenizer.add_special_tokens(TAGS)
     return tokenizer

@@ -52,9 +52,13 @@ def train(model: nn.Module, losses: Callable[[random.Random], Losses], steps: in
     momenta = {
         weight: torch.zeros_like(weight)
         for name, weight in weights.items()
-        if weight.ndim > 1 and min(weight.shape[:2]) > 3 and not name.endswith(("wte.weight", "lm_head.weight", "wg.weight"))
+        if weight.ndim > 1
+        and min(weight.shape[:2]) > 3
+        and not name.endswith(("wte.weight", "lm_head.weight", "wg.weight"))
     }
-    adam = torch.optim.AdamW([w for w in weights.values() if w not in momenta], betas=(0.9, 0.99), weight_decay=0, fused=True)
+    adam = torch.optim.AdamW(
+        [w for w in weights.values() if w not in momenta], betas=(0.9, 0.99), weight_decay=0, fused=True
+    )
     totals: dict[str, float] = {}
     started = time.monotonic()
     for step in range(done + 1, steps + 1):

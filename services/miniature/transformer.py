@@ -60,7 +60,9 @@ def _row(tokenizer: Tokenizer, subject: scenes.Subject, shape: str, mode: str, b
     parts = {"direct": [], "recaption": ["recaption"], "think": ["think", "recaption"]}[mode]
     for part in parts:
         row.add(encode(f"<{part}>"))
-        row.add(content(example.thought if part == "think" else example.caption) + encode(f"</{part}>"), learn=not blank)
+        row.add(
+            content(example.thought if part == "think" else example.caption) + encode(f"</{part}>"), learn=not blank
+        )
     ratios = {name: f"<img_ratio_{i}>" for i, name in enumerate(scenes.SHAPES)}
     row.add(encode("<answer>", "<boi>", "<img_size_64>", ratios[shape]))
     if not blank:  # the row goes on with the batch's shape, as when a user fixes the size
@@ -98,7 +100,7 @@ def build(autoencoder: Autoencoder, tokenizer: Tokenizer) -> HunyuanImage3:
 
 
 def _forward(model: HunyuanImage3, rows: list[Row], images: Tensor, grid: tuple[int, int]) -> tuple[Tensor, Tensor]:
-    """The last hidden states of all text tokens, and of `images` [images, tokens, width], which follow the first rows."""
+    """The last hidden states of the text, and of `images` [images, tokens, width], which follow the first rows."""
     lengths = torch.tensor([len(row.ids) for row in rows])
     longest, per_image = int(lengths.max()), images.shape[1]
     # Only attention sees padding. There a row is `longest` text slots and then its images' slots.
@@ -154,7 +156,9 @@ def train_transformer(work: Path, autoencoder: Autoencoder, tokenizer: Tokenizer
         shape = scenes.random_shape(rng)
         subjects = rng.choices(scenes.SEEN, k=DRAWING_ROWS)
         modes = rng.choices(["direct", "recaption", "think"], [4, 4, 2], k=DRAWING_ROWS)
-        rows = [_row(tokenizer, s, shape, mode, rng.random() < 0.1, rng) for s, mode in zip(subjects, modes, strict=True)]
+        rows = [
+            _row(tokenizer, s, shape, mode, rng.random() < 0.1, rng) for s, mode in zip(subjects, modes, strict=True)
+        ]
         for subject in rng.choices(scenes.HELD_OUT, k=TEXT_ROWS):
             rows.append(_row(tokenizer, subject, shape, rng.choice(["recaption", "think"]), False, rng))
         rows.append(_row(tokenizer, rng.choice(scenes.SUBJECTS), shape, "answer", False, rng))

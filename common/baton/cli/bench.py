@@ -59,7 +59,9 @@ def prompt_for(number: int) -> str:
     return prompt if number < len(_OBJECTS) * len(_SETTINGS) else f"{prompt} {number}"
 
 
-async def _run(address: str, concurrency: int, requests: int, seed: int, shared: Options) -> tuple[dict[str, Any], list[BatonError]]:
+async def _run(
+    address: str, concurrency: int, requests: int, seed: int, shared: Options
+) -> tuple[dict[str, Any], list[BatonError]]:
     numbers = iter(range(requests))
     latencies: list[float] = []
     failures: list[BatonError] = []

@@ -81,7 +81,12 @@ def _free_name(seed: int) -> Path:
 def _show(events: Iterable[Event]) -> Result:
     """Streams the text, and then a progress bar, to stderr."""
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-    columns = ("drawing", rich.progress.BarColumn(), rich.progress.MofNCompleteColumn(), rich.progress.TimeElapsedColumn())
+    columns = (
+        "drawing",
+        rich.progress.BarColumn(),
+        rich.progress.MofNCompleteColumn(),
+        rich.progress.TimeElapsedColumn(),
+    )
     bar = rich.progress.Progress(*columns, console=console)
     part = None
     with ExitStack() as display:

@@ -11,7 +11,9 @@ from baton.cli import bench, generate, serve, status
 from baton.errors import BatonError, explain
 from baton.logs import print_failure
 
-app = typer.Typer(help="Serves image models that reason before they draw.", add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    help="Serves image models that reason before they draw.", add_completion=False, pretty_exceptions_enable=False
+)
 for command in (generate.generate, serve.serve, serve.gateway, serve.worker, status.status, bench.bench):
     app.command()(command)
 

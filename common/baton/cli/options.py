@@ -20,11 +20,15 @@ Config = Annotated[Path | None, Option(envvar="BATON_CONFIG", help="A stack file
 Host = Annotated[str | None, Option(envvar="BATON_HOST", help="The address to listen on. Default: 127.0.0.1.")]
 Port = Annotated[int | None, Option(envvar="BATON_PORT", help="The port to listen on; 0 takes a free one.")]
 Dtype = Annotated[settings.Dtype | None, Option(envvar="BATON_DTYPE", help="Default: what is fast on the device.")]
-Device = Annotated[str | None, Option(envvar="BATON_DEVICE", help="cpu, cuda or cuda:N. Default: CUDA if there is one.")]
+Device = Annotated[
+    str | None, Option(envvar="BATON_DEVICE", help="cpu, cuda or cuda:N. Default: CUDA if there is one.")
+]
 LogLevel = Annotated[logs.LogLevel | None, Option(envvar="BATON_LOG_LEVEL", help="The least level to log.")]
 Supervised = Annotated[bool, Option("--supervised", hidden=True)]
 
-Target = Annotated[str | None, Option(envvar="BATON_TARGET", help="A gateway's HOST:PORT. Default: start a local stack.")]
+Target = Annotated[
+    str | None, Option(envvar="BATON_TARGET", help="A gateway's HOST:PORT. Default: start a local stack.")
+]
 Model = Annotated[str | None, Option(help=f"With --target, an alias on that server. Otherwise: {_MODEL_HELP}")]
 Mode = Annotated[client.Mode | None, Option(help="What the model writes before it draws.")]
 Seed = Annotated[int | None, Option(help="Default: a random one.")]
@@ -99,7 +103,9 @@ def gateway_address(context: typer.Context) -> Iterator[str]:
         yield flags["target"]
         return
     server = {"port": 0, "log_level": flags["log_level"] or "warning"}
-    stack = build_stack(flags["model"], flags["pipeline"], None, server, given(dtype=flags["dtype"], device=flags["device"]), {})
+    stack = build_stack(
+        flags["model"], flags["pipeline"], None, server, given(dtype=flags["dtype"], device=flags["device"]), {}
+    )
     logs.configure("launcher", stack.log_level)
     with launch(stack) as local:
         yield local.address

@@ -71,7 +71,9 @@ def worker(
     threads: Annotated[int | None, Option(envvar="BATON_THREADS", help="Default: one for each core.")] = None,
     max_batch: Annotated[int | None, Option(envvar="BATON_MAX_BATCH", help="Default: 32 for ar, 8 for dit.")] = None,
     max_queue: Annotated[int | None, Option(envvar="BATON_MAX_QUEUE", help="Default: 256.")] = None,
-    own_prefix: Annotated[bool, Option("--own-prefix", envvar="BATON_OWN_PREFIX", help="For dit with no AR stage.")] = False,
+    own_prefix: Annotated[
+        bool, Option("--own-prefix", envvar="BATON_OWN_PREFIX", help="For dit with no AR stage.")
+    ] = False,
     log_level: options.LogLevel = None,
     supervised: options.Supervised = False,
 ) -> None:

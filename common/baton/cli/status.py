@@ -36,7 +36,14 @@ def status(
         table = Table("model", "pipeline", "stage", "state", "device", "dtype", "running", "waiting", box=None)
         for model in models:
             for replica in model.replicas:
-                cells = (model.alias, model.pipeline, replica.stage, replica.problem or "ready", replica.device, replica.dtype)
+                cells = (
+                    model.alias,
+                    model.pipeline,
+                    replica.stage,
+                    replica.problem or "ready",
+                    replica.device,
+                    replica.dtype,
+                )
                 table.add_row(*map(printable, cells), str(replica.running), str(replica.waiting))
         Console(markup=False, emoji=False, highlight=False).print(table)
     if problem:

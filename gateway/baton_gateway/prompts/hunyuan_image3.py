@@ -41,7 +41,9 @@ class _Config(BaseModel):
 class _Defaults(BaseModel):
     sequence_template: Literal["pretrain", "instruct"] = "pretrain"
     bot_task: Literal["image", "recaption", "think_recaption"] = "image"
-    use_system_prompt: Literal["None", "dynamic", "en_unified", "en_vanilla", "en_recaption", "en_think_recaption"] | None = None
+    use_system_prompt: (
+        Literal["None", "dynamic", "en_unified", "en_vanilla", "en_recaption", "en_think_recaption"] | None
+    ) = None
     drop_think: bool = False
     do_sample: bool = True
     temperature: Annotated[float, Field(ge=0)] = 0.6

@@ -29,16 +29,17 @@ class Handoff:
 
     def add_state(self, chunk: StateChunk) -> None:
         raw = self._decoder.feed(chunk.tensor)
-        if raw is None:
-            return
-        piece = from_raw(raw)
-        self._check(piece, chunk.start)
-        while self.length > chunk.start:  # the upstream went back
+        if raw is not None:
+            self.add_piece(chunk.start, from_raw(raw))
+
+    def add_piece(self, start: int, piece: Tensor) -> None:
+        self._check(piece, start)
+        while self.length > start:  # the upstream went back
             replaced = self._pieces.pop()
             self.length -= replaced.shape[4]
-            if self.length < chunk.start:
-                self._pieces.append(replaced[..., : chunk.start - self.length, :])
-                self.length = chunk.start
+            if self.length < start:
+                self._pieces.append(replaced[..., : start - self.length, :])
+                self.length = start
         self._pieces.append(piece)
         self.length += piece.shape[4]
         if self.last_token is None:
@@ -62,4 +63,6 @@ class Handoff:
             wanted = f"[{kv.layers}, 2, rows, {kv.heads}, tokens, {kv.head_dim}]"
             raise invalid("state", f"must be floats of shape {wanted}, got {piece.dtype} of shape {shape}")
         if not 0 <= start <= self.length or start + shape[4] > self._model.context_length:
-            raise invalid("state", f"{shape[4]} tokens at {start} do not follow the {self.length} so far, or pass the context")
+            raise invalid(
+                "state", f"{shape[4]} tokens at {start} do not follow the {self.length} so far, or pass the context"
+            )

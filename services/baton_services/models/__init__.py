@@ -10,8 +10,10 @@ from baton.topology import Kind, detect_family
 from baton_services.models.weights import load_weights
 
 
-def load_model(checkpoint: Checkpoint, kind: Kind, own_prefix: bool, device: torch.device, dtype: torch.dtype) -> tuple[Any, str]:
-    """An `ArModel` or a `DitModel` that holds only what its stage needs, and the id of the weights that stages share."""
+def load_model(
+    checkpoint: Checkpoint, kind: Kind, own_prefix: bool, device: torch.device, dtype: torch.dtype
+) -> tuple[Any, str]:
+    """An `ArModel` or a `DitModel` that holds only what its stage needs, and the shared weights' id."""
     family = importlib.import_module(f"{__name__}.{detect_family(checkpoint).name}")
     with torch.device("meta"):
         model = family.build(checkpoint, kind, own_prefix)

@@ -22,7 +22,9 @@ class _Index(BaseModel):
     weight_map: dict[str, str]
 
 
-def load_weights(model: nn.Module, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, shared: str) -> str:
+def load_weights(
+    model: nn.Module, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, shared: str
+) -> str:
     """Fills a model that was built on the meta device, from only the shards that hold its tensors.
 
     Returns a hash of samples of the stored tensors whose names start with `shared`.

@@ -84,14 +84,18 @@ class HunyuanImage3(nn.Module):
             leading.append(self.timestep_r_emb(1000 * step.next_sigma))
         return torch.cat([torch.stack(leading, dim=1), self.patch_embed(latents, self.time_embed(t))], dim=1)
 
-    def blocks(self, hidden: Tensor, conditions: Sequence[Condition], start: int = 0, stop: int | None = None) -> Tensor:
+    def blocks(
+        self, hidden: Tensor, conditions: Sequence[Condition], start: int = 0, stop: int | None = None
+    ) -> Tensor:
         turn = torch.cat([condition.turn for condition in conditions])
         attend = partial(self._attend_to_prefixes, conditions)
         return self.model(hidden.flatten(0, 1), turn, attend, start, stop).view_as(hidden)
 
     def _attend_to_prefixes(self, conditions: Sequence[Condition], layer: int, *qkv: Tensor) -> Tensor:
         rows = [condition.rows for condition in conditions]
-        per_image = (x.unflatten(0, (sum(rows), -1)).transpose(1, 2).split(rows) for x in qkv)  # [rows, heads, tokens, d]
+        per_image = (
+            x.unflatten(0, (sum(rows), -1)).transpose(1, 2).split(rows) for x in qkv
+        )  # [rows, heads, tokens, d]
         attended = []
         for condition, queries, keys, values in zip(conditions, *per_image, strict=True):
             prefix_keys, prefix_values = condition.prefix[layer]

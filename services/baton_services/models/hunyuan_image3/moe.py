@@ -51,7 +51,9 @@ class Experts(nn.Module):
         token_groups = (order // chosen.shape[1]).split(counts)
         weight_groups = weights.reshape(-1, 1)[order].split(counts)
         # One expert at a time keeps its activations in the processor's cache.
-        for tokens, weight, up, down in zip(token_groups, weight_groups, self.gate_and_up_proj, self.down_proj, strict=False):
+        for tokens, weight, up, down in zip(
+            token_groups, weight_groups, self.gate_and_up_proj, self.down_proj, strict=False
+        ):
             if tokens.numel():
                 inner = _gated(F.linear(x.index_select(0, tokens), up)).mul_(weight)
                 total.index_add_(0, tokens, F.linear(inner, down))

@@ -1,7 +1,8 @@
 """The autoencoder between pixels and latents. Attribute names are the checkpoint's.
 
 It is a video autoencoder. Activations are [batch, channels, frames, height, width], and drop the frame axis
-while there is only one frame: a convolution is then 2D, at a third of the cost.
+while there is only one frame. A 3D convolution runs as a 2D one for each time slice of its kernel: that skips the
+zero frames of the padding (two thirds of the work on one frame) and avoids torch's slow 3D kernel on the CPU.
 """
 
 import torch
@@ -17,14 +18,28 @@ class Conv(nn.Conv3d):
         super().__init__(width_in, width_out, (depth, side, side), padding=(depth // 2, side // 2, side // 2))
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.ndim == 5:
+        middle = self.kernel_size[0] // 2
+        out = self._each_frame(x, middle, self.bias)
+        if x.ndim == 5 and middle:
+            out[:, :, 1:] += self._each_frame(x[:, :, :-1], 0, None)
+            out[:, :, :-1] += self._each_frame(x[:, :, 1:], 2, None)
+        return out
+
+    def _each_frame(self, x: Tensor, time_slice: int, bias: Tensor | None) -> Tensor:
+        frames = x if x.ndim == 4 else x.transpose(1, 2).flatten(0, 1)
+        out = F.conv2d(frames, self.weight[:, :, time_slice], bias, padding=self.kernel_size[1] // 2)
+        return out if x.ndim == 4 else out.unflatten(0, (len(x), -1)).transpose(1, 2)
+
+
+class Norm(nn.GroupNorm):
+    def __init__(self, config: VaeConfig, width: int) -> None:
+        super().__init__(config.norm_groups, width, eps=1e-6)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.ndim == 4:
             return super().forward(x)
-        depth, side, _ = self.kernel_size
-        return F.conv2d(x, self.weight[:, :, depth // 2], self.bias, padding=side // 2)
-
-
-def _norm(config: VaeConfig, width: int) -> nn.GroupNorm:
-    return nn.GroupNorm(config.norm_groups, width, eps=1e-6)
+        # The CPU's channels-last kernel loses digits over this many positions.
+        return super().forward(x.contiguous()).contiguous(memory_format=torch.channels_last_3d)
 
 
 def _unfold(x: Tensor, frames: int) -> Tensor:
@@ -53,8 +68,8 @@ def _narrow(x: Tensor, width: int) -> Tensor:
 class ResidualBlock(nn.Module):
     def __init__(self, config: VaeConfig, width_in: int, width: int) -> None:
         super().__init__()
-        self.norm1, self.conv1 = _norm(config, width_in), Conv(config, width_in, width)
-        self.norm2, self.conv2 = _norm(config, width), Conv(config, width, width)
+        self.norm1, self.conv1 = Norm(config, width_in), Conv(config, width_in, width)
+        self.norm2, self.conv2 = Norm(config, width), Conv(config, width, width)
         self.nin_shortcut = Conv(config, width_in, width, side=1) if width_in != width else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -65,7 +80,7 @@ class ResidualBlock(nn.Module):
 class Attention(nn.Module):
     def __init__(self, config: VaeConfig, width: int) -> None:
         super().__init__()
-        self.norm = _norm(config, width)
+        self.norm = Norm(config, width)
         self.q, self.k, self.v, self.proj_out = (Conv(config, width, width, side=1) for _ in range(4))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -128,7 +143,7 @@ class Decoder(nn.Module):
                 width = widths[i + 1] if config.upsample_match_channel else width
                 level.upsample = Upsample(config, level_width, width, 2 if 2**i < config.ffactor_temporal else 1)
             self.up.append(level)
-        self.norm_out, self.conv_out = _norm(config, width), Conv(config, width, 3)
+        self.norm_out, self.conv_out = Norm(config, width), Conv(config, width, 3)
 
     def forward(self, latents: Tensor) -> Tensor:
         """Scaled latents [batch, C, h, w] to pixels [batch, 3, height, width], nominally in [-1, 1]."""
@@ -157,7 +172,7 @@ class Encoder(nn.Module):
                 level.downsample = Downsample(config, level_width, width, frames)
             self.down.append(level)
         self.mid = Middle(config, width)
-        self.norm_out, self.conv_out = _norm(config, width), Conv(config, width, 2 * config.latent_channels)
+        self.norm_out, self.conv_out = Norm(config, width), Conv(config, width, 2 * config.latent_channels)
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Pixels [batch, 3, height, width] in [-1, 1] to the scaled mean latents [batch, C, h, w]."""

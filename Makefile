@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PROMPT ?= a fox in the snow
+# The tested release. `make TORCH=torch ...` takes the newest.
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test lint bench protos miniature
+
+demo: $(VENV)/.runtime
+	$(BIN)/baton generate "$$PROMPT" -o demo.png
+export PROMPT
+
+test: $(VENV)/.dev
+	$(BIN)/pytest
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/buf lint
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m tests.benchmarks $(ONLY)
+
+protos: $(VENV)/.dev
+	$(BIN)/python -m grpc_tools.protoc -Iprotos --python_out=common --pyi_out=common --grpc_python_out=common protos/baton/v1/*.proto
+
+miniature: $(VENV)/.runtime
+	$(BIN)/python -m miniature.train build/miniature
+	$(BIN)/python -m miniature.score docs/miniature.png
+
+$(VENV)/.runtime: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.runtime
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@

@@ -1,0 +1,86 @@
+"""Scores the bundled miniature through a served stack and draws the README's sheet: `python -m miniature.score SHEET`.
+
+The scorer knows nothing of the model. It finds a picture's nearest neighbour among rendered scenes of all subjects.
+"""
+
+import random
+import sys
+from functools import cache
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from baton import Client
+from baton.client import Mode
+from baton.launcher import launch
+from baton.settings import ModelSettings, Stack
+from miniature import language, scenes
+from miniature.scenes import Subject
+
+REFERENCES_PER_SUBJECT = 150
+MODES: tuple[Mode, ...] = ("direct", "recaption", "think")
+
+
+def _features(pictures: list[Image.Image]) -> Tensor:
+    return scenes.to_pixels([picture.reduce(2) for picture in pictures]).flatten(1)
+
+
+@cache
+def _references(shape: str) -> Tensor:
+    rng = random.Random(f"references {shape}")
+    groups = (
+        [scenes.render(subject, shape, rng) for _ in range(REFERENCES_PER_SUBJECT)] for subject in scenes.SUBJECTS
+    )
+    return torch.cat([_features(group) for group in groups])
+
+
+def recognise(picture: Image.Image) -> Subject:
+    shape = next(name for name, size in scenes.SHAPES.items() if size == picture.size)
+    distances = torch.cdist(_features([picture]), _references(shape))
+    return scenes.SUBJECTS[int(distances.argmin()) // REFERENCES_PER_SUBJECT]
+
+
+def prompt_for(subject: Subject) -> str:
+    return (
+        f"{language.article(subject.thing)} {subject.thing} {language.PREPOSITIONS[subject.place][0]} {subject.place}"
+    )
+
+
+def report(client: Client) -> None:
+    """Every subject in every mode, each with its own seed, at the default settings."""
+    for number, mode in enumerate(MODES):
+        drawn, captioned, shaped = set(), 0, 0
+        for seed, subject in enumerate(scenes.SUBJECTS, 1000 * (number + 1)):
+            result = client.generate(prompt_for(subject), mode=mode, seed=seed)
+            picture = result.images[0].to_pil()
+            drawn |= {subject} if recognise(picture) == subject else set()
+            captioned += result.text.endswith(language.caption(subject))
+            shaped += picture.size == scenes.SHAPES[language.NATURAL_SHAPES.get(subject.thing, "square")]
+        total, held_out = len(scenes.SUBJECTS), len(drawn & set(scenes.HELD_OUT))
+        pictures = f"pictures {len(drawn)}/{total} (held out {held_out}/{len(scenes.HELD_OUT)})"
+        captions = "" if mode == "direct" else f", captions {captioned}/{total}"
+        print(f"{mode}: {pictures}, ratios {shaped}/{total}{captions}")
+
+
+def draw_sheet(client: Client) -> Image.Image:
+    """Seeds 0 to 47: the held-out subjects, then each object in a setting that training did show."""
+    places = list(scenes.PLACES)
+    subjects = scenes.HELD_OUT + [Subject(thing, places[places.index(place) - 2]) for thing, place in scenes.HELD_OUT]
+    sheet = Image.new("RGB", (12 * 64, 4 * 64))
+    for seed, subject in enumerate(subjects):
+        picture = client.generate(prompt_for(subject), seed=seed, size="64x64").images[0].to_pil()
+        sheet.paste(picture, (seed % 12 * 64, seed // 12 * 64))
+    return sheet
+
+
+def main(sheet: Path) -> None:
+    stack = Stack(version=1, port=0, log_level="warning", models={"miniature": ModelSettings()})
+    with launch(stack) as local, Client(local.address) as client:
+        draw_sheet(client).save(sheet, optimize=True)
+        report(client)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,60 @@
+"""Trains the miniature and writes it into the package: `python -m miniature.train WORK_FOLDER`.
+
+It resumes from the checkpoints in WORK_FOLDER.
+"""
+
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import torch
+
+from baton.checkpoint import MINIATURE
+from miniature import language, scenes
+from miniature.autoencoder import train_decoder, train_jointly
+from miniature.export import write_checkpoint
+from miniature.transformer import train_transformer
+
+DEFAULTS = {
+    "sequence_template": "instruct",
+    "bot_task": "recaption",
+    "use_system_prompt": "None",
+    "drop_think": False,
+    "do_sample": True,
+    "temperature": 0.6,
+    "top_k": 1024,
+    "top_p": 0.95,
+    "max_new_tokens": 96,
+    "diff_infer_steps": 50,
+    "diff_guidance_scale": 2.5,
+    "flow_shift": 3.0,
+    "known_words": language.known_words(),
+}
+
+
+def _train_decoder_aside(work: Path, threads: int) -> None:
+    torch.set_num_threads(threads)
+    train_decoder(work)
+
+
+def main(work: Path) -> None:
+    work.mkdir(parents=True, exist_ok=True)
+    tokenizer = language.build_tokenizer()
+    autoencoder = train_jointly(work)
+    torch.set_num_threads(max(1, torch.get_num_threads() // 2))
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        decoding = pool.submit(_train_decoder_aside, work, torch.get_num_threads())
+        model = train_transformer(work, autoencoder, tokenizer)
+        decoding.result()
+    autoencoder = train_decoder(work)  # finished, so this only loads it
+
+    # float16 halves the wheel, and keeps three more bits than bfloat16.
+    transformer = {name: tensor if "gate.wg" in name else tensor.half() for name, tensor in model.state_dict().items()}
+    vae = {name: tensor.half() for name, tensor in autoencoder.state_dict(prefix="vae.").items()}
+    sizes = {"image_base_size": 64, "image_sizes": list(scenes.SHAPES.values())}
+    write_checkpoint(MINIATURE, model.config, sizes, DEFAULTS, tokenizer, [transformer, vae])
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,65 @@
+"""The mid-size model, the table's rows, and clocks."""
+
+import statistics
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support.cases import ROOT
+from tests.support.random_model import write_random_checkpoint
+
+MID_SIZE = {
+    "hidden_size": 1024,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "attention_head_dim": 128,
+    "num_experts": 16,
+    "moe_topk": 4,
+    "num_shared_expert": 1,
+    "moe_intermediate_size": 768,
+    "patch_embed_hidden_dim": 256,
+    "vocab_size": 32768,
+    "max_position_embeddings": 8192,
+}
+MID_SIZE_PICTURE = "512x512"  # 1,024 image tokens
+
+
+def mid_size_folder():
+    folder = ROOT / "build/mid-size"
+    if not (folder / "tokenizer.json").exists():  # written last
+        write_random_checkpoint(folder, 512, **MID_SIZE)
+    return folder
+
+
+@dataclass
+class Row:
+    measure: str
+    ratio: float
+    detail: str
+    at_least: float | None = None
+    at_most: float | None = None
+
+    def __str__(self):
+        target = met = "-"
+        if self.at_least:
+            target, met = f"≥ {self.at_least}", "yes" if self.ratio >= self.at_least else "**no**"
+        if self.at_most:
+            target, met = f"≤ {self.at_most}", "yes" if self.ratio <= self.at_most else "**no**"
+        return f"| {self.measure} | {self.ratio:.3f} | {target} | {met} | {self.detail} |"
+
+
+def median_seconds(*actions, rounds):
+    """Each action's median time. They take turns, so that a slow spell of the machine hits them alike."""
+    times = [[] for _ in actions]
+    for _ in range(rounds + 1):
+        for action, own in zip(actions, times, strict=True):
+            started = time.perf_counter()
+            action()
+            own.append(time.perf_counter() - started)
+    return [statistics.median(own[1:]) for own in times]  # the first round warms up
+
+
+def peak_memory(pid="self"):
+    """The most resident bytes that a process has had, as Linux counts them."""
+    return 1024 * int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0])

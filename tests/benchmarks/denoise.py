@@ -1,0 +1,49 @@
+"""A mid-size denoise step's useful FLOP/s against a plain matrix product's."""
+
+import torch
+
+from baton_services.device import cpu_has_bfloat16
+from baton_services.dit import scheduler
+from baton_services.tensors import dtype_name
+from tests.benchmarks.common import MID_SIZE_PICTURE, Row, median_seconds, mid_size_folder
+from tests.support.in_process import InProcess
+
+SIDE, PRODUCTS = 2048, 16
+
+
+def useful_flops(config, prefix, image_tokens):
+    """Matrix products, attention and convolutions only, for two guidance rows."""
+    width, inner, channels = config.hidden_size, config.patch_embed_hidden_dim, config.vae.latent_channels
+    queries, keys = (
+        heads * config.attention_head_dim for heads in (config.num_attention_heads, config.num_key_value_heads)
+    )
+    projections = width * 2 * (queries + keys)
+    attention = 2 * queries * (prefix + 1 + image_tokens)
+    experts = (config.moe_topk + config.num_shared_expert) * 3 * width * config.moe_intermediate_size
+    blocks = config.num_hidden_layers * (projections + attention + experts + width * config.num_experts)
+    way_in = 9 * (channels * inner + inner * width + width * width) + inner * width  # once for both rows
+    way_out = 9 * (width * inner + inner * inner + inner * channels) + inner * width
+    return 2 * image_tokens * (2 * blocks + way_in + 2 * way_out)
+
+
+@torch.inference_mode()
+def efficiency(dtype):
+    stack = InProcess(mid_size_folder(), "hunyuan_image3_dit", dtype)
+    work = stack.work("a red teapot in a forest", size=MID_SIZE_PICTURE, steps=50, guidance=5, seed=0)
+    job = stack.dit_job(work)
+    scheduler.step(stack.dit, [job])  # the prefix
+    a, b, out = torch.randn(3, SIDE, SIDE).to(dtype)
+    step_s, matmul_s = median_seconds(
+        lambda: scheduler.step(stack.dit, [job]), lambda: [torch.mm(a, b, out=out) for _ in range(PRODUCTS)], rounds=7
+    )
+    step_rate = useful_flops(stack.dit.config, work.prompt_tokens, job.grid[0] * job.grid[1]) / step_s
+    matmul_rate = PRODUCTS * 2 * SIDE**3 / matmul_s
+    detail = f"{step_s:.2f} s a step: {step_rate / 1e9:.0f} against {matmul_rate / 1e9:.0f} GFLOP/s"
+    target = 0.8 if dtype == torch.float32 else None
+    return Row(f"Denoise step / plain matmul, {dtype_name(dtype)}", step_rate / matmul_rate, detail, at_least=target)
+
+
+def measure():
+    yield efficiency(torch.float32)
+    if cpu_has_bfloat16():
+        yield efficiency(torch.bfloat16)

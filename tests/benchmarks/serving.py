@@ -1,0 +1,39 @@
+"""One served miniature request against the same work in one process."""
+
+import torch
+
+from baton import Client
+from baton.checkpoint import MINIATURE
+from baton_services.dit.stage import encode_png
+from tests.benchmarks.common import Row, median_seconds
+from tests.support.in_process import InProcess
+from tests.support.processes import running
+
+PROMPT, OPTIONS = "a fox in the snow", {"mode": "recaption", "steps": 50, "seed": 0}
+
+
+def measure():
+    stack, every_thread = InProcess(MINIATURE), torch.get_num_threads()
+
+    def in_process(threads):
+        torch.set_num_threads(threads)
+        work = stack.work(PROMPT, **OPTIONS)
+        written, text = stack.write(work), stack.prompter.tokenizer.text_stream()
+        caption = "".join(
+            text.add(token) for token in written.token_ids if token not in stack.prompter.tokenizer.special_ids
+        )
+        return caption, encode_png(stack.draw(stack.dit_job(work, written)))
+
+    with running("serve", "--dtype", "float32", "--device", "cpu") as served, Client(served.address) as client:
+        assert client.generate(PROMPT, **OPTIONS).text == in_process(1)[0]
+        served_s, *alone = median_seconds(
+            lambda: client.generate(PROMPT, **OPTIONS),
+            lambda: in_process(every_thread),
+            lambda: in_process(1),
+            rounds=30,
+        )
+    torch.set_num_threads(every_thread)
+    detail = (
+        f"{served_s * 1e3:.0f} ms against {alone[0] * 1e3:.0f} ms on all threads and {alone[1] * 1e3:.0f} ms on one"
+    )
+    yield Row("Served miniature request / the faster in-process run", served_s / min(alone), detail, at_most=1.1)

@@ -1,0 +1,96 @@
+import pytest
+import yaml
+
+from baton.cli.options import build_stack
+from baton.settings import ModelSettings, read_stack
+from tests.support.cases import CHECKPOINT, checkpoint_copy, raises
+
+AR = {"id": "ar", "kind": "ar"}
+DIT = {"id": "dit", "kind": "dit", "inputs": ["ar"], "bridge": "ar2diffusion", "final_output": "image"}
+VERSION_1 = f"""version: 1
+port: 6000
+models:
+  雪:
+    model: {CHECKPOINT}
+    stages:
+      ar: {{addresses: ["ar.example:50052"]}}
+      dit: {{replicas: 2, dtype: float32}}
+"""
+
+
+def stack_file(tmp_path, model):
+    (tmp_path / "stack.yaml").write_text(yaml.safe_dump({"version": 1, "models": {"m": model}}))
+    return tmp_path / "stack.yaml"
+
+
+@pytest.mark.parametrize("architecture", ["HunyuanImage3ForCausalMM", "HunyuanImage3ForConditionalGeneration"])
+def test_the_pipeline_follows_from_the_architecture(tmp_path, architecture):
+    _, pipeline = ModelSettings(model=str(checkpoint_copy(tmp_path, {"architectures": [architecture]}))).open()
+    assert (pipeline.name, [stage.kind for stage in pipeline.chain]) == ("hunyuan_image_3_moe", ["ar", "dit"])
+
+
+def test_an_unknown_architecture_or_pipeline_lists_the_known_ones(tmp_path):
+    with raises("FAILED_PRECONDITION", "LlamaForCausalLM.*HunyuanImage3ForCausalMM"):
+        ModelSettings(model=str(checkpoint_copy(tmp_path, {"architectures": ["LlamaForCausalLM"]}))).open()
+    with raises("NOT_FOUND", "'nope'.*hunyuan_image_3_moe, hunyuan_image3_ar, hunyuan_image3_dit"):
+        ModelSettings(model=str(CHECKPOINT), pipeline="nope").open()
+
+
+@pytest.mark.parametrize(
+    ("stages", "problem"),
+    [
+        ([AR | {"inputs": ["dit"]}, DIT], "cycle: ar -> dit -> ar"),
+        ([AR, DIT | {"inputs": ["nope"]}], "unknown source 'nope'"),
+        ([AR, DIT | {"bridge": "nope"}], "unknown bridge 'nope'"),
+        ([AR], "no final stage"),
+        ([AR | {"final_output": "text"}, DIT], "more than one final stage"),
+        ([AR | {"final_output": "image"}], "cannot give image"),
+        ([AR, AR, DIT], "share an id"),
+        ([AR | {"kind": "dit"}, DIT], "joins one ar stage to a dit stage"),
+        ([AR, AR | {"id": "spare"}, DIT], "'spare' does not lead to the final stage"),
+    ],
+)
+def test_a_bad_topology_is_named(tmp_path, stages, problem):
+    with raises("FAILED_PRECONDITION", problem):
+        read_stack(stack_file(tmp_path, {"pipeline": {"name": "mine", "stages": stages}}))
+
+
+@pytest.mark.parametrize(
+    ("stages", "problem"),
+    [
+        ({"dit": {"replica": 2}}, "models.m.stages.dit.replica: unknown key"),
+        ({"dit": {"dtype": "int4"}}, "dtype.*got 'int4'"),
+        ({"dit": {"addresses": ["a:1"], "replicas": 2}}, "replicas would do nothing"),
+        ({"vae": {}}, "no stage 'vae'; its stages are ar, dit"),
+    ],
+)
+def test_bad_settings_are_named(tmp_path, stages, problem):
+    with raises("FAILED_PRECONDITION", problem):
+        read_stack(stack_file(tmp_path, {"model": str(CHECKPOINT), "stages": stages})).models["m"].open()
+
+
+@pytest.mark.parametrize(("encoding", "line_end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n\r\n"), ("utf-16", "\r\n")])
+def test_a_version_1_file_opens_however_it_was_saved(tmp_path, encoding, line_end):
+    (tmp_path / "stack.yaml").write_bytes(VERSION_1.replace("\n", line_end).encode(encoding))
+    stack = read_stack(tmp_path / "stack.yaml")
+    stages = stack.models["雪"].stages
+    assert (stack.port, stages["ar"].addresses, stages["dit"].replicas) == (6000, ("ar.example:50052",), 2)
+
+
+def test_a_later_version_is_refused(tmp_path):
+    (tmp_path / "stack.yaml").write_text("version: 2\nmodels: {m: {}}")
+    with raises("FAILED_PRECONDITION", "version.*got 2"):
+        read_stack(tmp_path / "stack.yaml")
+
+
+def test_a_relative_folder_is_found_beside_the_file(tmp_path):
+    checkpoint_copy(tmp_path / "weights")
+    assert read_stack(stack_file(tmp_path, {"model": "weights"})).models["m"].model == str(tmp_path / "weights")
+
+
+def test_flags_win_over_the_file_and_leave_remote_stages_alone(tmp_path):
+    (tmp_path / "stack.yaml").write_text(VERSION_1)
+    stack = build_stack(None, None, tmp_path / "stack.yaml", {"port": 7000}, {"dtype": "bfloat16"}, {})
+    stages = stack.models["雪"].stages
+    assert (stack.port, stages["dit"].dtype, stages["dit"].replicas) == (7000, "bfloat16", 2)
+    assert stages["ar"].addresses == ("ar.example:50052",)

@@ -1,0 +1,18 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support.cases import CHECKPOINT
+from tests.support.in_process import InProcess
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+for name in [name for name in os.environ if name.startswith("BATON_")]:
+    del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    return InProcess(CHECKPOINT)

@@ -1,0 +1,127 @@
+"""The bundled model, and the commands that a new user tries first."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+
+import pytest
+from PIL import Image, ImageFont
+
+from baton import Client
+from baton.cli.bench import prompt_for as bench_prompt
+from miniature import language, scenes
+from miniature.score import MODES, prompt_for, recognise
+from tests.support.cases import ROOT, psnr
+from tests.support.processes import baton, running
+
+
+@pytest.fixture(scope="module")
+def address():
+    with running("serve", "--dtype", "float32") as served:
+        yield served.address
+
+
+@pytest.fixture
+def client(address):
+    with Client(address) as connected:
+        yield connected
+
+
+@pytest.fixture
+def font():
+    try:
+        ImageFont.truetype(scenes.FONT, 109)
+    except OSError:
+        pytest.skip("the scorer needs the font Noto Color Emoji")
+
+
+@pytest.mark.usefixtures("font")
+def test_it_draws_what_was_asked_for(client):
+    subjects = scenes.HELD_OUT + scenes.SEEN[::3]
+    right = 0
+    for seed, subject in enumerate(subjects):
+        result = client.generate(prompt_for(subject), mode=MODES[seed % 3], seed=seed)
+        right += recognise(result.images[0].to_pil()) == subject
+        assert not result.notices
+    assert right >= 0.97 * len(subjects)
+
+
+@pytest.mark.usefixtures("font")
+def test_bfloat16_draws_the_same_picture(client, tmp_path):
+    baton("generate", "an owl at night", "--dtype=bfloat16", "--seed=3", "--steps=20", "-o", tmp_path / "owl.png")
+    picture = Image.open(tmp_path / "owl.png")
+    assert recognise(picture) == ("owl", "night")
+    assert psnr(picture, client.generate("an owl at night", seed=3, steps=20).images[0].to_pil()) >= 30
+
+
+@pytest.mark.parametrize(
+    ("prompt", "size"),
+    [
+        ("A Fox in the SNOW!", (64, 64)),
+        ("a wide picture of a fox in the snow", (96, 64)),
+        ("a fox in the snow, tall", (64, 96)),
+    ],
+)
+def test_it_thinks_rewrites_and_picks_a_ratio(client, prompt, size):
+    result = client.generate(prompt, mode="think", steps=1, temperature=0)
+    thought, caption = result.text.split("\n\n")
+    assert "fox" in thought
+    assert caption == language.caption(scenes.Subject("fox", "snow"))
+    assert result.images[0].to_pil().size == size
+
+
+def test_generate_streams_and_hints(address, tmp_path):
+    run = baton("generate", "a [bold]dragon\x1b[2J and a cat", "--target", address, "-o", tmp_path / "cat.JPG")
+    assert run.stdout == f"{tmp_path / 'cat.JPG'}\n"
+    assert re.search(r"hint: .*dragon.*octopus.*sunset.*\ncaption: .*\ndrawing .* 50/50", run.stderr)
+    assert Image.open(tmp_path / "cat.JPG").format == "JPEG"
+
+
+def test_generate_does_not_write_over_an_earlier_picture(address, tmp_path):
+    names = [
+        baton("generate", "a cat", "--seed=5", "--steps=1", "--target", address, cwd=tmp_path).stdout for _ in range(2)
+    ]
+    assert names == ["baton-5.png\n", "baton-5-2.png\n"]
+
+
+def test_bench(address):
+    report = json.loads(
+        baton("bench", "--target", address, "--requests=6", "--concurrency=3", "--steps=2", "--json").stdout
+    )
+    assert report["failed"] == 0
+    assert report["tokens_per_s"] > 5 * report["requests_per_s"] > 0
+    assert 0 < report["latency_s"]["p50"] <= report["latency_s"]["p99"]
+    failing = baton("bench", "--target", address, "--requests=2", "--steps=0", "--json")
+    assert (failing.returncode, json.loads(failing.stdout)["failed"]) == (1, 2)
+    assert len({bench_prompt(number) for number in range(500)}) == 500
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_works_installed_outside_the_checkout(tmp_path, source):
+    def run(*command, cwd=tmp_path):
+        return subprocess.run(list(map(str, command)), cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    copy, environment = tmp_path / "copy", tmp_path / "environment"
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".venv", ".git", ".*_cache", "build", "tests"))
+    run(sys.executable, "-m", "venv", "--without-pip", environment)
+    # The dependencies come from this environment's folder. Its link to the checkout is a .pth file, which is not followed.
+    (next(environment.glob("lib/*/site-packages")) / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    pip, python = (environment / "bin/python", "-m", "pip"), environment / "bin/python"
+    if source == "wheel":
+        run(*pip, "wheel", "--no-deps", "--no-build-isolation", copy)
+        [package] = tmp_path.glob("*.whl")
+        assert sum(entry.file_size for entry in zipfile.ZipFile(package).infolist()) < 15e6
+    else:
+        run("git", "init", "-q", cwd=copy)
+        run("git", "add", ".", cwd=copy)
+        run("git", "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-qm", "copy", cwd=copy)
+        package = f"git+{copy.as_uri()}"
+    run(*pip, "install", "--no-deps", "--no-build-isolation", "--ignore-installed", package)
+    shutil.rmtree(copy)
+    assert run(python, "-c", "import baton; print(baton.__file__)").startswith(str(environment))
+    run(environment / "bin/baton", "generate", "a cat", "-o", "cat.png")
+    assert Image.open(tmp_path / "cat.png").size == (64, 64)

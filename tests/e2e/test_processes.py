@@ -1,0 +1,162 @@
+"""Processes that start, fail to start, and die."""
+
+import json
+import signal
+import socket
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from baton import Client, Progress
+from tests.support.cases import CHECKPOINT, checkpoint_copy, raises
+from tests.support.processes import alive, baton, free_port, running, wait_for
+
+
+def assert_one_line(run, text):
+    assert run.returncode != 0
+    [line] = [line for line in run.stderr.splitlines() if not line.startswith("{")]
+    assert line.startswith("error: ")
+    assert text in line
+
+
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_the_launcher_leaves_no_process_behind(endless, signal_number):
+    with running("serve", endless) as served, Client(served.address) as client:
+        children = served.children()
+        assert sorted(" ".join(child.cmdline()[3:-1]) for child in children) == [
+            "baton gateway",
+            "baton worker ar",
+            "baton worker dit",
+        ]
+        events = client.stream("a cat", steps=1000)
+        next(events)
+        served.process.send_signal(signal_number)
+        assert served.process.wait(30) == (-signal.SIGKILL if signal_number == signal.SIGKILL else 0)
+        wait_for(lambda: not any(map(alive, children)), seconds=10)
+        with raises("UNAVAILABLE"):
+            list(events)
+
+
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
+def test_generate_leaves_no_process_behind_when_it_is_stopped_during_start_up(endless, signal_number):
+    with running("generate", "a cat", "--model", endless) as generating:
+        wait_for(lambda: len(generating.children()) >= 2)
+        children = generating.children()
+        generating.process.send_signal(signal_number)
+        assert generating.process.wait(30) != 0
+        wait_for(lambda: not any(map(alive, children)), seconds=20)
+        assert "Traceback" not in generating.log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("victim", "options"), [("ar", {"mode": "recaption", "max_tokens": 40_000}), ("dit", {"steps": 1000})]
+)
+def test_a_dead_worker_gives_unavailable(endless, victim, options):
+    with running("serve", endless) as served, Client(served.address) as client:
+        events = client.stream("a cat", size="64x64", temperature=0, timeout=20, **options)
+        next(events)
+        served.child(f"worker {victim}").kill()
+        with raises("UNAVAILABLE", f"stage '{victim}'"):
+            list(events)
+        with raises("UNAVAILABLE", f"stage '{victim}'"):
+            client.generate("a cat", timeout=20)
+        status = baton("status", "--target", served.address, "--json")
+        assert status.returncode == 1
+        assert [r["stage"] for r in json.loads(status.stdout)["models"][0]["replicas"] if not r["ready"]] == [victim]
+
+
+def test_services_start_apart_in_any_order_and_a_full_worker_refuses(endless):
+    ports = {"ar": free_port(), "dit": free_port()}
+    workers = [f"--worker={stage}=127.0.0.1:{port}" for stage, port in ports.items()]
+    with running("gateway", endless, *workers) as gateway, Client(gateway.address) as client:
+        with raises("UNAVAILABLE"):
+            client.generate("a cat")
+        with (
+            running(
+                "worker",
+                "dit",
+                endless,
+                "--port",
+                ports["dit"],
+                "--max-batch",
+                1,
+                "--max-queue",
+                0,
+                "--dtype",
+                "float32",
+            ),
+            running("worker", "ar", endless, "--port", ports["ar"], "--dtype", "bfloat16"),
+        ):
+            assert baton("status", "--target", gateway.address, "--wait", 120).returncode == 0
+            assert [replica.dtype for replica in client.models()[0].replicas] == ["bfloat16", "float32"]
+            assert client.generate("a cat", steps=1, size="64x64").images
+            events = client.stream("a cat", steps=1000, size="64x64")
+            assert next(events) == Progress(1, 1000)
+            with raises("RESOURCE_EXHAUSTED", "full"):
+                client.generate("a cat")
+
+
+def test_the_gateway_refuses_workers_that_do_not_fit(endless, stack, tmp_path):
+    [shard] = checkpoint_copy(tmp_path, source=endless).glob("*.safetensors")
+    save_file({name: tensor * 2 for name, tensor in load_file(shard).items()}, shard)
+    assert stack.address
+    at = {record["service"]: record["address"] for record in stack.records("listening")}
+    with running("worker", "ar", tmp_path) as retrained:
+        retrained.wait_for_record("model loaded")
+        for problem, arguments in {
+            "holds another model": [CHECKPOINT, f"--worker=ar={at['ar']}", f"--worker=dit={at['dit']}"],
+            "its worker is of kind dit": [endless, f"--worker=ar={at['dit']}", f"--worker=dit={at['dit']}"],
+            "different weights": [endless, f"--worker=ar={retrained.address}", f"--worker=dit={at['dit']}"],
+            "--own-prefix": [endless, "--pipeline=hunyuan_image3_dit", f"--worker=dit={at['dit']}"],
+        }.items():
+            with (
+                running("gateway", *arguments) as gateway,
+                Client(gateway.address) as client,
+                raises("FAILED_PRECONDITION", problem),
+            ):
+                client.generate("a cat")
+
+
+def test_replicas_share_the_requests(endless):
+    with running("serve", endless, "--replicas", "dit=2") as served, Client(served.address) as client:
+        streams = [client.stream("a cat", steps=1000, size="64x64") for _ in range(2)]
+        assert [next(events) for events in streams] == [Progress(1, 1000)] * 2
+        assert [(r.stage, r.running) for r in client.models()[0].replicas] == [("ar", 0), ("dit", 1), ("dit", 1)]
+
+
+@pytest.mark.parametrize("command", [["serve"], ["worker", "ar"]])
+def test_a_port_in_use_is_one_line(endless, command):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        port = taken.getsockname()[1]
+        assert_one_line(
+            baton(*command, endless, env={"BATON_PORT": str(port)}), f"127.0.0.1:{port}: the port is in use"
+        )
+
+
+def test_a_truncated_checkpoint_is_one_line(endless, tmp_path):
+    [shard] = checkpoint_copy(tmp_path, source=endless).glob("*.safetensors")
+    shard.write_bytes(shard.read_bytes()[:-100])
+    assert_one_line(baton("generate", "a cat", "--model", tmp_path), f"{shard.name} is truncated")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [
+        (["generate", "a cat", "--model", "./nowhere"], "'./nowhere': no such folder"),
+        (["generate", "a cat", "--pipeline", "nope"], "unknown pipeline 'nope'"),
+        (["generate", "a cat", "--mode", "dream"], "--mode"),
+        (["generate", "a cat", "-o", "nowhere/cat.png"], "--output"),
+        (["generate", "a cat", "-o", "cat.doc"], "--output"),
+        (["generate", "a cat", "--target", "127.0.0.1:1", "--dtype", "float32"], "cannot go with --target"),
+        (["serve", "--replicas", "vae=2"], "no pipeline here has a stage 'vae'"),
+        (["serve", "--replicas", "dit=0"], "replicas"),
+        (["serve", "--config", "nowhere.yaml"], "nowhere.yaml"),
+        (["gateway"], "--worker ar=HOST:PORT"),
+    ],
+)
+def test_a_mistake_is_one_line(tmp_path, arguments, text):
+    assert_one_line(baton(*arguments, cwd=tmp_path), text)
+
+
+def test_no_gateway_is_one_line():
+    assert_one_line(baton("status", "--target", f"127.0.0.1:{free_port()}"), "is unavailable")

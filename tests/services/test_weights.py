@@ -1,0 +1,116 @@
+import hashlib
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+
+from baton.checkpoint import Checkpoint
+from baton_services.models import load_model
+from tests.support.cases import CHECKPOINT, checkpoint_copy, raises
+
+FIRST_SHARD = "model-0001-of-0005.safetensors"
+
+
+def load(folder, kind, own_prefix=False, dtype=torch.float32):
+    return load_model(Checkpoint(str(folder)), kind, own_prefix, torch.device("cpu"), dtype)
+
+
+def parts(model):
+    return {".".join(name.split(".")[: 2 if name.startswith(("model.", "vae.")) else 1]) for name in model.state_dict()}
+
+
+def test_each_stage_holds_only_what_it_needs():
+    drawing = {
+        "model.layers",
+        "timestep_emb",
+        "time_embed",
+        "time_embed_2",
+        "patch_embed",
+        "final_layer",
+        "vae.decoder",
+    }
+    assert parts(load(CHECKPOINT, "ar")[0]) == {"model.layers", "model.wte", "model.ln_f", "lm_head"}
+    assert parts(load(CHECKPOINT, "dit")[0]) == drawing
+    assert parts(load(CHECKPOINT, "dit", own_prefix=True)[0]) == drawing | {"model.wte"}
+
+
+def test_routers_and_the_vae_stay_in_float32():
+    for name, tensor in load(CHECKPOINT, "dit", dtype=torch.bfloat16)[0].state_dict().items():
+        assert tensor.dtype == (torch.float32 if "gate.wg" in name or name.startswith("vae.") else torch.bfloat16)
+
+
+def test_stages_of_one_checkpoint_share_a_weights_id_in_any_dtype():
+    assert load(CHECKPOINT, "ar")[1] == load(CHECKPOINT, "dit", dtype=torch.bfloat16)[1]
+
+
+@pytest.mark.parametrize("kept", [0, 5, 1000, -1])
+def test_a_truncated_shard_is_named(tmp_path, kept):
+    shard = checkpoint_copy(tmp_path) / FIRST_SHARD
+    shard.write_bytes(shard.read_bytes()[:kept])
+    with raises("FAILED_PRECONDITION", f"{FIRST_SHARD} is truncated or damaged"):
+        load(tmp_path, "ar")
+
+
+@pytest.mark.parametrize("filename", [FIRST_SHARD, "config.json", "model.safetensors.index.json"])
+def test_a_missing_file_is_named(tmp_path, filename):
+    (checkpoint_copy(tmp_path) / filename).unlink()
+    with raises("NOT_FOUND", f"has no {filename}"):
+        load(tmp_path, "ar")
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        ({"hidden_act": "gelu"}, "hidden_act.*got 'gelu'"),
+        ({"use_qk_norm": False}, "use_qk_norm"),
+        ({"patch_size": 2}, "patch_size"),
+        ({"tie_word_embeddings": True}, "tie_word_embeddings"),
+        ({"moe_topk": [3]}, "moe_topk has 1 entries for 3 layers"),
+        ({"num_experts": 9}, "lists no tensor model.layers.0.mlp.experts.8"),
+        ({"vocab_size": 641}, r"has the shape \[640, 64\], and config.json calls for \[641, 64\]"),
+    ],
+)
+def test_a_configuration_that_does_not_fit_is_refused_by_name(tmp_path, change, problem):
+    with raises("FAILED_PRECONDITION", problem):
+        load(checkpoint_copy(tmp_path, change), "ar")
+
+
+def test_a_hub_name_fetches_only_the_shards_that_the_stage_needs(tmp_path):
+    fetched = []
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            path = CHECKPOINT / self.path.rpartition("/")[2]
+            found = self.path.startswith("/lab/tiny/resolve/") and path.is_file()
+            self.body = path.read_bytes() if found else b""
+            self.send_response(200 if found else 404)
+            self.send_header("X-Repo-Commit", "c" * 40)
+            self.send_header("ETag", hashlib.sha256(self.body).hexdigest())
+            self.send_header("Content-Length", str(len(self.body)))
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            fetched.append(self.path.rpartition("/")[2])
+            self.wfile.write(self.body)
+
+    program = """import torch; from baton.checkpoint import Checkpoint; from baton_services.models import load_model
+print(load_model(Checkpoint("lab/tiny"), "ar", False, torch.device("cpu"), torch.float32)[1])"""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = os.environ | {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_HUB_CACHE": str(tmp_path),
+            "HF_HUB_OFFLINE": "0",
+        }
+        printed = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
+        hub.shutdown()
+    model, weights_id = load(CHECKPOINT, "ar")
+    assert printed.stdout.strip() == weights_id, printed.stderr
+    index = Checkpoint(str(CHECKPOINT)).json("model.safetensors.index.json")["weight_map"]
+    shards = {name for name in fetched if name.endswith(".safetensors")}
+    assert shards == {index[name] for name in model.state_dict()} < set(index.values())
