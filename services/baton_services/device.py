@@ -7,6 +7,8 @@ import torch
 from baton.errors import unusable
 from baton.settings import Dtype
 
+_WEIGHTS_PER_THREAD = 8_000_000  # a smaller model's operations are too short to gain from another thread
+
 
 def pick_device(name: str) -> torch.device:
     if name == "auto":
@@ -36,15 +38,16 @@ class Cores:
     cores idle while one stage waits for the other. So they share a table, in which each marks its own byte.
     """
 
-    def __init__(self, threads: int | None, table: tuple[int, int] | None) -> None:
+    def __init__(self, threads: int | None, table: tuple[int, int] | None, weights: int) -> None:
         self._fixed = threads
         self._all = torch.get_num_threads()
+        self._useful = weights // _WEIGHTS_PER_THREAD
         descriptor, self._slot = table or (-1, 0)  # alone, it has a table of its own
         self._table = mmap.mmap(descriptor, 0 if table else 1)
 
     def claim(self) -> None:
         self._table[self._slot] = 1
-        threads = self._fixed or max(1, self._all // sum(self._table[:]))
+        threads = self._fixed or max(1, min(self._useful, self._all // sum(self._table[:])))
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
 

@@ -40,7 +40,7 @@ class Worker:
         device = pick_device(settings.device)
         dtype = pick_dtype(settings.dtype, device)
         model, info.weights_id = load_model(checkpoint, settings.kind, settings.own_prefix, device, dtype)
-        cores = Cores(settings.threads, settings.cores)
+        cores = Cores(settings.threads, settings.cores, sum(weight.numel() for weight in model.parameters()))
         stage: ArStage | DitStage
         if settings.kind == "ar":
             stage = ArStage(model, settings.max_batch, cores)

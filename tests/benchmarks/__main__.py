@@ -17,7 +17,8 @@ NAMES = ["denoise", "serving", "transfer", "handoff", "loading"]
 def hardware():
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    cpu = f"{named[1] if named else platform.machine()}, {psutil.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB"
+    memory = psutil.virtual_memory().total / 2**30
+    cpu = f"{named[1] if named else platform.machine()}, {psutil.cpu_count()} cores, {memory:.0f} GiB"
     instructions = (
         f"{torch.backends.cpu.get_cpu_capability()}, {'with' if cpu_has_bfloat16() else 'no'} bf16 instructions"
     )

@@ -34,7 +34,7 @@ def efficiency(dtype):
     scheduler.step(stack.dit, [job])  # the prefix
     a, b, out = torch.randn(3, SIDE, SIDE).to(dtype)
     step_s, matmul_s = median_seconds(
-        lambda: scheduler.step(stack.dit, [job]), lambda: [torch.mm(a, b, out=out) for _ in range(PRODUCTS)], rounds=7
+        lambda: scheduler.step(stack.dit, [job]), lambda: [torch.mm(a, b, out=out) for _ in range(PRODUCTS)], rounds=5
     )
     step_rate = useful_flops(stack.dit.config, work.prompt_tokens, job.grid[0] * job.grid[1]) / step_s
     matmul_rate = PRODUCTS * 2 * SIDE**3 / matmul_s

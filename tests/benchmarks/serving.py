@@ -30,7 +30,7 @@ def measure():
             lambda: client.generate(PROMPT, **OPTIONS),
             lambda: in_process(every_thread),
             lambda: in_process(1),
-            rounds=30,
+            rounds=20,
         )
     torch.set_num_threads(every_thread)
     detail = (

@@ -108,7 +108,7 @@ def test_it_works_installed_outside_the_checkout(tmp_path, source):
     copy, environment = tmp_path / "copy", tmp_path / "environment"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".venv", ".git", ".*_cache", "build", "tests"))
     run(sys.executable, "-m", "venv", "--without-pip", environment)
-    # The dependencies come from this environment's folder. Its link to the checkout is a .pth file, which is not followed.
+    # Dependencies come from this environment's folder. Its link to the checkout, a .pth file, is not followed.
     (next(environment.glob("lib/*/site-packages")) / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     pip, python = (environment / "bin/python", "-m", "pip"), environment / "bin/python"
     if source == "wheel":

@@ -33,7 +33,7 @@ def count(jobs):
 
 @contextmanager
 def started(step, max_batch):
-    engine = Engine(step, max_batch, Cores(None, None))
+    engine = Engine(step, max_batch, Cores(1, None, 0))
     thread = threading.Thread(target=engine.run)
     thread.start()
     try:
@@ -113,7 +113,7 @@ def test_busy_workers_divide_the_cores():
     with tempfile.TemporaryFile() as table:
         table.truncate(2)
         torch.set_num_threads(4)
-        first, second = (Cores(None, (table.fileno(), slot)) for slot in range(2))
+        first, second = (Cores(None, (table.fileno(), slot), 10**9) for slot in range(2))
         shares = []
         for action in (first.claim, second.claim, first.release, second.claim):
             action()

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import time
 from typing import Any
 
 import grpc
@@ -18,6 +19,8 @@ from baton_services.dit.handoff import Handoff
 from baton_services.engine import Job
 from baton_services.models.interfaces import DitModel
 from baton_services.sequences import Sequence
+
+PROGRESS_INTERVAL_S = 0.05  # an event wakes three processes, which would slow a small model's steps
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
 
@@ -46,6 +49,7 @@ class DitJob(Job[Progress | Pixels]):
         self._shape = model.latent_shape(sizes[0].width, sizes[0].height)
         self._work = work
         self._sigmas = flow.schedule(work.steps, work.flow_shift)
+        self._reported_at = -math.inf
         self.grid = self._shape[1:]
         self.source: Handoff | Sequence | None = source
         self.condition: Any = None
@@ -71,7 +75,10 @@ class DitJob(Job[Progress | Pixels]):
         sigma, next_sigma, guidance = self.step_inputs
         self.latents += (next_sigma - sigma) * flow.guide(velocities, guidance)
         self.steps_run += 1
-        self.outbox.append(Progress(step=self.steps_run, total=self._work.steps))
+        now = time.perf_counter()
+        if now - self._reported_at >= PROGRESS_INTERVAL_S or not self.denoising:
+            self._reported_at = now
+            self.outbox.append(Progress(step=self.steps_run, total=self._work.steps))
 
     def decode(self, model: DitModel) -> None:
         pixels = model.decode(self.latents[None])[0]
