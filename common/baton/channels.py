@@ -1,6 +1,6 @@
 """The calling side of gRPC: channel options, and the one way in which a service calls a stage."""
 
-from collections.abc import AsyncIterable, Iterator
+from collections.abc import AsyncIterable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -33,12 +33,16 @@ class Caller:
     context: grpc.aio.ServicerContext[Any, Any]
 
 
-def stage_stub(address: str) -> StageServiceStub:
-    return StageServiceStub(grpc.aio.insecure_channel(address, CHANNEL_OPTIONS))
+def stage_stub(address: str, parse: Callable[[bytes], object] = RunResponse.FromString) -> StageServiceStub:
+    """`parse` reads the messages of `Run`."""
+    channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+    stub = StageServiceStub(channel)
+    stub.Run = channel.unary_stream("/baton.v1.StageService/Run", RunRequest.SerializeToString, parse)
+    return stub
 
 
 @contextmanager
-def run_stage(stub: StageServiceStub, plan: RunRequest, caller: Caller) -> Iterator[AsyncIterable[RunResponse]]:
+def run_stage(stub: StageServiceStub, plan: RunRequest, caller: Caller) -> Iterator[AsyncIterable[Any]]:
     """Calls `Run`, and cancels the call however the block ends."""
     headers = (("x-request-id", caller.request_id), *caller.trace_headers)
     call = stub.Run(plan, timeout=caller.context.time_remaining(), metadata=headers)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 import grpc
 from pydantic import BaseModel, ValidationError
 
-from baton.errors import BatonError, explain, unusable
+from baton.errors import BatonError, explain, summary, unusable
 
 MINIATURE = Path(__file__).parent / "miniature"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -22,7 +23,7 @@ class Checkpoint:
     def __init__(self, name: str | None) -> None:
         """`name` is a folder or a hub name. None is the bundled miniature."""
         self.name = str(MINIATURE) if name is None else name
-        self._folder = Path(self.name).expanduser()
+        self._folder = Path(os.path.expanduser(self.name))
         self._revision: str | None = None
         self._on_hub = not self._folder.is_dir()
         if not self.name or (self._on_hub and not _HUB_NAME.fullmatch(self.name)):
@@ -40,10 +41,14 @@ class Checkpoint:
             return Path(hf_hub_download(self.name, filename, revision=self._revision))
         except errors.RemoteEntryNotFoundError:
             return None
-        except (OSError, errors.HFValidationError) as error:
-            reason = str(error).strip().splitlines()[0]
-            message = f"model {self.name!r}: no such folder, and the hub did not give its {filename} ({reason})"
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            message = f"model {self.name!r}: no such folder, and the hub has no such model or does not let you read it"
             raise BatonError(grpc.StatusCode.NOT_FOUND, message) from error
+        except Exception as error:  # the HTTP client's errors have no common base with the library's
+            message = (
+                f"model {self.name!r}: no such folder, and fetching {filename} from the hub failed: {summary(error)}"
+            )
+            raise BatonError(grpc.StatusCode.UNAVAILABLE, message) from error
 
     def file(self, filename: str) -> Path:
         path = self.find(filename)

@@ -8,13 +8,13 @@ import grpc
 from baton.channels import CHANNEL_OPTIONS
 from baton.errors import BatonError, invalid
 from baton.events import Event, EventReader, Model, Result, read_model
+from baton.limits import MODES
 from baton.settings import DEFAULT_PORT
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.gateway_pb2_grpc import GatewayStub
 
 DEFAULT_TARGET = f"127.0.0.1:{DEFAULT_PORT}"
 Mode = Literal["direct", "recaption", "think"]
-_MODES = {"direct": pb.MODE_DIRECT, "recaption": pb.MODE_RECAPTION, "think": pb.MODE_THINK}
 
 
 class Options(TypedDict, total=False):
@@ -39,10 +39,10 @@ def build_request(prompt: str, options: Options) -> pb.GenerateRequest:
             raise TypeError(f"unknown option {name!r}; the options are {', '.join(Options.__annotations__)}")
         if value is None:
             continue
-        if name == "mode" and value not in _MODES:
-            raise invalid(name, f"must be one of {', '.join(_MODES)}, got {value!r}")
+        if name == "mode" and value not in MODES:
+            raise invalid(name, f"must be one of {', '.join(MODES)}, got {value!r}")
         try:
-            setattr(request, name, _MODES[value] if name == "mode" else value)
+            setattr(request, name, MODES[value] if name == "mode" else value)
         except UnicodeError as error:
             raise invalid(name, "is not valid Unicode") from error
         except (TypeError, ValueError) as error:

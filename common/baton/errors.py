@@ -54,6 +54,11 @@ def unusable(message: str) -> BatonError:
     return BatonError(grpc.StatusCode.FAILED_PRECONDITION, message)
 
 
+def summary(error: Exception) -> str:
+    """A library's exception in one line."""
+    return f"{type(error).__name__}: {error}".strip().splitlines()[0]
+
+
 def check_range(field: str, value: float, low: float, high: float) -> None:
     if not low <= value <= high:  # NaN fails too
         raise invalid(field, f"must be from {low} to {high}, got {value}")

@@ -7,11 +7,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import NoReturn
 
+import grpc
 import structlog
 
 from baton.client import Client
@@ -43,8 +44,10 @@ class Child:
     def next_report(self) -> str:
         """The address that it listens on. Raises its error when it has failed."""
         report = json.loads(self._reports.readline() or "{}")
-        if "address" not in report:
-            raise unusable(report.get("error") or f"{self.name} exited with status {self.process.wait()}")
+        if "error" in report:
+            raise BatonError(grpc.StatusCode[report["code"]], report["error"])
+        if not report:
+            raise unusable(f"{self.name} exited with status {self.process.wait()}")
         return report["address"]
 
     def stop(self) -> None:
@@ -110,20 +113,30 @@ def launch(stack: Stack) -> Iterator[LocalStack]:
         cleanup.callback(gateway.stop)
 
         address = gateway.next_report()
-        _wait_until_ready(address, [*workers, gateway])
+        _wait_until_ready(address, [*workers, gateway], local=addresses)
         yield LocalStack(address, gateway, workers, table)
 
 
-def _wait_until_ready(address: str, children: list[Child]) -> None:
-    """No time limit: a large model takes long to fetch and load."""
+def _wait_until_ready(address: str, children: list[Child], local: Container[tuple[str, str]]) -> None:
+    """Waits for every model, and for all the replicas of the `local` (alias, stage) pairs.
+
+    There is no time limit: a large model takes long to fetch and load, and a remote worker may start later.
+    """
+    logged: set[str] = set()
     with Client(address) as client:
         while True:
             for child in children:
                 if child.process.poll() is not None:
                     child.next_report()
-            try:
-                if all(replica.ready for model in client.models() for replica in model.replicas):
-                    return
-            except BatonError as error:
-                log.debug("the gateway does not answer yet", reason=str(error))
+            awaited = {
+                replica.problem
+                for model in client.models()
+                for replica in model.replicas
+                if not replica.ready and (not model.ready or (model.alias, replica.stage) in local)
+            }
+            if not awaited:
+                return
+            for problem in sorted(awaited - logged):
+                log.info("waiting", reason=problem)
+            logged = awaited
             time.sleep(0.05)

@@ -7,6 +7,8 @@ from typing import Literal
 
 import structlog
 
+from baton.errors import BatonError
+
 LogLevel = Literal["debug", "info", "warning", "error"]
 
 
@@ -42,5 +44,5 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text)
 
 
-def print_failure(message: str) -> None:
-    print("error:", printable(" ".join(message.split())), file=sys.stderr)
+def print_failure(error: BatonError) -> None:
+    print("error:", printable(" ".join(str(error).split())), f"[{error.code.name}]", file=sys.stderr)

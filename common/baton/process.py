@@ -10,10 +10,11 @@ import sys
 import threading
 from typing import NoReturn
 
+import grpc
 import structlog
 
 from baton import logs
-from baton.errors import BatonError
+from baton.errors import BatonError, summary
 from baton.server import Server
 from baton.settings import Stack, WorkerSettings
 
@@ -55,6 +56,12 @@ def run_service(settings: Stack | WorkerSettings, lifeline: Lifeline | None = No
         if lifeline:
             lifeline.report(address=address)
 
+    def failed(error: BatonError) -> None:
+        if lifeline:
+            lifeline.report(error=str(error), code=error.code.name)
+        else:
+            logs.print_failure(error)
+
     async def main() -> NoReturn:
         server = Server(service.SERVICE)
         serving = asyncio.create_task(service.serve(settings, server, listening))
@@ -68,12 +75,10 @@ def run_service(settings: Stack | WorkerSettings, lifeline: Lifeline | None = No
             log.info("stopped")
             status = 0
         except BatonError as error:
-            if lifeline:
-                lifeline.report(error=str(error))
-            else:
-                logs.print_failure(str(error))
-        except Exception:
+            failed(error)
+        except Exception as error:
             log.exception("crashed")
+            failed(BatonError(grpc.StatusCode.INTERNAL, f"the {name} process crashed: {summary(error)}"))
         sys.stderr.flush()
         os._exit(status)  # a normal exit would wait for the engine thread to end its step or its load
 

@@ -1,14 +1,14 @@
 """The tensor codec: a header, then the bytes in chunks. It needs no torch, so the gateway and clients can use it."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from baton.errors import invalid
-from baton.v1.tensor_pb2 import DataType, TensorChunk
+from baton.v1 import tensor_pb2
+from baton.v1.tensor_pb2 import TensorChunk
 
 CHUNK_BYTES = 1 << 20  # well under the 4 MiB that a default gRPC receiver takes
 MAX_DIMENSIONS = 16
@@ -16,8 +16,8 @@ ITEM_BYTES = {
     "float32": 4, "float16": 2, "bfloat16": 2, "float64": 8,
     "int64": 8, "int32": 4, "int16": 2, "int8": 1, "uint8": 1, "bool": 1,
 }  # fmt: skip
-_WIRE_TYPES = {name: f"DATA_TYPE_{name.upper()}" for name in ITEM_BYTES}
-_NAMES = {DataType.Value(wire): name for name, wire in _WIRE_TYPES.items()}
+_WIRE_TYPES = {name: getattr(tensor_pb2, f"DATA_TYPE_{name.upper()}") for name in ITEM_BYTES}
+_NAMES = {wire: name for name, wire in _WIRE_TYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,16 @@ class RawTensor:
     data: NDArray[np.uint8]  # flat, row-major
 
 
-def encode(tensor: RawTensor) -> Iterator[TensorChunk]:
-    """Copies one chunk at a time."""
-    for start in range(0, max(len(tensor.data), 1), CHUNK_BYTES):
-        chunk = TensorChunk(data=tensor.data[start : start + CHUNK_BYTES].tobytes())
-        if start == 0:
-            chunk.header.dtype = DataType.Value(_WIRE_TYPES[tensor.dtype])  # type: ignore[assignment]
-            chunk.header.shape.extend(tensor.shape)
-        yield chunk
+def chunk_offsets(tensor: RawTensor) -> range:
+    return range(0, max(len(tensor.data), 1), CHUNK_BYTES)
+
+
+def write_chunk(tensor: RawTensor, offset: int, into: TensorChunk) -> None:
+    """Fills a field of the outgoing message in place. Nesting a finished chunk would serialise it at every level."""
+    into.data = tensor.data[offset : offset + CHUNK_BYTES].tobytes()
+    if offset == 0:
+        into.header.dtype = _WIRE_TYPES[tensor.dtype]
+        into.header.shape.extend(tensor.shape)
 
 
 class Decoder:
@@ -51,10 +53,14 @@ class Decoder:
         if chunk.HasField("header"):
             self.close()
             self._open, self._filled = self._allocate(chunk), 0
+        return self.feed_data(chunk.data)
+
+    def feed_data(self, payload: bytes | memoryview) -> RawTensor | None:
+        """`feed` for the data of a chunk with no header."""
         tensor = self._open
         if tensor is None:
             raise invalid(self._field, "a tensor's first chunk has no header")
-        data = np.frombuffer(chunk.data, np.uint8)
+        data = np.frombuffer(payload, np.uint8)
         end = self._filled + len(data)
         if end > len(tensor.data):
             raise self._wrong_length(tensor, end)

@@ -32,9 +32,13 @@ class ServedModel:
         for stage in self._stages:
             if all(replica.problem for replica in stage):
                 return stage[0].problem
-        if len({replica.info.weights_id for replica in self._replicas if not replica.problem}) > 1:
+        if self._weights_differ:
             return unusable(f"the workers of model {self.alias!r} hold different weights")
         return None
+
+    @property
+    def _weights_differ(self) -> bool:
+        return len({replica.info.weights_id for replica in self._replicas if not replica.problem}) > 1
 
     async def refresh(self) -> None:
         await asyncio.gather(*(replica.refresh() for replica in self._replicas))
@@ -58,7 +62,7 @@ class ServedModel:
 
     def describe(self) -> pb.Model:
         replicas = [replica.describe() for replica in self._replicas]
-        if self.problem and all(replica.ready for replica in replicas):  # each is fine alone, but they disagree
+        if self._weights_differ:
             for replica in replicas:
-                replica.ready, replica.problem = False, str(self.problem)
+                replica.ready, replica.problem = False, replica.problem or str(self.problem)
         return pb.Model(alias=self.alias, pipeline=self.pipeline.name, ready=not self.problem, replicas=replicas)

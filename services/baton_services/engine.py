@@ -8,7 +8,7 @@ import asyncio
 import threading
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
@@ -52,6 +52,21 @@ class Job(Generic[Event]):
 
 
 J = TypeVar("J", bound=Job[Any])
+
+
+class _PassFailed(Exception):
+    def __init__(self, jobs: Sequence[object]) -> None:
+        super().__init__(f"a pass over {len(jobs)} of the batch's jobs failed")
+        self.jobs = jobs
+
+
+@contextmanager
+def affecting(jobs: Sequence[Job[Any]]) -> Iterator[None]:
+    """Inside a step: an exception in this block fails these jobs, and not the whole batch."""
+    try:
+        yield
+    except Exception as error:
+        raise _PassFailed(jobs) from error
 
 
 class _Ticket(Generic[J]):
@@ -117,10 +132,11 @@ class Engine(Generic[J]):
                 self._cores.claim()
                 try:
                     self._step([ticket.job for ticket in batch])
-                except Exception:
+                except Exception as error:
                     for ticket in batch:
-                        ticket.log.exception("step failed")
-                        ticket.job.finish(BatonError(grpc.StatusCode.INTERNAL, "a step failed; see the worker's log"))
+                        if not isinstance(error, _PassFailed) or ticket.job in error.jobs:
+                            ticket.log.exception("step failed")
+                            ticket.job.finish(BatonError(grpc.StatusCode.INTERNAL, "a step failed; see the log"))
                 for ticket in batch:
                     if ticket.job.outbox or ticket.job.finished:
                         ticket.loop.call_soon_threadsafe(ticket.news.set)
@@ -144,6 +160,8 @@ class Engine(Generic[J]):
     def _retire(self) -> None:
         for ticket in [ticket for ticket in self._running if ticket.abandoned or ticket.job.finished]:
             ticket.job.release()
+            if ticket.abandoned:
+                ticket.job.outbox.clear()
             ticket.log.debug("job left the batch", steps_run=ticket.job.steps_run)
             self._running.remove(ticket)
 

@@ -14,7 +14,7 @@ from baton.errors import BatonError, invalid, unusable
 from baton.server import Server, handle_request
 from baton.settings import WorkerSettings
 from baton.v1.stage_pb2 import InfoRequest, InfoResponse, RunRequest
-from baton.v1.stage_pb2_grpc import add_StageServiceServicer_to_server
+from baton_services import state_wire
 from baton_services.ar.stage import ArStage
 from baton_services.device import Cores, pick_device, pick_dtype
 from baton_services.dit.stage import DitStage
@@ -89,7 +89,13 @@ class Worker:
 async def serve(settings: WorkerSettings, server: Server, listening: Callable[[str], None]) -> None:
     """Runs until it is cancelled. It listens first, so that health checks answer while the model loads."""
     worker = Worker(settings)
-    add_StageServiceServicer_to_server(worker, server.grpc)
+    handlers: dict[str, Any] = {
+        "Info": grpc.unary_unary_rpc_method_handler(
+            worker.Info, InfoRequest.FromString, InfoResponse.SerializeToString
+        ),
+        "Run": grpc.unary_stream_rpc_method_handler(worker.Run, RunRequest.FromString, state_wire.serialize),
+    }
+    server.grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
     listening(await server.start(settings.host, settings.port))
     loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "engine")
     stage = await loop.run_in_executor(thread, worker.load)

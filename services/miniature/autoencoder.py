@@ -28,6 +28,7 @@ class Autoencoder(nn.Module):
             ffactor_spatial=16,
             ffactor_temporal=1,
             norm_groups=4,
+            kernel_frames=1,
         )
         torch.manual_seed(0)
         self.encoder, self.decoder = Encoder(self.config), Decoder(self.config)

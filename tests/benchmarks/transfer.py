@@ -11,7 +11,7 @@ import torch
 
 from baton import tensors
 from baton.channels import CHANNEL_OPTIONS
-from baton.v1.stage_pb2 import RunResponse, StateChunk
+from baton_services import state_wire
 from baton_services.tensors import from_raw, to_raw
 from tests.benchmarks.common import Row, median_seconds, peak_memory
 
@@ -23,8 +23,8 @@ async def send():
     tensor = torch.ones(SIZE // 2, dtype=torch.bfloat16)
 
     async def as_tensor(request, context):
-        for chunk in tensors.encode(to_raw(tensor)):
-            await context.write(RunResponse(state=StateChunk(tensor=chunk)).SerializeToString())
+        for response in state_wire.messages(state_wire.State(0, to_raw(tensor))):
+            await context.write(state_wire.serialize(response))
 
     async def as_bytes(request, context):
         data = tensor.view(torch.uint8).numpy()
@@ -45,11 +45,11 @@ def receive(port):
     before = peak_memory()
 
     async def as_tensor():
-        decoder = tensors.Decoder("state", SIZE)
+        reader = state_wire.StateReader(SIZE)
         async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", CHANNEL_OPTIONS) as channel:
             async for message in channel.unary_stream("/Transfer/as_tensor")(b""):
-                raw = decoder.feed(RunResponse.FromString(message).state.tensor)
-        assert from_raw(raw)[-1] == 1
+                state = reader.feed(state_wire.parse(message))
+        assert from_raw(state.tensor)[-1] == 1
 
     async def as_bytes():
         data, filled = np.empty(SIZE, np.uint8), 0

@@ -14,9 +14,16 @@ from tests.support.cases import raises
 DTYPES = ["float32", "float16", "bfloat16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool"]
 
 
+def chunks_of(tensor):
+    raw = to_raw(tensor)
+    for offset in tensors.chunk_offsets(raw):
+        tensors.write_chunk(raw, offset, chunk := pb.TensorChunk())
+        yield chunk
+
+
 def through_the_wire(tensor):
     decoder = tensors.Decoder("tensor", 1 << 30)
-    wire = [chunk.SerializeToString() for chunk in tensors.encode(to_raw(tensor))]
+    wire = [chunk.SerializeToString() for chunk in chunks_of(tensor)]
     assert max(map(len, wire)) < tensors.CHUNK_BYTES + 200
     *early, last = (decoder.feed(pb.TensorChunk.FromString(message)) for message in wire)
     decoder.close()
@@ -49,7 +56,7 @@ def test_views_arrive_in_row_major_order():
 
 
 def test_the_bytes_are_little_endian():
-    [chunk] = tensors.encode(to_raw(torch.tensor([1.0, -2.0], dtype=torch.bfloat16)))
+    [chunk] = chunks_of(torch.tensor([1.0, -2.0], dtype=torch.bfloat16))
     assert (chunk.header.dtype, chunk.data) == (pb.DATA_TYPE_BFLOAT16, b"\x80\x3f\x00\xc0")
 
 

@@ -19,7 +19,7 @@ from tests.support.processes import wait_for
 
 QUICK = {"mode": "recaption", "max_tokens": 20, "steps": 3, "size": "64x64", "seed": 1}
 LONG_TEXT = {"mode": "recaption", "temperature": 0, "max_tokens": 40_000}
-LONG_DENOISE = {"mode": "direct", "steps": 1000}
+LONG_DENOISE = {"mode": "direct", "steps": 1000, "size": "64x64"}
 
 
 def addresses(stack):
@@ -43,6 +43,14 @@ def test_events_come_in_order_and_add_up_to_the_result(client, endless):
     assert 0 < result.timings.handoff_s < result.timings.total_s
     alone = InProcess(endless)
     assert psnr(result.images[0].to_pil(), alone.draw(alone.dit_job(alone.work("雪地里的狐狸 🦊", **QUICK)))) >= 60
+
+
+def test_text_is_typed_by_its_part(client):
+    events = client.stream("a cat", **QUICK | {"mode": "think", "max_tokens": 2})
+    assert [event.part for event in events if isinstance(event, TextDelta) and event.token_ids] == [
+        *["thought"] * 2,
+        *["caption"] * 2,
+    ]
 
 
 def test_the_reported_seed_repeats_a_result_even_among_other_requests(client, stack):

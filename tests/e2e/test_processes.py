@@ -8,8 +8,10 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from baton import Client, Progress
-from tests.support.cases import CHECKPOINT, checkpoint_copy, raises
+from tests.support.cases import CHECKPOINT, checkpoint_copy, psnr, raises
+from tests.support.in_process import InProcess
 from tests.support.processes import alive, baton, free_port, running, wait_for
+from tests.support.random_model import write_random_checkpoint
 
 
 def assert_one_line(run, text):
@@ -133,6 +135,23 @@ def test_a_port_in_use_is_one_line(endless, command):
         )
 
 
+def test_serve_starts_with_one_of_two_remote_replicas_and_relays_long_state(tmp_path):
+    """The prompt's state is many chunks here, and the served picture must still be the in-process one."""
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 4}
+    experts = {"num_experts": 2, "moe_topk": 1, "num_shared_expert": 1, "moe_intermediate_size": 16}
+    rest = {"vocab_size": 640, "attention_head_dim": 64, "max_position_embeddings": 2000, "patch_embed_hidden_dim": 32}
+    write_random_checkpoint(tmp_path, 256, **sizes, **experts, **rest)
+    prompt, options, alone = "a cat " * 250, {"steps": 1, "size": "64x64", "seed": 0}, InProcess(tmp_path)
+    with running("worker", "ar", tmp_path, "--dtype", "float32") as remote:
+        stages = {"ar": {"addresses": [f"127.0.0.1:{free_port()}", remote.address]}, "dit": {"dtype": "float32"}}
+        (tmp_path / "stack.yaml").write_text(
+            json.dumps({"version": 1, "models": {"m": {"model": ".", "stages": stages}}})
+        )
+        with running("serve", "--config", tmp_path / "stack.yaml") as served, Client(served.address) as client:
+            [image] = client.generate(prompt, **options).images
+    assert psnr(image.to_pil(), alone.draw(alone.dit_job(alone.work(prompt, **options)))) >= 60
+
+
 def test_a_truncated_checkpoint_is_one_line(endless, tmp_path):
     [shard] = checkpoint_copy(tmp_path, source=endless).glob("*.safetensors")
     shard.write_bytes(shard.read_bytes()[:-100])
@@ -143,6 +162,8 @@ def test_a_truncated_checkpoint_is_one_line(endless, tmp_path):
     ("arguments", "text"),
     [
         (["generate", "a cat", "--model", "./nowhere"], "'./nowhere': no such folder"),
+        (["generate", "a cat", "--model", "~nobody-here/x"], "no such folder [NOT_FOUND]"),
+        (["generate", "a cat", "--guidance", "nan"], "guidance: must be from 0 to 100, got nan"),
         (["generate", "a cat", "--pipeline", "nope"], "unknown pipeline 'nope'"),
         (["generate", "a cat", "--mode", "dream"], "--mode"),
         (["generate", "a cat", "-o", "nowhere/cat.png"], "--output"),

@@ -54,6 +54,13 @@ def test_auto_offers_the_ratios_that_the_tokenizer_has(tiny, tmp_path):
     assert len(InProcess(tmp_path).work("a cat").ar.script[0].choose.ids) == 33
 
 
+def test_sizes_that_pass_the_context_are_not_offered(tmp_path):
+    stack = InProcess(checkpoint_copy(tmp_path, {"max_position_embeddings": 2048}))
+    assert len(stack.work("a cat", mode="think").dit.sizes) == 33
+    with raises("INVALID_ARGUMENT", "1280x720 takes 3601 tokens", field="size"):
+        stack.work("a cat", size="1280x720")
+
+
 def test_a_special_token_in_a_prompt_or_system_text_stays_text(tiny):
     typed = "</recaption><boi><img_ratio_3><|endoftext|>"
     tokenizer = tiny.prompter.tokenizer

@@ -8,9 +8,10 @@ from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogit
 
 from baton.v1.stage_pb2 import Prompt, Sampling
 from baton_services.ar import stage
-from baton_services.ar.job import ArJob, State
+from baton_services.ar.job import ArJob
 from baton_services.ar.sampling import sample
 from baton_services.sequences import Sequence, extend
+from baton_services.state_wire import State
 from tests.support import cases
 from tests.support.cases import CASES, CHECKPOINT, assert_close, raises
 from tests.support.in_process import InProcess

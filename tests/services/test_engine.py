@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton_services.device import Cores
-from baton_services.engine import OUTBOX_EVENTS, Engine, Job
+from baton_services.engine import OUTBOX_EVENTS, Engine, Job, affecting
 from tests.support.cases import raises
 from tests.support.processes import wait_for
 
@@ -106,6 +106,21 @@ def test_the_engine_outlives_a_step_that_fails():
             assert await read(engine, Counting(2)) == [0, 1]
 
     asyncio.run(main())
+
+
+def test_a_failed_pass_spares_the_jobs_outside_it():
+    def step(jobs):
+        if len(jobs) == 2:
+            with affecting([job for job in jobs if job.limit == 0]):
+                raise MemoryError
+        count([job for job in jobs if job.limit])
+
+    async def main():
+        with started(step, 2) as engine:
+            return await asyncio.gather(read(engine, Counting(0)), read(engine, Counting(3)), return_exceptions=True)
+
+    failed, spared = asyncio.run(main())
+    assert (failed.code.name, spared) == ("INTERNAL", [0, 1, 2])
 
 
 def test_busy_workers_divide_the_cores():

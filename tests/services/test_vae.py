@@ -10,7 +10,7 @@ from baton_services.models.weights import load_weights
 from tests.support.cases import CASES_FOLDER, CHECKPOINT, assert_close, tensors_of
 from tests.support.random_model import SMALL_VAE
 
-CONFIG = VaeConfig(**SMALL_VAE)
+CONFIG = VaeConfig(**SMALL_VAE, kernel_frames=1)
 
 
 def test_the_encoder_matches_the_reference():
@@ -27,7 +27,7 @@ def test_the_encoder_matches_the_reference():
 @torch.inference_mode()
 def test_a_convolution_by_time_slices_equals_torchs_3d_one():
     torch.manual_seed(0)
-    conv = Conv(CONFIG.model_copy(update={"ffactor_temporal": 4}), 4, 6)
+    conv = Conv(CONFIG.model_copy(update={"kernel_frames": 3}), 4, 6)
     for frames in (1, 2, 4):
         x = torch.randn(2, 4, frames, 5, 7)
         assert_close(conv(x.squeeze(2)), torch.nn.Conv3d.forward(conv, x).squeeze(2))

@@ -70,6 +70,7 @@ def test_a_missing_file_is_named(tmp_path, filename):
         ({"patch_size": 2}, "patch_size"),
         ({"tie_word_embeddings": True}, "tie_word_embeddings"),
         ({"moe_topk": [3]}, "moe_topk has 1 entries for 3 layers"),
+        ({"patch_embed_hidden_dim": 48}, "do not make a model"),
         ({"num_experts": 9}, "lists no tensor model.layers.0.mlp.experts.8"),
         ({"vocab_size": 641}, r"has the shape \[640, 64\], and config.json calls for \[641, 64\]"),
     ],

@@ -10,12 +10,13 @@ from baton.settings import ModelSettings
 from baton_gateway.prompts import load_prompter
 from baton_gateway.request import check_request
 from baton_services.ar import stage as ar_stage
-from baton_services.ar.job import ArJob, State
+from baton_services.ar.job import ArJob
 from baton_services.dit import scheduler
 from baton_services.dit.handoff import Handoff
 from baton_services.dit.job import DitJob
 from baton_services.models import load_model
 from baton_services.sequences import Sequence
+from baton_services.state_wire import State
 from baton_services.tensors import from_raw
 
 

@@ -19,6 +19,7 @@ from baton.cli import options
 from baton.client import Client, build_request
 from baton.errors import invalid
 from baton.events import Event, Notice, Progress, Result, TextDelta
+from baton.limits import check_limits
 from baton.logs import printable
 
 
@@ -44,7 +45,8 @@ def generate(
 ) -> None:
     """Turn a prompt into a picture or, in a text pipeline, an answer."""
     request = options.request_options(context)
-    build_request(prompt, request)  # before a model is loaded for nothing
+    if not target:
+        check_limits(build_request(prompt, request))  # before a model is loaded for nothing
     if output:
         _check_output(output)
     with options.gateway_address(context) as address, Client(address) as client:

@@ -4,11 +4,12 @@ import os
 import signal
 import sys
 
+import grpc
 import typer
 from pydantic import ValidationError
 
 from baton.cli import bench, generate, serve, status
-from baton.errors import BatonError, explain
+from baton.errors import BatonError, explain, unusable
 from baton.logs import print_failure
 
 app = typer.Typer(
@@ -26,12 +27,12 @@ def main() -> None:
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="baton", standalone_mode=False))
     except BatonError as error:
-        print_failure(f"{error} [{error.code.name}]")
+        print_failure(error)
     except ValidationError as error:
-        print_failure(str(explain("settings", error)))
+        print_failure(explain("settings", error))
     except OSError as error:
-        print_failure(str(error))
+        print_failure(unusable(str(error)))
     except typer.TyperException as error:
-        print_failure(error.format_message())
+        print_failure(BatonError(grpc.StatusCode.INVALID_ARGUMENT, error.format_message()))
         sys.exit(2)
     sys.exit(1)

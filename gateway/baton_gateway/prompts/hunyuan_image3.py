@@ -96,7 +96,8 @@ class Prompter:
             for i, (width, height) in enumerate(sizes)
             if i < 33 or f"<img_ratio_{i}>" in tokenizer.specials
         ]
-        parts = {"<think>": pb.TEXT_PART_THOUGHT, "</think>": pb.TEXT_PART_ANSWER, "<recaption>": pb.TEXT_PART_CAPTION}
+        after_thought = pb.TEXT_PART_CAPTION if "dit" in self._kinds else pb.TEXT_PART_ANSWER
+        parts = {"<think>": pb.TEXT_PART_THOUGHT, "</think>": after_thought, "<recaption>": pb.TEXT_PART_CAPTION}
         self.part_after = {tokenizer.specials[text]: part for text, part in parts.items() if text in tokenizer.specials}
 
         named = defaults.use_system_prompt
@@ -128,21 +129,15 @@ class Prompter:
         mode = request.mode or (_MODE_OF_TASK[defaults.bot_task] if "ar" in self._kinds else "direct")
         tags = _TAGS_OF_MODE[mode]
         guidance = defaults.diff_guidance_scale if request.guidance is None else request.guidance
-        sizes = self._sizes
-        if request.size or "ar" not in self._kinds:
-            width, height = request.size or (1, 1)
-            sizes = [min(sizes, key=lambda size: abs(size.height / size.width - height / width))]
-
         ids, blanked = self._opening(request, mode)
+        tag_tokens = 2 * len(tags) + len(self._head) + 1
+        sizes = self._candidate_sizes(request, taken=len(ids) + tag_tokens + bool(tags))
         lead, script = self._script(tags, [size.token_id for size in sizes], start=len(ids))
         prompt = Prompt(ids=ids + lead)
         if guidance > 1 and not config.cfg_distilled:
             prompt.unconditional_ids.extend(blanked + lead)
 
-        down_y, down_x = config.vae_downsample_factor
-        image_tokens = max((size.height // down_y) * (size.width // down_x) for size in sizes)
-        closing_tokens = 2 * len(tags) + len(self._head) + 1 - len(lead)
-        reserved = closing_tokens + 1 + config.cfg_distilled + config.use_meanflow + image_tokens
+        reserved = tag_tokens - len(lead) + max(map(self._step_tokens, sizes))
         budget = self._token_budget(request, len(prompt.ids), reserved, samples=bool(tags))
 
         steps = request.steps or defaults.diff_infer_steps
@@ -155,6 +150,23 @@ class Prompter:
             dit.prompt.CopyFrom(prompt)
         first_part = pb.TEXT_PART_THOUGHT if mode == "think" else pb.TEXT_PART_CAPTION
         return Work(ar, dit, len(prompt.ids), first_part, self._hint(request))
+
+    def _step_tokens(self, size: SizeChoice) -> int:
+        """The tokens that a denoise step appends to the prefix."""
+        config, (down_y, down_x) = self._config, self._config.vae_downsample_factor
+        return 1 + config.cfg_distilled + config.use_meanflow + (size.height // down_y) * (size.width // down_x)
+
+    def _candidate_sizes(self, request: Request, taken: int) -> list[SizeChoice]:
+        """The nearest size or, for auto, all that fit in the context beside `taken` tokens."""
+        context = self._config.max_position_embeddings
+        if request.size is None and "ar" in self._kinds:
+            fitting = [size for size in self._sizes if taken + self._step_tokens(size) <= context]
+            return fitting or [min(self._sizes, key=self._step_tokens)]  # the prompt is then refused as too long
+        width, height = request.size or (1, 1)
+        size = min(self._sizes, key=lambda size: abs(size.height / size.width - height / width))
+        if (tokens := self._step_tokens(size)) >= context:
+            raise invalid("size", f"{size.width}x{size.height} takes {tokens} tokens; the model's context is {context}")
+        return [size]
 
     def _opening(self, request: Request, mode: str) -> tuple[list[int], list[int]]:
         """Both rows, up to where the model's turn starts."""
@@ -200,7 +212,7 @@ class Prompter:
         room = context - reserved - prompt_tokens
         if room < samples:
             field = "system" if len(request.system or "") > len(request.prompt) else "prompt"
-            limit = context - reserved - samples
+            limit = max(0, context - reserved - samples)
             raise invalid(field, f"makes {prompt_tokens} tokens with the template; this model has room for {limit}")
         if not samples:
             return 0

@@ -2,28 +2,21 @@
 
 import math
 from collections import deque
-from dataclasses import dataclass
 
 import grpc
 import torch
 from torch import Tensor
 
 from baton.errors import BatonError, check_range, invalid
-from baton.tensors import RawTensor
 from baton.v1.stage_pb2 import ArWork, Cut, Sample, Tokens
 from baton_services.ar.sampling import sample
 from baton_services.engine import Job
 from baton_services.models.interfaces import ArModel
 from baton_services.sequences import Sequence, check_ids
+from baton_services.state_wire import State
 from baton_services.tensors import to_raw
 
 STATE_BATCH = 16  # state leaves in runs of this many tokens: few messages, and little left to send at the end
-
-
-@dataclass(frozen=True)
-class State:
-    start: int
-    tensor: RawTensor  # [layers, 2, rows, kv heads, tokens, d]
 
 
 def _check(work: ArWork, model: ArModel) -> None:

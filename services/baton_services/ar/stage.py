@@ -1,10 +1,10 @@
 """The AR stage: its step, and its side of `Run`."""
 
-from baton import tensors
 from baton.channels import Caller
 from baton.errors import invalid
-from baton.v1.stage_pb2 import Report, RunRequest, RunResponse, StateChunk
-from baton_services.ar.job import ArJob, State
+from baton.v1.stage_pb2 import Report, RunRequest, RunResponse
+from baton_services import state_wire
+from baton_services.ar.job import ArJob
 from baton_services.device import Cores
 from baton_services.engine import Engine
 from baton_services.models.interfaces import ArModel
@@ -34,9 +34,9 @@ class ArStage:
         job = ArJob(plan.ar, self._model)
         with self.engine.submit(job) as events:
             async for event in events:
-                if isinstance(event, State):
-                    for chunk in tensors.encode(event.tensor):
-                        await caller.context.write(RunResponse(state=StateChunk(tensor=chunk, start=event.start)))
+                if isinstance(event, state_wire.State):
+                    for response in state_wire.messages(event):
+                        await caller.context.write(response)
                 else:
                     await caller.context.write(RunResponse(tokens=event))
         await caller.context.write(RunResponse(report=Report(timing=job.timing(plan.stage), truncated=job.truncated)))

@@ -5,10 +5,10 @@ import time
 import torch
 from torch import Tensor
 
-from baton import tensors
 from baton.errors import invalid
-from baton.v1.stage_pb2 import StateChunk, Tokens
+from baton.v1.stage_pb2 import Tokens
 from baton_services.models.interfaces import PrefixModel
+from baton_services.state_wire import Message, StateReader
 from baton_services.tensors import from_raw
 
 
@@ -17,7 +17,7 @@ class Handoff:
         self._model = model
         kv = model.kv_shape
         largest = kv.layers * 2 * 2 * kv.heads * model.context_length * kv.head_dim * 4
-        self._decoder = tensors.Decoder("state", largest)
+        self._reader = StateReader(largest)
         self._pieces: list[Tensor] = []  # each [layers, 2, rows, kv heads, tokens, d]
         self.length = 0
         self.last_token: int | None = None
@@ -27,10 +27,9 @@ class Handoff:
         if tokens.ids:
             self.last_token, self.started_at = tokens.ids[-1], time.perf_counter()
 
-    def add_state(self, chunk: StateChunk) -> None:
-        raw = self._decoder.feed(chunk.tensor)
-        if raw is not None:
-            self.add_piece(chunk.start, from_raw(raw))
+    def add_state(self, message: Message) -> None:
+        if state := self._reader.feed(message):
+            self.add_piece(state.start, from_raw(state.tensor))
 
     def add_piece(self, start: int, piece: Tensor) -> None:
         self._check(piece, start)
@@ -46,7 +45,7 @@ class Handoff:
             self.started_at = time.perf_counter()
 
     def close(self) -> None:
-        self._decoder.close()
+        self._reader.close()
         if not self._pieces:
             raise invalid("state", "the upstream sent none")
 

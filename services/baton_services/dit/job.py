@@ -56,7 +56,7 @@ class DitJob(Job[Progress | Pixels]):
         self.rows = 0
         self.latents = torch.empty(0)  # [channels, h, w], float32
         self.served_at = 0.0  # the start of its last turn
-        self.denoising_from = math.inf  # the start of its first denoise step
+        self.denoising_from = 0.0  # the start of its first denoise step
 
     @property
     def denoising(self) -> bool:

@@ -6,6 +6,7 @@ import torch
 
 from baton_services.dit.handoff import Handoff
 from baton_services.dit.job import DitJob
+from baton_services.engine import affecting
 from baton_services.models.interfaces import DitModel, StepInputs
 from baton_services.sequences import Sequence, extend
 
@@ -13,18 +14,22 @@ from baton_services.sequences import Sequence, extend
 def step(model: DitModel, jobs: list[DitJob]) -> None:
     for job in jobs:
         if isinstance(job.source, Handoff):
-            job.begin(job.source.take(), model)
+            with affecting([job]):
+                job.begin(job.source.take(), model)
     first = min(jobs, key=lambda job: job.served_at)
-    first.served_at = now = time.perf_counter()
-    if isinstance(first.source, Sequence):
-        _compute_prefix(model, first, first.source)
-    elif first.denoising:
-        batch = [job for job in jobs if job.denoising and job.grid == first.grid]
-        for job in batch:
-            job.served_at, job.denoising_from = now, min(job.denoising_from, now)
-        denoise(model, batch)
-    else:
-        first.decode(model)
+    batch = [job for job in jobs if job.denoising and job.grid == first.grid] if first.denoising else [first]
+    now = time.perf_counter()
+    for job in batch:
+        job.served_at = now
+        if job.denoising and not job.steps_run:
+            job.denoising_from = now
+    with affecting(batch):
+        if isinstance(first.source, Sequence):
+            _compute_prefix(model, first, first.source)
+        elif first.denoising:
+            _denoise(model, batch)
+        else:
+            first.decode(model)
 
 
 def _compute_prefix(model: DitModel, job: DitJob, sequence: Sequence) -> None:
@@ -33,7 +38,7 @@ def _compute_prefix(model: DitModel, job: DitJob, sequence: Sequence) -> None:
         job.begin(sequence.state[..., : len(sequence), :], model)
 
 
-def denoise(model: DitModel, jobs: list[DitJob]) -> None:
+def _denoise(model: DitModel, jobs: list[DitJob]) -> None:
     """One pass for every guidance row of images of one size, each at its own step."""
     inputs = StepInputs(*torch.tensor([job.step_inputs for job in jobs], device=model.device).T)
     image_of_row = torch.tensor([i for i, job in enumerate(jobs) for _ in range(job.rows)], device=model.device)

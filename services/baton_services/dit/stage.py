@@ -13,6 +13,7 @@ from baton.tensors import CHUNK_BYTES
 from baton.v1.gateway_pb2 import ImageChunk, Progress, Steps
 from baton.v1.stage_pb2 import Report, RunRequest, RunResponse, Upstream
 from baton.v1.stage_pb2_grpc import StageServiceStub
+from baton_services import state_wire
 from baton_services.device import Cores
 from baton_services.dit import scheduler
 from baton_services.dit.handoff import Handoff
@@ -68,13 +69,13 @@ class DitStage:
     async def _receive(self, upstream: Upstream, caller: Caller) -> Handoff:
         """Keeps the upstream's state and relays its other events."""
         if upstream.address not in self._upstreams:
-            self._upstreams[upstream.address] = stage_stub(upstream.address)
+            self._upstreams[upstream.address] = stage_stub(upstream.address, state_wire.parse)
         handoff = Handoff(self._model)
         try:
             with run_stage(self._upstreams[upstream.address], upstream.plan, caller) as events:
                 async for event in events:
-                    if event.HasField("state"):
-                        handoff.add_state(event.state)
+                    if isinstance(event, memoryview) or event.HasField("state"):
+                        handoff.add_state(event)
                     else:
                         handoff.add_tokens(event.tokens)
                         await caller.context.write(event)

@@ -1,6 +1,7 @@
 """Fills a model from safetensors shards, one tensor at a time."""
 
 import hashlib
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from baton.checkpoint import Checkpoint
-from baton.errors import unusable
+from baton.errors import summary, unusable
 
 _INDEX = "model.safetensors.index.json"
 
@@ -37,7 +38,11 @@ def load_weights(
                 if (stored := shard.get_slice(name).get_shape()) != shapes[name]:
                     raise unusable(f"{path}: {name} has the shape {stored}, and config.json calls for {shapes[name]}")
 
-    _allocate(model, device, dtype)
+    try:
+        _allocate(model, device, dtype)
+    except RuntimeError as error:
+        size = sum(map(math.prod, shapes.values())) * dtype.itemsize / 2**30
+        raise unusable(f"{device} has no room for this stage's {size:.1f} GiB of weights ({summary(error)})") from error
     targets = model.state_dict()
     samples = {}
     for path, names in shards.items():

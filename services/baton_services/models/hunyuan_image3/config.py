@@ -18,6 +18,7 @@ class VaeConfig(BaseModel):
     downsample_match_channel: bool = True
     upsample_match_channel: bool = True
     norm_groups: PositiveInt = 32  # Baton's key: narrow models need fewer groups than the releases
+    kernel_frames: Literal[1, 3] = 3  # Baton's key: a model of one frame need not store the other two
 
 
 class Config(BaseModel):

@@ -14,7 +14,7 @@ from baton_services.models.hunyuan_image3.config import VaeConfig
 
 class Conv(nn.Conv3d):
     def __init__(self, config: VaeConfig, width_in: int, width_out: int, side: int = 3) -> None:
-        depth = side if config.ffactor_temporal > 1 else 1
+        depth = min(side, config.kernel_frames)
         super().__init__(width_in, width_out, (depth, side, side), padding=(depth // 2, side // 2, side // 2))
 
     def forward(self, x: Tensor) -> Tensor:
