@@ -27,6 +27,9 @@ bench: $(VENV)/.dev
 protos: $(VENV)/.dev
 	$(BIN)/python -m grpc_tools.protoc -Iprotos --python_out=common --pyi_out=common --grpc_python_out=common protos/baton/v1/*.proto
 
+# These keep freed activations in the heap, where the next step finds them with no page faults.
+miniature: export MALLOC_MMAP_THRESHOLD_ = 1000000000
+miniature: export MALLOC_TRIM_THRESHOLD_ = 2000000000
 miniature: $(VENV)/.runtime
 	$(BIN)/python -m miniature.train build/miniature
 	$(BIN)/python -m miniature.score docs/miniature.png

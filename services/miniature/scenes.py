@@ -6,6 +6,7 @@ The emoji are drawn with Noto Color Emoji (Google, SIL Open Font License 1.1).
 import os
 import random
 from functools import cache
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +34,12 @@ PLACES = {
 
 SHAPES = {"wide": (96, 64), "square": (64, 64), "tall": (64, 96)}  # width, height; in the order of the ratio tokens
 
+Placement = tuple[int, int, int]  # the object's side, and its offset from the centre in x and y
+ANYWHERE = list(product(range(44, 53), range(-4, 5), range(-4, 5)))
+EVEN = list(product([44, 48, 52], range(-4, 5, 2), range(-4, 5, 2)))
+# Each placement gives quite different latents. With more than these nine, an hour's training leaves shapes distorted.
+DRAWN = [(44 + 4 * i, 4 * j - 4, 4 * ((i + j) % 3) - 4) for i, j in product(range(3), repeat=2)]
+
 
 class Subject(NamedTuple):
     thing: str
@@ -44,24 +51,28 @@ HELD_OUT = [Subject(thing, list(PLACES)[i % len(PLACES)]) for i, thing in enumer
 SEEN = [subject for subject in SUBJECTS if subject not in HELD_OUT]
 
 
+def emoji_font() -> ImageFont.FreeTypeFont:
+    try:
+        return ImageFont.truetype(FONT, 109)  # the only size that this bitmap font has
+    except OSError as error:
+        raise OSError(f"cannot open {FONT}: install Noto Color Emoji, or set EMOJI_FONT to its file") from error
+
+
 @cache
 def _sprite(thing: str, side: int) -> Image.Image:
     glyph = Image.new("RGBA", (136, 136))
-    font = ImageFont.truetype(FONT, 109)  # the only size that this bitmap font has
-    ImageDraw.Draw(glyph).text((0, 4), OBJECTS[thing], font=font, embedded_color=True)
+    ImageDraw.Draw(glyph).text((0, 4), OBJECTS[thing], font=emoji_font(), embedded_color=True)
     return glyph.resize((side, side), Image.Resampling.LANCZOS)
 
 
-def render(subject: Subject, shape: str, rng: random.Random) -> Image.Image:
+def render(subject: Subject, shape: str, rng: random.Random, placements: list[Placement] = DRAWN) -> Image.Image:
     """One scene. No caption states the size, offset or horizon: they are what the seed decides."""
     width, height = SHAPES[shape]
     top, low, ground = PLACES[subject.place]
     horizon = height // 2 + rng.randint(2, 18)
     column = np.concatenate([np.linspace(top, low, horizon), np.tile(ground, (height - horizon, 1))])
     scene = Image.fromarray(column.round().astype(np.uint8)[:, None].repeat(width, axis=1))
-    # Coarse steps leave few enough placements for a small decoder to learn each one's detail.
-    side = rng.choice([44, 48, 52])
-    dx, dy = rng.choices([-4, -2, 0, 2, 4], k=2)
+    side, dx, dy = rng.choice(placements)
     sprite = _sprite(subject.thing, side)
     scene.paste(sprite, ((width - side) // 2 + dx, (height - side) // 2 + dy), sprite)
     return scene

@@ -31,7 +31,8 @@ def _features(pictures: list[Image.Image]) -> Tensor:
 def _references(shape: str) -> Tensor:
     rng = random.Random(f"references {shape}")
     groups = (
-        [scenes.render(subject, shape, rng) for _ in range(REFERENCES_PER_SUBJECT)] for subject in scenes.SUBJECTS
+        [scenes.render(subject, shape, rng, scenes.ANYWHERE) for _ in range(REFERENCES_PER_SUBJECT)]
+        for subject in scenes.SUBJECTS
     )
     return torch.cat([_features(group) for group in groups])
 

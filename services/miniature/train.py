@@ -4,11 +4,7 @@ It resumes from the checkpoints in WORK_FOLDER.
 """
 
 import sys
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
-
-import torch
 
 from baton.checkpoint import MINIATURE
 from miniature import language, scenes
@@ -33,21 +29,11 @@ DEFAULTS = {
 }
 
 
-def _train_decoder_aside(work: Path, threads: int) -> None:
-    torch.set_num_threads(threads)
-    train_decoder(work)
-
-
 def main(work: Path) -> None:
     work.mkdir(parents=True, exist_ok=True)
     tokenizer = language.build_tokenizer()
-    autoencoder = train_jointly(work)
-    torch.set_num_threads(max(1, torch.get_num_threads() // 2))
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        decoding = pool.submit(_train_decoder_aside, work, torch.get_num_threads())
-        model = train_transformer(work, autoencoder, tokenizer)
-        decoding.result()
-    autoencoder = train_decoder(work)  # finished, so this only loads it
+    autoencoder = train_decoder(work, train_jointly(work))
+    model = train_transformer(work, autoencoder, tokenizer)
 
     # float16 halves the wheel, and keeps three more bits than bfloat16.
     transformer = {name: tensor if "gate.wg" in name else tensor.half() for name, tensor in model.state_dict().items()}

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
@@ -21,11 +22,11 @@ from miniature import language, scenes
 from miniature.autoencoder import Autoencoder
 from miniature.optimize import Losses, train
 
-STEPS = 4500
+STEPS = 4000
 DRAWING_ROWS = 16
 IMAGES_PER_ROW = 4
 TEXT_ROWS = 2  # held-out subjects: the model learns to write about them, and never sees them drawn
-SCENES_PER_SUBJECT = 256  # for each shape, encoded once
+SCENES_PER_SUBJECT = 64  # for each shape, encoded once
 NO_TARGET = -100
 
 
@@ -133,10 +134,17 @@ def _imbalance(scores: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _encode(autoencoder: Autoencoder, subject: scenes.Subject, shape: str) -> Tensor:
-    rng = random.Random(f"{subject} {shape}")
-    pixels = scenes.to_pixels([scenes.render(subject, shape, rng) for _ in range(SCENES_PER_SUBJECT)])
-    return torch.cat([autoencoder.encoder(part) for part in pixels.split(32)])
+def _encoded_scenes(autoencoder: Autoencoder, file: Path) -> dict[str, Tensor]:
+    """For each shape, [seen subjects, scenes, channels, h, w]."""
+
+    def encode(subject: scenes.Subject, shape: str) -> Tensor:
+        rng = random.Random(f"{subject} {shape}")
+        pixels = scenes.to_pixels([scenes.render(subject, shape, rng) for _ in range(SCENES_PER_SUBJECT)])
+        return torch.cat([autoencoder.encoder(part) for part in pixels.split(32)]).contiguous()
+
+    if not file.exists():
+        save_file({shape: torch.stack([encode(s, shape) for s in scenes.SEEN]) for shape in scenes.SHAPES}, file)
+    return load_file(file)
 
 
 def train_transformer(work: Path, autoencoder: Autoencoder, tokenizer: Tokenizer) -> HunyuanImage3:
@@ -145,12 +153,7 @@ def train_transformer(work: Path, autoencoder: Autoencoder, tokenizer: Tokenizer
     for module in model.modules():
         if isinstance(module, Router):
             module.register_forward_hook(lambda module, inputs, scores: router_scores.append(scores))
-    encoded: dict[tuple[scenes.Subject, str], Tensor] = {}
-
-    def latents_of(subject: scenes.Subject, shape: str) -> Tensor:
-        if (subject, shape) not in encoded:
-            encoded[subject, shape] = _encode(autoencoder, subject, shape)
-        return encoded[subject, shape][torch.randint(SCENES_PER_SUBJECT, (IMAGES_PER_ROW,))]
+    encoded = _encoded_scenes(autoencoder, work / "latents.safetensors")
 
     def losses(rng: random.Random) -> Losses:
         shape = scenes.random_shape(rng)
@@ -163,7 +166,8 @@ def train_transformer(work: Path, autoencoder: Autoencoder, tokenizer: Tokenizer
             rows.append(_row(tokenizer, subject, shape, rng.choice(["recaption", "think"]), False, rng))
         rows.append(_row(tokenizer, rng.choice(scenes.SUBJECTS), shape, "answer", False, rng))
 
-        clean = torch.cat([latents_of(subject, shape) for subject in subjects])
+        which = torch.tensor([scenes.SEEN.index(subject) for subject in subjects]).repeat_interleave(IMAGES_PER_ROW)
+        clean = encoded[shape][which, torch.randint(SCENES_PER_SUBJECT, which.shape)]
         grid = (clean.shape[2], clean.shape[3])
         noise, sigma = torch.randn_like(clean), torch.sigmoid(0.7 + 1.2 * torch.randn(len(clean)))
         step = StepInputs(sigma, sigma, torch.ones_like(sigma))

@@ -9,7 +9,7 @@ import sysconfig
 import zipfile
 
 import pytest
-from PIL import Image, ImageFont
+from PIL import Image
 
 from baton import Client
 from baton.cli.bench import prompt_for as bench_prompt
@@ -34,9 +34,9 @@ def client(address):
 @pytest.fixture
 def font():
     try:
-        ImageFont.truetype(scenes.FONT, 109)
-    except OSError:
-        pytest.skip("the scorer needs the font Noto Color Emoji")
+        scenes.emoji_font()
+    except OSError as error:
+        pytest.skip(f"the scorer {error}")
 
 
 @pytest.mark.usefixtures("font")
