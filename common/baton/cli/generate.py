@@ -106,7 +106,7 @@ def _show(events: Iterable[Event]) -> Result:
                     console.print(printable(text), end="")
                 case Progress(step, total):
                     if not bar.tasks:
-                        display.enter_context(bar).add_task("")
-                    bar.update(bar.task_ids[0], completed=step, total=total)
+                        display.enter_context(bar).add_task("", total=total)
+                    bar.update(bar.task_ids[0], completed=step)
     assert isinstance(event, Result)
     return event

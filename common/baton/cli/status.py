@@ -7,7 +7,7 @@ from typing import Annotated
 
 import grpc
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from typer import Option
 
 from baton.cli import options
@@ -33,7 +33,8 @@ def status(
     if as_json:
         print(json.dumps({"ready": problem is None, "models": [dataclasses.asdict(model) for model in models]}))
     elif models:
-        table = Table("model", "pipeline", "stage", "state", "device", "dtype", "running", "waiting", box=None)
+        titles = ("model", "pipeline", "stage", "state", "device", "dtype", "running", "waiting")
+        table = Table(*(Column(title, overflow="fold") for title in titles), box=None, padding=(0, 1, 0, 0))
         for model in models:
             for replica in model.replicas:
                 cells = (
