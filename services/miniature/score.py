@@ -5,14 +5,17 @@ The scorer knows nothing of the model. It finds a picture's nearest neighbour am
 
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import count
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor
 
-from baton import Client
+from baton import Client, Result
 from baton.client import Mode
 from baton.launcher import launch
 from baton.settings import ModelSettings, Stack
@@ -49,12 +52,20 @@ def prompt_for(subject: Subject) -> str:
     )
 
 
+def _generate_all(client: Client, subjects: list[Subject], first_seed: int, **options: Any) -> list[Result]:
+    def generate(seed: int, subject: Subject) -> Result:
+        return client.generate(prompt_for(subject), seed=seed, **options)
+
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(generate, count(first_seed), subjects))
+
+
 def report(client: Client) -> None:
     """Every subject in every mode, each with its own seed, at the default settings."""
     for number, mode in enumerate(MODES):
         drawn, captioned, shaped = set(), 0, 0
-        for seed, subject in enumerate(scenes.SUBJECTS, 1000 * (number + 1)):
-            result = client.generate(prompt_for(subject), mode=mode, seed=seed)
+        results = _generate_all(client, scenes.SUBJECTS, 1000 * (number + 1), mode=mode)
+        for subject, result in zip(scenes.SUBJECTS, results, strict=True):
             picture = result.images[0].to_pil()
             drawn |= {subject} if recognise(picture) == subject else set()
             captioned += result.text.endswith(language.caption(subject))
@@ -70,9 +81,8 @@ def draw_sheet(client: Client) -> Image.Image:
     places = list(scenes.PLACES)
     subjects = scenes.HELD_OUT + [Subject(thing, places[places.index(place) - 2]) for thing, place in scenes.HELD_OUT]
     sheet = Image.new("RGB", (12 * 64, 4 * 64))
-    for seed, subject in enumerate(subjects):
-        picture = client.generate(prompt_for(subject), seed=seed, size="64x64").images[0].to_pil()
-        sheet.paste(picture, (seed % 12 * 64, seed // 12 * 64))
+    for seed, result in enumerate(_generate_all(client, subjects, 0, size="64x64")):
+        sheet.paste(result.images[0].to_pil(), (seed % 12 * 64, seed // 12 * 64))
     return sheet
 
 

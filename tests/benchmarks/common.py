@@ -3,6 +3,7 @@
 import statistics
 import time
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from tests.support.cases import ROOT
@@ -25,10 +26,10 @@ MID_SIZE = {
 MID_SIZE_PICTURE = "512x512"  # 1,024 image tokens
 
 
+@cache
 def mid_size_folder():
     folder = ROOT / "build/mid-size"
-    if not (folder / "tokenizer.json").exists():  # written last
-        write_random_checkpoint(folder, 512, **MID_SIZE)
+    write_random_checkpoint(folder, 512, **MID_SIZE)
     return folder
 
 
