@@ -70,7 +70,6 @@ def test_a_missing_file_is_named(tmp_path, filename):
         ({"patch_size": 2}, "patch_size"),
         ({"tie_word_embeddings": True}, "tie_word_embeddings"),
         ({"moe_topk": [3]}, "moe_topk has 1 entries for 3 layers"),
-        ({"patch_embed_hidden_dim": 48}, "do not make a model"),
         ({"num_experts": 9}, "lists no tensor model.layers.0.mlp.experts.8"),
         ({"vocab_size": 641}, r"has the shape \[640, 64\], and config.json calls for \[641, 64\]"),
     ],
@@ -78,6 +77,11 @@ def test_a_missing_file_is_named(tmp_path, filename):
 def test_a_configuration_that_does_not_fit_is_refused_by_name(tmp_path, change, problem):
     with raises("FAILED_PRECONDITION", problem):
         load(checkpoint_copy(tmp_path, change), "ar")
+
+
+def test_sizes_that_make_no_model_are_refused(tmp_path):
+    with raises("FAILED_PRECONDITION", "config.json do not make a model"):
+        load(checkpoint_copy(tmp_path, {"patch_embed_hidden_dim": 48}), "dit")
 
 
 def test_a_hub_name_fetches_only_the_shards_that_the_stage_needs(tmp_path):
