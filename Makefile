@@ -12,7 +12,7 @@ demo: $(VENV)/.runtime
 export PROMPT
 
 test: $(VENV)/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

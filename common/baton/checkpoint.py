@@ -32,6 +32,12 @@ class Checkpoint:
         if self._on_hub:
             self._revision = config.parent.name  # the commit, so that all the files belong together
 
+    @property
+    def source(self) -> dict[str, Any]:
+        """The arguments with which a `from_pretrained` reads these same files, and runs no code of the model's."""
+        path = self.name if self._on_hub else str(self._folder)
+        return {"pretrained_model_name_or_path": path, "revision": self._revision, "trust_remote_code": False}
+
     def find(self, filename: str) -> Path | None:
         if not self._on_hub:
             return self._folder / filename if (self._folder / filename).is_file() else None
@@ -72,5 +78,5 @@ class Checkpoint:
     @cached_property
     def fingerprint(self) -> str:
         """Equal in two processes when they agree on the network's shape and on what the token ids mean."""
-        content = [self.json("config.json"), self.json("tokenizer.json")]
+        content = [self.json("config.json"), self.find("tokenizer.json") and self.json("tokenizer.json")]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,6 +1,6 @@
 """The Python client, sync and async."""
 
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from typing import Any, Literal, Self, TypedDict, Unpack
 
 import grpc
@@ -29,6 +29,16 @@ class Options(TypedDict, total=False):
     guidance: float | None
     temperature: float | None
     max_tokens: int | None
+    messages: Sequence[Mapping[str, str]] | None  # each with a role and a content
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    stop_token_ids: Sequence[int] | None
+    stop: str | Sequence[str] | None
+    logprobs: int | None
+    priority: int | None
+    cache_salt: str | None
 
 
 def build_request(prompt: str, options: Options) -> pb.GenerateRequest:
@@ -41,8 +51,11 @@ def build_request(prompt: str, options: Options) -> pb.GenerateRequest:
             continue
         if name == "mode" and value not in MODES:
             raise invalid(name, f"must be one of {', '.join(MODES)}, got {value!r}")
+        if name == "stop" and isinstance(value, str):
+            value = [value]
+        field: dict[str, Any] = {name: MODES[value] if name == "mode" else value}
         try:
-            setattr(request, name, MODES[value] if name == "mode" else value)
+            request.MergeFrom(pb.GenerateRequest(**field))
         except UnicodeError as error:
             raise invalid(name, "is not valid Unicode") from error
         except (TypeError, ValueError) as error:
@@ -58,7 +71,7 @@ class Client:
         self._channel = grpc.insecure_channel(target, CHANNEL_OPTIONS)
         self._stub = GatewayStub(self._channel)
 
-    def stream(self, prompt: str, *, timeout: float | None = None, **options: Unpack[Options]) -> Generator[Event]:
+    def stream(self, prompt: str = "", *, timeout: float | None = None, **options: Unpack[Options]) -> Generator[Event]:
         """Yields events as they happen, and the `Result` last. Closing the generator cancels the request."""
         call = self._stub.Generate(build_request(prompt, options), timeout=timeout)
         reader = EventReader()
@@ -70,7 +83,7 @@ class Client:
         finally:
             call.cancel()
 
-    def generate(self, prompt: str, *, timeout: float | None = None, **options: Unpack[Options]) -> Result:
+    def generate(self, prompt: str = "", *, timeout: float | None = None, **options: Unpack[Options]) -> Result:
         return _result(list(self.stream(prompt, timeout=timeout, **options)))
 
     def models(self, *, timeout: float | None = None) -> list[Model]:
@@ -100,7 +113,7 @@ class AsyncClient:
         self._stub = GatewayStub(self._channel)
 
     async def stream(
-        self, prompt: str, *, timeout: float | None = None, **options: Unpack[Options]
+        self, prompt: str = "", *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Event]:
         """Yields events as they happen, and the `Result` last. Closing the generator cancels the request."""
         call = self._stub.Generate(build_request(prompt, options), timeout=timeout)
@@ -114,7 +127,7 @@ class AsyncClient:
         finally:
             call.cancel()
 
-    async def generate(self, prompt: str, *, timeout: float | None = None, **options: Unpack[Options]) -> Result:
+    async def generate(self, prompt: str = "", *, timeout: float | None = None, **options: Unpack[Options]) -> Result:
         return _result([event async for event in self.stream(prompt, timeout=timeout, **options)])
 
     async def models(self, *, timeout: float | None = None) -> list[Model]:

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields
 from itertools import groupby
 from pathlib import Path
@@ -26,10 +26,19 @@ class Notice:
 
 
 @dataclass(frozen=True)
+class TokenLogprob:
+    token_id: int
+    text: str
+    logprob: float
+    top: list["TokenLogprob"]
+
+
+@dataclass(frozen=True)
 class TextDelta:
     text: str
     token_ids: list[int]
     part: Part
+    logprobs: list[TokenLogprob]
 
 
 @dataclass(frozen=True)
@@ -88,6 +97,7 @@ class Timings:
 class Result:
     text: str  # all that the model wrote; a blank line separates the thought from the caption or answer
     token_ids: list[int]
+    logprobs: list[TokenLogprob]
     images: list[Image]
     seed: int
     finish_reason: Literal["stop", "length"]
@@ -110,11 +120,21 @@ class Replica:
 
 
 @dataclass(frozen=True)
+class Limits:
+    context_tokens: int
+    text_bytes: int
+    steps: int
+    sizes: list[str]
+
+
+@dataclass(frozen=True)
 class Model:
     alias: str
     pipeline: str
     ready: bool
     replicas: list[Replica]
+    tasks: list[str]
+    limits: Limits
 
 
 Event = Notice | TextDelta | Progress | Result
@@ -128,7 +148,13 @@ def _copy(kind: type[Record], message: Any, **given: Any) -> Record:
 
 
 def read_model(model: pb.Model) -> Model:
-    return _copy(Model, model, replicas=[_copy(Replica, replica) for replica in model.replicas])
+    replicas = [_copy(Replica, replica) for replica in model.replicas]
+    limits = _copy(Limits, model.limits, sizes=list(model.limits.sizes))
+    return _copy(Model, model, replicas=replicas, tasks=list(model.tasks), limits=limits)
+
+
+def _read_logprobs(entries: Iterable[pb.TokenLogprob]) -> list[TokenLogprob]:
+    return [_copy(TokenLogprob, entry, top=_read_logprobs(entry.top)) for entry in entries]
 
 
 class EventReader:
@@ -146,9 +172,9 @@ class EventReader:
                 self._notices.append(response.notice.message)
                 yield Notice(response.notice.message)
             case "text":
-                self._deltas.append(
-                    TextDelta(response.text.text, list(response.text.token_ids), _PARTS[response.text.part])
-                )
+                delta = response.text
+                logprobs = _read_logprobs(delta.logprobs)
+                self._deltas.append(TextDelta(delta.text, list(delta.token_ids), _PARTS[delta.part], logprobs))
                 yield self._deltas[-1]
             case "progress":
                 yield Progress(response.progress.step, response.progress.total)
@@ -167,6 +193,7 @@ class EventReader:
             done,
             text="\n\n".join("".join(delta.text for delta in deltas) for _, deltas in parts),
             token_ids=[token for delta in self._deltas for token in delta.token_ids],
+            logprobs=[entry for delta in self._deltas for entry in delta.logprobs],
             images=self._images,
             finish_reason="length" if done.finish_reason == pb.FINISH_REASON_LENGTH else "stop",
             usage=_copy(Usage, done.usage),

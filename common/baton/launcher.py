@@ -14,10 +14,11 @@ from typing import NoReturn
 
 import grpc
 import structlog
+from pydantic import ByteSize
 
 from baton.client import Client
 from baton.errors import BatonError, unusable
-from baton.settings import EngineSettings, Stack, StageSettings, WorkerSettings
+from baton.settings import CacheSettings, EngineSettings, Stack, StageSettings, WorkerSettings
 
 log = structlog.get_logger()
 
@@ -85,15 +86,7 @@ class LocalStack:
 @contextmanager
 def launch(stack: Stack) -> Iterator[LocalStack]:
     """Gives the stack once every model is ready."""
-    wanted: list[tuple[str, str, WorkerSettings]] = []
-    for alias, model in stack.models.items():
-        for stage in model.open()[1].chain:
-            settings = model.stages.get(stage.id, StageSettings())
-            engine = settings.model_dump(include=set(EngineSettings.model_fields))
-            worker = WorkerSettings(kind=stage.kind, model=model.model, log_level=stack.log_level, **engine)
-            worker = worker.model_copy(update={"own_prefix": stage.kind == "dit" and not stage.inputs})
-            wanted += [(alias, stage.id, worker)] * (0 if settings.addresses else settings.replicas)
-
+    wanted = _local_workers(stack)
     with ExitStack() as cleanup:
         table = cleanup.enter_context(tempfile.TemporaryFile()).fileno()
         os.ftruncate(table, len(wanted))
@@ -115,6 +108,28 @@ def launch(stack: Stack) -> Iterator[LocalStack]:
         address = gateway.next_report()
         _wait_until_ready(address, [*workers, gateway], local=addresses)
         yield LocalStack(address, gateway, workers, table)
+
+
+def _local_workers(stack: Stack) -> list[tuple[str, str, WorkerSettings]]:
+    """The alias, the stage's id and the settings of each worker to start."""
+    stack.check_cache()
+    wanted = []
+    for alias, model in stack.models.items():
+        for stage in model.open()[1].chain:
+            settings = model.stages.get(stage.id, StageSettings())
+            own = {"kind": stage.kind, "model": model.model, "own_prefix": stage.kind == "dit" and not stage.inputs}
+            own |= settings.model_dump(include=set(EngineSettings.model_fields))
+            own |= stack.model_dump(include={"log_level", *CacheSettings.model_fields})
+            wanted += [(alias, stage.id, WorkerSettings.model_validate(own))] * (
+                0 if settings.addresses else settings.replicas
+            )
+    caching = sum(worker.reads_tokens for _, _, worker in wanted)
+    if not caching and (idle := sorted(stack.model_fields_set & set(CacheSettings.model_fields))):
+        raise unusable(f"{idle[0]}: would do nothing, since no worker that reads prompts is started here")
+    if caching and stack.cache_type == "ram":  # the size is the server's. On disk, the shared folder keeps to it
+        share = {"cache_size": ByteSize(max(1, stack.cache_size // caching))}
+        return [(alias, stage_id, worker.model_copy(update=share)) for alias, stage_id, worker in wanted]
+    return wanted
 
 
 def _wait_until_ready(address: str, children: list[Child], local: Container[tuple[str, str]]) -> None:

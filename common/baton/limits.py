@@ -5,26 +5,61 @@ import re
 from baton.errors import check_range, invalid
 from baton.v1 import gateway_pb2 as pb
 
-MAX_TEXT_BYTES = 256 << 10
+MAX_TEXT_BYTES = 1 << 20
 MIN_SIDE, MAX_SIDE = 16, 8192
-RANGES = {"steps": (1, 1000), "guidance": (0, 100), "temperature": (0, 100), "max_tokens": (1, 2**31 - 1)}
+MAX_INT = 2**31 - 1
+RANGES = {
+    "steps": (1, 1000),
+    "guidance": (0, 100),
+    "temperature": (0, 100),
+    "max_tokens": (1, MAX_INT),
+    "top_k": (0, MAX_INT),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "logprobs": (0, 20),
+    "priority": (-1000, 1000),
+}
+_MAX_ENTRIES = {"messages": 10_000, "stop": 32, "stop_token_ids": 256}
+_MAX_BYTES = {"prompt": MAX_TEXT_BYTES, "system": MAX_TEXT_BYTES, "cache_salt": 256}
+_MAX_STOP_CHARACTERS = 256
+_ROLE = re.compile(r"[a-z_]{1,32}")  # a template writes it into the prompt as it is
 MODES = {"direct": pb.MODE_DIRECT, "recaption": pb.MODE_RECAPTION, "think": pb.MODE_THINK}
 
 _SIZE = re.compile(r"(\d{1,9})\s*[x\N{MULTIPLICATION SIGN}]\s*(\d{1,9})")
 
 
 def check_limits(message: pb.GenerateRequest) -> None:
-    if not message.prompt.strip():
+    for name, most in _MAX_ENTRIES.items():
+        if (count := len(getattr(message, name))) > most:
+            raise invalid(name, f"has {count} entries; the limit is {most}")
+    for name, most in _MAX_BYTES.items():
+        if (size := len(getattr(message, name).encode())) > most:
+            raise invalid(name, f"has {size} bytes; the limit is {most}")
+    if message.messages:
+        _check_messages(message)
+    elif not message.prompt.strip():
         raise invalid("prompt", "is empty")
-    for name in ("prompt", "system"):
-        if (size := len(getattr(message, name).encode())) > MAX_TEXT_BYTES:
-            raise invalid(name, f"has {size} bytes; the limit is {MAX_TEXT_BYTES}")
+    if not all(0 < len(text) <= _MAX_STOP_CHARACTERS for text in message.stop):
+        raise invalid("stop", f"each must have 1 to {_MAX_STOP_CHARACTERS} characters")
     if message.mode and message.mode not in MODES.values():
         raise invalid("mode", f"unknown mode {message.mode}; the modes are {', '.join(MODES)}")
     for field, value in message.ListFields():
         if field.name in RANGES:
             check_range(field.name, value, *RANGES[field.name])
     parse_size(message.size)
+
+
+def _check_messages(request: pb.GenerateRequest) -> None:
+    if request.prompt:
+        raise invalid("messages", "cannot go with a prompt; give one of the two")
+    if request.HasField("system") and request.messages[0].role == "system":
+        raise invalid("system", "cannot go with messages that start with a system message")
+    if (size := sum(len(message.content.encode()) for message in request.messages)) > MAX_TEXT_BYTES:
+        raise invalid("messages", f"have {size} bytes; the limit is {MAX_TEXT_BYTES}")
+    for message in request.messages:
+        if not _ROLE.fullmatch(message.role):
+            raise invalid("messages", f"a role is a lower-case word such as user, got {message.role[:40]!r}")
 
 
 def parse_size(text: str) -> tuple[int, int] | None:

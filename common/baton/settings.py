@@ -1,10 +1,11 @@
 """Settings, and the stack file that holds them."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BeforeValidator, Field, PositiveInt, ValidationError, model_validator
+from pydantic import BeforeValidator, ByteSize, Field, PositiveInt, ValidationError, model_validator
 
 from baton.checkpoint import Checkpoint
 from baton.errors import explain, unusable
@@ -14,6 +15,8 @@ from baton.topology import Kind, Pipeline, Strict, resolve_pipeline
 DEFAULT_PORT = 50051
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Port = Annotated[int, Field(ge=0, le=65535)]
+Size = Annotated[ByteSize, Field(gt=0, lt=2**60)]  # bytes, or text such as 2GiB and 500 MB
+CacheType = Literal["ram", "disk"]
 
 
 class EngineSettings(Strict):
@@ -22,6 +25,26 @@ class EngineSettings(Strict):
     threads: PositiveInt | None = None
     max_batch: PositiveInt | None = None
     max_queue: Annotated[int, Field(ge=0)] = 256
+    kv_size: Size | None = None
+
+
+class CacheSettings(Strict):
+    """The prompt cache."""
+
+    cache: bool = True
+    cache_type: CacheType = "ram"
+    cache_size: Size = ByteSize(2 << 30)
+    cache_dir: Annotated[str, Field(min_length=1)] | None = None
+
+    @property
+    def cache_folder(self) -> Path:
+        default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "baton", "prompts")
+        return Path(os.path.expanduser(self.cache_dir or default))
+
+    def check_cache(self) -> None:
+        """Once the flags have been laid over the file."""
+        if self.cache_dir and self.cache_type != "disk":
+            raise unusable("cache_dir: would do nothing with the cache in RAM; set cache_type to disk")
 
 
 class StageSettings(EngineSettings):
@@ -54,7 +77,7 @@ class ModelSettings(Strict):
         return checkpoint, pipeline
 
 
-class Stack(Strict):
+class Stack(CacheSettings):
     version: Literal[1]
     host: str = "127.0.0.1"
     port: Port = DEFAULT_PORT
@@ -62,7 +85,7 @@ class Stack(Strict):
     models: Annotated[dict[str, ModelSettings], Field(min_length=1)]
 
 
-class WorkerSettings(EngineSettings):
+class WorkerSettings(EngineSettings, CacheSettings):
     kind: Kind
     model: str | None = None
     own_prefix: bool = False
@@ -70,6 +93,16 @@ class WorkerSettings(EngineSettings):
     port: Port = 0
     log_level: LogLevel = "info"
     cores: tuple[int, int] | None = None  # from a launcher: the file descriptor of its busy table, and a slot in it
+
+    @property
+    def reads_tokens(self) -> bool:
+        return self.kind == "ar" or self.own_prefix
+
+    @model_validator(mode="after")
+    def _fits_its_kind(self) -> Self:
+        if self.kv_size and self.kind != "ar":
+            raise ValueError("kv_size is for an ar stage")
+        return self
 
 
 def read_stack(path: Path) -> Stack:
@@ -84,4 +117,6 @@ def read_stack(path: Path) -> Stack:
     for alias, entry in stack.models.items():
         if entry.model and (folder := path.parent / entry.model).is_dir():
             stack.models[alias] = entry.model_copy(update={"model": str(folder.absolute())})
+    if stack.cache_dir:
+        return stack.model_copy(update={"cache_dir": str(path.parent.absolute() / os.path.expanduser(stack.cache_dir))})
     return stack

@@ -1,6 +1,7 @@
 """Pipelines as data: which stages there are, and what passes between them."""
 
 import graphlib
+from fnmatch import fnmatchcase
 from typing import Literal, Self
 
 import grpc
@@ -89,21 +90,27 @@ PIPELINES = {
         ),
         Pipeline(name="hunyuan_image3_ar", stages=(Stage(id="ar", kind="ar", final_output="text"),)),
         Pipeline(name="hunyuan_image3_dit", stages=(Stage(id="dit", kind="dit", final_output="image"),)),
+        Pipeline(name="causal_lm", stages=(Stage(id="ar", kind="ar", final_output="text"),)),
     )
 }
 
 
 class Family(Strict):
     name: str  # of its package under `baton_services.models` and of its module under `baton_gateway.prompts`
-    architectures: tuple[str, ...]
-    default_pipeline: str
+    architectures: tuple[str, ...]  # patterns. The first family that matches has the model
+    pipelines: tuple[str, ...]  # the default first
 
 
 FAMILIES = (
     Family(
         name="hunyuan_image3",
         architectures=("HunyuanImage3ForCausalMM", "HunyuanImage3ForConditionalGeneration"),
-        default_pipeline="hunyuan_image_3_moe",
+        pipelines=("hunyuan_image_3_moe", "hunyuan_image3_ar", "hunyuan_image3_dit"),
+    ),
+    Family(  # its worker then tries the model, and refuses one that it cannot serve
+        name="causal_lm",
+        architectures=("*ForCausalLM", "*LMHeadModel", "*ForConditionalGeneration"),
+        pipelines=("causal_lm",),
     ),
 )
 
@@ -115,7 +122,7 @@ class _Identity(BaseModel):
 def detect_family(checkpoint: Checkpoint) -> Family:
     named = checkpoint.parse("config.json", _Identity).architectures
     for family in FAMILIES:
-        if set(named) & set(family.architectures):
+        if any(fnmatchcase(name, pattern) for name in named for pattern in family.architectures):
             return family
     supported = ", ".join(name for family in FAMILIES for name in family.architectures)
     raise unusable(f"model {checkpoint.name!r} has the architectures {named}; Baton serves {supported}")
@@ -124,9 +131,12 @@ def detect_family(checkpoint: Checkpoint) -> Family:
 def resolve_pipeline(choice: str | Pipeline | None, checkpoint: Checkpoint) -> Pipeline:
     family = detect_family(checkpoint)
     if isinstance(choice, Pipeline):
+        kinds = {stage.kind for name in family.pipelines for stage in PIPELINES[name].stages}
+        if lacking := [stage.kind for stage in choice.stages if stage.kind not in kinds]:
+            raise unusable(f"pipeline {choice.name} has a {lacking[0]} stage, and model {checkpoint.name!r} has none")
         return choice
-    name = family.default_pipeline if choice is None else choice
-    if name not in PIPELINES:
-        message = f"pipeline: unknown pipeline {name!r}; the pipelines are {', '.join(PIPELINES)}"
+    name = family.pipelines[0] if choice is None else choice
+    if name not in family.pipelines:
+        message = f"pipeline: this model has no pipeline {name!r}; its pipelines are {', '.join(family.pipelines)}"
         raise BatonError(grpc.StatusCode.NOT_FOUND, message, "pipeline")
     return PIPELINES[name]

@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import dataclass
+from typing import Any
 
 from baton.errors import invalid
 from baton.limits import MODES, check_limits, parse_size
@@ -9,21 +10,32 @@ from baton.topology import Pipeline
 from baton.v1 import gateway_pb2 as pb
 
 _MODE_NAMES = {number: name for name, number in MODES.items()}
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "logprobs")
 
 
 @dataclass(frozen=True)
 class Request:
     """A request that passed. None leaves the choice to the model."""
 
-    prompt: str
+    turns: list[tuple[str, str]]  # (role, content), without a leading system message. A prompt is one user's turn
+    field: str  # where the turns came from
     seed: int
     system: str | None
     mode: str | None
     size: tuple[int, int] | None  # width, height
     steps: int | None
     guidance: float | None
-    temperature: float | None
+    sampling: dict[str, Any]  # the given fields of `Sampling`
     max_tokens: int | None
+    stop_token_ids: list[int]
+    stop: list[str]
+    priority: int
+    cache_salt: str
+
+    @property
+    def longest_field(self) -> str:
+        """The one to blame for a prompt that is too long."""
+        return "system" if len(self.system or "") > sum(len(content) for _, content in self.turns) else self.field
 
 
 def check_request(message: pb.GenerateRequest, pipeline: Pipeline) -> Request:
@@ -35,24 +47,35 @@ def check_request(message: pb.GenerateRequest, pipeline: Pipeline) -> Request:
         for name in ("mode", "size", "steps", "guidance"):
             if name in given:
                 raise invalid(name, f"applies to images, and pipeline {pipeline.name} writes only text")
+    elif message.stop:
+        raise invalid("stop", f"applies to text, and pipeline {pipeline.name} draws; use stop_token_ids or max_tokens")
     if "ar" not in kinds:
         for name, needs_ar in (
             ("mode", message.mode in (pb.MODE_RECAPTION, pb.MODE_THINK)),
             ("size", "size" in given and size is None),
             ("temperature", message.temperature > 0),
-            ("max_tokens", "max_tokens" in given),
+            *((name, name in given) for name in ("max_tokens", "stop_token_ids", *_SAMPLING[1:])),
         ):
             if needs_ar:
                 raise invalid(name, f"this value needs an AR stage, and pipeline {pipeline.name} has none")
 
+    turns = [(turn.role, turn.content) for turn in message.messages] or [("user", message.prompt)]
+    system = turns.pop(0)[1] if turns[0][0] == "system" else given.get("system")
+    if not turns:
+        raise invalid("messages", "have nothing to answer after the system message")
     return Request(
-        prompt=message.prompt,
+        turns=turns,
+        field="messages" if message.messages else "prompt",
         seed=given.get("seed", secrets.randbits(31)),
-        system=given.get("system"),
+        system=system,
         mode=_MODE_NAMES.get(message.mode),
         size=size,
         steps=given.get("steps"),
         guidance=given.get("guidance"),
-        temperature=given.get("temperature"),
+        sampling={name: given[name] for name in _SAMPLING if name in given},
         max_tokens=given.get("max_tokens"),
+        stop_token_ids=list(message.stop_token_ids),
+        stop=list(message.stop),
+        priority=message.priority,
+        cache_salt=message.cache_salt,
     )

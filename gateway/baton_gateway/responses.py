@@ -1,23 +1,34 @@
 """Turns one request's stage events into the client's events."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from baton.v1 import gateway_pb2 as pb
-from baton.v1.stage_pb2 import RunResponse
-from baton_gateway.prompts import Prompter, Work
+from baton.v1.stage_pb2 import Report, RunResponse, Tokens
+from baton_gateway.prompts import Work
+from baton_gateway.request import Request
+from baton_gateway.stop_strings import StopStrings
 
 
 class Responses:
-    def __init__(self, prompter: Prompter, work: Work, done: pb.Done, arrived: float) -> None:
-        self._prompter = prompter
-        self._text = prompter.tokenizer.text_stream()
+    def __init__(
+        self, request: Request, work: Work, part_after: dict[int, pb.TextPart], request_id: str, arrived: float
+    ) -> None:
+        self._text = work.text
+        self._stops = StopStrings(request.stop)
+        self._silent_ids = set(request.stop_token_ids)
         self._part = work.first_part
+        self._part_after = part_after
         self._notice = work.notice
         self._arrived = arrived
-        self._done = done
-        done.usage.prompt_tokens = work.prompt_tokens
-        done.finish_reason = pb.FINISH_REASON_STOP
+        self._early_report = Report()  # stands in for the last one when a stop string ends the call
+        self._done = pb.Done(request_id=request_id, seed=request.seed, finish_reason=pb.FINISH_REASON_STOP)
+        self._done.usage.prompt_tokens = work.prompt_tokens
+
+    @property
+    def stopped(self) -> bool:
+        """A stop string has come, so the stages' further events are not wanted."""
+        return self._stops.found
 
     def translate(self, event: RunResponse) -> Iterator[pb.GenerateResponse]:
         if self._notice:  # not sooner: a proxy can retry only a call that has sent nothing
@@ -25,34 +36,48 @@ class Responses:
             self._notice = None
         match event.WhichOneof("event"):
             case "tokens":
-                self._done.timings.first_token_s = self._done.timings.first_token_s or self._elapsed()
+                if event.tokens.HasField("report"):
+                    self._done.timings.first_token_s, self._early_report = self._elapsed(), event.tokens.report
                 self._done.usage.completion_tokens += len(event.tokens.ids)
-                yield from (pb.GenerateResponse(text=delta) for delta in self._deltas(event.tokens.ids))
+                yield from (pb.GenerateResponse(text=delta) for delta in self._deltas(event.tokens))
             case "progress":
                 yield pb.GenerateResponse(progress=event.progress)
             case "image":
                 yield pb.GenerateResponse(image=event.image)
             case "report":
-                if rest := self._text.flush():
+                if rest := self._stops.add(self._text.flush()) + self._stops.flush():
                     yield pb.GenerateResponse(text=pb.TextDelta(text=rest, part=self._part))
-                self._done.timings.stages.append(event.report.timing)
-                self._done.timings.handoff_s += event.report.handoff_s
-                self._done.steps.MergeFrom(event.report.steps)
-                if event.report.truncated:
-                    self._done.finish_reason = pb.FINISH_REASON_LENGTH
+                self._record(event.report)
 
     def done(self) -> pb.GenerateResponse:
-        self._done.timings.total_s = self._elapsed()
+        timings = self._done.timings
+        if not timings.stages:
+            self._early_report.timing.run_s += self._elapsed() - timings.first_token_s
+            self._record(self._early_report)
+        timings.total_s = self._elapsed()
         return pb.GenerateResponse(done=self._done)
 
-    def _deltas(self, ids: Iterable[int]) -> Iterator[pb.TextDelta]:
+    def _record(self, report: Report) -> None:
+        self._done.timings.stages.append(report.timing)
+        self._done.timings.handoff_s += report.handoff_s
+        self._done.steps.MergeFrom(report.steps)
+        self._done.usage.cached_tokens += report.cached_tokens
+        if report.truncated and not self.stopped:
+            self._done.finish_reason = pb.FINISH_REASON_LENGTH
+
+    def _deltas(self, tokens: Tokens) -> Iterator[pb.TextDelta]:
         delta = pb.TextDelta(part=self._part)
-        for token in ids:
+        if tokens.HasField("logprob"):
+            delta.logprobs.append(tokens.logprob)
+            for entry in (delta.logprobs[0], *delta.logprobs[0].top):
+                entry.text = self._text.spell(entry.token_id)
+        for token in tokens.ids:
             delta.token_ids.append(token)
-            delta.text += self._text.flush() if token in self._prompter.tokenizer.special_ids else self._text.add(token)
-            if token in self._prompter.part_after:
+            delta.text += "" if token in self._silent_ids else self._stops.add(self._text.add(token))
+            if token in self._part_after:
+                delta.text += self._stops.flush()
                 yield delta
-                self._part = self._prompter.part_after[token]
+                self._part = self._part_after[token]
                 delta = pb.TextDelta(part=self._part)
         if delta.token_ids:
             yield delta

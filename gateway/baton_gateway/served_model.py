@@ -2,12 +2,14 @@
 
 import asyncio
 
-from baton.errors import BatonError, unusable
+from baton.errors import BatonError, invalid, unusable
+from baton.limits import MAX_TEXT_BYTES, RANGES
 from baton.settings import ModelSettings
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import RunRequest, Upstream
 from baton_gateway.prompts import Work, load_prompter
 from baton_gateway.replicas import Replica
+from baton_gateway.request import Request
 
 
 class ServedModel:
@@ -40,6 +42,20 @@ class ServedModel:
     def _weights_differ(self) -> bool:
         return len({replica.info.weights_id for replica in self._replicas if not replica.problem}) > 1
 
+    @property
+    def _context_tokens(self) -> int:
+        return min((replica.info.context_tokens for replica in self._replicas if not replica.problem), default=0)
+
+    def work(self, request: Request) -> Work:
+        """It may take a while, and any thread may call it."""
+        if request.field == "messages" and "chat" not in self.prompter.tasks:
+            raise invalid("messages", f"model {self.alias!r} has no chat template, so give it a prompt")
+        work, context = self.prompter.work(request), self._context_tokens
+        if 0 < context < work.prompt_tokens + (work.dit is None):  # here, since its ids may not even fit in a message
+            problem = f"makes {work.prompt_tokens} tokens with the template; the limit is {context} with the output"
+            raise invalid(request.longest_field, problem)
+        return work
+
     async def refresh(self) -> None:
         await asyncio.gather(*(replica.refresh() for replica in self._replicas))
 
@@ -49,15 +65,16 @@ class ServedModel:
             raise BatonError(problem.code, str(problem))  # a copy, or the stored one would collect tracebacks
         return [min((r for r in stage if not r.problem), key=lambda r: r.in_flight) for stage in self._stages]
 
-    def plan(self, work: Work, route: list[Replica]) -> RunRequest:
+    def plan(self, work: Work, route: list[Replica], priority: int) -> RunRequest:
         """The last stage's work, with the plan of the stage before it nested inside."""
         *before, last = route
         return RunRequest(
             stage=last.stage.id,
             fingerprint=self._fingerprint,
+            priority=priority,
             ar=work.ar if last.stage.kind == "ar" else None,
             dit=work.dit if last.stage.kind == "dit" else None,
-            upstream=Upstream(address=before[-1].address, plan=self.plan(work, before)) if before else None,
+            upstream=Upstream(address=before[-1].address, plan=self.plan(work, before, priority)) if before else None,
         )
 
     def describe(self) -> pb.Model:
@@ -65,4 +82,13 @@ class ServedModel:
         if self._weights_differ:
             for replica in replicas:
                 replica.ready, replica.problem = False, replica.problem or str(self.problem)
-        return pb.Model(alias=self.alias, pipeline=self.pipeline.name, ready=not self.problem, replicas=replicas)
+        sizes = [f"{width}x{height}" for width, height in self.prompter.sizes]
+        steps = int(RANGES["steps"][1]) if sizes else 0
+        return pb.Model(
+            alias=self.alias,
+            pipeline=self.pipeline.name,
+            ready=not self.problem,
+            replicas=replicas,
+            tasks=self.prompter.tasks,
+            limits=pb.Limits(context_tokens=self._context_tokens, text_bytes=MAX_TEXT_BYTES, steps=steps, sizes=sizes),
+        )

@@ -34,20 +34,21 @@ class Gateway:
         async with handle_request(context) as caller:
             model = self._find(message.model)
             request = check_request(message, model.pipeline)
-            work = await asyncio.to_thread(model.prompter.work, request)  # a long prompt must not stall other streams
             if model.problem:
                 await model.refresh()
+            work = await asyncio.to_thread(model.work, request)  # a long prompt must not stall other streams
             route = model.route()
             log.info("request started", model=model.alias, seed=request.seed, prompt_tokens=work.prompt_tokens)
-            responses = Responses(
-                model.prompter, work, pb.Done(request_id=caller.request_id, seed=request.seed), arrived
-            )
+            responses = Responses(request, work, model.prompter.part_after, caller.request_id, arrived)
+            plan = model.plan(work, route, request.priority)
             with ExitStack() as stack:
                 for replica in route:
                     stack.enter_context(replica.in_use())
-                async for event in stack.enter_context(run_stage(route[-1].stub, model.plan(work, route), caller)):
+                async for event in stack.enter_context(run_stage(route[-1].stub, plan, caller)):
                     for response in responses.translate(event):
                         await context.write(response)
+                    if responses.stopped:
+                        break
             await context.write(responses.done())
 
     async def ListModels(self, message: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:

@@ -1,6 +1,7 @@
 """Text to token ids and back."""
 
 import json
+from collections.abc import Container
 
 from tokenizers import Tokenizer as Backend
 from tokenizers.decoders import DecodeStream
@@ -34,18 +35,25 @@ class Tokenizer:
         return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids  # the batch call frees the GIL
 
     def text_stream(self) -> "TextStream":
-        return TextStream(self._plain)
+        return TextStream(self._tagged, self.special_ids)
 
 
 class TextStream:
-    """Decodes ordinary tokens as they come, holding back those that end inside a character."""
+    """Decodes tokens as they come, holding back those that end inside a character. Tags have no text."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, tags: Container[int], after: list[int] | None = None) -> None:
+        """`after` are the tokens that the text continues. Some decoders drop the space at a text's start."""
         self._backend = backend
-        self._stream = DecodeStream()
+        self._tags = tags
+        self._stream = DecodeStream(after)
         self._held: list[int] = []
 
+    def spell(self, token: int) -> str:
+        return self._backend.decode([token], skip_special_tokens=False)
+
     def add(self, token: int) -> str:
+        if token in self._tags:
+            return self.flush() if self._held else ""
         text = self._stream.step(self._backend, token)
         if text is None:
             self._held.append(token)

@@ -5,10 +5,11 @@ outbox. Jobs join and leave only between steps, and all leave through `_retire`,
 """
 
 import asyncio
+import bisect
 import threading
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
@@ -20,53 +21,75 @@ from baton.errors import BatonError
 from baton.v1.gateway_pb2 import StageTiming
 from baton_services.device import Cores
 
-log = structlog.get_logger()
-
 OUTBOX_EVENTS = 8  # a job with this many unread events sits steps out
+HEAD_START_S = 10  # for each point of priority. It is finite, so a job that has waited long enough beats any newcomer
 
 Event = TypeVar("Event")
+
+
+def rank(priority: int) -> float:
+    """The place in line of a request that arrives now. Lower goes first."""
+    return time.perf_counter() - priority * HEAD_START_S
 
 
 class Job(Generic[Event]):
     """All that one request owns in a worker."""
 
-    def __init__(self) -> None:
+    def __init__(self, priority: int = 0) -> None:
+        self.rank = rank(priority)
+        self.log = structlog.get_logger().bind(**structlog.contextvars.get_contextvars())
         self.outbox: deque[Event] = deque()
         self.finished = False
         self.error: BatonError | None = None
         self.steps_run = 0
-        self.queue_s = 0.0
-        self.admitted_at = 0.0
-        self.ended_at = 0.0
+        self._created_at = time.perf_counter()
+        self._started_at = 0.0
+        self._ended_at = 0.0
+
+    def start(self) -> None:
+        self._started_at = self._started_at or time.perf_counter()
 
     def finish(self, error: BatonError | None = None) -> None:
-        self.error, self.ended_at = error, time.perf_counter()
+        self.error, self._ended_at = error, time.perf_counter()
         self.finished = True  # last, since the handler reads it without a lock
 
+    def fail(self) -> None:
+        """For an `except` block."""
+        self.log.exception("step failed")
+        self.finish(BatonError(grpc.StatusCode.INTERNAL, "a step failed; see the log"))
+
+    @contextmanager
+    def failing_alone(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self.fail()
+
     def release(self) -> None:
-        """Drops the job's tensors."""
+        """Gives back the job's memory."""
         raise NotImplementedError
 
     def timing(self, stage: str) -> StageTiming:
-        return StageTiming(stage=stage, queue_s=self.queue_s, run_s=self.ended_at - self.admitted_at)
+        run_s = (self._ended_at or time.perf_counter()) - self._started_at
+        return StageTiming(stage=stage, queue_s=self._started_at - self._created_at, run_s=run_s)
 
 
 J = TypeVar("J", bound=Job[Any])
 
 
-class _PassFailed(Exception):
-    def __init__(self, jobs: Sequence[object]) -> None:
-        super().__init__(f"a pass over {len(jobs)} of the batch's jobs failed")
-        self.jobs = jobs
+def isolating(jobs: list[J], run: Callable[[list[J]], None]) -> None:
+    """Runs the jobs together and, if that raises, in halves, so that only those fail that fail alone.
 
-
-@contextmanager
-def affecting(jobs: Sequence[Job[Any]]) -> Iterator[None]:
-    """Inside a step: an exception in this block fails these jobs, and not the whole batch."""
+    When `run` raises, it must have left the jobs as they were.
+    """
     try:
-        yield
-    except Exception as error:
-        raise _PassFailed(jobs) from error
+        return run(jobs)
+    except Exception:
+        if len(jobs) == 1:
+            return jobs[0].fail()
+    if jobs:  # outside the handler, whose traceback would keep the failed pass's tensors
+        isolating(jobs[: len(jobs) // 2], run)
+        isolating(jobs[len(jobs) // 2 :], run)
 
 
 class _Ticket(Generic[J]):
@@ -74,41 +97,38 @@ class _Ticket(Generic[J]):
 
     def __init__(self, job: J) -> None:
         self.job = job
-        self.submitted_at = time.perf_counter()
         self.abandoned = False
         self.news = asyncio.Event()
         self.loop = asyncio.get_running_loop()
-        self.log = log.bind(**structlog.contextvars.get_contextvars())
+
+
+def _wake(tickets: list[_Ticket[J]]) -> None:
+    for ticket in tickets:
+        ticket.news.set()
 
 
 class Engine(Generic[J]):
-    def __init__(self, step: Callable[[list[J]], None], max_batch: int, cores: Cores) -> None:
+    def __init__(self, step: Callable[[list[J], list[J]], list[J]], cores: Cores) -> None:
+        """`step` gets the jobs that can run and those whose readers are behind, in rank order. It returns its batch."""
+        self.running = 0
         self._step = step
-        self._max_batch = max_batch
         self._cores = cores
-        self._changed = threading.Condition()  # guards the two lists
-        self._waiting: deque[_Ticket[J]] = deque()
-        self._running: list[_Ticket[J]] = []
+        self._changed = threading.Condition()  # guards the tickets
+        self._tickets: list[_Ticket[J]] = []
         self._stopped = False
-
-    @property
-    def running(self) -> int:
-        return len(self._running)
 
     @contextmanager
     def submit(self, job: J) -> Iterator[AsyncIterator[Any]]:
         """Gives the job's events. Leaving the block early ends the job before the next step."""
         ticket = _Ticket(job)
         with self._changed:
-            self._waiting.append(ticket)
+            bisect.insort(self._tickets, ticket, key=lambda ticket: ticket.job.rank)
             self._changed.notify()
         try:
             yield self._events(ticket)
         finally:
             with self._changed:
                 ticket.abandoned = True
-                if ticket in self._waiting:
-                    self._waiting.remove(ticket)
                 self._changed.notify()
 
     async def _events(self, ticket: _Ticket[J]) -> AsyncIterator[Any]:
@@ -128,46 +148,48 @@ class Engine(Generic[J]):
 
     def run(self) -> None:
         with torch.inference_mode():
-            while batch := self._next_batch():
-                self._cores.claim()
-                try:
-                    self._step([ticket.job for ticket in batch])
-                except Exception as error:
-                    for ticket in batch:
-                        if not isinstance(error, _PassFailed) or ticket.job in error.jobs:
-                            ticket.log.exception("step failed")
-                            ticket.job.finish(BatonError(grpc.StatusCode.INTERNAL, "a step failed; see the log"))
-                for ticket in batch:
-                    if ticket.job.outbox or ticket.job.finished:
-                        ticket.loop.call_soon_threadsafe(ticket.news.set)
+            while not self._stopped:
+                self._turn()
 
     def stop(self) -> None:
         with self._changed:
             self._stopped = True
             self._changed.notify()
 
-    def _next_batch(self) -> list[_Ticket[J]]:
+    def _turn(self) -> None:
+        self._retire()
+        ready: list[_Ticket[J]] = []
+        stalled: list[_Ticket[J]] = []
         with self._changed:
-            while not self._stopped:
-                self._retire()  # first, so that waiting jobs can have the places
-                self._admit()
-                if batch := [ticket for ticket in self._running if len(ticket.job.outbox) < OUTBOX_EVENTS]:
-                    return batch
+            if any(ticket.abandoned for ticket in self._tickets):
+                return
+            for ticket in self._tickets:
+                (ready if len(ticket.job.outbox) < OUTBOX_EVENTS else stalled).append(ticket)
+            if not ready:
+                self.running = 0
                 self._cores.release()
-                self._changed.wait()
-        return []
+                self._changed.wait_for(lambda: self._stopped or any(map(self._needs_a_turn, self._tickets)))
+                return
+        self._cores.claim()
+        try:
+            self.running = len(self._step([ticket.job for ticket in ready], [ticket.job for ticket in stalled]))
+        except Exception:
+            for ticket in ready:
+                ticket.job.fail()
+        if news := [ticket for ticket in ready if ticket.job.outbox or ticket.job.finished]:
+            news[0].loop.call_soon_threadsafe(_wake, news)
+
+    @staticmethod
+    def _needs_a_turn(ticket: _Ticket[J]) -> bool:
+        return ticket.abandoned or len(ticket.job.outbox) < OUTBOX_EVENTS
 
     def _retire(self) -> None:
-        for ticket in [ticket for ticket in self._running if ticket.abandoned or ticket.job.finished]:
+        with self._changed:
+            leaving = [ticket for ticket in self._tickets if ticket.abandoned or ticket.job.finished]
+            for ticket in leaving:
+                self._tickets.remove(ticket)
+        for ticket in leaving:  # without the lock, since this may copy state to the cache
             ticket.job.release()
             if ticket.abandoned:
                 ticket.job.outbox.clear()
-            ticket.log.debug("job left the batch", steps_run=ticket.job.steps_run)
-            self._running.remove(ticket)
-
-    def _admit(self) -> None:
-        while self._waiting and len(self._running) < self._max_batch:
-            ticket = self._waiting.popleft()
-            ticket.job.admitted_at = time.perf_counter()
-            ticket.job.queue_s += ticket.job.admitted_at - ticket.submitted_at
-            self._running.append(ticket)
+            ticket.job.log.debug("job left the batch", steps_run=ticket.job.steps_run)

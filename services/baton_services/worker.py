@@ -18,12 +18,15 @@ from baton_services import state_wire
 from baton_services.ar.stage import ArStage
 from baton_services.device import Cores, pick_device, pick_dtype
 from baton_services.dit.stage import DitStage
+from baton_services.kv.store import PromptCache
+from baton_services.memory import open_cache, open_store
 from baton_services.models import load_model
 from baton_services.tensors import dtype_name
 
 log = structlog.get_logger()
 
 SERVICE = "baton.v1.StageService"
+_MAX_BATCH = {"ar": 64, "dit": 8}
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
@@ -33,21 +36,28 @@ class Worker:
         self._info = InfoResponse(kind=settings.kind, max_queue=settings.max_queue)
         self._stage: ArStage | DitStage | None = None
         self._in_flight = 0
+        self.cache: PromptCache | None = None
 
     def load(self) -> ArStage | DitStage:
         settings, info, started = self._settings, self._info, time.perf_counter()
         checkpoint = Checkpoint(settings.model)
         device = pick_device(settings.device)
         dtype = pick_dtype(settings.dtype, device)
-        model, info.weights_id = load_model(checkpoint, settings.kind, settings.own_prefix, device, dtype)
-        cores = Cores(settings.threads, settings.cores, sum(weight.numel() for weight in model.parameters()))
+        loaded = load_model(checkpoint, settings.kind, settings.own_prefix, device, dtype)
+        model, cores = loaded.model, Cores(settings.threads, settings.cores, loaded.weights)
+        info.fingerprint, info.weights_id = checkpoint.fingerprint, loaded.shared_id
+        info.device, info.dtype = str(device), dtype_name(dtype)
+        info.reads_tokens, info.max_batch = settings.reads_tokens, settings.max_batch or _MAX_BATCH[settings.kind]
+        if settings.reads_tokens:
+            self.cache = open_cache(settings, model, f"{info.fingerprint} {loaded.whole_id} {info.dtype}")
         stage: ArStage | DitStage
         if settings.kind == "ar":
-            stage = ArStage(model, settings.max_batch, cores)
+            stage = ArStage(
+                model, open_store(settings.kv_size, model, info.max_batch, self.cache), info.max_batch, cores
+            )
         else:
-            stage = DitStage(model, settings.max_batch, cores, settings.own_prefix)
-        info.fingerprint, info.device, info.dtype = checkpoint.fingerprint, str(device), dtype_name(dtype)
-        info.reads_tokens, info.max_batch = settings.kind == "ar" or settings.own_prefix, stage.max_batch
+            stage = DitStage(model, info.max_batch, cores, settings.own_prefix, self.cache)
+        info.context_tokens = stage.context_tokens
         log.info("model loaded", device=info.device, dtype=info.dtype, seconds=round(time.perf_counter() - started, 2))
         self._stage = stage
         return stage
@@ -55,8 +65,8 @@ class Worker:
     async def Info(self, message: InfoRequest, context: Context) -> InfoResponse:
         if self._stage is None:
             await context.abort_with_status(self._loading().to_status())
-        running = self._stage.engine.running
-        info = InfoResponse(running=running, waiting=max(0, self._in_flight - running))
+        running = min(self._in_flight, self._stage.engine.running)
+        info = InfoResponse(running=running, waiting=self._in_flight - running)
         info.MergeFrom(self._info)
         return info
 
@@ -104,3 +114,5 @@ async def serve(settings: WorkerSettings, server: Server, listening: Callable[[s
         await loop.run_in_executor(thread, stage.engine.run)
     finally:
         stage.engine.stop()
+        if worker.cache:
+            worker.cache.close()

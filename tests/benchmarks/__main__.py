@@ -11,7 +11,7 @@ import torch
 
 from baton_services.device import cpu_has_bfloat16
 
-NAMES = ["denoise", "serving", "transfer", "handoff", "loading"]
+NAMES = ["denoise", "serving", "transfer", "handoff", "loading", "text", "scheduling", "prefix", "memory"]
 
 
 def hardware():

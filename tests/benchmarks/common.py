@@ -1,12 +1,17 @@
 """The mid-size model, the table's rows, and clocks."""
 
+import asyncio
+import random
 import statistics
 import time
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from baton import AsyncClient
 from tests.support.cases import ROOT
+from tests.support.causal_lms import SMOL
+from tests.support.processes import running
 from tests.support.random_model import write_random_checkpoint
 
 MID_SIZE = {
@@ -24,6 +29,24 @@ MID_SIZE = {
     "max_position_embeddings": 8192,
 }
 MID_SIZE_PICTURE = "512x512"  # 1,024 image tokens
+_WORDS = [
+    "river",
+    "stone",
+    "night",
+    "garden",
+    "ship",
+    "letter",
+    "king",
+    "winter",
+    "road",
+    "fire",
+    "bird",
+    "island",
+    "music",
+    "door",
+    "storm",
+    "child",
+]
 
 
 @cache
@@ -59,6 +82,31 @@ def median_seconds(*actions, rounds):
             action()
             own.append(time.perf_counter() - started)
     return [statistics.median(own[1:]) for own in times]  # the first round warms up
+
+
+def serve_smol(*flags):
+    return running("serve", SMOL, "--dtype", "float32", "--device", "cpu", *flags)
+
+
+def concurrently(address, requests, at_once):
+    """The results of these requests, each a mapping of options."""
+
+    async def main():
+        room = asyncio.Semaphore(at_once)
+
+        async def one(options):
+            async with room:
+                return await client.generate(**options)
+
+        async with AsyncClient(address) as client:
+            return await asyncio.gather(*map(one, requests))
+
+    return asyncio.run(main())
+
+
+def words(count, seed):
+    """Text of one SmolLM2 token for each word."""
+    return " ".join(random.Random(seed).choices(_WORDS, k=count))
 
 
 def peak_memory(pid="self"):

@@ -24,7 +24,7 @@ def measure():
             with running("worker", kind, folder, "--dtype", dtype, "--device", "cpu") as worker:
                 worker.wait_for_record("model loaded")
                 peak = peak_memory(worker.process.pid) - imports
-            model, _ = load_model(Checkpoint(str(folder)), kind, False, torch.device("meta"), getattr(torch, dtype))
+            model = load_model(Checkpoint(str(folder)), kind, False, torch.device("meta"), getattr(torch, dtype)).model
             kept = sum(weight.nbytes for weight in model.parameters())
             detail = f"{peak / 2**20:.0f} MiB above the imports for {kept / 2**20:.0f} MiB"
             yield Row(f"Peak memory while loading / weights, {kind} in {dtype}", peak / kept, detail, at_most=1.3)

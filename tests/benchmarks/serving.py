@@ -18,13 +18,14 @@ def measure():
     def in_process(threads):
         torch.set_num_threads(threads)
         work = stack.work(PROMPT, **OPTIONS)
-        written, text = stack.write(work), stack.prompter.tokenizer.text_stream()
-        caption = "".join(
-            text.add(token) for token in written.token_ids if token not in stack.prompter.tokenizer.special_ids
-        )
+        written = stack.write(work)
+        caption = "".join(map(work.text.add, written.token_ids))
         return caption, encode_png(stack.draw(stack.dit_job(work, written)))
 
-    with running("serve", "--dtype", "float32", "--device", "cpu") as served, Client(served.address) as client:
+    with (
+        running("serve", "--dtype", "float32", "--device", "cpu", "--no-cache") as served,
+        Client(served.address) as client,
+    ):
         assert client.generate(PROMPT, **OPTIONS).text == in_process(1)[0]
         served_s, *alone = median_seconds(
             lambda: client.generate(PROMPT, **OPTIONS),

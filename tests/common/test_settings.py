@@ -2,6 +2,7 @@ import pytest
 import yaml
 
 from baton.cli.options import build_stack
+from baton.launcher import _local_workers
 from baton.settings import ModelSettings, read_stack
 from tests.support.cases import CHECKPOINT, checkpoint_copy, raises
 
@@ -30,8 +31,8 @@ def test_the_pipeline_follows_from_the_architecture(tmp_path, architecture):
 
 
 def test_an_unknown_architecture_or_pipeline_lists_the_known_ones(tmp_path):
-    with raises("FAILED_PRECONDITION", "LlamaForCausalLM.*HunyuanImage3ForCausalMM"):
-        ModelSettings(model=str(checkpoint_copy(tmp_path, {"architectures": ["LlamaForCausalLM"]}))).open()
+    with raises("FAILED_PRECONDITION", "BertModel.*HunyuanImage3ForCausalMM"):
+        ModelSettings(model=str(checkpoint_copy(tmp_path, {"architectures": ["BertModel"]}))).open()
     with raises("NOT_FOUND", "'nope'.*hunyuan_image_3_moe, hunyuan_image3_ar, hunyuan_image3_dit"):
         ModelSettings(model=str(CHECKPOINT), pipeline="nope").open()
 
@@ -94,3 +95,51 @@ def test_flags_win_over_the_file_and_leave_remote_stages_alone(tmp_path):
     stages = stack.models["雪"].stages
     assert (stack.port, stages["dit"].dtype, stages["dit"].replicas) == (7000, "bfloat16", 2)
     assert stages["ar"].addresses == ("ar.example:50052",)
+
+
+def workers_of(tmp_path, text, server=None, stages=None):
+    (tmp_path / "stack.yaml").write_text(f"version: 1\n{text}")
+    stack = build_stack(None, None, tmp_path / "stack.yaml", server or {}, stages or {}, {})
+    return [worker for _, _, worker in _local_workers(stack)]
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("2GiB", 2 << 30), ("2147483648", 2 << 30), ("1.5 gib", 3 << 29), ("500MB", 500_000_000)]
+)
+def test_a_size_is_plain_bytes_or_has_a_unit(tmp_path, text, size):
+    assert workers_of(tmp_path, f"cache_size: {text}\nmodels: {{m: {{}}}}")[0].cache_size == size
+    assert workers_of(tmp_path, "models: {m: {}}", {"cache_size": text})[0].cache_size == size
+
+
+@pytest.mark.parametrize(("kind", "each"), [("ram", 300), ("disk", 900)])
+def test_the_cache_size_is_the_whole_servers(tmp_path, kind, each):
+    models = "models: {a: {stages: {ar: {replicas: 2}}}, b: {pipeline: hunyuan_image3_dit}}"
+    workers = workers_of(tmp_path, f"cache_type: {kind}\ncache_size: 900\n{models}")
+    assert [worker.cache_size for worker in workers if worker.reads_tokens] == [each] * 3
+
+
+def test_a_relative_cache_folder_is_beside_the_file(tmp_path):
+    [ar, _] = workers_of(tmp_path, "cache_dir: state\nmodels: {m: {}}", {"cache_type": "disk"})
+    assert ar.cache_folder == tmp_path / "state"
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("cache_size: lots\nmodels: {m: {}}", "cache_size"),
+        ("cache_size: 0\nmodels: {m: {}}", "cache_size"),
+        ("cache_type: tape\nmodels: {m: {}}", "cache_type.*'ram' or 'disk'"),
+        ("cache_dir: state\nmodels: {m: {}}", "cache_dir: would do nothing"),
+        ("models: {m: {cache: true}}", "models.m.cache: unknown key"),
+        ("cache: false\nmodels: {m: {stages: {ar: {addresses: ['a:1']}}}}", "cache: would do nothing"),
+    ],
+)
+def test_bad_cache_settings_are_named(tmp_path, text, problem):
+    with raises("FAILED_PRECONDITION", problem):
+        workers_of(tmp_path, text)
+
+
+def test_the_kv_size_flag_goes_to_ar_stages(tmp_path):
+    assert [w.kv_size for w in workers_of(tmp_path, "models: {m: {}}", stages={"kv_size": "1KiB"})] == [1024, None]
+    with raises("INVALID_ARGUMENT", "--kv-size: would do nothing"):
+        workers_of(tmp_path, "models: {m: {pipeline: hunyuan_image3_dit}}", stages={"kv_size": "1KiB"})

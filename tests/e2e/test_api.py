@@ -78,6 +78,18 @@ def test_the_reported_seed_repeats_a_result_even_among_other_requests(client, st
         {"mode": "dream"},
         {"seed": -1},
         {"max_tokens": 0},
+        {"top_k": -1},
+        {"top_p": 1.5},
+        {"min_p": math.nan},
+        {"repetition_penalty": 0},
+        {"logprobs": 21},
+        {"priority": 1001},
+        {"cache_salt": "x" * 257},
+        {"stop": "the end"},
+        {"stop_token_ids": [640]},
+        {"stop_token_ids": [-1]},
+        {"messages": [{"role": "user", "content": "and a prompt"}]},
+        {"messages": [{"speaker": "user"}]},
         {"max_tokens": 10**6},
         *({"size": size} for size in ("0x64", "-64x64", "64", "big", "99999x64", "9" * 5000 + "x1")),
         *({"steps": steps} for steps in (0, -1, 1001, 2**40)),
@@ -147,7 +159,8 @@ def test_a_client_that_leaves_frees_both_workers(client, stack, options, stage, 
         with raises("DEADLINE_EXCEEDED"):
             list(events)
     wait_until_idle(client)
-    [left] = [r for r in stack.records()[earlier:] if (r["event"], r["service"]) == ("job left the batch", stage)]
+    wanted = ("job left the batch", stage)
+    [left] = wait_for(lambda: [r for r in stack.records()[earlier:] if (r["event"], r["service"]) == wanted], 10)
     assert left["steps_run"] < options.get("steps", options.get("max_tokens"))
     assert isinstance(client.generate("a cat", **QUICK), Result)
 

@@ -164,7 +164,7 @@ def test_a_truncated_checkpoint_is_one_line(endless, tmp_path):
         (["generate", "a cat", "--model", "./nowhere"], "'./nowhere': no such folder"),
         (["generate", "a cat", "--model", "~nobody-here/x"], "no such folder [NOT_FOUND]"),
         (["generate", "a cat", "--guidance", "nan"], "guidance: must be from 0 to 100, got nan"),
-        (["generate", "a cat", "--pipeline", "nope"], "unknown pipeline 'nope'"),
+        (["generate", "a cat", "--pipeline", "nope"], "no pipeline 'nope'"),
         (["generate", "a cat", "--mode", "dream"], "--mode"),
         (["generate", "a cat", "-o", "nowhere/cat.png"], "--output"),
         (["generate", "a cat", "-o", "cat.doc"], "--output"),

@@ -140,3 +140,17 @@ def test_hints():
     )
     assert words.hint("in the snow 🐉").startswith("The prompt names no object")
     assert len(words.hint(" ".join(f"word{i}" * 50 for i in range(500)))) < 400
+
+
+def test_earlier_turns_repeat_the_user_and_assistant_parts(tiny):
+    turns = [("system", "Be brief."), ("user", "a cat"), ("assistant", "a red one?"), ("user", "yes")]
+    work = tiny.work(messages=[{"role": role, "content": content} for role, content in turns], mode="recaption")
+    spell = work.text.spell
+    opening = "<|startoftext|>Be brief.\n\nUser: a cat\n\nAssistant: <answer>a red one?</answer>\n\nUser: yes\n\n"
+    assert "".join(map(spell, work.ar.prompt.ids)) == f"{opening}Assistant: <recaption>"
+    blanked = "".join(map(spell, work.ar.prompt.unconditional_ids)).replace("<cfg>", "")
+    assert blanked == f"{opening}Assistant: <recaption>".replace("a cat", "").replace("a red one?", "").replace(
+        "yes", ""
+    )
+    with raises("INVALID_ARGUMENT", "'tool'", field="messages"):
+        tiny.work(messages=[{"role": "tool", "content": "42"}])

@@ -1,6 +1,7 @@
 import asyncio
 import tempfile
 import threading
+import time
 from contextlib import contextmanager
 
 import torch
@@ -8,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton_services.device import Cores
-from baton_services.engine import OUTBOX_EVENTS, Engine, Job, affecting
+from baton_services.engine import HEAD_START_S, OUTBOX_EVENTS, Engine, Job, isolating
 from tests.support.cases import raises
 from tests.support.processes import wait_for
 
 
 class Counting(Job):
-    def __init__(self, limit):
-        super().__init__()
+    def __init__(self, limit, priority=0):
+        super().__init__(priority)
         self.limit = limit
         self.releases = 0
 
@@ -33,7 +34,11 @@ def count(jobs):
 
 @contextmanager
 def started(step, max_batch):
-    engine = Engine(step, max_batch, Cores(1, None, 0))
+    def batch(ready, stalled):
+        step(ready[:max_batch])
+        return ready[:max_batch]
+
+    engine = Engine(batch, Cores(1, None, 0))
     thread = threading.Thread(target=engine.run)
     thread.start()
     try:
@@ -60,7 +65,7 @@ def test_every_job_gets_its_events_in_order_and_is_released_once(max_batch, requ
     async def main():
         with started(lambda batch: (sizes.append(len(batch)), count(batch)), max_batch) as engine:
             seen = await asyncio.gather(*(read(engine, job, r[1]) for job, r in zip(jobs, requests, strict=True)))
-            wait_for(lambda: engine.running == 0)
+            wait_for(lambda: all(job.releases for job in jobs))
         return seen
 
     assert asyncio.run(main()) == [list(range(min(request))) for request in requests]
@@ -91,7 +96,7 @@ def test_a_reader_that_stops_stalls_only_its_own_job():
     stalled = Counting(100)
 
     async def main():
-        with started(count, 2) as engine, engine.submit(stalled):
+        with started(count, 1) as engine, engine.submit(stalled):
             return await read(engine, Counting(100))
 
     assert len(asyncio.run(main())) == 100
@@ -108,19 +113,28 @@ def test_the_engine_outlives_a_step_that_fails():
     asyncio.run(main())
 
 
-def test_a_failed_pass_spares_the_jobs_outside_it():
-    def step(jobs):
-        if len(jobs) == 2:
-            with affecting([job for job in jobs if job.limit == 0]):
-                raise MemoryError
-        count([job for job in jobs if job.limit])
+@given(st.lists(st.booleans(), max_size=9))
+def test_only_the_jobs_that_fail_alone_fail(sound):
+    jobs = [Counting(int(flag)) for flag in sound]
+    isolating(jobs, lambda part: count([job for job in part if 1 / job.limit]))
+    assert [(job.error is None, list(job.outbox)) for job in jobs] == [(flag, [0] * flag) for flag in sound]
+
+
+def test_higher_priority_goes_first_until_the_lower_has_waited_long_enough(monkeypatch):
+    order, jobs = [], {}
+    for name, arrival, priority in [("old", 0, 0), ("plain", 2, 0), ("urgent", 2.5, 1), ("late", 3.5, 1)]:
+        monkeypatch.setattr(time, "perf_counter", lambda arrival=arrival: arrival * HEAD_START_S)
+        jobs[Counting(1, priority)] = name
+    monkeypatch.undo()
 
     async def main():
-        with started(step, 2) as engine:
-            return await asyncio.gather(read(engine, Counting(0)), read(engine, Counting(3)), return_exceptions=True)
+        go = threading.Event()
+        with started(lambda batch: (go.wait(), order.append(jobs[batch[0]]), count(batch)), 1) as engine:
+            asyncio.get_running_loop().call_later(0.05, go.set)
+            await asyncio.gather(*(read(engine, job) for job in jobs))
 
-    failed, spared = asyncio.run(main())
-    assert (failed.code.name, spared) == ("INTERNAL", [0, 1, 2])
+    asyncio.run(main())
+    assert order == ["old", "urgent", "plain", "late"]
 
 
 def test_busy_workers_divide_the_cores():

@@ -8,19 +8,17 @@ from diffusers import FlowMatchEulerDiscreteScheduler
 from safetensors.torch import load_file, save_file
 from transformers import HunYuanMoEV1Config, HunYuanMoEV1ForCausalLM
 
-from baton.v1.stage_pb2 import Prompt
 from baton_services.dit import flow
 from baton_services.models.hunyuan_image3 import rope
-from baton_services.sequences import Sequence, extend
 from tests.support import cases
 from tests.support.cases import CASES, assert_close, psnr
-from tests.support.in_process import InProcess
+from tests.support.in_process import InProcess, last_logits
 from tests.support.random_model import write_random_checkpoint
 
 
 def record(module):
     outputs = []
-    module.register_forward_hook(lambda module, inputs, output: outputs.append(output.cpu()))
+    module.register_forward_hook(lambda module, inputs, output: outputs.append(output.to("cpu", copy=True)))
     return outputs
 
 
@@ -38,7 +36,7 @@ def test_case(name, tmp_path):
     else:
         assert not logits
     if work.dit:
-        assert written.job.sequence.rows == expected["prefix_ids"]
+        assert written.rows == expected["prefix_ids"]
         velocities = record(stack.dit.final_layer)
         job = stack.dit_job(work, written)
         assert psnr(stack.draw(job), cases.picture_of(name)) >= 60
@@ -106,11 +104,7 @@ def test_text_logits_of_another_size_equal_transformers_hunyuan_moe(tmp_path):
     assert not reference.load_state_dict(theirs, strict=False).missing_keys
 
     ids = torch.randint(700, (700,), generator=torch.Generator().manual_seed(0))
-    model = InProcess(tmp_path).ar
-    sequence = Sequence(Prompt(ids=ids.tolist()), model)
-    while sequence.pending:
-        hidden = extend(model, [sequence])
-    assert_close(model.logits(hidden)[0], reference.eval()(ids[None]).logits[0, -1])
+    assert_close(last_logits(InProcess(tmp_path).ar, [ids.tolist()])[0], reference.eval()(ids[None]).logits[0, -1])
 
 
 @pytest.mark.parametrize(("steps", "shift"), [(1, 3.0), (8, 3.0), (50, 7.0)])

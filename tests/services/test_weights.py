@@ -10,6 +10,7 @@ import torch
 
 from baton.checkpoint import Checkpoint
 from baton_services.models import load_model
+from baton_services.models.weights import digest
 from tests.support.cases import CHECKPOINT, checkpoint_copy, raises
 
 FIRST_SHARD = "model-0001-of-0005.safetensors"
@@ -33,18 +34,18 @@ def test_each_stage_holds_only_what_it_needs():
         "final_layer",
         "vae.decoder",
     }
-    assert parts(load(CHECKPOINT, "ar")[0]) == {"model.layers", "model.wte", "model.ln_f", "lm_head"}
-    assert parts(load(CHECKPOINT, "dit")[0]) == drawing
-    assert parts(load(CHECKPOINT, "dit", own_prefix=True)[0]) == drawing | {"model.wte"}
+    assert parts(load(CHECKPOINT, "ar").model) == {"model.layers", "model.wte", "model.ln_f", "lm_head"}
+    assert parts(load(CHECKPOINT, "dit").model) == drawing
+    assert parts(load(CHECKPOINT, "dit", own_prefix=True).model) == drawing | {"model.wte"}
 
 
 def test_routers_and_the_vae_stay_in_float32():
-    for name, tensor in load(CHECKPOINT, "dit", dtype=torch.bfloat16)[0].state_dict().items():
+    for name, tensor in load(CHECKPOINT, "dit", dtype=torch.bfloat16).model.state_dict().items():
         assert tensor.dtype == (torch.float32 if "gate.wg" in name or name.startswith("vae.") else torch.bfloat16)
 
 
 def test_stages_of_one_checkpoint_share_a_weights_id_in_any_dtype():
-    assert load(CHECKPOINT, "ar")[1] == load(CHECKPOINT, "dit", dtype=torch.bfloat16)[1]
+    assert load(CHECKPOINT, "ar").shared_id == load(CHECKPOINT, "dit", dtype=torch.bfloat16).shared_id
 
 
 @pytest.mark.parametrize("kept", [0, 5, 1000, -1])
@@ -104,7 +105,7 @@ def test_a_hub_name_fetches_only_the_shards_that_the_stage_needs(tmp_path):
             self.wfile.write(self.body)
 
     program = """import torch; from baton.checkpoint import Checkpoint; from baton_services.models import load_model
-print(load_model(Checkpoint("lab/tiny"), "ar", False, torch.device("cpu"), torch.float32)[1])"""
+print(load_model(Checkpoint("lab/tiny"), "ar", False, torch.device("cpu"), torch.float32).shared_id)"""
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         env = os.environ | {
@@ -114,8 +115,18 @@ print(load_model(Checkpoint("lab/tiny"), "ar", False, torch.device("cpu"), torch
         }
         printed = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
         hub.shutdown()
-    model, weights_id = load(CHECKPOINT, "ar")
+    loaded = load(CHECKPOINT, "ar")
+    model, weights_id = loaded.model, loaded.shared_id
     assert printed.stdout.strip() == weights_id, printed.stderr
     index = Checkpoint(str(CHECKPOINT)).json("model.safetensors.index.json")["weight_map"]
     shards = {name for name in fetched if name.endswith(".safetensors")}
     assert shards == {index[name] for name in model.state_dict()} < set(index.values())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_digest_sees_one_changed_value_and_swapped_rows(dtype):
+    weight = torch.randn(300, 200, generator=torch.Generator().manual_seed(0)).to(dtype)
+    nudged = weight.clone()
+    nudged[170, 99] *= 1.01
+    assert len({digest(x) for x in (weight, weight.clone(), nudged, weight.roll(1, 0))}) == 3
+    assert digest(weight[0]) != digest(weight[0].roll(1))

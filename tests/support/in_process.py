@@ -7,17 +7,48 @@ import torch
 
 from baton.client import build_request
 from baton.settings import ModelSettings
+from baton.v1.stage_pb2 import Prompt
 from baton_gateway.prompts import load_prompter
 from baton_gateway.request import check_request
-from baton_services.ar import stage as ar_stage
 from baton_services.ar.job import ArJob
+from baton_services.ar.scheduler import Scheduler
 from baton_services.dit import scheduler
 from baton_services.dit.handoff import Handoff
 from baton_services.dit.job import DitJob
+from baton_services.dit.own_prefix import OwnPrefix
+from baton_services.kv.forward import forward
+from baton_services.kv.prefill import StepBudget
+from baton_services.kv.row import Row
+from baton_services.kv.store import KvStore
 from baton_services.models import load_model
-from baton_services.sequences import Sequence
 from baton_services.state_wire import State
 from baton_services.tensors import from_raw
+
+
+@torch.inference_mode()
+def prefix_state(model, *rows):
+    """[layers, 2, rows, kv heads, tokens, d], computed from the start."""
+    prefix = OwnPrefix(Prompt(ids=rows[0], unconditional_ids=rows[1] if rows[1:] else []), model)
+    while (state := prefix.advance()) is None:
+        pass
+    return state
+
+
+@torch.inference_mode()
+def last_logits(model, texts):
+    """[texts, vocabulary], from passes that the texts share: chunks of the prompts, then one decoded token each."""
+    store, rows = KvStore(model, 64), [Row(ids[:-1]) for ids in texts]
+    store.state.fill_(torch.nan)  # as unwritten memory may be
+    while any(row.pending for row in rows):
+        forward(model, store, StepBudget(store).take(rows))
+    for row, ids in zip(rows, texts, strict=True):
+        row.ids, row.needs_logits = ids, True
+    logits = forward(model, store, StepBudget(store).take(rows))
+    return torch.stack([logits[row] for row in rows])
+
+
+def tokens_of(job):
+    return [token for event in job.outbox if not isinstance(event, State) for token in event.ids]
 
 
 @dataclass
@@ -25,6 +56,22 @@ class Written:
     job: ArJob
     token_ids: list
     handoff: Handoff
+
+    @property
+    def rows(self):
+        return [row.ids for row in self.job.rows]
+
+
+def gather(job, model):
+    if job.error:
+        raise job.error
+    written = Written(job, tokens_of(job), Handoff(model))
+    for event in job.outbox:
+        if isinstance(event, State):
+            written.handoff.add_piece(event.start, from_raw(event.tensor))
+        else:
+            written.handoff.add_tokens(event)
+    return written
 
 
 class InProcess:
@@ -35,33 +82,30 @@ class InProcess:
 
     @cached_property
     def ar(self):
-        return load_model(self.checkpoint, "ar", False, *self._place)[0]
+        return load_model(self.checkpoint, "ar", False, *self._place).model
 
     @cached_property
     def dit(self):
-        return load_model(self.checkpoint, "dit", True, *self._place)[0]
+        return load_model(self.checkpoint, "dit", True, *self._place).model
 
-    def work(self, prompt, **options):
+    @cached_property
+    def store(self):
+        return KvStore(self.ar, 256)
+
+    def work(self, prompt="", **options):
         return self.prompter.work(check_request(build_request(prompt, options), self.pipeline))
 
     @torch.inference_mode()
-    def write(self, work):
-        job = ArJob(work.ar, self.ar)
+    def write(self, work, store=None):
+        store = store or self.store
+        job = ArJob(work.ar, self.ar, store)
         while not job.finished:
-            ar_stage.step(self.ar, [job])
-        if job.error:
-            raise job.error
-        written = Written(job, [], Handoff(self.ar))
-        for event in job.outbox:
-            if isinstance(event, State):
-                written.handoff.add_piece(event.start, from_raw(event.tensor))
-            else:
-                written.handoff.add_tokens(event)
-                written.token_ids += event.ids
-        return written
+            Scheduler(self.ar, store, 1).step([job], [])
+        job.release()
+        return gather(job, self.ar)
 
     def dit_job(self, work, written=None):
-        source = (written or self.write(work)).handoff if work.ar else Sequence(work.dit.prompt, self.dit)
+        source = (written or self.write(work)).handoff if work.ar else OwnPrefix(work.dit.prompt, self.dit)
         return DitJob(work.dit, source, self.dit)
 
     @torch.inference_mode()

@@ -19,29 +19,18 @@ _OBJECTS = ["cat", "fox", "panda", "frog", "rocket", "house", "robot", "lemon", 
 _SETTINGS = ["in a meadow", "in the desert", "by the sea", "at night", "in the snow", "at sunset"]
 
 
+@options.with_flags(options.REQUEST_FLAGS, options.CLIENT_FLAGS)
 def bench(
     context: typer.Context,
     concurrency: Annotated[int, typer.Option(min=1, max=10_000, help="Requests in flight.")] = 4,
     requests: Annotated[int, typer.Option(min=1, help="Requests in all.")] = 32,
-    target: options.Target = None,
-    model: options.Model = None,
-    pipeline: options.Pipeline = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    mode: options.Mode = None,
     seed: Annotated[int, typer.Option(help="The first request's seed. The others count up from it.")] = 0,
-    steps: options.Steps = None,
-    guidance: options.Guidance = None,
-    size: options.Size = None,
-    temperature: options.Temperature = None,
-    max_tokens: options.MaxTokens = None,
-    system: options.System = None,
-    log_level: options.LogLevel = None,
     as_json: options.Json = False,
+    **flags: Any,
 ) -> None:
     """Measure throughput and latency. Each request has its own prompt and seed."""
     with options.gateway_address(context) as address:
-        report, failures = asyncio.run(_run(address, concurrency, requests, seed, options.request_options(context)))
+        report, failures = asyncio.run(_run(address, concurrency, requests, seed, options.request_options(flags)))
     if as_json:
         print(json.dumps(report))
     elif len(failures) < requests:

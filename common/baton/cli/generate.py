@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import PIL.Image
 import rich.progress
@@ -23,29 +23,19 @@ from baton.limits import check_limits
 from baton.logs import printable
 
 
+@options.with_flags(options.REQUEST_FLAGS, options.CLIENT_FLAGS)
 def generate(
     context: typer.Context,
     prompt: Annotated[str, typer.Argument(help="What to draw or answer.")],
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: baton-SEED.png.")] = None,
-    target: options.Target = None,
-    model: options.Model = None,
-    pipeline: options.Pipeline = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    mode: options.Mode = None,
-    seed: options.Seed = None,
-    steps: options.Steps = None,
-    guidance: options.Guidance = None,
-    size: options.Size = None,
-    temperature: options.Temperature = None,
-    max_tokens: options.MaxTokens = None,
-    system: options.System = None,
-    log_level: options.LogLevel = None,
+    seed: Annotated[int | None, typer.Option(help="Default: a random one.")] = None,
     as_json: options.Json = False,
+    **flags: Any,
 ) -> None:
     """Turn a prompt into a picture or, in a text pipeline, an answer."""
-    request = options.request_options(context)
-    if not target:
+    request = options.request_options(flags)
+    request["seed"] = seed
+    if not flags["target"]:
         check_limits(build_request(prompt, request))  # before a model is loaded for nothing
     if output:
         _check_output(output)

@@ -1,9 +1,11 @@
 """The flags that several commands share, and how they become a stack."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from inspect import Parameter
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, TypeVar, cast
 
 import typer
 from typer import Argument, Option
@@ -13,6 +15,9 @@ from baton.errors import invalid
 from baton.launcher import launch
 from baton.settings import ModelSettings, Stack, read_stack
 
+Command = TypeVar("Command", bound=Callable[..., None])
+
+_STAGE_KINDS = {"kv_size": "ar"}  # the flags that are for one kind of stage
 _MODEL_HELP = "A folder or a hub name. Default: the bundled miniature."
 ModelArgument = Annotated[str | None, Argument(envvar="BATON_MODEL", help=_MODEL_HELP, show_default=False)]
 Pipeline = Annotated[str | None, Option(envvar="BATON_PIPELINE", help="Default: the one that config.json implies.")]
@@ -29,16 +34,68 @@ Supervised = Annotated[bool, Option("--supervised", hidden=True)]
 Target = Annotated[
     str | None, Option(envvar="BATON_TARGET", help="A gateway's HOST:PORT. Default: start a local stack.")
 ]
-Model = Annotated[str | None, Option(help=f"With --target, an alias on that server. Otherwise: {_MODEL_HELP}")]
-Mode = Annotated[client.Mode | None, Option(help="What the model writes before it draws.")]
-Seed = Annotated[int | None, Option(help="Default: a random one.")]
-Steps = Annotated[int | None, Option(help="Denoise steps.")]
-Guidance = Annotated[float | None, Option(help="Classifier-free guidance; 1 or less is none.")]
-Size = Annotated[str | None, Option(help="WIDTHxHEIGHT, or auto. The model takes its nearest ratio.")]
-Temperature = Annotated[float | None, Option(help="For the text; 0 is greedy.")]
-MaxTokens = Annotated[int | None, Option(help="The most tokens to sample.")]
-System = Annotated[str | None, Option(help="Takes the place of the model's system prompt.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+
+def _flag(kind: Any, text: str, *names: str, envvar: str | None = None) -> Any:
+    return Annotated[kind | None, Option(*names, help=text, envvar=envvar, show_default=False)]
+
+
+REQUEST_FLAGS = {
+    "model": _flag(str, f"With --target, an alias on that server. Otherwise: {_MODEL_HELP}"),
+    "system": _flag(str, "Takes the place of the model's system prompt."),
+    "mode": _flag(client.Mode, "What the model writes before it draws."),
+    "steps": _flag(int, "Denoise steps."),
+    "guidance": _flag(float, "Classifier-free guidance; 1 or less is none."),
+    "size": _flag(str, "WIDTHxHEIGHT, or auto. The model takes its nearest ratio."),
+    "temperature": _flag(float, "For the text; 0 is greedy."),
+    "max_tokens": _flag(int, "The most tokens to sample."),
+    "top_k": _flag(int, "Sample among this many tokens; 0 is all."),
+    "top_p": _flag(float, "Sample among the tokens that have this much of the probability."),
+    "min_p": _flag(float, "Drop the tokens below this share of the likeliest."),
+    "repetition_penalty": _flag(float, "Above 1, it discourages the tokens so far."),
+    "stop": _flag(list[str], "End the text before this string; repeatable."),
+    "stop_token_ids": _flag(list[int], "End the text at this token; repeatable.", "--stop-token-id"),
+    "logprobs": _flag(int, "Report log-probabilities, with this many alternatives."),
+    "priority": _flag(int, "Higher goes first."),
+    "cache_salt": _flag(str, "Only requests with equal salts share cached state."),
+}
+CLIENT_FLAGS = {"target": Target, "pipeline": Pipeline, "dtype": Dtype, "device": Device, "log_level": LogLevel}
+CACHE_FLAGS = {
+    "cache": _flag(
+        bool, "Reuse the state of earlier prompts. Default: on.", "--cache/--no-cache", envvar="BATON_CACHE"
+    ),
+    "cache_type": _flag(settings.CacheType, "Where to keep that state. Default: ram.", envvar="BATON_CACHE_TYPE"),
+    "cache_size": _flag(str, "The most of it, in bytes or with a unit. Default: 2GiB.", envvar="BATON_CACHE_SIZE"),
+    "cache_dir": _flag(str, "The disk cache's folder. Default: ~/.cache/baton/prompts.", envvar="BATON_CACHE_DIR"),
+}
+ENGINE_FLAGS = {
+    "dtype": Dtype,
+    "device": Device,
+    "threads": _flag(int, "A worker's threads. Default: a share of the cores.", envvar="BATON_THREADS"),
+    "max_batch": _flag(int, "Requests in a worker's batch. Default: 64 for ar, 8 for dit.", envvar="BATON_MAX_BATCH"),
+    "max_queue": _flag(int, "Requests that may wait beside those. Default: 256.", envvar="BATON_MAX_QUEUE"),
+    "kv_size": _flag(str, "An AR worker's memory for running requests, such as 4GiB.", envvar="BATON_KV_SIZE"),
+}
+
+
+def with_flags(*groups: dict[str, Any]) -> Callable[[Command], Command]:
+    """Gives a command these flags. They arrive in its `**flags`, as None when they are not given."""
+
+    def decorate(command: Command) -> Command:
+        flags = {name: kind for group in groups for name, kind in group.items()}
+        *own, _ = inspect.signature(command).parameters.values()
+        added = [Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind) for name, kind in flags.items()]
+        command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+        command.__annotations__ |= flags
+        return command
+
+    return decorate
+
+
+def among(group: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """The group's flags that were given."""
+    return given(**{name: flags[name] for name in group})
 
 
 def given(**values: Any) -> dict[str, Any]:
@@ -71,6 +128,7 @@ def build_stack(
         stack = read_stack(config)
     content = stack.model_dump(exclude_unset=True) | server
     known: dict[str, None] = {}
+    applied: set[str] = set()
     for alias, entry in stack.models.items():
         stages = content["models"][alias].setdefault("stages", {})
         for stage in entry.open()[1].chain:
@@ -79,16 +137,21 @@ def build_stack(
             if "addresses" in flags:
                 stages[stage.id] = flags
             else:
-                stages[stage.id] = own | ({} if own.get("addresses") else local_stages) | flags
+                shared = {k: v for k, v in local_stages.items() if _STAGE_KINDS.get(k, stage.kind) == stage.kind}
+                stages[stage.id] = own | ({} if own.get("addresses") else shared) | flags
+                applied.update(stages[stage.id])
     if unknown := [name for name in by_stage if name not in known]:
         raise invalid("stage", f"no pipeline here has a stage {unknown[0]!r}; the stages are {', '.join(known)}")
+    if idle := sorted(local_stages.keys() - applied):
+        raise invalid(
+            f"--{idle[0].replace('_', '-')}", "would do nothing, since no stage that takes it is started here"
+        )
     return Stack.model_validate(content)
 
 
-def request_options(context: typer.Context) -> client.Options:
-    """The command's flags that are options of a request."""
-    options = {name: context.params[name] for name in client.Options.__annotations__}
-    return cast(client.Options, options if context.params["target"] else options | {"model": None})
+def request_options(flags: dict[str, Any]) -> client.Options:
+    """Without a target, `model` names what to load, and is no alias."""
+    return cast(client.Options, among(REQUEST_FLAGS, flags if flags["target"] else flags | {"model": None}))
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from baton import logs
 from baton.cli import options
-from baton.cli.options import build_stack, given, split_pairs
+from baton.cli.options import CACHE_FLAGS, ENGINE_FLAGS, among, build_stack, given, split_pairs, with_flags
 from baton.errors import invalid
 from baton.launcher import launch
 from baton.process import Lifeline, run_service
@@ -20,21 +20,21 @@ log = structlog.get_logger()
 _WORKER_PORTS = {"ar": DEFAULT_PORT + 1, "dit": DEFAULT_PORT + 2}
 
 
+@with_flags(ENGINE_FLAGS, CACHE_FLAGS)
 def serve(
     model: options.ModelArgument = None,
     pipeline: options.Pipeline = None,
     config: options.Config = None,
     host: options.Host = None,
     port: options.Port = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
     replicas: Annotated[list[str] | None, Option(envvar="BATON_REPLICAS", help="STAGE=N; repeatable.")] = None,
     log_level: options.LogLevel = None,
+    **flags: Any,
 ) -> None:
     """Start a gateway (on port 50051 by default) and its workers."""
     counts = {stage: {"replicas": count} for stage, count in split_pairs("--replicas", "STAGE=N", replicas)}
-    server = given(host=host, port=port, log_level=log_level)
-    stack = build_stack(model, pipeline, config, server, given(dtype=dtype, device=device), counts)
+    server = given(host=host, port=port, log_level=log_level) | among(CACHE_FLAGS, flags)
+    stack = build_stack(model, pipeline, config, server, among(ENGINE_FLAGS, flags), counts)
     logs.configure("launcher", stack.log_level)
     with suppress(KeyboardInterrupt), launch(stack) as local:
         log.info("ready", address=local.address, models=list(stack.models))
@@ -61,21 +61,18 @@ def gateway(
     run_service(build_stack(model, pipeline, config, given(host=host, port=port, log_level=log_level), {}, by_stage))
 
 
+@with_flags(ENGINE_FLAGS, CACHE_FLAGS)
 def worker(
     kind: Annotated[Kind, Argument(help="The kind of stage.")],
     model: options.ModelArgument = None,
     host: options.Host = None,
     port: options.Port = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    threads: Annotated[int | None, Option(envvar="BATON_THREADS", help="Default: one for each core.")] = None,
-    max_batch: Annotated[int | None, Option(envvar="BATON_MAX_BATCH", help="Default: 32 for ar, 8 for dit.")] = None,
-    max_queue: Annotated[int | None, Option(envvar="BATON_MAX_QUEUE", help="Default: 256.")] = None,
     own_prefix: Annotated[
         bool, Option("--own-prefix", envvar="BATON_OWN_PREFIX", help="For dit with no AR stage.")
     ] = False,
     log_level: options.LogLevel = None,
     supervised: options.Supervised = False,
+    **flags: Any,
 ) -> None:
     """Run only one worker (on port 50052 for ar and 50053 for dit by default)."""
     if supervised:
@@ -83,6 +80,12 @@ def worker(
         run_service(WorkerSettings.model_validate_json(lifeline.settings), lifeline)
     if own_prefix and kind != "dit":
         raise invalid("--own-prefix", "is for a dit worker")
-    engine = given(dtype=dtype, device=device, threads=threads, max_batch=max_batch, max_queue=max_queue)
+    cache = among(CACHE_FLAGS, flags)
     server = {"port": _WORKER_PORTS[kind]} | given(host=host, port=port, log_level=log_level)
-    run_service(WorkerSettings(kind=kind, model=model, own_prefix=own_prefix, **engine, **server))
+    settings = WorkerSettings(
+        kind=kind, model=model, own_prefix=own_prefix, **among(ENGINE_FLAGS, flags), **cache, **server
+    )
+    if cache and not settings.reads_tokens:
+        raise invalid(min(cache), "is for a worker that reads prompts: ar, or dit with --own-prefix")
+    settings.check_cache()
+    run_service(settings)

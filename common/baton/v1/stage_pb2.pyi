@@ -13,7 +13,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("kind", "fingerprint", "weights_id", "dtype", "device", "reads_tokens", "max_batch", "max_queue", "running", "waiting")
+    __slots__ = ("kind", "fingerprint", "weights_id", "dtype", "device", "reads_tokens", "max_batch", "max_queue", "running", "waiting", "context_tokens")
     KIND_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_ID_FIELD_NUMBER: _ClassVar[int]
@@ -24,6 +24,7 @@ class InfoResponse(_message.Message):
     MAX_QUEUE_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     kind: str
     fingerprint: str
     weights_id: str
@@ -34,21 +35,24 @@ class InfoResponse(_message.Message):
     max_queue: int
     running: int
     waiting: int
-    def __init__(self, kind: _Optional[str] = ..., fingerprint: _Optional[str] = ..., weights_id: _Optional[str] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., reads_tokens: _Optional[bool] = ..., max_batch: _Optional[int] = ..., max_queue: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ...) -> None: ...
+    context_tokens: int
+    def __init__(self, kind: _Optional[str] = ..., fingerprint: _Optional[str] = ..., weights_id: _Optional[str] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., reads_tokens: _Optional[bool] = ..., max_batch: _Optional[int] = ..., max_queue: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., context_tokens: _Optional[int] = ...) -> None: ...
 
 class RunRequest(_message.Message):
-    __slots__ = ("stage", "fingerprint", "ar", "dit", "upstream")
+    __slots__ = ("stage", "fingerprint", "ar", "dit", "upstream", "priority")
     STAGE_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     AR_FIELD_NUMBER: _ClassVar[int]
     DIT_FIELD_NUMBER: _ClassVar[int]
     UPSTREAM_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
     stage: str
     fingerprint: str
     ar: ArWork
     dit: DitWork
     upstream: Upstream
-    def __init__(self, stage: _Optional[str] = ..., fingerprint: _Optional[str] = ..., ar: _Optional[_Union[ArWork, _Mapping]] = ..., dit: _Optional[_Union[DitWork, _Mapping]] = ..., upstream: _Optional[_Union[Upstream, _Mapping]] = ...) -> None: ...
+    priority: int
+    def __init__(self, stage: _Optional[str] = ..., fingerprint: _Optional[str] = ..., ar: _Optional[_Union[ArWork, _Mapping]] = ..., dit: _Optional[_Union[DitWork, _Mapping]] = ..., upstream: _Optional[_Union[Upstream, _Mapping]] = ..., priority: _Optional[int] = ...) -> None: ...
 
 class Upstream(_message.Message):
     __slots__ = ("address", "plan")
@@ -59,28 +63,32 @@ class Upstream(_message.Message):
     def __init__(self, address: _Optional[str] = ..., plan: _Optional[_Union[RunRequest, _Mapping]] = ...) -> None: ...
 
 class Prompt(_message.Message):
-    __slots__ = ("ids", "unconditional_ids")
+    __slots__ = ("ids", "unconditional_ids", "cache_salt")
     IDS_FIELD_NUMBER: _ClassVar[int]
     UNCONDITIONAL_IDS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     ids: _containers.RepeatedScalarFieldContainer[int]
     unconditional_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, ids: _Optional[_Iterable[int]] = ..., unconditional_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    cache_salt: str
+    def __init__(self, ids: _Optional[_Iterable[int]] = ..., unconditional_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ...) -> None: ...
 
 class ArWork(_message.Message):
-    __slots__ = ("prompt", "script", "sampling", "max_tokens", "blank_id", "emit_state")
+    __slots__ = ("prompt", "script", "sampling", "max_tokens", "blank_id", "emit_state", "shrink_to_fit")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SCRIPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     BLANK_ID_FIELD_NUMBER: _ClassVar[int]
     EMIT_STATE_FIELD_NUMBER: _ClassVar[int]
+    SHRINK_TO_FIT_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     script: _containers.RepeatedCompositeFieldContainer[Instruction]
     sampling: Sampling
     max_tokens: int
     blank_id: int
     emit_state: bool
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., script: _Optional[_Iterable[_Union[Instruction, _Mapping]]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., blank_id: _Optional[int] = ..., emit_state: _Optional[bool] = ...) -> None: ...
+    shrink_to_fit: bool
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., script: _Optional[_Iterable[_Union[Instruction, _Mapping]]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., blank_id: _Optional[int] = ..., emit_state: _Optional[bool] = ..., shrink_to_fit: _Optional[bool] = ...) -> None: ...
 
 class Instruction(_message.Message):
     __slots__ = ("force", "sample", "choose", "cut")
@@ -103,16 +111,16 @@ class Force(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ..., silent: _Optional[bool] = ...) -> None: ...
 
 class Sample(_message.Message):
-    __slots__ = ("stop_id", "force_stop", "banned_ids", "id_limit")
-    STOP_ID_FIELD_NUMBER: _ClassVar[int]
-    FORCE_STOP_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("stop_ids", "closing_id", "banned_ids", "id_limit")
+    STOP_IDS_FIELD_NUMBER: _ClassVar[int]
+    CLOSING_ID_FIELD_NUMBER: _ClassVar[int]
     BANNED_IDS_FIELD_NUMBER: _ClassVar[int]
     ID_LIMIT_FIELD_NUMBER: _ClassVar[int]
-    stop_id: int
-    force_stop: bool
+    stop_ids: _containers.RepeatedScalarFieldContainer[int]
+    closing_id: int
     banned_ids: _containers.RepeatedScalarFieldContainer[int]
     id_limit: int
-    def __init__(self, stop_id: _Optional[int] = ..., force_stop: _Optional[bool] = ..., banned_ids: _Optional[_Iterable[int]] = ..., id_limit: _Optional[int] = ...) -> None: ...
+    def __init__(self, stop_ids: _Optional[_Iterable[int]] = ..., closing_id: _Optional[int] = ..., banned_ids: _Optional[_Iterable[int]] = ..., id_limit: _Optional[int] = ...) -> None: ...
 
 class Choose(_message.Message):
     __slots__ = ("ids",)
@@ -129,16 +137,22 @@ class Cut(_message.Message):
     def __init__(self, start: _Optional[int] = ..., through_id: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("temperature", "top_k", "top_p", "seed")
+    __slots__ = ("temperature", "top_k", "top_p", "seed", "min_p", "repetition_penalty", "logprobs")
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
+    REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     temperature: float
     top_k: int
     top_p: float
     seed: int
-    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ...) -> None: ...
+    min_p: float
+    repetition_penalty: float
+    logprobs: int
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logprobs: _Optional[int] = ...) -> None: ...
 
 class DitWork(_message.Message):
     __slots__ = ("prompt", "sizes", "steps", "guidance", "flow_shift", "seed")
@@ -181,10 +195,14 @@ class RunResponse(_message.Message):
     def __init__(self, tokens: _Optional[_Union[Tokens, _Mapping]] = ..., state: _Optional[_Union[StateChunk, _Mapping]] = ..., progress: _Optional[_Union[_gateway_pb2.Progress, _Mapping]] = ..., image: _Optional[_Union[_gateway_pb2.ImageChunk, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
 
 class Tokens(_message.Message):
-    __slots__ = ("ids",)
+    __slots__ = ("ids", "logprob", "report")
     IDS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROB_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
     ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    logprob: _gateway_pb2.TokenLogprob
+    report: Report
+    def __init__(self, ids: _Optional[_Iterable[int]] = ..., logprob: _Optional[_Union[_gateway_pb2.TokenLogprob, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
 
 class StateChunk(_message.Message):
     __slots__ = ("tensor", "start")
@@ -195,13 +213,15 @@ class StateChunk(_message.Message):
     def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorChunk, _Mapping]] = ..., start: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("timing", "truncated", "steps", "handoff_s")
+    __slots__ = ("timing", "truncated", "steps", "handoff_s", "cached_tokens")
     TIMING_FIELD_NUMBER: _ClassVar[int]
     TRUNCATED_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     HANDOFF_S_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     timing: _gateway_pb2.StageTiming
     truncated: bool
     steps: _gateway_pb2.Steps
     handoff_s: float
-    def __init__(self, timing: _Optional[_Union[_gateway_pb2.StageTiming, _Mapping]] = ..., truncated: _Optional[bool] = ..., steps: _Optional[_Union[_gateway_pb2.Steps, _Mapping]] = ..., handoff_s: _Optional[float] = ...) -> None: ...
+    cached_tokens: int
+    def __init__(self, timing: _Optional[_Union[_gateway_pb2.StageTiming, _Mapping]] = ..., truncated: _Optional[bool] = ..., steps: _Optional[_Union[_gateway_pb2.Steps, _Mapping]] = ..., handoff_s: _Optional[float] = ..., cached_tokens: _Optional[int] = ...) -> None: ...

@@ -9,7 +9,7 @@ from baton.topology import Pipeline, detect_family
 from baton.v1.gateway_pb2 import TextPart
 from baton.v1.stage_pb2 import ArWork, DitWork
 from baton_gateway.request import Request
-from baton_gateway.tokenizer import Tokenizer
+from baton_gateway.tokenizer import TextStream
 
 
 @dataclass(frozen=True)
@@ -17,12 +17,14 @@ class Work:
     ar: ArWork | None
     dit: DitWork | None
     prompt_tokens: int
-    first_part: TextPart  # what the first generated text belongs to
+    text: TextStream  # for the generated tokens
+    first_part: TextPart  # what the first of them belong to
     notice: str | None = None
 
 
 class Prompter(Protocol):
-    tokenizer: Tokenizer
+    tasks: list[str]
+    sizes: list[tuple[int, int]]  # the (width, height) that it draws
     part_after: dict[int, TextPart]  # the tags that change what the following text belongs to
 
     def work(self, request: Request) -> Work: ...

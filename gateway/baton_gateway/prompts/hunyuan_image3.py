@@ -1,26 +1,28 @@
 """HunyuanImage-3's templates, sizes and system prompts.
 
-    instruct:  <|startoftext|> [system "\\n\\n"] "User: " prompt "\\n\\n" "Assistant: " [reasoning] <answer> head
+    instruct:  <|startoftext|> [system "\\n\\n"] turn... "Assistant: " [reasoning] <answer> head
+    turn:      "User: " text "\\n\\n", or "Assistant: " <answer> text </answer> "\\n\\n"
     pretrain:  <|startoftext|> [system] prompt [reasoning] head
     reasoning: [<think> thought </think>] <recaption> caption </recaption>
     head:      <boi> <img_size_B> <img_ratio_i>
 
-Each piece is tokenized by itself. The unconditional row has <cfg> for the prompt, the thought and the caption.
+Each piece is tokenized by itself. The unconditional row has <cfg> for the turns' text, the thought and the caption.
 """
 
 import ast
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
+from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from baton.checkpoint import Checkpoint
 from baton.errors import invalid, unusable
 from baton.topology import Pipeline
 from baton.v1 import gateway_pb2 as pb
-from baton.v1.stage_pb2 import ArWork, Choose, Cut, DitWork, Force, Instruction, Prompt, Sample, Sampling, SizeChoice
+from baton.v1.stage_pb2 import ArWork, Choose, Cut, DitWork, Force, Instruction, Prompt, Sample, SizeChoice
 from baton_gateway.hints import KnownWords
 from baton_gateway.prompts import Work
 from baton_gateway.request import Request
+from baton_gateway.sampling import SamplingDefaults, Share
 from baton_gateway.tokenizer import Tokenizer
 
 _FIXED_SIZES = [(768, 1024), (720, 1280), (1024, 768), (1280, 720)]  # ratios 33 to 36, whatever the base size
@@ -38,7 +40,7 @@ class _Config(BaseModel):
     image_sizes: list[tuple[PositiveInt, PositiveInt]] | None = None  # Baton's key: (width, height) for each ratio
 
 
-class _Defaults(BaseModel):
+class _Defaults(SamplingDefaults):
     sequence_template: Literal["pretrain", "instruct"] = "pretrain"
     bot_task: Literal["image", "recaption", "think_recaption"] = "image"
     use_system_prompt: (
@@ -46,10 +48,10 @@ class _Defaults(BaseModel):
     ) = None
     drop_think: bool = False
     do_sample: bool = True
-    temperature: Annotated[float, Field(ge=0)] = 0.6
-    top_k: Annotated[int, Field(ge=0)] = 1024
-    top_p: Annotated[float, Field(gt=0, le=1)] = 0.95
-    max_new_tokens: PositiveInt | None = None
+    temperature: NonNegativeFloat = 0.6
+    top_k: NonNegativeInt = 1024
+    top_p: Share = 0.95
+    max_new_tokens: PositiveInt = 2048  # before an image
     diff_infer_steps: PositiveInt = 50
     diff_guidance_scale: float = 5.0
     flow_shift: PositiveFloat = 3.0
@@ -96,7 +98,10 @@ class Prompter:
             for i, (width, height) in enumerate(sizes)
             if i < 33 or f"<img_ratio_{i}>" in tokenizer.specials
         ]
-        after_thought = pb.TEXT_PART_CAPTION if "dit" in self._kinds else pb.TEXT_PART_ANSWER
+        draws = "dit" in self._kinds
+        self.tasks = ["image" if draws else "text", *["chat"] * self._instruct]
+        self.sizes = [(size.width, size.height) for size in self._sizes] * draws
+        after_thought = pb.TEXT_PART_CAPTION if draws else pb.TEXT_PART_ANSWER
         parts = {"<think>": pb.TEXT_PART_THOUGHT, "</think>": after_thought, "<recaption>": pb.TEXT_PART_CAPTION}
         self.part_after = {tokenizer.specials[text]: part for text, part in parts.items() if text in tokenizer.specials}
 
@@ -115,14 +120,10 @@ class Prompter:
 
     def _answer(self, request: Request) -> Work:
         ids, _ = self._opening(request, "answer")
-        sample = self._sample("<|endoftext|>", also_allowed=("<think>", "</think>", "<answer>", "</answer>"))
-        ar = ArWork(
-            prompt=Prompt(ids=ids),
-            script=[Instruction(sample=sample)],
-            sampling=self._sampling(request),
-            max_tokens=self._token_budget(request, len(ids), reserved=0, samples=True),
-        )
-        return Work(ar, None, len(ids), pb.TEXT_PART_ANSWER, self._hint(request))
+        sample = self._sample(request, "<|endoftext|>", also_allowed=("<think>", "</think>", "<answer>", "</answer>"))
+        ar = self._ar(request, Prompt(ids=ids, cache_salt=request.cache_salt), [Instruction(sample=sample)])
+        ar.max_tokens = self._token_budget(request, len(ids), reserved=0, samples=True)
+        return Work(ar, None, len(ids), self.tokenizer.text_stream(), pb.TEXT_PART_ANSWER, self._hint(request))
 
     def _image(self, request: Request) -> Work:
         config, defaults = self._config, self._defaults
@@ -132,8 +133,8 @@ class Prompter:
         ids, blanked = self._opening(request, mode)
         tag_tokens = 2 * len(tags) + len(self._head) + 1
         sizes = self._candidate_sizes(request, taken=len(ids) + tag_tokens + bool(tags))
-        lead, script = self._script(tags, [size.token_id for size in sizes], start=len(ids))
-        prompt = Prompt(ids=ids + lead)
+        lead, script = self._script(request, tags, [size.token_id for size in sizes], start=len(ids))
+        prompt = Prompt(ids=ids + lead, cache_salt=request.cache_salt)
         if guidance > 1 and not config.cfg_distilled:
             prompt.unconditional_ids.extend(blanked + lead)
 
@@ -144,12 +145,13 @@ class Prompter:
         dit = DitWork(sizes=sizes, steps=steps, guidance=guidance, flow_shift=defaults.flow_shift, seed=request.seed)
         ar = None
         if "ar" in self._kinds:
-            ar = ArWork(prompt=prompt, script=script, sampling=self._sampling(request), max_tokens=budget)
+            ar = self._ar(request, prompt, script)
+            ar.max_tokens = budget if request.max_tokens else min(budget, defaults.max_new_tokens)
             ar.blank_id, ar.emit_state = self._tag("<cfg>"), True
         else:
             dit.prompt.CopyFrom(prompt)
         first_part = pb.TEXT_PART_THOUGHT if mode == "think" else pb.TEXT_PART_CAPTION
-        return Work(ar, dit, len(prompt.ids), first_part, self._hint(request))
+        return Work(ar, dit, len(prompt.ids), self.tokenizer.text_stream(), first_part, self._hint(request))
 
     def _step_tokens(self, size: SizeChoice) -> int:
         """The tokens that a denoise step appends to the prefix."""
@@ -172,14 +174,29 @@ class Prompter:
         """Both rows, up to where the model's turn starts."""
         encode = self.tokenizer.encode
         system = self._system_prompts.get(mode, []) if request.system is None else encode(request.system)
-        before, after = [self._tag("<|startoftext|>"), *system], []
-        if self._instruct:
-            before += (encode("\n\n") if system else []) + encode("User: ")
-            after = encode("\n\n") + encode("Assistant: ")
-        prompt = encode(request.prompt)
-        return before + prompt + after, before + [self._tag("<cfg>")] * len(prompt) + after
+        ids = [self._tag("<|startoftext|>"), *system, *(encode("\n\n") if system and self._instruct else [])]
+        blanked = ids.copy()
+        for role, content in request.turns:
+            (before, after), text = self._frame(role), encode(content)
+            ids += before + text + after
+            blanked += before + [self._tag("<cfg>")] * len(text) + after
+        handover = encode("Assistant: ") if self._instruct else []
+        return ids + handover, blanked + handover
 
-    def _script(self, tags: list[str], ratios: list[int], start: int) -> tuple[list[int], list[Instruction]]:
+    def _frame(self, role: str) -> tuple[list[int], list[int]]:
+        """What goes before and after a turn's text."""
+        encode = self.tokenizer.encode
+        if not self._instruct:
+            return [], []
+        if role == "user":
+            return encode("User: "), encode("\n\n")
+        if role == "assistant":
+            return [*encode("Assistant: "), self._tag("<answer>")], [self._tag("</answer>"), *encode("\n\n")]
+        raise invalid("messages", f"this model takes user and assistant turns after one system message, got {role!r}")
+
+    def _script(
+        self, request: Request, tags: list[str], ratios: list[int], start: int
+    ) -> tuple[list[int], list[Instruction]]:
         """The tokens that are known before the model's first pick, and the instructions from there on."""
         fixed = len(ratios) == 1
         head = self._head + ratios if fixed else self._head
@@ -188,39 +205,39 @@ class Prompter:
             return head, choice
         script = []
         for name in tags:
-            sample = self._sample(f"</{name}>")
-            sample.force_stop = True
+            sample = self._sample(request, f"</{name}>")
+            sample.closing_id = self._tag(f"</{name}>")
             script += [_force([self._tag(f"<{name}>")]), Instruction(sample=sample)]
         script += [_force(head, silent=fixed), *choice]
         if "think" in tags and self._defaults.drop_think:
             script.append(Instruction(cut=Cut(start=start, through_id=self._tag("</think>"))))
         return list(script[0].force.ids), script[1:]
 
-    def _sample(self, stop: str, also_allowed: tuple[str, ...] = ()) -> Sample:
+    def _sample(self, request: Request, stop: str, also_allowed: tuple[str, ...] = ()) -> Sample:
         banned = [id_ for text, id_ in self.tokenizer.specials.items() if text != stop and text not in also_allowed]
-        return Sample(stop_id=self._tag(stop), banned_ids=banned, id_limit=self.tokenizer.id_limit)
+        return Sample(
+            stop_ids=[self._tag(stop), *request.stop_token_ids], banned_ids=banned, id_limit=self.tokenizer.id_limit
+        )
 
-    def _sampling(self, request: Request) -> Sampling:
-        defaults, temperature = self._defaults, request.temperature
-        if temperature is None:
-            temperature = defaults.temperature if defaults.do_sample else 0
-        return Sampling(temperature=temperature, top_k=defaults.top_k, top_p=defaults.top_p, seed=request.seed)
+    def _ar(self, request: Request, prompt: Prompt, script: list[Instruction]) -> ArWork:
+        sampling = self._defaults.under(request)
+        return ArWork(prompt=prompt, script=script, sampling=sampling, shrink_to_fit=request.max_tokens is None)
 
     def _token_budget(self, request: Request, prompt_tokens: int, reserved: int, samples: bool) -> int:
         """How many tokens may be sampled, when the tags and the image take `reserved` more of the context."""
         context = self._config.max_position_embeddings
         room = context - reserved - prompt_tokens
         if room < samples:
-            field = "system" if len(request.system or "") > len(request.prompt) else "prompt"
+            field = request.longest_field
             limit = max(0, context - reserved - samples)
             raise invalid(field, f"makes {prompt_tokens} tokens with the template; this model has room for {limit}")
         if not samples:
             return 0
         if request.max_tokens is None:
-            return min(self._defaults.max_new_tokens or 2048, room)
+            return room
         if request.max_tokens > room:
             raise invalid("max_tokens", f"is {request.max_tokens}; after this prompt the model has room for {room}")
         return request.max_tokens
 
     def _hint(self, request: Request) -> str | None:
-        return self._defaults.known_words.hint(request.prompt) if self._defaults.known_words else None
+        return self._defaults.known_words.hint(request.turns[-1][1]) if self._defaults.known_words else None

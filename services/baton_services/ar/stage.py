@@ -1,42 +1,42 @@
-"""The AR stage: its step, and its side of `Run`."""
+"""The AR stage's side of `Run`."""
 
 from baton.channels import Caller
 from baton.errors import invalid
 from baton.v1.stage_pb2 import Report, RunRequest, RunResponse
 from baton_services import state_wire
+from baton_services.ar.checks import context_tokens
 from baton_services.ar.job import ArJob
+from baton_services.ar.scheduler import Scheduler
 from baton_services.device import Cores
 from baton_services.engine import Engine
-from baton_services.models.interfaces import ArModel
-from baton_services.sequences import extend
-
-
-def step(model: ArModel, jobs: list[ArJob]) -> None:
-    """One forward pass for all the jobs, whether they prefill or decode."""
-    hidden = extend(model, [job.sequence for job in jobs])
-    if picking := [i for i, job in enumerate(jobs) if job.wants_logits]:
-        for i, logits in zip(picking, model.logits(hidden[picking]), strict=True):
-            jobs[i].pick(logits)
-    for job in jobs:
-        if not job.finished:
-            job.emit()
+from baton_services.kv.store import KvStore
+from baton_services.models.interfaces import SequenceModel
 
 
 class ArStage:
-    def __init__(self, model: ArModel, max_batch: int | None, cores: Cores) -> None:
+    def __init__(self, model: SequenceModel, store: KvStore, max_batch: int, cores: Cores) -> None:
         self._model = model
-        self.max_batch = max_batch or 32
-        self.engine = Engine[ArJob](lambda jobs: step(model, jobs), self.max_batch, cores)
+        self._store = store
+        self.context_tokens = context_tokens(model, store.capacity)
+        self.engine = Engine[ArJob](Scheduler(model, store, max_batch).step, cores)
 
     async def run(self, plan: RunRequest, caller: Caller) -> None:
         if plan.HasField("upstream"):
             raise invalid("upstream", "an AR stage takes none")
-        job = ArJob(plan.ar, self._model)
+        job = ArJob(plan.ar, self._model, self._store, plan.priority)
+        reported = False
         with self.engine.submit(job) as events:
             async for event in events:
                 if isinstance(event, state_wire.State):
                     for response in state_wire.messages(event):
                         await caller.context.write(response)
-                else:
-                    await caller.context.write(RunResponse(tokens=event))
-        await caller.context.write(RunResponse(report=Report(timing=job.timing(plan.stage), truncated=job.truncated)))
+                    continue
+                if not reported:
+                    event.report.CopyFrom(_report(job, plan))
+                    reported = True
+                await caller.context.write(RunResponse(tokens=event))
+        await caller.context.write(RunResponse(report=_report(job, plan)))
+
+
+def _report(job: ArJob, plan: RunRequest) -> Report:
+    return Report(timing=job.timing(plan.stage), truncated=job.truncated, cached_tokens=job.rows[0].reused)

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from baton.errors import invalid
 from baton.v1.stage_pb2 import Tokens
-from baton_services.models.interfaces import PrefixModel
+from baton_services.models.interfaces import SequenceModel
 from baton_services.state_wire import Message, StateReader
 from baton_services.tensors import from_raw
 
 
 class Handoff:
-    def __init__(self, model: PrefixModel) -> None:
+    def __init__(self, model: SequenceModel) -> None:
         self._model = model
         kv = model.kv_shape
         largest = kv.layers * 2 * 2 * kv.heads * model.context_length * kv.head_dim * 4

@@ -16,9 +16,9 @@ from baton.v1.gateway_pb2 import Progress
 from baton.v1.stage_pb2 import DitWork
 from baton_services.dit import flow
 from baton_services.dit.handoff import Handoff
+from baton_services.dit.own_prefix import OwnPrefix
 from baton_services.engine import Job
 from baton_services.models.interfaces import DitModel
-from baton_services.sequences import Sequence
 
 PROGRESS_INTERVAL_S = 0.05  # an event wakes three processes, which would slow a small model's steps
 
@@ -40,8 +40,8 @@ def check_work(work: DitWork, model: DitModel) -> None:
 class DitJob(Job[Progress | Pixels]):
     """It gets its prefix from `source`, denoises, and then decodes."""
 
-    def __init__(self, work: DitWork, source: Handoff | Sequence, model: DitModel) -> None:
-        super().__init__()
+    def __init__(self, work: DitWork, source: Handoff | OwnPrefix, model: DitModel, priority: int = 0) -> None:
+        super().__init__(priority)
         last_token = source.last_token if isinstance(source, Handoff) else None
         sizes = [size for size in work.sizes if len(work.sizes) == 1 or size.token_id == last_token]
         if not sizes:
@@ -51,7 +51,7 @@ class DitJob(Job[Progress | Pixels]):
         self._sigmas = flow.schedule(work.steps, work.flow_shift)
         self._reported_at = -math.inf
         self.grid = self._shape[1:]
-        self.source: Handoff | Sequence | None = source
+        self.source: Handoff | OwnPrefix | None = source
         self.condition: Any = None
         self.rows = 0
         self.latents = torch.empty(0)  # [channels, h, w], float32

@@ -6,15 +6,16 @@ import torch
 
 from baton_services.dit.handoff import Handoff
 from baton_services.dit.job import DitJob
-from baton_services.engine import affecting
+from baton_services.dit.own_prefix import OwnPrefix
+from baton_services.engine import isolating
 from baton_services.models.interfaces import DitModel, StepInputs
-from baton_services.sequences import Sequence, extend
 
 
-def step(model: DitModel, jobs: list[DitJob]) -> None:
+def step(model: DitModel, jobs: list[DitJob]) -> list[DitJob]:
     for job in jobs:
+        job.start()
         if isinstance(job.source, Handoff):
-            with affecting([job]):
+            with job.failing_alone():
                 job.begin(job.source.take(), model)
     first = min(jobs, key=lambda job: job.served_at)
     batch = [job for job in jobs if job.denoising and job.grid == first.grid] if first.denoising else [first]
@@ -23,19 +24,15 @@ def step(model: DitModel, jobs: list[DitJob]) -> None:
         job.served_at = now
         if job.denoising and not job.steps_run:
             job.denoising_from = now
-    with affecting(batch):
-        if isinstance(first.source, Sequence):
-            _compute_prefix(model, first, first.source)
+    with first.failing_alone():
+        if isinstance(first.source, OwnPrefix):
+            if (prefix := first.source.advance()) is not None:
+                first.begin(prefix, model)
         elif first.denoising:
-            _denoise(model, batch)
-        else:
+            isolating(batch, lambda part: _denoise(model, part))
+        elif not first.finished:
             first.decode(model)
-
-
-def _compute_prefix(model: DitModel, job: DitJob, sequence: Sequence) -> None:
-    extend(model, [sequence])
-    if not sequence.pending:
-        job.begin(sequence.state[..., : len(sequence), :], model)
+    return jobs
 
 
 def _denoise(model: DitModel, jobs: list[DitJob]) -> None:

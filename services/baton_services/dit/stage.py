@@ -18,9 +18,10 @@ from baton_services.device import Cores
 from baton_services.dit import scheduler
 from baton_services.dit.handoff import Handoff
 from baton_services.dit.job import DitJob, Pixels, check_work
+from baton_services.dit.own_prefix import OwnPrefix
 from baton_services.engine import Engine
+from baton_services.kv.store import PromptCache
 from baton_services.models.interfaces import DitModel
-from baton_services.sequences import Sequence
 
 
 def encode_png(pixels: Pixels) -> bytes:
@@ -36,12 +37,15 @@ def image_chunks(png: bytes, width: int, height: int) -> Iterator[ImageChunk]:
 
 
 class DitStage:
-    def __init__(self, model: DitModel, max_batch: int | None, cores: Cores, own_prefix: bool) -> None:
+    def __init__(
+        self, model: DitModel, max_batch: int, cores: Cores, own_prefix: bool, cache: PromptCache | None
+    ) -> None:
         self._model = model
         self._own_prefix = own_prefix
-        self.max_batch = max_batch or 8
-        self.engine = Engine[DitJob](lambda jobs: scheduler.step(model, jobs), self.max_batch, cores)
-        self._room = asyncio.Semaphore(2 * self.max_batch)  # one batch denoises while the AR stage writes the next
+        self._cache = cache
+        self.context_tokens = model.context_length
+        self.engine = Engine[DitJob](lambda ready, _: scheduler.step(model, ready[:max_batch]), cores)
+        self._room = asyncio.Semaphore(2 * max_batch)  # one batch denoises while the AR stage writes the next
         self._upstreams: dict[str, StageServiceStub] = {}
 
     async def run(self, plan: RunRequest, caller: Caller) -> None:
@@ -52,8 +56,8 @@ class DitStage:
         async with self._room:
             waited = time.perf_counter() - arrived
             handoff = await self._receive(plan.upstream, caller) if plan.HasField("upstream") else None
-            job = DitJob(plan.dit, handoff or Sequence(plan.dit.prompt, self._model), self._model)
-            job.queue_s = waited
+            source = handoff or OwnPrefix(plan.dit.prompt, self._model, self._cache)
+            job = DitJob(plan.dit, source, self._model, plan.priority)
             with self.engine.submit(job) as events:
                 async for event in events:
                     if isinstance(event, Progress):
@@ -63,6 +67,8 @@ class DitStage:
                     for chunk in image_chunks(await asyncio.to_thread(encode_png, event), width, height):
                         await caller.context.write(RunResponse(image=chunk))
         report = Report(timing=job.timing(plan.stage), steps=Steps(total=plan.dit.steps, computed=job.steps_run))
+        report.timing.queue_s += waited
+        report.cached_tokens = source.rows[0].reused if isinstance(source, OwnPrefix) else 0
         report.handoff_s = job.denoising_from - handoff.started_at if handoff else 0
         await caller.context.write(RunResponse(report=report))
 

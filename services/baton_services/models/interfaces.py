@@ -19,10 +19,19 @@ class KvShape:
     head_dim: int
 
 
-class PrefixModel(Protocol):
-    """Computes the key/value state of token ids."""
+@dataclass(frozen=True)
+class Scoring:
+    """How one layer's causal attention weighs its keys."""
 
+    scale: float | None = None  # None is 1 / sqrt(d)
+    window: int | None = None  # a token sees this many, itself included
+    softcap: float | None = None  # scores become softcap * tanh(score / softcap)
+    sinks: Tensor | None = None  # [heads]: one more score in each softmax, with no value
+
+
+class SequenceModel(Protocol):
     kv_shape: KvShape
+    scorings: Sequence[Scoring]  # one for each layer
     vocab_size: int
     context_length: int
 
@@ -32,13 +41,11 @@ class PrefixModel(Protocol):
     @property
     def dtype(self) -> torch.dtype: ...
 
-    def hidden_states(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """A flat batch of new tokens, from any number of sequences: [tokens] to [tokens, width]."""
+    def read(self, ids: Tensor, positions: Tensor, attend: Attend, wanted: Tensor) -> Tensor:
+        """Runs a flat batch [tokens] of new tokens, from any number of sequences.
 
-
-class ArModel(PrefixModel, Protocol):
-    def logits(self, hidden: Tensor) -> Tensor:
-        """[tokens, width] to float32 [tokens, vocabulary]."""
+        Returns float32 logits [wanted, vocabulary] at the indexes `wanted`. Only an AR stage's model takes any.
+        """
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,7 @@ class StepInputs:
         return StepInputs(self.sigma[index], self.next_sigma[index], self.guidance[index])
 
 
-class DitModel(PrefixModel, Protocol):
+class DitModel(SequenceModel, Protocol):
     """A denoise step is `output(blocks(embed(latents)))`. A row is one guidance branch of one image."""
 
     def latent_shape(self, width: int, height: int) -> tuple[int, int, int]:

@@ -5,13 +5,14 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
-from torch import nn
+from torch import Tensor, nn
 
 from baton.checkpoint import Checkpoint
 from baton.errors import summary, unusable
@@ -23,12 +24,34 @@ class _Index(BaseModel):
     weight_map: dict[str, str]
 
 
+@dataclass(frozen=True)
+class Loaded:
+    model: Any  # a `SequenceModel`, or a `DitModel`
+    weights: int  # how many there are
+    shared_id: str  # stands for the weights that all the stages hold
+    whole_id: str  # stands for all that this stage holds
+
+
+def digest(tensor: Tensor) -> bytes:
+    """Changes with any one value and with the order of the rows, at the cost of reading the tensor once.
+
+    The disk cache's keys depend on it.
+    """
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize]
+    rows = torch.atleast_2d(tensor.detach()).view(integers).flatten(1)
+    return hashlib.sha256((rows if len(rows) == 1 else rows.sum(1, dtype=integers)).cpu().numpy().tobytes()).digest()
+
+
+def combine(digests: dict[str, bytes]) -> str:
+    return hashlib.sha256(b"".join(digests[name] for name in sorted(digests))).hexdigest()[:16]
+
+
 def load_weights(
     model: nn.Module, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, shared: str
-) -> str:
+) -> Loaded:
     """Fills a model that was built on the meta device, from only the shards that hold its tensors.
 
-    Returns a hash of samples of the stored tensors whose names start with `shared`.
+    All the stages hold the tensors whose names start with `shared`.
     """
     shapes = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
     shards = _locate(checkpoint, list(shapes))
@@ -38,21 +61,22 @@ def load_weights(
                 if (stored := shard.get_slice(name).get_shape()) != shapes[name]:
                     raise unusable(f"{path}: {name} has the shape {stored}, and config.json calls for {shapes[name]}")
 
+    count = sum(map(math.prod, shapes.values()))
     try:
         _allocate(model, device, dtype)
     except RuntimeError as error:
-        size = sum(map(math.prod, shapes.values())) * dtype.itemsize / 2**30
+        size = count * dtype.itemsize / 2**30
         raise unusable(f"{device} has no room for this stage's {size:.1f} GiB of weights ({summary(error)})") from error
     targets = model.state_dict()
-    samples = {}
+    digests = {}
     for path, names in shards.items():
         with _open(path) as shard:
             for name in names:
                 tensor = shard.get_tensor(name)
                 targets[name].copy_(tensor)
-                if name.startswith(shared):
-                    samples[name] = tensor.flatten()[:64].float().numpy().tobytes()
-    return hashlib.sha256(b"".join(samples[name] for name in sorted(samples))).hexdigest()[:16]
+                digests[name] = digest(tensor)
+    shared_id = combine({name: value for name, value in digests.items() if name.startswith(shared)})
+    return Loaded(model, count, shared_id, combine(digests))
 
 
 def _locate(checkpoint: Checkpoint, names: list[str]) -> dict[Path, list[str]]:

@@ -13,7 +13,7 @@ from baton_services.models.hunyuan_image3.backbone import Backbone
 from baton_services.models.hunyuan_image3.config import Config
 from baton_services.models.hunyuan_image3.image_layers import FinalLayer, PatchEmbed, TimestepEmbedder
 from baton_services.models.hunyuan_image3.vae import Decoder
-from baton_services.models.interfaces import Attend, KvShape, StepInputs
+from baton_services.models.interfaces import Attend, KvShape, Scoring, StepInputs
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class HunyuanImage3(nn.Module):
         super().__init__()
         self.config = config
         self.kv_shape = KvShape(config.num_hidden_layers, config.num_key_value_heads, config.attention_head_dim)
+        self.scorings = [Scoring()] * config.num_hidden_layers
         self.vocab_size = config.vocab_size
         self.context_length = config.max_position_embeddings
         self.leading = 1 + config.cfg_distilled + config.use_meanflow  # a step's tokens before the image's
@@ -60,8 +61,9 @@ class HunyuanImage3(nn.Module):
     def rotation(self, positions: Tensor) -> Tensor:
         return rope.rotation(positions, self.config.attention_head_dim, self.config.rope_theta)
 
-    def hidden_states(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        return self.model(self.model.wte(ids), self.rotation(rope.text_positions(positions)), attend)
+    def read(self, ids: Tensor, positions: Tensor, attend: Attend, wanted: Tensor) -> Tensor:
+        hidden = self.model(self.model.wte(ids), self.rotation(rope.text_positions(positions)), attend)
+        return self.logits(hidden[wanted]) if len(wanted) else torch.empty(0, self.vocab_size)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(self.model.ln_f(hidden)).float()

@@ -1,0 +1,31 @@
+"""The prefix of a DiT stage that has no upstream."""
+
+from torch import Tensor
+
+from baton.v1.stage_pb2 import Prompt
+from baton_services.kv.forward import forward
+from baton_services.kv.prefill import StepBudget
+from baton_services.kv.row import blocks_for
+from baton_services.kv.store import KvStore, PromptCache
+from baton_services.models.interfaces import SequenceModel
+from baton_services.prompt import rows_of
+
+
+class OwnPrefix:
+    def __init__(self, prompt: Prompt, model: SequenceModel, cache: PromptCache | None = None) -> None:
+        self.rows = rows_of(prompt, model)
+        self._model = model
+        self._cache = cache
+        self._store: KvStore | None = None
+
+    def advance(self) -> Tensor | None:
+        """Computes a chunk. After the last, it gives the state [layers, 2, rows, kv heads, tokens, d]."""
+        length = len(self.rows[0].ids)
+        store = self._store = self._store or KvStore(self._model, len(self.rows) * blocks_for(length), self._cache)
+        forward(self._model, store, StepBudget(store).take(self.rows))
+        if any(row.pending for row in self.rows):
+            return None
+        state, self._store = store.read(self.rows, 0, length), None
+        for row in reversed(self.rows):
+            store.release(row)
+        return state

@@ -1,0 +1,49 @@
+"""Which tokens one step computes."""
+
+from collections.abc import Sequence
+
+from baton_services.kv.forward import Span
+from baton_services.kv.row import BLOCK, Row, blocks_for
+from baton_services.kv.store import KvStore
+
+# Prompt tokens in one step: enough to keep the device busy, and few enough that running streams keep flowing.
+CHUNK_TOKENS = {"cpu": 256, "cuda": 2048}
+_SHORT_TOKENS = 64  # rows with no more than this left may overdraw by a chunk, so they do not wait behind a long one
+
+
+class StepBudget:
+    """Hands out a step's prompt tokens to the rows in the order in which they ask. A decoded token is free."""
+
+    def __init__(self, store: KvStore) -> None:
+        self._store = store
+        self._chunk = self._left = CHUNK_TOKENS[store.state.device.type]
+        self._coming: set[bytes] = set()  # the blocks that this step computes; other rows wait for them
+
+    def can_move(self, rows: Sequence[Row]) -> bool:
+        for row in rows:
+            self._store.share(row)
+        return any(map(self._allowance, rows)) or not any(row.pending for row in rows)
+
+    def take(self, rows: Sequence[Row]) -> list[Span]:
+        """The store must have room for the rows."""
+        spans = []
+        for row in rows:
+            self._store.share(row)
+            self._store.reserve(row)
+            if row.pending > 1:
+                self._left -= self._store.restore(row, self._allowance(row))  # a block takes about a token's time
+            if count := min(row.pending, self._allowance(row)):
+                stop = row.computed + count
+                spans.append(Span(row, row.computed, stop))
+                if count > 1:
+                    self._left -= count
+                    blocks = range(row.computed // BLOCK, blocks_for(stop) if self._store.cache else 0)
+                    self._coming.update(row.key_up_to(index, row.goal) for index in blocks)
+        return spans
+
+    def _allowance(self, row: Row) -> int:
+        if row.pending <= 1:
+            return row.pending
+        if self._coming and row.key_up_to(row.computed // BLOCK, row.goal) in self._coming:
+            return 0
+        return max(0, self._left + self._chunk * (row.pending <= _SHORT_TOKENS))

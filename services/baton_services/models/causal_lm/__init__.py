@@ -1,0 +1,55 @@
+"""Any causal language model of transformers, with its own layers and Baton's attention."""
+
+import logging
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from baton.checkpoint import Checkpoint
+from baton.errors import summary, unusable
+from baton.topology import Kind
+from baton_services.models.causal_lm.probe import Unservable, adapt, check_config
+from baton_services.models.weights import Loaded, combine, digest
+
+
+@torch.inference_mode()
+def load(checkpoint: Checkpoint, kind: Kind, own_prefix: bool, device: torch.device, dtype: torch.dtype) -> Loaded:
+    config = checkpoint.json("config.json")
+    name = config["architectures"][0]
+    if kind != "ar":
+        raise unusable(f"{name} is a language model, and has no {kind} stage")
+    transformers.logging.set_verbosity(logging.CRITICAL)  # its lines repeat our errors, and are not JSON
+    transformers.logging.disable_progress_bar()
+    try:
+        if config.get("model_type") not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+            raise Unservable(f"transformers has no causal LM of type {config.get('model_type')!r}")
+        network = _read(checkpoint, dtype).to(device)
+        weights_id = combine({name: digest(weight) for name, weight in network.named_parameters()})
+        count = sum(weight.numel() for weight in network.parameters())
+        return Loaded(adapt(network), count, weights_id, weights_id)
+    except Unservable as reason:
+        raise unusable(f"the architecture {name} cannot be served: {reason}") from reason
+
+
+def _read(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:
+    try:
+        config = transformers.AutoConfig.from_pretrained(**checkpoint.source)
+        check_config(config)  # before the weights are fetched
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            **checkpoint.source,
+            dtype=dtype,
+            use_safetensors=True,
+            attn_implementation="eager",
+            output_loading_info=True,
+        )
+    except Unservable:
+        raise
+    except Exception as error:  # the library raises many kinds
+        raise unusable(f"model {checkpoint.name!r} cannot be loaded: {summary(error)}") from error
+    network, report = loaded
+    if report["missing_keys"]:  # transformers would fill them with noise
+        raise unusable(f"model {checkpoint.name!r} has no tensor {min(report['missing_keys'])}")
+    return network.requires_grad_(False)

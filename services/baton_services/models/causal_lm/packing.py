@@ -1,0 +1,54 @@
+"""Linear layers through oneDNN, with their weights laid out once in the order in which its kernels read them.
+
+torch's usual product lays them out again at every call, which takes most of a decode step on a CPU.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+_TYPICAL_ROWS = 16
+
+
+class _Packed(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None, shared: bool) -> None:
+        """weight: [out, in]. A shared one stays as it is, or it would be in memory twice."""
+        super().__init__()
+        pack = torch.ops.mkldnn._reorder_linear_weight
+        self.weight = weight if shared else pack(weight.detach().contiguous(), _TYPICAL_ROWS)
+        self.bias = bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not x.numel():
+            return x.new_empty(*x.shape[:-1], self.weight.shape[0])
+        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+
+
+@contextmanager
+def packing_what_runs(network: nn.Module) -> Iterator[None]:
+    """Packs the linear layers that the block calls. The weight of any other may be read by the model's own code."""
+    called: dict[str, None] = {}
+    with ExitStack() as hooks:
+        for name, module in network.named_modules():
+            if type(module) in (nn.Linear, Conv1D):
+                hooks.enter_context(module.register_forward_hook(lambda *_, name=name: called.setdefault(name)))
+        yield
+    uses = Counter(id(weight) for _, weight in network.named_parameters(remove_duplicate=False))
+    for name in called:
+        layer: Any = network.get_submodule(name)
+        weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+        if _supported(weight):
+            network.set_submodule(name, _Packed(weight, layer.bias, shared=uses[id(layer.weight)] > 1))
+
+
+def _supported(weight: Tensor) -> bool:
+    if not (weight.is_cpu and torch.backends.mkldnn.is_available()):
+        return False
+    return weight.dtype == torch.float32 or (
+        weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )

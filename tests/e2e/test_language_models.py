@@ -1,0 +1,131 @@
+"""Real weights behind one gateway, against transformers' own `generate`."""
+
+import asyncio
+import json
+
+import pytest
+import torch
+import yaml
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from baton import AsyncClient, Client
+from tests.support.cases import raises
+from tests.support.causal_lms import GPT2, SMOL
+from tests.support.processes import baton, running, wait_for
+
+STORY = "The lighthouse keeper counted the ships that passed, and wrote each name in a book. "
+PROMPTS = [("What is the capital of France?", 12), ("Hi", 5), (STORY * 17, 10), ("雪 means snow, and 🦊 means", 14)]
+
+
+@pytest.fixture(scope="module")
+def address(tmp_path_factory):
+    small = {"kv_size": "32MiB", "max_batch": 3}  # 448 of GPT-2's tokens
+    models = {"smol": {"model": SMOL}, "gpt2": {"model": GPT2, "stages": {"ar": small}}}
+    (path := tmp_path_factory.mktemp("stack") / "stack.yaml").write_text(
+        yaml.safe_dump({"version": 1, "models": models}, sort_keys=False)
+    )
+    with running("serve", "--config", path, "--dtype", "float32", "--threads", 1) as served:
+        yield served.address
+
+
+@pytest.fixture
+def client(address):
+    with Client(address) as connected:
+        yield connected
+
+
+@pytest.mark.parametrize(("alias", "name"), [("smol", SMOL), ("gpt2", GPT2)])
+def test_greedy_output_equals_transformers_alone_in_a_batch_and_from_the_cache(client, address, alias, name):
+    tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    requests = [{"prompt": prompt, "max_tokens": most} for prompt, most in PROMPTS]
+    requests.append({"prompt": "Say no. Say no. Say no.", "max_tokens": 8, "repetition_penalty": 1.8})
+
+    async def together():
+        async with AsyncClient(address) as others:
+            noise = others.generate("Once", model=alias, temperature=1, top_p=0.9, max_tokens=12)
+            calls = (others.generate(**request, model=alias, cache_salt="batch") for request in requests)
+            return (await asyncio.gather(noise, *calls))[1:]
+
+    for request, batched in zip(requests, asyncio.run(together()), strict=True):
+        chat = [{"role": "user", "content": request["prompt"]}]
+        if tokenizer.chat_template:
+            inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        else:
+            inputs = tokenizer(request["prompt"], return_tensors="pt")
+        length = inputs["input_ids"].shape[1]
+        theirs = model.generate(
+            **inputs,
+            max_new_tokens=request["max_tokens"],
+            repetition_penalty=request.get("repetition_penalty", 1.0),
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        expected = theirs.sequences[0, length:].tolist()
+        alone = client.generate(**request, model=alias, logprobs=2)
+        cached = client.generate(**request, model=alias)
+        assert alone.token_ids == batched.token_ids == cached.token_ids == expected
+        assert alone.text == tokenizer.decode(expected, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        assert alone.finish_reason == ("stop" if expected[-1] == tokenizer.eos_token_id else "length")
+        assert (cached.usage.prompt_tokens, cached.usage.cached_tokens) == (length, length - 1)
+        for entry, token, logprobs in zip(
+            alone.logprobs, expected, torch.cat(theirs.logits).log_softmax(1), strict=True
+        ):
+            assert (entry.text, entry.logprob) == (
+                tokenizer.decode(token),
+                pytest.approx(logprobs[token].item(), abs=1e-3),
+            )
+            assert [other.token_id for other in entry.top] == logprobs.topk(2).indices.tolist()
+
+
+def test_a_follow_up_turn_reuses_the_whole_conversation(client):
+    messages = [{"role": "user", "content": "What is the capital of Italy?"}]
+    first = client.generate(messages=messages)
+    messages += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "And of Spain?"}]
+    second = client.generate(messages=messages, max_tokens=10)
+    assert ("Rome" in first.text, "Madrid" in second.text) == (True, True)
+    assert second.usage.cached_tokens == first.usage.prompt_tokens + first.usage.completion_tokens - 1
+
+
+def test_stop_strings_and_stop_tokens_end_the_text_and_free_the_worker(client):
+    options = {"prompt": "The capital of France is", "model": "gpt2"}
+    whole = client.generate(**options, max_tokens=8)
+    assert whole.text.startswith(" the capital of the French Republic")
+    stopped = client.generate(**options, stop=["never", "he Fren"])
+    assert (stopped.text, stopped.finish_reason, stopped.token_ids) == (
+        " the capital of t",
+        "stop",
+        whole.token_ids[:5],
+    )
+    assert (stopped.usage.cached_tokens, [stage.run_s > 0 for stage in stopped.timings.stages]) == (4, [True])
+    wait_for(lambda: not client.models()[1].replicas[0].running, seconds=5)
+    assert client.generate(**options, stop="of them", max_tokens=4).text == " the capital of the"
+    by_token = client.generate(**options, stop_token_ids=[whole.token_ids[2]])
+    assert (by_token.text, by_token.finish_reason, by_token.token_ids) == (" the capital", "stop", whole.token_ids[:3])
+
+
+def test_each_model_has_its_own_tasks_and_limits(client):
+    assert [(m.alias, m.pipeline, m.tasks, m.limits.context_tokens) for m in client.models()] == [
+        ("smol", "causal_lm", ["text", "chat"], 8192),
+        ("gpt2", "causal_lm", ["text"], 448),
+    ]
+    with raises("NOT_FOUND", "serves smol, gpt2"):
+        client.generate("hi", model="gpt3")
+    for options in ({"messages": [{"role": "user", "content": "hi"}]}, {"system": "Be kind", "prompt": "hi"}):
+        with raises("INVALID_ARGUMENT", "no chat template", field=next(iter(options))):
+            client.generate(**options, model="gpt2")
+    with raises("INVALID_ARGUMENT", "the limit is 448", field="prompt"):
+        client.generate(STORY * 30, model="gpt2")
+    with raises("INVALID_ARGUMENT", "kv_size", field="max_tokens"):
+        client.generate("hi", model="gpt2", max_tokens=448)
+    full = client.generate(STORY * 26, model="gpt2", stop_token_ids=[], top_k=1)
+    assert (full.usage.prompt_tokens + full.usage.completion_tokens, full.finish_reason) == (448, "length")
+
+
+def test_the_command_line_has_the_sampling_flags(client, address):
+    flags = (
+        "--temperature 1.5 --top-k 40 --top-p 0.9 --min-p 0.01 --seed 3 --max-tokens 6 --logprobs 0 --stop zz --json"
+    )
+    printed = json.loads(baton("generate", "Once", "--target", address, *flags.split()).stdout)
+    options = {"temperature": 1.5, "top_k": 40, "top_p": 0.9, "min_p": 0.01, "max_tokens": 6}
+    same, other = (client.generate("Once", seed=seed, **options) for seed in (3, 4))
+    assert [entry["token_id"] for entry in printed["logprobs"]] == same.token_ids != other.token_ids
