@@ -5,7 +5,7 @@ PROMPT ?= a fox in the snow
 # The tested release. `make TORCH=torch ...` takes the newest.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint bench protos miniature
+.PHONY: demo test lint bench protos miniature calibration
 
 demo: $(VENV)/.runtime
 	$(BIN)/baton generate "$$PROMPT" -o demo.png
@@ -33,6 +33,12 @@ miniature: export MALLOC_TRIM_THRESHOLD_ = 2000000000
 miniature: $(VENV)/.runtime
 	$(BIN)/python -m miniature.train build/miniature
 	$(BIN)/python -m miniature.score docs/miniature.png
+	$(MAKE) calibration
+
+calibration: $(VENV)/.runtime
+	rm -rf common/baton/miniature/calibration
+	$(BIN)/baton calibrate --cache-backend all --dtype float32 -o common/baton/miniature/calibration
+	mv common/baton/miniature/calibration/calibration.png docs/step-caches.png
 
 $(VENV)/.runtime: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

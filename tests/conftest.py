@@ -14,6 +14,7 @@ torch.set_num_threads(1)  # tests run side by side, and threads that wait for a 
 
 for name in [name for name in os.environ if name.startswith("BATON_")]:
     del os.environ[name]
+os.environ["XDG_DATA_HOME"] = os.devnull  # so that the user's own calibrations play no part
 
 
 @pytest.fixture(scope="session")

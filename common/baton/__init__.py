@@ -2,18 +2,25 @@
 
 from baton.client import AsyncClient, Client, Options
 from baton.errors import BatonError
-from baton.events import Event, Image, Model, Notice, Progress, Result, TextDelta
+from baton.events import Event, Image, Model, Notice, Preview, Progress, Result, TextDelta
+from baton.step_caches import CacheDitConfig, MagCacheConfig, SeaCacheConfig, StepCacheConfig, TeaCacheConfig
 
 __all__ = [
     "AsyncClient",
     "BatonError",
+    "CacheDitConfig",
     "Client",
     "Event",
     "Image",
+    "MagCacheConfig",
     "Model",
     "Notice",
     "Options",
+    "Preview",
     "Progress",
     "Result",
+    "SeaCacheConfig",
+    "StepCacheConfig",
+    "TeaCacheConfig",
     "TextDelta",
 ]

@@ -33,6 +33,10 @@ class Checkpoint:
             self._revision = config.parent.name  # the commit, so that all the files belong together
 
     @property
+    def folder(self) -> Path | None:
+        return None if self._on_hub else self._folder
+
+    @property
     def source(self) -> dict[str, Any]:
         """The arguments with which a `from_pretrained` reads these same files, and runs no code of the model's."""
         path = self.name if self._on_hub else str(self._folder)

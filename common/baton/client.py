@@ -10,6 +10,7 @@ from baton.errors import BatonError, invalid
 from baton.events import Event, EventReader, Model, Result, read_model
 from baton.limits import MODES
 from baton.settings import DEFAULT_PORT
+from baton.step_caches import CacheConfig, backend_name
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.gateway_pb2_grpc import GatewayStub
 
@@ -39,11 +40,24 @@ class Options(TypedDict, total=False):
     logprobs: int | None
     priority: int | None
     cache_salt: str | None
+    n: int | None
+    negative_prompt: str | None
+    format: str | None
+    quality: int | None
+    previews: int | None
+    cache_backend: str | None
+    cache_config: Mapping[str, Any] | CacheConfig | None  # a typed one also names its backend
 
 
 def build_request(prompt: str, options: Options) -> pb.GenerateRequest:
     request = pb.GenerateRequest()
     fields: dict[str, Any] = {"prompt": prompt, **options}
+    if isinstance(config := options.get("cache_config"), CacheConfig):
+        if backend_name(named := options.get("cache_backend") or config.backend) != config.backend:
+            raise invalid("cache_config", f"is for {config.backend}, and cache_backend is {named}")
+        fields |= {"cache_backend": config.backend, "cache_config": config.model_dump(exclude_unset=True)}
+    elif isinstance(config, Mapping):
+        fields["cache_config"] = dict(config)
     for name, value in fields.items():
         if name not in request.DESCRIPTOR.fields_by_name:
             raise TypeError(f"unknown option {name!r}; the options are {', '.join(Options.__annotations__)}")

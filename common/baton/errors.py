@@ -65,6 +65,10 @@ def check_range(field: str, value: float, low: float, high: float) -> None:
 
 
 def explain(source: object, error: ValidationError) -> BatonError:
+    return unusable(f"{source}: {list_findings(error)}")
+
+
+def list_findings(error: ValidationError) -> str:
     """pydantic's findings in one line, each behind its key."""
     findings = []
     for finding in error.errors():
@@ -74,4 +78,4 @@ def explain(source: object, error: ValidationError) -> BatonError:
         if finding["type"] == "literal_error":
             problem += f", got {finding['input']!r}"
         findings.append(": ".join(filter(None, [".".join(map(str, finding["loc"])), problem])))
-    return unusable(f"{source}: {'; '.join(findings)}")
+    return "; ".join(findings)

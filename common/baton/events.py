@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import PIL.Image
+from google.protobuf.json_format import MessageToDict
 
 from baton.v1 import gateway_pb2 as pb
 
@@ -59,10 +60,17 @@ class Image:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the format that the file's extension names."""
-        if Path(path).suffix.lower() == f".{self.mime_type.removeprefix('image/')}":
+        if PIL.Image.registered_extensions().get(Path(path).suffix.lower()) == self.to_pil().format:
             Path(path).write_bytes(self.data)
         else:
             self.to_pil().save(path)
+
+
+@dataclass(frozen=True)
+class Preview:
+    image: Image
+    index: int  # which of the request's images it shows
+    step: int
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,13 @@ class Usage:
 class Steps:
     total: int
     computed: float
+
+
+@dataclass(frozen=True)
+class StepCacheReport:
+    backend: str
+    computed: list[float]  # the share of each step
+    measured: dict[str, list[float]]
 
 
 @dataclass(frozen=True)
@@ -103,6 +118,7 @@ class Result:
     finish_reason: Literal["stop", "length"]
     usage: Usage
     steps: Steps
+    step_cache: StepCacheReport | None
     timings: Timings
     notices: list[str]
     request_id: str
@@ -135,9 +151,10 @@ class Model:
     replicas: list[Replica]
     tasks: list[str]
     limits: Limits
+    identity: str
 
 
-Event = Notice | TextDelta | Progress | Result
+Event = Notice | TextDelta | Progress | Preview | Result
 Record = TypeVar("Record")
 
 
@@ -178,6 +195,8 @@ class EventReader:
                 yield self._deltas[-1]
             case "progress":
                 yield Progress(response.progress.step, response.progress.total)
+            case "preview":
+                yield Preview(_copy(Image, response.preview), response.preview.index, response.preview.step)
             case "image":
                 self._pieces.append(response.image.data)
                 if response.image.last:
@@ -188,6 +207,8 @@ class EventReader:
 
     def _result(self, done: pb.Done) -> Result:
         parts = groupby((delta for delta in self._deltas if delta.text), key=lambda delta: delta.part)
+        cache = done.step_cache
+        report = StepCacheReport(cache.backend, list(cache.computed), MessageToDict(cache.measured))
         return _copy(
             Result,
             done,
@@ -198,6 +219,7 @@ class EventReader:
             finish_reason="length" if done.finish_reason == pb.FINISH_REASON_LENGTH else "stop",
             usage=_copy(Usage, done.usage),
             steps=_copy(Steps, done.steps),
+            step_cache=report if cache.backend else None,
             timings=_copy(Timings, done.timings, stages=[_copy(StageTiming, stage) for stage in done.timings.stages]),
             notices=self._notices,
         )

@@ -3,6 +3,7 @@
 import re
 
 from baton.errors import check_range, invalid
+from baton.step_caches import backend_name
 from baton.v1 import gateway_pb2 as pb
 
 MAX_TEXT_BYTES = 1 << 20
@@ -19,9 +20,14 @@ RANGES = {
     "repetition_penalty": (0.01, 100),
     "logprobs": (0, 20),
     "priority": (-1000, 1000),
+    "n": (1, 16),
+    "quality": (1, 100),
+    "previews": (0, 100),
 }
 _MAX_ENTRIES = {"messages": 10_000, "stop": 32, "stop_token_ids": 256}
-_MAX_BYTES = {"prompt": MAX_TEXT_BYTES, "system": MAX_TEXT_BYTES, "cache_salt": 256}
+_MAX_BYTES = {"prompt": MAX_TEXT_BYTES, "negative_prompt": MAX_TEXT_BYTES, "system": MAX_TEXT_BYTES, "cache_salt": 256}
+_MAX_CACHE_CONFIG_BYTES = 64 << 10
+FORMATS = ("png", "jpeg", "webp")
 _MAX_STOP_CHARACTERS = 256
 _ROLE = re.compile(r"[a-z_]{1,32}")  # a template writes it into the prompt as it is
 MODES = {"direct": pb.MODE_DIRECT, "recaption": pb.MODE_RECAPTION, "think": pb.MODE_THINK}
@@ -48,6 +54,12 @@ def check_limits(message: pb.GenerateRequest) -> None:
         if field.name in RANGES:
             check_range(field.name, value, *RANGES[field.name])
     parse_size(message.size)
+    if parse_format(message.format) == "png" and message.HasField("quality"):
+        raise invalid("quality", "is for the formats jpeg and webp; png loses nothing")
+    if message.cache_backend:
+        backend_name(message.cache_backend)
+    if (size := message.cache_config.ByteSize()) > _MAX_CACHE_CONFIG_BYTES:
+        raise invalid("cache_config", f"has {size} bytes; the limit is {_MAX_CACHE_CONFIG_BYTES}")
 
 
 def _check_messages(request: pb.GenerateRequest) -> None:
@@ -60,6 +72,13 @@ def _check_messages(request: pb.GenerateRequest) -> None:
     for message in request.messages:
         if not _ROLE.fullmatch(message.role):
             raise invalid("messages", f"a role is a lower-case word such as user, got {message.role[:40]!r}")
+
+
+def parse_format(text: str) -> str:
+    name = text.strip().lower().replace("jpg", "jpeg") or "png"
+    if name not in FORMATS:
+        raise invalid("format", f"must be one of {', '.join(FORMATS)}, got {text[:40]!r}")
+    return name
 
 
 def parse_size(text: str) -> tuple[int, int] | None:

@@ -17,6 +17,8 @@ Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Size = Annotated[ByteSize, Field(gt=0, lt=2**60)]  # bytes, or text such as 2GiB and 500 MB
 CacheType = Literal["ram", "disk"]
+STAGE_KINDS = {"kv_size": "ar", "request_memory": "dit", "vae_tile": "dit"}  # the settings for one kind of stage
+STEP_CACHE_KEYS = ("cache_backend", "cache_config", "calibration")
 
 
 class EngineSettings(Strict):
@@ -26,6 +28,8 @@ class EngineSettings(Strict):
     max_batch: PositiveInt | None = None
     max_queue: Annotated[int, Field(ge=0)] = 256
     kv_size: Size | None = None
+    request_memory: Size | None = None
+    vae_tile: Annotated[int, Field(ge=64)] | None = None
 
 
 class CacheSettings(Strict):
@@ -67,6 +71,9 @@ class ModelSettings(Strict):
     model: str | None = None
     pipeline: Annotated[str | Pipeline | None, BeforeValidator(_inline_pipeline)] = None
     stages: dict[str, StageSettings] = Field(default_factory=dict)
+    cache_backend: str | None = None
+    cache_config: dict[str, Any] | None = None
+    calibration: Annotated[str, Field(min_length=1)] | None = None  # a folder
 
     def open(self) -> tuple[Checkpoint, Pipeline]:
         checkpoint = Checkpoint(self.model)
@@ -74,6 +81,8 @@ class ModelSettings(Strict):
         ids = [stage.id for stage in pipeline.stages]
         if unknown := [name for name in self.stages if name not in ids]:
             raise unusable(f"pipeline {pipeline.name} has no stage {unknown[0]!r}; its stages are {', '.join(ids)}")
+        if not pipeline.draws and (idle := [key for key in STEP_CACHE_KEYS if getattr(self, key)]):
+            raise unusable(f"{idle[0]}: would do nothing, since pipeline {pipeline.name} writes only text")
         return checkpoint, pipeline
 
 
@@ -100,8 +109,9 @@ class WorkerSettings(EngineSettings, CacheSettings):
 
     @model_validator(mode="after")
     def _fits_its_kind(self) -> Self:
-        if self.kv_size and self.kind != "ar":
-            raise ValueError("kv_size is for an ar stage")
+        for key, kind in STAGE_KINDS.items():
+            if getattr(self, key) and self.kind != kind:
+                raise ValueError(f"{key} is for a stage of kind {kind}")
         return self
 
 
@@ -114,9 +124,12 @@ def read_stack(path: Path) -> Stack:
         stack = Stack.model_validate(content)
     except ValidationError as error:
         raise explain(path, error) from error
+
+    def beside(folder: str) -> str:
+        return str(path.parent.absolute() / os.path.expanduser(folder))
+
     for alias, entry in stack.models.items():
-        if entry.model and (folder := path.parent / entry.model).is_dir():
-            stack.models[alias] = entry.model_copy(update={"model": str(folder.absolute())})
-    if stack.cache_dir:
-        return stack.model_copy(update={"cache_dir": str(path.parent.absolute() / os.path.expanduser(stack.cache_dir))})
-    return stack
+        folders = {"model": beside(entry.model)} if entry.model and os.path.isdir(beside(entry.model)) else {}
+        folders |= {"calibration": beside(entry.calibration)} if entry.calibration else {}
+        stack.models[alias] = entry.model_copy(update=folders)
+    return stack.model_copy(update={"cache_dir": beside(stack.cache_dir)}) if stack.cache_dir else stack

@@ -33,6 +33,10 @@ class Pipeline(Strict):
     stages: tuple[Stage, ...]
 
     @property
+    def draws(self) -> bool:
+        return any(stage.kind == "dit" for stage in self.stages)
+
+    @property
     def chain(self) -> list[Stage]:
         """The stages that lead to the final one, upstream first."""
         by_id = {stage.id: stage for stage in self.stages}

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from baton.errors import invalid
-from baton.limits import MODES, check_limits, parse_size
+from baton.limits import MODES, check_limits, parse_format, parse_size
+from baton.step_caches import backend_name, read_struct
 from baton.topology import Pipeline
 from baton.v1 import gateway_pb2 as pb
 
 _MODE_NAMES = {number: name for name, number in MODES.items()}
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "logprobs")
+_IMAGE_OPTIONS = ("mode", "size", "steps", "guidance", "n", "negative_prompt", "format", "quality", "previews")
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,10 @@ class Request:
     stop: list[str]
     priority: int
     cache_salt: str
+    negative_prompt: str
+    output: dict[str, Any]  # the fields of `DitWork` that say which files to make
+    cache_backend: str
+    cache_config: dict[str, Any]
 
     @property
     def longest_field(self) -> str:
@@ -44,8 +50,9 @@ def check_request(message: pb.GenerateRequest, pipeline: Pipeline) -> Request:
     size = parse_size(message.size)
     kinds = {stage.kind for stage in pipeline.stages}
     if "dit" not in kinds:
-        for name in ("mode", "size", "steps", "guidance"):
-            if name in given:
+        wants_cache = {"cache_backend": backend_name(message.cache_backend), "cache_config": message.cache_config}
+        for name in (*_IMAGE_OPTIONS, *wants_cache):
+            if wants_cache.get(name, name in given):
                 raise invalid(name, f"applies to images, and pipeline {pipeline.name} writes only text")
     elif message.stop:
         raise invalid("stop", f"applies to text, and pipeline {pipeline.name} draws; use stop_token_ids or max_tokens")
@@ -78,4 +85,13 @@ def check_request(message: pb.GenerateRequest, pipeline: Pipeline) -> Request:
         stop=list(message.stop),
         priority=message.priority,
         cache_salt=message.cache_salt,
+        negative_prompt=message.negative_prompt if message.negative_prompt.strip() else "",
+        output={
+            "n": given.get("n", 1),
+            "format": parse_format(message.format),
+            "quality": given.get("quality", 90),
+            "previews": message.previews,
+        },
+        cache_backend=message.cache_backend,
+        cache_config=read_struct(message.cache_config),
     )

@@ -19,7 +19,7 @@ class Responses:
         self._silent_ids = set(request.stop_token_ids)
         self._part = work.first_part
         self._part_after = part_after
-        self._notice = work.notice
+        self._notices = work.notices
         self._arrived = arrived
         self._early_report = Report()  # stands in for the last one when a stop string ends the call
         self._done = pb.Done(request_id=request_id, seed=request.seed, finish_reason=pb.FINISH_REASON_STOP)
@@ -31,9 +31,9 @@ class Responses:
         return self._stops.found
 
     def translate(self, event: RunResponse) -> Iterator[pb.GenerateResponse]:
-        if self._notice:  # not sooner: a proxy can retry only a call that has sent nothing
-            yield pb.GenerateResponse(notice=pb.Notice(message=self._notice))
-            self._notice = None
+        for notice in self._notices:  # not sooner: a proxy can retry only a call that has sent nothing
+            yield pb.GenerateResponse(notice=pb.Notice(message=notice))
+        self._notices = ()
         match event.WhichOneof("event"):
             case "tokens":
                 if event.tokens.HasField("report"):
@@ -42,6 +42,8 @@ class Responses:
                 yield from (pb.GenerateResponse(text=delta) for delta in self._deltas(event.tokens))
             case "progress":
                 yield pb.GenerateResponse(progress=event.progress)
+            case "preview":
+                yield pb.GenerateResponse(preview=event.preview)
             case "image":
                 yield pb.GenerateResponse(image=event.image)
             case "report":
@@ -62,6 +64,8 @@ class Responses:
         self._done.timings.handoff_s += report.handoff_s
         self._done.steps.MergeFrom(report.steps)
         self._done.usage.cached_tokens += report.cached_tokens
+        if report.HasField("step_cache"):
+            self._done.step_cache.CopyFrom(report.step_cache)
         if report.truncated and not self.stopped:
             self._done.finish_reason = pb.FINISH_REASON_LENGTH
 

@@ -1,6 +1,7 @@
 """One model behind the gateway: its prompter, its pipeline and its workers."""
 
 import asyncio
+from dataclasses import replace
 
 from baton.errors import BatonError, invalid, unusable
 from baton.limits import MAX_TEXT_BYTES, RANGES
@@ -10,6 +11,7 @@ from baton.v1.stage_pb2 import RunRequest, Upstream
 from baton_gateway.prompts import Work, load_prompter
 from baton_gateway.replicas import Replica
 from baton_gateway.request import Request
+from baton_gateway.step_caches import StepCaches
 
 
 class ServedModel:
@@ -18,6 +20,7 @@ class ServedModel:
         checkpoint, self.pipeline = settings.open()
         self.prompter = load_prompter(checkpoint, self.pipeline)
         self._fingerprint = checkpoint.fingerprint
+        self._step_caches = StepCaches(settings, checkpoint) if self.pipeline.draws else None
         self._stages: list[list[Replica]] = []  # upstream first
         for stage in self.pipeline.chain:
             if stage.id not in settings.stages or not settings.stages[stage.id].addresses:
@@ -40,7 +43,14 @@ class ServedModel:
 
     @property
     def _weights_differ(self) -> bool:
-        return len({replica.info.weights_id for replica in self._replicas if not replica.problem}) > 1
+        ready = [replica.info for replica in self._replicas if not replica.problem]
+        by_kind = {(info.kind, info.stage_weights_id) for info in ready}
+        return len({info.weights_id for info in ready}) > 1 or len(by_kind) > len(dict(by_kind))
+
+    @property
+    def _identity(self) -> str:
+        ready = (replica.info for replica in self._stages[-1] if not replica.problem)
+        return next((f"{self._fingerprint}-{info.stage_weights_id}" for info in ready), "")
 
     @property
     def _context_tokens(self) -> int:
@@ -50,10 +60,27 @@ class ServedModel:
         """It may take a while, and any thread may call it."""
         if request.field == "messages" and "chat" not in self.prompter.tasks:
             raise invalid("messages", f"model {self.alias!r} has no chat template, so give it a prompt")
-        work, context = self.prompter.work(request), self._context_tokens
+        work, context = self._work(request), self._context_tokens
         if 0 < context < work.prompt_tokens + (work.dit is None):  # here, since its ids may not even fit in a message
             problem = f"makes {work.prompt_tokens} tokens with the template; the limit is {context} with the output"
             raise invalid(request.longest_field, problem)
+        return work
+
+    def _check_ready(self) -> None:
+        if problem := self.problem:
+            raise BatonError(problem.code, str(problem))  # a copy, or the stored one would collect tracebacks
+
+    def _work(self, request: Request) -> Work:
+        if self._step_caches is None:
+            return self.prompter.work(request)
+        self._check_ready()  # only a worker knows which weights the model has
+        choice = self._step_caches.choose(request, self._identity)
+        steps = request.steps or (choice.config.num_inference_steps if choice.config else None)
+        work = self.prompter.work(replace(request, steps=steps))
+        if choice.config and work.dit:
+            work.dit.cache_backend = choice.config.backend
+            work.dit.cache_config.update(choice.config.model_dump(exclude_unset=True))
+            work = replace(work, notices=work.notices + choice.notices(work.dit.steps))
         return work
 
     async def refresh(self) -> None:
@@ -61,8 +88,7 @@ class ServedModel:
 
     def route(self) -> list[Replica]:
         """The least busy ready replica of each stage, upstream first."""
-        if problem := self.problem:
-            raise BatonError(problem.code, str(problem))  # a copy, or the stored one would collect tracebacks
+        self._check_ready()
         return [min((r for r in stage if not r.problem), key=lambda r: r.in_flight) for stage in self._stages]
 
     def plan(self, work: Work, route: list[Replica], priority: int) -> RunRequest:
@@ -89,6 +115,7 @@ class ServedModel:
             pipeline=self.pipeline.name,
             ready=not self.problem,
             replicas=replicas,
+            identity=self._identity,
             tasks=self.prompter.tasks,
             limits=pb.Limits(context_tokens=self._context_tokens, text_bytes=MAX_TEXT_BYTES, steps=steps, sizes=sizes),
         )

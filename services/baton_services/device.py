@@ -1,6 +1,8 @@
 """The device, dtype and threads that a worker computes with."""
 
 import mmap
+import threading
+from collections.abc import Callable
 
 import torch
 
@@ -35,7 +37,7 @@ class Cores:
     """Divides the cores among a launcher's busy workers, step by step.
 
     Workers that each spin a thread on every core slow one another several times over, and a fixed split leaves
-    cores idle while one stage waits for the other. So they share a table, in which each marks its own byte.
+    cores idle while one stage waits for the other. So they share a table, in which each has a byte: its busy threads.
     """
 
     def __init__(self, threads: int | None, table: tuple[int, int] | None, weights: int) -> None:
@@ -44,12 +46,20 @@ class Cores:
         self._useful = weights // _WEIGHTS_PER_THREAD
         descriptor, self._slot = table or (-1, 0)  # alone, it has a table of its own
         self._table = mmap.mmap(descriptor, 0 if table else 1)
+        self._busy: set[int] = set()
+        self._lock = threading.Lock()
 
     def claim(self) -> None:
-        self._table[self._slot] = 1
+        """For the calling thread, like torch's thread count."""
+        self._mark(self._busy.add)
         threads = self._fixed or max(1, min(self._useful, self._all // sum(self._table[:])))
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
 
     def release(self) -> None:
-        self._table[self._slot] = 0
+        self._mark(self._busy.discard)
+
+    def _mark(self, change: Callable[[int], None]) -> None:
+        with self._lock:
+            change(threading.get_ident())
+            self._table[self._slot] = len(self._busy)

@@ -1,4 +1,4 @@
-"""A worker's KV store and prompt cache, sized from its settings."""
+"""A worker's KV store, prompt cache and memory for requests, sized from its settings."""
 
 import torch
 
@@ -11,6 +11,14 @@ from baton_services.kv.store import KvStore, PromptCache, block_bytes
 from baton_services.models.interfaces import SequenceModel
 
 _CPU_KV_BYTES = 2 << 30
+_LEAST_REQUEST_MEMORY = 512 << 20
+
+
+def default_request_memory(model: SequenceModel, weights: int) -> int:
+    """On a GPU, the rest is for a pass's activations and the decoder's."""
+    if model.device.type == "cuda":
+        return torch.cuda.mem_get_info(model.device)[0] // 3
+    return max(_LEAST_REQUEST_MEMORY, weights * model.dtype.itemsize // 8)
 
 
 def open_cache(settings: CacheSettings, model: SequenceModel, identity: str) -> PromptCache | None:

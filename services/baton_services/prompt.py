@@ -14,12 +14,14 @@ def check_ids(field: str, ids: Iterable[int], model: SequenceModel) -> None:
         check_range(field, extreme, 0, model.vocab_size - 1)
 
 
+def longest_row(prompt: Prompt) -> int:
+    return max(len(prompt.ids), len(prompt.unconditional_ids))
+
+
 def rows_of(prompt: Prompt, model: SequenceModel) -> list[Row]:
     """The conditional row and, if there is one, the unconditional row."""
-    if not 1 <= len(prompt.ids) <= model.context_length:
-        raise invalid("prompt", f"has {len(prompt.ids)} tokens; this model takes 1 to {model.context_length}")
-    if len(prompt.unconditional_ids) not in (0, len(prompt.ids)):
-        raise invalid("unconditional_ids", f"has {len(prompt.unconditional_ids)} tokens, and ids has {len(prompt.ids)}")
+    if not (prompt.ids and longest_row(prompt) <= model.context_length):
+        raise invalid("prompt", f"has {longest_row(prompt)} tokens; this model takes 1 to {model.context_length}")
     rows = [Row(list(ids), prompt.cache_salt) for ids in (prompt.ids, prompt.unconditional_ids) if ids]
     for row in rows:
         check_ids("prompt", row.ids, model)

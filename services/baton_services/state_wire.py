@@ -22,8 +22,9 @@ _PREAMBLE = RunResponse(state=StateChunk(tensor=TensorChunk(data=bytes(CHUNK_BYT
 
 @dataclass(frozen=True)
 class State:
+    row: int
     start: int
-    tensor: RawTensor  # [layers, 2, rows, kv heads, tokens, d]
+    tensor: RawTensor  # [layers, 2, kv heads, tokens, d]
 
 
 def messages(state: State) -> Iterator[Message]:
@@ -31,7 +32,7 @@ def messages(state: State) -> Iterator[Message]:
         if 0 < offset <= len(state.tensor.data) - CHUNK_BYTES:
             yield state.tensor.data[offset : offset + CHUNK_BYTES].data
         else:
-            response = RunResponse(state=StateChunk(start=0 if offset else state.start))
+            response = RunResponse(state=StateChunk() if offset else StateChunk(row=state.row, start=state.start))
             tensors.write_chunk(state.tensor, offset, response.state.tensor)
             yield response
 
@@ -49,7 +50,7 @@ def parse(wire: bytes) -> Message:
 class StateReader:
     def __init__(self, max_bytes: int) -> None:
         self._decoder = tensors.Decoder("state", max_bytes)
-        self._start = 0
+        self._row = self._start = 0
 
     def feed(self, message: Message) -> State | None:
         """Returns the state that this message completes, if any."""
@@ -57,9 +58,9 @@ class StateReader:
             tensor = self._decoder.feed_data(message)
         else:
             if message.state.tensor.HasField("header"):
-                self._start = message.state.start
+                self._row, self._start = message.state.row, message.state.start
             tensor = self._decoder.feed(message.state.tensor)
-        return State(self._start, tensor) if tensor else None
+        return State(self._row, self._start, tensor) if tensor else None
 
     def close(self) -> None:
         self._decoder.close()

@@ -17,9 +17,10 @@ from baton.v1.stage_pb2 import InfoRequest, InfoResponse, RunRequest
 from baton_services import state_wire
 from baton_services.ar.stage import ArStage
 from baton_services.device import Cores, pick_device, pick_dtype
+from baton_services.dit.pictures import DEFAULT_TILE
 from baton_services.dit.stage import DitStage
 from baton_services.kv.store import PromptCache
-from baton_services.memory import open_cache, open_store
+from baton_services.memory import default_request_memory, open_cache, open_store
 from baton_services.models import load_model
 from baton_services.tensors import dtype_name
 
@@ -46,6 +47,7 @@ class Worker:
         loaded = load_model(checkpoint, settings.kind, settings.own_prefix, device, dtype)
         model, cores = loaded.model, Cores(settings.threads, settings.cores, loaded.weights)
         info.fingerprint, info.weights_id = checkpoint.fingerprint, loaded.shared_id
+        info.stage_weights_id = loaded.stage_id
         info.device, info.dtype = str(device), dtype_name(dtype)
         info.reads_tokens, info.max_batch = settings.reads_tokens, settings.max_batch or _MAX_BATCH[settings.kind]
         if settings.reads_tokens:
@@ -56,7 +58,15 @@ class Worker:
                 model, open_store(settings.kv_size, model, info.max_batch, self.cache), info.max_batch, cores
             )
         else:
-            stage = DitStage(model, info.max_batch, cores, settings.own_prefix, self.cache)
+            stage = DitStage(
+                model,
+                info.max_batch,
+                cores,
+                own_prefix=settings.own_prefix,
+                cache=self.cache,
+                memory=settings.request_memory or default_request_memory(model, loaded.weights),
+                tile=settings.vae_tile or DEFAULT_TILE,
+            )
         info.context_tokens = stage.context_tokens
         log.info("model loaded", device=info.device, dtype=info.dtype, seconds=round(time.perf_counter() - started, 2))
         self._stage = stage

@@ -3,7 +3,7 @@
 import torch
 
 from baton_services.device import cpu_has_bfloat16
-from baton_services.dit import scheduler
+from baton_services.dit.scheduler import Scheduler
 from baton_services.tensors import dtype_name
 from tests.benchmarks.common import MID_SIZE_PICTURE, Row, median_seconds, mid_size_folder
 from tests.support.in_process import InProcess
@@ -30,11 +30,11 @@ def useful_flops(config, prefix, image_tokens):
 def efficiency(dtype):
     stack = InProcess(mid_size_folder(), "hunyuan_image3_dit", dtype)
     work = stack.work("a red teapot in a forest", size=MID_SIZE_PICTURE, steps=50, guidance=5, seed=0)
-    job = stack.dit_job(work)
-    scheduler.step(stack.dit, [job])  # the prefix
+    job, scheduler = stack.dit_job(work), Scheduler(stack.dit, 1)
+    scheduler.step([job], [])  # the prefix
     a, b, out = torch.randn(3, SIDE, SIDE).to(dtype)
     step_s, matmul_s = median_seconds(
-        lambda: scheduler.step(stack.dit, [job]), lambda: [torch.mm(a, b, out=out) for _ in range(PRODUCTS)], rounds=5
+        lambda: scheduler.step([job], []), lambda: [torch.mm(a, b, out=out) for _ in range(PRODUCTS)], rounds=5
     )
     step_rate = useful_flops(stack.dit.config, work.prompt_tokens, job.grid[0] * job.grid[1]) / step_s
     matmul_rate = PRODUCTS * 2 * SIDE**3 / matmul_s

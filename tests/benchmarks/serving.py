@@ -4,10 +4,9 @@ import torch
 
 from baton import Client
 from baton.checkpoint import MINIATURE
-from baton_services.dit.stage import encode_png
-from tests.benchmarks.common import Row, median_seconds
+from baton_services.dit.pictures import encode
+from tests.benchmarks.common import Row, median_seconds, serve_miniature
 from tests.support.in_process import InProcess
-from tests.support.processes import running
 
 PROMPT, OPTIONS = "a fox in the snow", {"mode": "recaption", "steps": 50, "seed": 0}
 
@@ -20,10 +19,10 @@ def measure():
         work = stack.work(PROMPT, **OPTIONS)
         written = stack.write(work)
         caption = "".join(map(work.text.add, written.token_ids))
-        return caption, encode_png(stack.draw(stack.dit_job(work, written)))
+        return caption, encode(stack.draw(stack.dit_job(work, written)))
 
     with (
-        running("serve", "--dtype", "float32", "--device", "cpu", "--no-cache") as served,
+        serve_miniature() as served,
         Client(served.address) as client,
     ):
         assert client.generate(PROMPT, **OPTIONS).text == in_process(1)[0]

@@ -23,7 +23,7 @@ async def send():
     tensor = torch.ones(SIZE // 2, dtype=torch.bfloat16)
 
     async def as_tensor(request, context):
-        for response in state_wire.messages(state_wire.State(0, to_raw(tensor))):
+        for response in state_wire.messages(state_wire.State(0, 0, to_raw(tensor))):
             await context.write(state_wire.serialize(response))
 
     async def as_bytes(request, context):

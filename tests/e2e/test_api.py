@@ -190,9 +190,7 @@ def run_plan(address, plan):
             raise BatonError.from_call(error, "the worker") from None
 
 
-@pytest.mark.parametrize(
-    ("shape", "size"), [([2, 2, 1, 1, 3, 8], 7), ([2, 2, 1, 1, 3, 8], 999), ([2**50], 0), ([2], 8)]
-)
+@pytest.mark.parametrize(("shape", "size"), [([2, 2, 1, 3, 8], 7), ([2, 2, 1, 3, 8], 999), ([2**50], 0), ([2], 8)])
 def test_a_malformed_tensor_fails_only_its_request(client, stack, endless, shape, size):
     header = tensor_pb2.TensorHeader(dtype=tensor_pb2.DATA_TYPE_FLOAT32, shape=shape)
     state = stage_pb2.StateChunk(tensor=tensor_pb2.TensorChunk(header=header, data=bytes(size)))

@@ -43,7 +43,7 @@ def test_when_max_tokens_runs_out_the_tags_are_forced(tiny, budget, expected):
     written = tiny.write(tiny.work(**cases.options_for("think-auto"), max_tokens=budget))
     assert written.token_ids[:-1] == [*expected, 552, 527, 561]
     assert written.job.truncated
-    assert_close(written.handoff.take(), prefix_state(tiny.ar, *written.rows))
+    assert_close(written.state, prefix_state(tiny.ar, *written.rows))
 
 
 def test_drop_think_hands_over_the_prefix_without_the_thought(tmp_path):
@@ -52,15 +52,15 @@ def test_drop_think_hands_over_the_prefix_without_the_thought(tmp_path):
     expected = CASES["think-auto"]["expected"]
     assert written.token_ids == expected["appended_ids"]
     rows = [row[: row.index(550)] + row[row.index(551) + 1 :] for row in expected["prefix_ids"]]
-    assert_close(written.handoff.take(), prefix_state(stack.ar, *rows))
+    assert_close(written.state, prefix_state(stack.ar, *rows))
 
 
 def test_state_leaves_while_the_caption_is_written(tiny):
     written = tiny.write(tiny.work("a cat", mode="recaption", max_tokens=100, temperature=100, seed=0))
-    states = [event.tensor.shape[4] for event in written.job.outbox if isinstance(event, State)]
+    states = [event.tensor.shape[3] for event in written.job.outbox if isinstance(event, State)]
     assert len(written.token_ids) > 100
-    assert max(states[1:]) <= 21
-    assert_close(written.handoff.take(), prefix_state(tiny.ar, *written.rows))
+    assert max(states[2:]) <= 21
+    assert_close(written.state, prefix_state(tiny.ar, *written.rows))
 
 
 def test_logits_that_are_not_finite_give_an_error():

@@ -110,7 +110,7 @@ def test_a_request_gives_the_same_tokens_and_state_whatever_happens_around_it(
     for number, work in enumerate(works):
         written, alone = gather(jobs[number], forgetful.ar), forgetful.write(work)
         assert written.token_ids == alone.token_ids
-        assert_close(written.handoff.take(), alone.handoff.take())
+        assert_close(written.state, alone.state)
 
 
 @pytest.mark.parametrize("cached_blocks", [0, 64])
@@ -200,7 +200,7 @@ def test_the_unconditional_row_comes_from_the_cache_for_another_prompt(tiny):
     [job] = bench.run(tiny.work("a dog " * 3, seed=2, **options).ar)
     assert other_length > 200
     assert sum(bench.passes) < 110
-    assert_close(gather(job, tiny.ar).handoff.take(), prefix_state(tiny.ar, *(row.ids for row in job.rows)))
+    assert_close(gather(job, tiny.ar).state, prefix_state(tiny.ar, *(row.ids for row in job.rows)))
 
 
 @torch.inference_mode()

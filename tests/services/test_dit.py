@@ -1,56 +1,69 @@
+"""The DiT stage's parts: the hand-off, the model's step, and pictures."""
+
 import pytest
 import torch
-from hypothesis import given, settings
+import torch.nn.functional as F
+from hypothesis import given
 from hypothesis import strategies as st
 
-from baton_services.dit import scheduler
+from baton.v1.gateway_pb2 import ImageChunk
 from baton_services.dit.handoff import Handoff
-from baton_services.dit.stage import image_chunks
+from baton_services.dit.pictures import image_chunks
+from baton_services.dit.tiles import decode_in_tiles
+from baton_services.models.hunyuan_image3 import step_attention
 from baton_services.models.interfaces import StepInputs
-from tests.support.cases import CHECKPOINT, assert_close, raises
-from tests.support.in_process import InProcess
-
-REQUESTS = st.tuples(
-    st.sampled_from(["64x64", "32x64"]), st.integers(1, 3), st.sampled_from([1, 2.5, 5]), st.integers(0, 3)
-)
-
-
-@settings(max_examples=6)
-@given(st.lists(REQUESTS, min_size=2, max_size=4))
-def test_a_request_gives_the_same_latents_in_any_batch(tiny, requests):
-    works = [
-        tiny.work("a cat " * (seed + 1), size=size, steps=steps, guidance=guidance, seed=seed)
-        for seed, (size, steps, guidance, _) in enumerate(requests)
-    ]
-    jobs = [tiny.dit_job(work) for work in works]
-    with torch.inference_mode():
-        for now in range(16):
-            joined = [job for job, (*_, joins) in zip(jobs, requests, strict=True) if joins <= now]
-            if batch := [job for job in joined if job.source or job.denoising]:
-                scheduler.step(tiny.dit, batch)
-    for job, work in zip(jobs, works, strict=True):
-        assert_close(job.latents, tiny.denoise(tiny.dit_job(work)))
+from tests.support.cases import CHECKPOINT, assert_close, checkpoint_copy, raises
+from tests.support.in_process import InProcess, prefix_state
 
 
 @torch.inference_mode()
-def test_sizes_take_turns_and_both_rows_of_all_images_share_one_pass():
-    stack = InProcess(CHECKPOINT)
-    jobs = [stack.dit_job(stack.work("a cat", size=size, steps=9)) for size in ("64x64", "32x64", "64x64")]
-    passes = []
-    stack.dit.model.register_forward_hook(lambda module, inputs, hidden: passes.append(len(hidden)))
-    for _ in range(4):
-        scheduler.step(stack.dit, jobs)
-    assert passes == [2 * 2 * (1 + 16 * 16), 2 * (1 + 21 * 11)] * 2  # and no prefix token among them
-
-
-@torch.inference_mode()
-def test_blocks_can_run_in_parts(tiny):
-    job = tiny.dit_job(tiny.work("a cat", size="64x64", guidance=1))
-    job.begin(job.source.take(), tiny.dit)
-    hidden, conditions = tiny.dit.embed(job.latents[None], StepInputs(*torch.ones(3, 1))), [job.condition]
-    first = tiny.dit.blocks(hidden, conditions, 0, 1)
+def test_blocks_give_the_same_in_parts_and_with_either_attention(tiny, monkeypatch):
+    conditions = [tiny.dit.condition(prefix_state(tiny.dit, list(range(length))), (3, 5)) for length in (4, 30, 9)]
+    hidden = tiny.dit.embed(torch.randn(3, *tiny.dit.latent_shape(80, 48)), StepInputs(*torch.ones(3, 3)))
+    first, whole = tiny.dit.blocks(hidden, conditions, 0, 1), tiny.dit.blocks(hidden, conditions)
     assert not torch.equal(first, hidden)
-    assert torch.equal(tiny.dit.blocks(first, conditions, 1), tiny.dit.blocks(hidden, conditions))
+    assert torch.equal(tiny.dit.blocks(first, conditions, 1), whole)
+    monkeypatch.setattr(step_attention, "_PADDED_BYTES", 0)
+    assert_close(tiny.dit.blocks(hidden, conditions), whole)
+
+
+@pytest.mark.parametrize("options", [{"mode": "direct", "size": "64x64"}, {"mode": "think", "size": "auto"}], ids=str)
+@pytest.mark.parametrize("negative", ["fog", "a dog in the rain " * 9])
+def test_a_negative_prompts_row_is_the_one_that_would_draw_it(tmp_path, options, negative):
+    stack = InProcess(checkpoint_copy(tmp_path, generation_config={"drop_think": True}))
+    options = options | {"prompt": "a cat", "max_tokens": 20, "seed": 0}
+    plain, written = stack.write(stack.work(**options)), stack.write(stack.work(**options, negative_prompt=negative))
+    direct = stack.work(negative, mode="direct", size="64x64").ar.prompt.ids
+    assert written.rows == [plain.rows[0], [*direct[:-1], plain.rows[0][-1]]]
+    assert_close(written.state, prefix_state(stack.ar, *written.rows))
+
+
+def test_a_negative_prompt_gives_the_same_image_with_no_ar_stage(tiny):
+    options = {"mode": "direct", "size": "64x64", "steps": 2, "seed": 0, "negative_prompt": "a dog in the rain"}
+    alone = InProcess(CHECKPOINT, "hunyuan_image3_dit")
+    assert_close(*(stack.denoise(stack.dit_job(stack.work("a cat", **options))) for stack in (tiny, alone)))
+
+
+@given(st.integers(1, 40), st.integers(1, 40), st.integers(4, 16))
+def test_tiles_cover_the_image_and_keep_to_their_area(h, w, side):
+    latents, areas = torch.randn(3, h, w), []
+
+    def enlarge(tiles):
+        areas.append(tiles[0, 0].numel())
+        return F.interpolate(tiles, scale_factor=4)
+
+    pixels = decode_in_tiles(enlarge, latents, side)
+    assert max(areas) <= side**2
+    assert (len(areas) == 1) == (h * w <= side**2)
+    assert_close(pixels, enlarge(latents[None])[0])
+
+
+def test_tiles_hide_the_edges_where_convolutions_see_padding():
+    def blur(tiles):
+        return F.avg_pool2d(F.interpolate(tiles, scale_factor=16), 9, 1, 4)
+
+    latents = torch.ones(3, 40, 30)
+    assert (decode_in_tiles(blur, latents, 16) - blur(latents[None])[0]).abs().max() < 0.5 / 255
 
 
 def test_an_image_that_is_not_finite_is_an_error(tiny, monkeypatch):
@@ -64,29 +77,29 @@ def test_a_piece_of_state_replaces_all_from_its_start(tiny, pieces):
     handoff, expected = Handoff(tiny.dit), []
     for number, (back, count) in enumerate(pieces):
         start = max(0, len(expected) - back)
-        handoff.add_piece(start, torch.full((3, 2, 1, 2, count, 16), float(number), dtype=torch.bfloat16))
+        handoff.add_piece(0, start, torch.full((3, 2, 2, count, 16), float(number), dtype=torch.bfloat16))
         expected[start:] = [number] * count
-    assert handoff.take()[0, 0, 0, 0, :, 0].tolist() == expected
+    assert handoff.take()[0][0, 0, 0, :, 0].tolist() == expected
 
 
 @pytest.mark.parametrize(
-    ("start", "piece"),
+    ("row", "start", "piece"),
     [
-        (0, torch.zeros(3)),
-        (0, torch.zeros(4, 2, 1, 2, 5, 16)),
-        (0, torch.zeros(3, 2, 3, 2, 5, 16)),
-        (0, torch.zeros(3, 2, 1, 2, 5, 16, dtype=torch.int32)),
-        (1, torch.zeros(3, 2, 1, 2, 5, 16)),
+        (0, 0, torch.zeros(3)),
+        (0, 0, torch.zeros(4, 2, 2, 5, 16)),
+        (2, 0, torch.zeros(3, 2, 2, 5, 16)),
+        (0, 0, torch.zeros(3, 2, 2, 5, 16, dtype=torch.int32)),
+        (0, 1, torch.zeros(3, 2, 2, 5, 16)),
     ],
 )
-def test_state_that_does_not_fit_is_refused(tiny, start, piece):
+def test_state_that_does_not_fit_is_refused(tiny, row, start, piece):
     with raises("INVALID_ARGUMENT", field="state"):
-        Handoff(tiny.dit).add_piece(start, piece)
+        Handoff(tiny.dit).add_piece(row, start, piece)
 
 
 @pytest.mark.parametrize(("size", "count"), [(10, 1), (2 << 20, 2), ((5 << 20) + 1, 6)])
 def test_a_large_picture_goes_in_chunks(size, count):
     data = (bytes(range(251)) * (size // 251 + 1))[:size]
-    chunks = list(image_chunks(data, 1, 1))
+    chunks = list(image_chunks(ImageChunk(data=data)))
     assert b"".join(chunk.data for chunk in chunks) == data
     assert [chunk.last for chunk in chunks] == [False] * (count - 1) + [True]

@@ -41,7 +41,7 @@ def test_case(name, tmp_path):
         job = stack.dit_job(work, written)
         assert psnr(stack.draw(job), cases.picture_of(name)) >= 60
         assert_close(velocities[0], tensors["first_velocity"])
-        assert_close(job.latents, tensors["latents"])
+        assert_close(job.latents[0], tensors["latents"])
         positions = rope.image_positions(len(expected["prefix_ids"][0]), stack.dit.leading, job.grid)
         assert positions.tolist() == tensors["positions"][-len(positions) :].tolist()
 

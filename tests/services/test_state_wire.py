@@ -10,11 +10,11 @@ from baton_services import state_wire
 @pytest.mark.parametrize("parse", [state_wire.parse, RunResponse.FromString])
 def test_the_short_cut_sends_what_protobuf_would(size, plain, parse):
     data = np.random.default_rng(size).integers(256, size=size, dtype=np.uint8)
-    messages = list(state_wire.messages(state_wire.State(7, RawTensor("uint8", (size,), data))))
+    messages = list(state_wire.messages(state_wire.State(1, 7, RawTensor("uint8", (size,), data))))
     assert sum(isinstance(message, memoryview) for message in messages) == plain
     wire = [state_wire.serialize(message) for message in messages]
     assert wire == [RunResponse.FromString(message).SerializeToString() for message in wire]
     reader = state_wire.StateReader(size)
     *early, state = (reader.feed(parse(message)) for message in wire)
     assert not any(early)
-    assert (state.start, state.tensor.data.tobytes()) == (7, data.tobytes())
+    assert (state.row, state.start, state.tensor.data.tobytes()) == (1, 7, data.tobytes())

@@ -16,6 +16,7 @@ from baton_services.dit import scheduler
 from baton_services.dit.handoff import Handoff
 from baton_services.dit.job import DitJob
 from baton_services.dit.own_prefix import OwnPrefix
+from baton_services.dit.pictures import decode
 from baton_services.kv.forward import forward
 from baton_services.kv.prefill import StepBudget
 from baton_services.kv.row import Row
@@ -27,11 +28,11 @@ from baton_services.tensors import from_raw
 
 @torch.inference_mode()
 def prefix_state(model, *rows):
-    """[layers, 2, rows, kv heads, tokens, d], computed from the start."""
+    """[layers, 2, kv heads, the tokens of all the rows, d], computed from the start."""
     prefix = OwnPrefix(Prompt(ids=rows[0], unconditional_ids=rows[1] if rows[1:] else []), model)
     while (state := prefix.advance()) is None:
         pass
-    return state
+    return torch.cat(state, dim=3)
 
 
 @torch.inference_mode()
@@ -61,6 +62,11 @@ class Written:
     def rows(self):
         return [row.ids for row in self.job.rows]
 
+    @property
+    def state(self):
+        """As `prefix_state` lays it out."""
+        return torch.cat(self.handoff.take(), dim=3)
+
 
 def gather(job, model):
     if job.error:
@@ -68,7 +74,7 @@ def gather(job, model):
     written = Written(job, tokens_of(job), Handoff(model))
     for event in job.outbox:
         if isinstance(event, State):
-            written.handoff.add_piece(event.start, from_raw(event.tensor))
+            written.handoff.add_piece(event.row, event.start, from_raw(event.tensor))
         else:
             written.handoff.add_tokens(event)
     return written
@@ -93,7 +99,13 @@ class InProcess:
         return KvStore(self.ar, 256)
 
     def work(self, prompt="", **options):
-        return self.prompter.work(check_request(build_request(prompt, options), self.pipeline))
+        """A step cache gets just the settings that are given."""
+        message = build_request(prompt, options)
+        work = self.prompter.work(check_request(message, self.pipeline))
+        if message.cache_backend:
+            work.dit.cache_backend = message.cache_backend
+            work.dit.cache_config.CopyFrom(message.cache_config)
+        return work
 
     @torch.inference_mode()
     def write(self, work, store=None):
@@ -110,14 +122,13 @@ class InProcess:
 
     @torch.inference_mode()
     def denoise(self, job):
-        while job.source is not None or job.denoising:
-            scheduler.step(self.dit, [job])
-        return job.latents
-
-    @torch.inference_mode()
-    def draw(self, job):
+        """The first image's latents."""
+        steps = scheduler.Scheduler(self.dit, 8)
         while not job.finished:
-            scheduler.step(self.dit, [job])
+            steps.step([job], [])
         if job.error:
             raise job.error
-        return job.outbox[-1]
+        return job.latents[0]
+
+    def draw(self, job):
+        return decode(self.dit, self.denoise(job))

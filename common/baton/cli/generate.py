@@ -16,10 +16,10 @@ import typer
 from rich.console import Console
 
 from baton.cli import options
-from baton.client import Client, build_request
+from baton.client import Client, Options, build_request
 from baton.errors import invalid
 from baton.events import Event, Notice, Progress, Result, TextDelta
-from baton.limits import check_limits
+from baton.limits import check_limits, parse_format
 from baton.logs import printable
 
 
@@ -27,7 +27,9 @@ from baton.logs import printable
 def generate(
     context: typer.Context,
     prompt: Annotated[str, typer.Argument(help="What to draw or answer.")],
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: baton-SEED.png.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Default: baton-SEED.png. Several images are numbered from 1.")
+    ] = None,
     seed: Annotated[int | None, typer.Option(help="Default: a random one.")] = None,
     as_json: options.Json = False,
     **flags: Any,
@@ -35,18 +37,24 @@ def generate(
     """Turn a prompt into a picture or, in a text pipeline, an answer."""
     request = options.request_options(flags)
     request["seed"] = seed
+    if output:
+        _check_output(output, request)
     if not flags["target"]:
         check_limits(build_request(prompt, request))  # before a model is loaded for nothing
-    if output:
-        _check_output(output)
     with options.gateway_address(context) as address, Client(address) as client:
         result = _show(client.stream(prompt, **request))
 
     paths = []
-    for image in result.images:
-        paths.append(str(output or _free_name(result.seed)))
+    for number, image in enumerate(result.images, 1):
+        path = output or Path(f"baton-{result.seed}.{image.mime_type.removeprefix('image/')}")
+        path = path.with_stem(f"{path.stem}-{number}") if len(result.images) > 1 else path
+        paths.append(str(path if output else _free_name(path)))
         image.save(paths[-1])
-        print(f"{image.width}x{image.height}, seed {result.seed}, {result.timings.total_s:.2f} s", file=sys.stderr)
+    if paths:
+        facts = [f"{image.width}x{image.height}", f"seed {result.seed}", f"{result.timings.total_s:.2f} s"]
+        if result.step_cache:
+            facts.append(f"{result.steps.computed:.3g} of {result.steps.total} steps computed")
+        print(*facts, sep=", ", file=sys.stderr)
     if output and not result.images:
         print(f"hint: this pipeline draws nothing, so {output} was not written", file=sys.stderr)
     if as_json:
@@ -58,15 +66,21 @@ def generate(
         print(printable(result.text) if sys.stdout.isatty() else result.text)
 
 
-def _check_output(path: Path) -> None:
+def _check_output(path: Path, request: Options) -> None:
+    """With a quality, the name chooses the format that the server encodes. Otherwise a PNG is converted here."""
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise invalid("--output", f"cannot write a file at {path}")
-    if PIL.Image.registered_extensions().get(path.suffix.lower()) not in PIL.Image.SAVE:
+    named = PIL.Image.registered_extensions().get(path.suffix.lower(), "")
+    if named not in PIL.Image.SAVE:
         raise invalid("--output", f"must end in an image format, such as .png, .jpg or .webp, got {path.name!r}")
+    if (wanted := request.get("format")) and parse_format(wanted) != named.lower():
+        raise invalid("--output", f"names the format {named.lower()}, and --format is {wanted}")
+    if "quality" in request:
+        request["format"] = named
 
 
-def _free_name(seed: int) -> Path:
-    names = (Path(f"baton-{seed}-{i}.png" if i > 1 else f"baton-{seed}.png") for i in count(1))
+def _free_name(path: Path) -> Path:
+    names = (path.with_stem(f"{path.stem}-{i}") if i > 1 else path for i in count(1))
     return next(name for name in names if not name.exists())
 
 

@@ -8,14 +8,22 @@ import grpc
 import typer
 from pydantic import ValidationError
 
-from baton.cli import bench, generate, serve, status
+from baton.cli import bench, calibrate, generate, serve, status
 from baton.errors import BatonError, explain, unusable
 from baton.logs import print_failure
 
 app = typer.Typer(
     help="Serves image models that reason before they draw.", add_completion=False, pretty_exceptions_enable=False
 )
-for command in (generate.generate, serve.serve, serve.gateway, serve.worker, status.status, bench.bench):
+for command in (
+    generate.generate,
+    serve.serve,
+    serve.gateway,
+    serve.worker,
+    status.status,
+    bench.bench,
+    calibrate.calibrate,
+):
     app.command()(command)
 
 

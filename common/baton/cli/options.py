@@ -8,16 +8,17 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast
 
 import typer
+from pydantic import TypeAdapter, ValidationError
 from typer import Argument, Option
 
 from baton import client, logs, settings
-from baton.errors import invalid
+from baton.errors import invalid, list_findings
 from baton.launcher import launch
-from baton.settings import ModelSettings, Stack, read_stack
+from baton.settings import STAGE_KINDS, ModelSettings, Stack, read_stack
+from baton.step_caches import CONFIGS, backend_name
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
-_STAGE_KINDS = {"kv_size": "ar"}  # the flags that are for one kind of stage
 _MODEL_HELP = "A folder or a hub name. Default: the bundled miniature."
 ModelArgument = Annotated[str | None, Argument(envvar="BATON_MODEL", help=_MODEL_HELP, show_default=False)]
 Pipeline = Annotated[str | None, Option(envvar="BATON_PIPELINE", help="Default: the one that config.json implies.")]
@@ -41,6 +42,7 @@ def _flag(kind: Any, text: str, *names: str, envvar: str | None = None) -> Any:
     return Annotated[kind | None, Option(*names, help=text, envvar=envvar, show_default=False)]
 
 
+_BACKENDS = f"{', '.join(CONFIGS)} or none"
 REQUEST_FLAGS = {
     "model": _flag(str, f"With --target, an alias on that server. Otherwise: {_MODEL_HELP}"),
     "system": _flag(str, "Takes the place of the model's system prompt."),
@@ -59,6 +61,17 @@ REQUEST_FLAGS = {
     "logprobs": _flag(int, "Report log-probabilities, with this many alternatives."),
     "priority": _flag(int, "Higher goes first."),
     "cache_salt": _flag(str, "Only requests with equal salts share cached state."),
+    "n": _flag(int, "How many images to draw from the one text.", "-n"),
+    "negative_prompt": _flag(str, "What guidance steers away from."),
+    "format": _flag(str, "png, jpeg or webp."),
+    "quality": _flag(int, "For jpeg and webp, 1 to 100. Default: 90."),
+    "cache_backend": _flag(str, f"The step cache: {_BACKENDS}.", envvar="BATON_CACHE_BACKEND"),
+    "cache_config": _flag(str, "Its settings, in JSON. Default: the calibrated ones.", envvar="BATON_CACHE_CONFIG"),
+}
+STEP_CACHE_FLAGS = {
+    "cache_backend": _flag(str, f"The default step cache: {_BACKENDS}.", envvar="BATON_CACHE_BACKEND"),
+    "cache_config": REQUEST_FLAGS["cache_config"],
+    "calibration": _flag(str, "A folder that `baton calibrate -o` wrote.", envvar="BATON_CALIBRATION"),
 }
 CLIENT_FLAGS = {"target": Target, "pipeline": Pipeline, "dtype": Dtype, "device": Device, "log_level": LogLevel}
 CACHE_FLAGS = {
@@ -73,9 +86,11 @@ ENGINE_FLAGS = {
     "dtype": Dtype,
     "device": Device,
     "threads": _flag(int, "A worker's threads. Default: a share of the cores.", envvar="BATON_THREADS"),
-    "max_batch": _flag(int, "Requests in a worker's batch. Default: 64 for ar, 8 for dit.", envvar="BATON_MAX_BATCH"),
+    "max_batch": _flag(int, "A batch's size. Default: 64 requests for ar, 8 images for dit.", envvar="BATON_MAX_BATCH"),
     "max_queue": _flag(int, "Requests that may wait beside those. Default: 256.", envvar="BATON_MAX_QUEUE"),
     "kv_size": _flag(str, "An AR worker's memory for running requests, such as 4GiB.", envvar="BATON_KV_SIZE"),
+    "request_memory": _flag(str, "A DiT worker's memory for admitted requests.", envvar="BATON_REQUEST_MEMORY"),
+    "vae_tile": _flag(int, "Decode larger images in tiles of this side. Default: 1024.", envvar="BATON_VAE_TILE"),
 }
 
 
@@ -95,7 +110,13 @@ def with_flags(*groups: dict[str, Any]) -> Callable[[Command], Command]:
 
 def among(group: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     """The group's flags that were given."""
-    return given(**{name: flags[name] for name in group})
+    values = given(**{name: flags[name] for name in group})
+    if "cache_config" in values:
+        try:
+            values["cache_config"] = TypeAdapter(dict[str, Any]).validate_json(values["cache_config"])
+        except ValidationError as error:
+            raise invalid("--cache-config", f"must be a JSON object: {list_findings(error)}") from error
+    return values
 
 
 def given(**values: Any) -> dict[str, Any]:
@@ -117,6 +138,7 @@ def build_stack(
     server: dict[str, Any],
     local_stages: dict[str, Any],
     by_stage: dict[str, dict[str, Any]],
+    step_cache: dict[str, Any] | None = None,
 ) -> Stack:
     """The stack file, or a stack of one model, with the flags laid over it."""
     if config is None:
@@ -130,19 +152,25 @@ def build_stack(
     known: dict[str, None] = {}
     applied: set[str] = set()
     for alias, entry in stack.models.items():
-        stages = content["models"][alias].setdefault("stages", {})
-        for stage in entry.open()[1].chain:
+        own_settings, (_, resolved) = content["models"][alias], entry.open()
+        if step_cache and resolved.draws:
+            if backend_name(step_cache.get("cache_backend", entry.cache_backend)) != backend_name(entry.cache_backend):
+                own_settings.pop("cache_config", None)  # it was for the file's backend
+            own_settings |= step_cache
+            applied.update(step_cache)
+        stages = own_settings.setdefault("stages", {})
+        for stage in resolved.chain:
             known[stage.id] = None
             flags, own = by_stage.get(stage.id, {}), stages.get(stage.id, {})
             if "addresses" in flags:
                 stages[stage.id] = flags
             else:
-                shared = {k: v for k, v in local_stages.items() if _STAGE_KINDS.get(k, stage.kind) == stage.kind}
+                shared = {k: v for k, v in local_stages.items() if STAGE_KINDS.get(k, stage.kind) == stage.kind}
                 stages[stage.id] = own | ({} if own.get("addresses") else shared) | flags
                 applied.update(stages[stage.id])
     if unknown := [name for name in by_stage if name not in known]:
         raise invalid("stage", f"no pipeline here has a stage {unknown[0]!r}; the stages are {', '.join(known)}")
-    if idle := sorted(local_stages.keys() - applied):
+    if idle := sorted({*local_stages, *(step_cache or ())} - applied):
         raise invalid(
             f"--{idle[0].replace('_', '-')}", "would do nothing, since no stage that takes it is started here"
         )

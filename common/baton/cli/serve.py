@@ -8,7 +8,16 @@ from typer import Argument, Option
 
 from baton import logs
 from baton.cli import options
-from baton.cli.options import CACHE_FLAGS, ENGINE_FLAGS, among, build_stack, given, split_pairs, with_flags
+from baton.cli.options import (
+    CACHE_FLAGS,
+    ENGINE_FLAGS,
+    STEP_CACHE_FLAGS,
+    among,
+    build_stack,
+    given,
+    split_pairs,
+    with_flags,
+)
 from baton.errors import invalid
 from baton.launcher import launch
 from baton.process import Lifeline, run_service
@@ -20,7 +29,7 @@ log = structlog.get_logger()
 _WORKER_PORTS = {"ar": DEFAULT_PORT + 1, "dit": DEFAULT_PORT + 2}
 
 
-@with_flags(ENGINE_FLAGS, CACHE_FLAGS)
+@with_flags(STEP_CACHE_FLAGS, ENGINE_FLAGS, CACHE_FLAGS)
 def serve(
     model: options.ModelArgument = None,
     pipeline: options.Pipeline = None,
@@ -34,13 +43,16 @@ def serve(
     """Start a gateway (on port 50051 by default) and its workers."""
     counts = {stage: {"replicas": count} for stage, count in split_pairs("--replicas", "STAGE=N", replicas)}
     server = given(host=host, port=port, log_level=log_level) | among(CACHE_FLAGS, flags)
-    stack = build_stack(model, pipeline, config, server, among(ENGINE_FLAGS, flags), counts)
+    stack = build_stack(
+        model, pipeline, config, server, among(ENGINE_FLAGS, flags), counts, among(STEP_CACHE_FLAGS, flags)
+    )
     logs.configure("launcher", stack.log_level)
     with suppress(KeyboardInterrupt), launch(stack) as local:
         log.info("ready", address=local.address, models=list(stack.models))
         local.watch()
 
 
+@with_flags(STEP_CACHE_FLAGS)
 def gateway(
     model: options.ModelArgument = None,
     worker: Annotated[list[str] | None, Option(envvar="BATON_WORKERS", help="STAGE=HOST:PORT; repeatable.")] = None,
@@ -50,6 +62,7 @@ def gateway(
     port: options.Port = None,
     log_level: options.LogLevel = None,
     supervised: options.Supervised = False,
+    **flags: Any,
 ) -> None:
     """Run only a gateway (on port 50051 by default), in front of workers that run elsewhere."""
     if supervised:
@@ -58,7 +71,8 @@ def gateway(
     by_stage: dict[str, dict[str, Any]] = {}
     for stage, address in split_pairs("--worker", "STAGE=HOST:PORT", worker):
         by_stage.setdefault(stage, {"addresses": []})["addresses"].append(address)
-    run_service(build_stack(model, pipeline, config, given(host=host, port=port, log_level=log_level), {}, by_stage))
+    server = given(host=host, port=port, log_level=log_level)
+    run_service(build_stack(model, pipeline, config, server, {}, by_stage, among(STEP_CACHE_FLAGS, flags)))
 
 
 @with_flags(ENGINE_FLAGS, CACHE_FLAGS)

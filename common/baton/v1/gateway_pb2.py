@@ -22,57 +22,62 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x61ton/v1/gateway.proto\x12\x08\x62\x61ton.v1\"\xd7\x04\n\x0fGenerateRequest\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x13\n\x06system\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x1c\n\x04mode\x18\x04 \x01(\x0e\x32\x0e.baton.v1.Mode\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x01\x88\x01\x01\x12\x0c\n\x04size\x18\x06 \x01(\t\x12\x12\n\x05steps\x18\x07 \x01(\x05H\x02\x88\x01\x01\x12\x15\n\x08guidance\x18\x08 \x01(\x01H\x03\x88\x01\x01\x12\x18\n\x0btemperature\x18\t \x01(\x01H\x04\x88\x01\x01\x12\x17\n\nmax_tokens\x18\n \x01(\x05H\x05\x88\x01\x01\x12\'\n\x08messages\x18\x0b \x03(\x0b\x32\x15.baton.v1.ChatMessage\x12\x12\n\x05top_k\x18\x0c \x01(\x05H\x06\x88\x01\x01\x12\x12\n\x05top_p\x18\r \x01(\x01H\x07\x88\x01\x01\x12\x12\n\x05min_p\x18\x0e \x01(\x01H\x08\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x0f \x01(\x01H\t\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x10 \x03(\x05\x12\x0c\n\x04stop\x18\x11 \x03(\t\x12\x15\n\x08logprobs\x18\x12 \x01(\x05H\n\x88\x01\x01\x12\x10\n\x08priority\x18\x13 \x01(\x05\x12\x12\n\ncache_salt\x18\x14 \x01(\tB\t\n\x07_systemB\x07\n\x05_seedB\x08\n\x06_stepsB\x0b\n\t_guidanceB\x0e\n\x0c_temperatureB\r\n\x0b_max_tokensB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x0b\n\t_logprobs\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xd3\x01\n\x10GenerateResponse\x12\"\n\x06notice\x18\x01 \x01(\x0b\x32\x10.baton.v1.NoticeH\x00\x12#\n\x04text\x18\x02 \x01(\x0b\x32\x13.baton.v1.TextDeltaH\x00\x12&\n\x08progress\x18\x03 \x01(\x0b\x32\x12.baton.v1.ProgressH\x00\x12%\n\x05image\x18\x04 \x01(\x0b\x32\x14.baton.v1.ImageChunkH\x00\x12\x1e\n\x04\x64one\x18\x05 \x01(\x0b\x32\x0e.baton.v1.DoneH\x00\x42\x07\n\x05\x65vent\"\x19\n\x06Notice\x12\x0f\n\x07message\x18\x01 \x01(\t\"x\n\tTextDelta\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12 \n\x04part\x18\x03 \x01(\x0e\x32\x12.baton.v1.TextPart\x12(\n\x08logprobs\x18\x04 \x03(\x0b\x32\x16.baton.v1.TokenLogprob\"d\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0f\n\x07logprob\x18\x03 \x01(\x01\x12#\n\x03top\x18\x04 \x03(\x0b\x32\x16.baton.v1.TokenLogprob\"\'\n\x08Progress\x12\x0c\n\x04step\x18\x01 \x01(\x05\x12\r\n\x05total\x18\x02 \x01(\x05\"Z\n\nImageChunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0c\n\x04last\x18\x02 \x01(\x08\x12\x11\n\tmime_type\x18\x03 \x01(\t\x12\r\n\x05width\x18\x04 \x01(\x05\x12\x0e\n\x06height\x18\x05 \x01(\x05\"\xbb\x01\n\x04\x44one\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0c\n\x04seed\x18\x02 \x01(\x04\x12-\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x16.baton.v1.FinishReason\x12\x1e\n\x05usage\x18\x04 \x01(\x0b\x32\x0f.baton.v1.Usage\x12\x1e\n\x05steps\x18\x05 \x01(\x0b\x32\x0f.baton.v1.Steps\x12\"\n\x07timings\x18\x06 \x01(\x0b\x32\x11.baton.v1.Timings\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x03 \x01(\x05\"(\n\x05Steps\x12\r\n\x05total\x18\x01 \x01(\x05\x12\x10\n\x08\x63omputed\x18\x02 \x01(\x01\"k\n\x07Timings\x12\x0f\n\x07total_s\x18\x01 \x01(\x01\x12\x15\n\rfirst_token_s\x18\x02 \x01(\x01\x12\x11\n\thandoff_s\x18\x03 \x01(\x01\x12%\n\x06stages\x18\x04 \x03(\x0b\x32\x15.baton.v1.StageTiming\"<\n\x0bStageTiming\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x0f\n\x07queue_s\x18\x02 \x01(\x01\x12\r\n\x05run_s\x18\x03 \x01(\x01\"\x13\n\x11ListModelsRequest\"5\n\x12ListModelsResponse\x12\x1f\n\x06models\x18\x01 \x03(\x0b\x32\x0f.baton.v1.Model\"\x8d\x01\n\x05Model\x12\r\n\x05\x61lias\x18\x01 \x01(\t\x12\x10\n\x08pipeline\x18\x02 \x01(\t\x12\r\n\x05ready\x18\x03 \x01(\x08\x12#\n\x08replicas\x18\x04 \x03(\x0b\x32\x11.baton.v1.Replica\x12\r\n\x05tasks\x18\x05 \x03(\t\x12 \n\x06limits\x18\x06 \x01(\x0b\x32\x10.baton.v1.Limits\"R\n\x06Limits\x12\x16\n\x0e\x63ontext_tokens\x18\x01 \x01(\x05\x12\x12\n\ntext_bytes\x18\x02 \x01(\x05\x12\r\n\x05steps\x18\x03 \x01(\x05\x12\r\n\x05sizes\x18\x04 \x03(\t\"y\n\x07Replica\x12\r\n\x05stage\x18\x01 \x01(\t\x12\r\n\x05ready\x18\x02 \x01(\x08\x12\x0f\n\x07problem\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x0f\n\x07running\x18\x06 \x01(\x05\x12\x0f\n\x07waiting\x18\x07 \x01(\x05*Q\n\x04Mode\x12\x14\n\x10MODE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bMODE_DIRECT\x10\x01\x12\x12\n\x0eMODE_RECAPTION\x10\x02\x12\x0e\n\nMODE_THINK\x10\x03*i\n\x08TextPart\x12\x19\n\x15TEXT_PART_UNSPECIFIED\x10\x00\x12\x15\n\x11TEXT_PART_THOUGHT\x10\x01\x12\x15\n\x11TEXT_PART_CAPTION\x10\x02\x12\x14\n\x10TEXT_PART_ANSWER\x10\x03*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\x97\x01\n\x07Gateway\x12\x43\n\x08Generate\x12\x19.baton.v1.GenerateRequest\x1a\x1a.baton.v1.GenerateResponse0\x01\x12G\n\nListModels\x12\x1b.baton.v1.ListModelsRequest\x1a\x1c.baton.v1.ListModelsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x61ton/v1/gateway.proto\x12\x08\x62\x61ton.v1\x1a\x1cgoogle/protobuf/struct.proto\"\xa2\x06\n\x0fGenerateRequest\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x13\n\x06system\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x1c\n\x04mode\x18\x04 \x01(\x0e\x32\x0e.baton.v1.Mode\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x01\x88\x01\x01\x12\x0c\n\x04size\x18\x06 \x01(\t\x12\x12\n\x05steps\x18\x07 \x01(\x05H\x02\x88\x01\x01\x12\x15\n\x08guidance\x18\x08 \x01(\x01H\x03\x88\x01\x01\x12\x18\n\x0btemperature\x18\t \x01(\x01H\x04\x88\x01\x01\x12\x17\n\nmax_tokens\x18\n \x01(\x05H\x05\x88\x01\x01\x12\'\n\x08messages\x18\x0b \x03(\x0b\x32\x15.baton.v1.ChatMessage\x12\x12\n\x05top_k\x18\x0c \x01(\x05H\x06\x88\x01\x01\x12\x12\n\x05top_p\x18\r \x01(\x01H\x07\x88\x01\x01\x12\x12\n\x05min_p\x18\x0e \x01(\x01H\x08\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x0f \x01(\x01H\t\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x10 \x03(\x05\x12\x0c\n\x04stop\x18\x11 \x03(\t\x12\x15\n\x08logprobs\x18\x12 \x01(\x05H\n\x88\x01\x01\x12\x10\n\x08priority\x18\x13 \x01(\x05\x12\x12\n\ncache_salt\x18\x14 \x01(\t\x12\x0e\n\x01n\x18\x15 \x01(\x05H\x0b\x88\x01\x01\x12\x17\n\x0fnegative_prompt\x18\x16 \x01(\t\x12\x0e\n\x06\x66ormat\x18\x17 \x01(\t\x12\x14\n\x07quality\x18\x18 \x01(\x05H\x0c\x88\x01\x01\x12\x15\n\x08previews\x18\x19 \x01(\x05H\r\x88\x01\x01\x12\x15\n\rcache_backend\x18\x1a \x01(\t\x12-\n\x0c\x63\x61\x63he_config\x18\x1b \x01(\x0b\x32\x17.google.protobuf.StructB\t\n\x07_systemB\x07\n\x05_seedB\x08\n\x06_stepsB\x0b\n\t_guidanceB\x0e\n\x0c_temperatureB\r\n\x0b_max_tokensB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x0b\n\t_logprobsB\x04\n\x02_nB\n\n\x08_qualityB\x0b\n\t_previews\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xf9\x01\n\x10GenerateResponse\x12\"\n\x06notice\x18\x01 \x01(\x0b\x32\x10.baton.v1.NoticeH\x00\x12#\n\x04text\x18\x02 \x01(\x0b\x32\x13.baton.v1.TextDeltaH\x00\x12&\n\x08progress\x18\x03 \x01(\x0b\x32\x12.baton.v1.ProgressH\x00\x12$\n\x07preview\x18\x06 \x01(\x0b\x32\x11.baton.v1.PreviewH\x00\x12%\n\x05image\x18\x04 \x01(\x0b\x32\x14.baton.v1.ImageChunkH\x00\x12\x1e\n\x04\x64one\x18\x05 \x01(\x0b\x32\x0e.baton.v1.DoneH\x00\x42\x07\n\x05\x65vent\"\x19\n\x06Notice\x12\x0f\n\x07message\x18\x01 \x01(\t\"x\n\tTextDelta\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12 \n\x04part\x18\x03 \x01(\x0e\x32\x12.baton.v1.TextPart\x12(\n\x08logprobs\x18\x04 \x03(\x0b\x32\x16.baton.v1.TokenLogprob\"d\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0f\n\x07logprob\x18\x03 \x01(\x01\x12#\n\x03top\x18\x04 \x03(\x0b\x32\x16.baton.v1.TokenLogprob\"\'\n\x08Progress\x12\x0c\n\x04step\x18\x01 \x01(\x05\x12\r\n\x05total\x18\x02 \x01(\x05\"f\n\x07Preview\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x11\n\tmime_type\x18\x02 \x01(\t\x12\r\n\x05width\x18\x03 \x01(\x05\x12\x0e\n\x06height\x18\x04 \x01(\x05\x12\r\n\x05index\x18\x05 \x01(\x05\x12\x0c\n\x04step\x18\x06 \x01(\x05\"Z\n\nImageChunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0c\n\x04last\x18\x02 \x01(\x08\x12\x11\n\tmime_type\x18\x03 \x01(\t\x12\r\n\x05width\x18\x04 \x01(\x05\x12\x0e\n\x06height\x18\x05 \x01(\x05\"\xea\x01\n\x04\x44one\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0c\n\x04seed\x18\x02 \x01(\x04\x12-\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x16.baton.v1.FinishReason\x12\x1e\n\x05usage\x18\x04 \x01(\x0b\x32\x0f.baton.v1.Usage\x12\x1e\n\x05steps\x18\x05 \x01(\x0b\x32\x0f.baton.v1.Steps\x12\"\n\x07timings\x18\x06 \x01(\x0b\x32\x11.baton.v1.Timings\x12-\n\nstep_cache\x18\x07 \x01(\x0b\x32\x19.baton.v1.StepCacheReport\"_\n\x0fStepCacheReport\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\x10\n\x08\x63omputed\x18\x02 \x03(\x01\x12)\n\x08measured\x18\x03 \x01(\x0b\x32\x17.google.protobuf.Struct\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x03 \x01(\x05\"(\n\x05Steps\x12\r\n\x05total\x18\x01 \x01(\x05\x12\x10\n\x08\x63omputed\x18\x02 \x01(\x01\"k\n\x07Timings\x12\x0f\n\x07total_s\x18\x01 \x01(\x01\x12\x15\n\rfirst_token_s\x18\x02 \x01(\x01\x12\x11\n\thandoff_s\x18\x03 \x01(\x01\x12%\n\x06stages\x18\x04 \x03(\x0b\x32\x15.baton.v1.StageTiming\"<\n\x0bStageTiming\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x0f\n\x07queue_s\x18\x02 \x01(\x01\x12\r\n\x05run_s\x18\x03 \x01(\x01\"\x13\n\x11ListModelsRequest\"5\n\x12ListModelsResponse\x12\x1f\n\x06models\x18\x01 \x03(\x0b\x32\x0f.baton.v1.Model\"\x9f\x01\n\x05Model\x12\r\n\x05\x61lias\x18\x01 \x01(\t\x12\x10\n\x08pipeline\x18\x02 \x01(\t\x12\r\n\x05ready\x18\x03 \x01(\x08\x12#\n\x08replicas\x18\x04 \x03(\x0b\x32\x11.baton.v1.Replica\x12\r\n\x05tasks\x18\x05 \x03(\t\x12 \n\x06limits\x18\x06 \x01(\x0b\x32\x10.baton.v1.Limits\x12\x10\n\x08identity\x18\x07 \x01(\t\"R\n\x06Limits\x12\x16\n\x0e\x63ontext_tokens\x18\x01 \x01(\x05\x12\x12\n\ntext_bytes\x18\x02 \x01(\x05\x12\r\n\x05steps\x18\x03 \x01(\x05\x12\r\n\x05sizes\x18\x04 \x03(\t\"y\n\x07Replica\x12\r\n\x05stage\x18\x01 \x01(\t\x12\r\n\x05ready\x18\x02 \x01(\x08\x12\x0f\n\x07problem\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x0f\n\x07running\x18\x06 \x01(\x05\x12\x0f\n\x07waiting\x18\x07 \x01(\x05*Q\n\x04Mode\x12\x14\n\x10MODE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bMODE_DIRECT\x10\x01\x12\x12\n\x0eMODE_RECAPTION\x10\x02\x12\x0e\n\nMODE_THINK\x10\x03*i\n\x08TextPart\x12\x19\n\x15TEXT_PART_UNSPECIFIED\x10\x00\x12\x15\n\x11TEXT_PART_THOUGHT\x10\x01\x12\x15\n\x11TEXT_PART_CAPTION\x10\x02\x12\x14\n\x10TEXT_PART_ANSWER\x10\x03*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\x97\x01\n\x07Gateway\x12\x43\n\x08Generate\x12\x19.baton.v1.GenerateRequest\x1a\x1a.baton.v1.GenerateResponse0\x01\x12G\n\nListModels\x12\x1b.baton.v1.ListModelsRequest\x1a\x1c.baton.v1.ListModelsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'baton.v1.gateway_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_MODE']._serialized_start=2194
-  _globals['_MODE']._serialized_end=2275
-  _globals['_TEXTPART']._serialized_start=2277
-  _globals['_TEXTPART']._serialized_end=2382
-  _globals['_FINISHREASON']._serialized_start=2384
-  _globals['_FINISHREASON']._serialized_end=2479
-  _globals['_GENERATEREQUEST']._serialized_start=37
-  _globals['_GENERATEREQUEST']._serialized_end=636
-  _globals['_CHATMESSAGE']._serialized_start=638
-  _globals['_CHATMESSAGE']._serialized_end=682
-  _globals['_GENERATERESPONSE']._serialized_start=685
-  _globals['_GENERATERESPONSE']._serialized_end=896
-  _globals['_NOTICE']._serialized_start=898
-  _globals['_NOTICE']._serialized_end=923
-  _globals['_TEXTDELTA']._serialized_start=925
-  _globals['_TEXTDELTA']._serialized_end=1045
-  _globals['_TOKENLOGPROB']._serialized_start=1047
-  _globals['_TOKENLOGPROB']._serialized_end=1147
-  _globals['_PROGRESS']._serialized_start=1149
-  _globals['_PROGRESS']._serialized_end=1188
-  _globals['_IMAGECHUNK']._serialized_start=1190
-  _globals['_IMAGECHUNK']._serialized_end=1280
-  _globals['_DONE']._serialized_start=1283
-  _globals['_DONE']._serialized_end=1470
-  _globals['_USAGE']._serialized_start=1472
-  _globals['_USAGE']._serialized_end=1552
-  _globals['_STEPS']._serialized_start=1554
-  _globals['_STEPS']._serialized_end=1594
-  _globals['_TIMINGS']._serialized_start=1596
-  _globals['_TIMINGS']._serialized_end=1703
-  _globals['_STAGETIMING']._serialized_start=1705
-  _globals['_STAGETIMING']._serialized_end=1765
-  _globals['_LISTMODELSREQUEST']._serialized_start=1767
-  _globals['_LISTMODELSREQUEST']._serialized_end=1786
-  _globals['_LISTMODELSRESPONSE']._serialized_start=1788
-  _globals['_LISTMODELSRESPONSE']._serialized_end=1841
-  _globals['_MODEL']._serialized_start=1844
-  _globals['_MODEL']._serialized_end=1985
-  _globals['_LIMITS']._serialized_start=1987
-  _globals['_LIMITS']._serialized_end=2069
-  _globals['_REPLICA']._serialized_start=2071
-  _globals['_REPLICA']._serialized_end=2192
-  _globals['_GATEWAY']._serialized_start=2482
-  _globals['_GATEWAY']._serialized_end=2633
+  _globals['_MODE']._serialized_start=2731
+  _globals['_MODE']._serialized_end=2812
+  _globals['_TEXTPART']._serialized_start=2814
+  _globals['_TEXTPART']._serialized_end=2919
+  _globals['_FINISHREASON']._serialized_start=2921
+  _globals['_FINISHREASON']._serialized_end=3016
+  _globals['_GENERATEREQUEST']._serialized_start=67
+  _globals['_GENERATEREQUEST']._serialized_end=869
+  _globals['_CHATMESSAGE']._serialized_start=871
+  _globals['_CHATMESSAGE']._serialized_end=915
+  _globals['_GENERATERESPONSE']._serialized_start=918
+  _globals['_GENERATERESPONSE']._serialized_end=1167
+  _globals['_NOTICE']._serialized_start=1169
+  _globals['_NOTICE']._serialized_end=1194
+  _globals['_TEXTDELTA']._serialized_start=1196
+  _globals['_TEXTDELTA']._serialized_end=1316
+  _globals['_TOKENLOGPROB']._serialized_start=1318
+  _globals['_TOKENLOGPROB']._serialized_end=1418
+  _globals['_PROGRESS']._serialized_start=1420
+  _globals['_PROGRESS']._serialized_end=1459
+  _globals['_PREVIEW']._serialized_start=1461
+  _globals['_PREVIEW']._serialized_end=1563
+  _globals['_IMAGECHUNK']._serialized_start=1565
+  _globals['_IMAGECHUNK']._serialized_end=1655
+  _globals['_DONE']._serialized_start=1658
+  _globals['_DONE']._serialized_end=1892
+  _globals['_STEPCACHEREPORT']._serialized_start=1894
+  _globals['_STEPCACHEREPORT']._serialized_end=1989
+  _globals['_USAGE']._serialized_start=1991
+  _globals['_USAGE']._serialized_end=2071
+  _globals['_STEPS']._serialized_start=2073
+  _globals['_STEPS']._serialized_end=2113
+  _globals['_TIMINGS']._serialized_start=2115
+  _globals['_TIMINGS']._serialized_end=2222
+  _globals['_STAGETIMING']._serialized_start=2224
+  _globals['_STAGETIMING']._serialized_end=2284
+  _globals['_LISTMODELSREQUEST']._serialized_start=2286
+  _globals['_LISTMODELSREQUEST']._serialized_end=2305
+  _globals['_LISTMODELSRESPONSE']._serialized_start=2307
+  _globals['_LISTMODELSRESPONSE']._serialized_end=2360
+  _globals['_MODEL']._serialized_start=2363
+  _globals['_MODEL']._serialized_end=2522
+  _globals['_LIMITS']._serialized_start=2524
+  _globals['_LIMITS']._serialized_end=2606
+  _globals['_REPLICA']._serialized_start=2608
+  _globals['_REPLICA']._serialized_end=2729
+  _globals['_GATEWAY']._serialized_start=3019
+  _globals['_GATEWAY']._serialized_end=3170
 # @@protoc_insertion_point(module_scope)

@@ -24,51 +24,52 @@ _sym_db = _symbol_database.Default()
 
 from baton.v1 import gateway_pb2 as baton_dot_v1_dot_gateway__pb2
 from baton.v1 import tensor_pb2 as baton_dot_v1_dot_tensor__pb2
+from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x61ton/v1/stage.proto\x12\x08\x62\x61ton.v1\x1a\x16\x62\x61ton/v1/gateway.proto\x1a\x15\x62\x61ton/v1/tensor.proto\"\r\n\x0bInfoRequest\"\xda\x01\n\x0cInfoResponse\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x12\n\nweights_id\x18\x03 \x01(\t\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x14\n\x0creads_tokens\x18\x06 \x01(\x08\x12\x11\n\tmax_batch\x18\x07 \x01(\x05\x12\x11\n\tmax_queue\x18\x08 \x01(\x05\x12\x0f\n\x07running\x18\t \x01(\x05\x12\x0f\n\x07waiting\x18\n \x01(\x05\x12\x16\n\x0e\x63ontext_tokens\x18\x0b \x01(\x05\"\xb2\x01\n\nRunRequest\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x1e\n\x02\x61r\x18\x03 \x01(\x0b\x32\x10.baton.v1.ArWorkH\x00\x12 \n\x03\x64it\x18\x04 \x01(\x0b\x32\x11.baton.v1.DitWorkH\x00\x12$\n\x08upstream\x18\x05 \x01(\x0b\x32\x12.baton.v1.Upstream\x12\x10\n\x08priority\x18\x06 \x01(\x05\x42\x06\n\x04work\"?\n\x08Upstream\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\"\n\x04plan\x18\x02 \x01(\x0b\x32\x14.baton.v1.RunRequest\"D\n\x06Prompt\x12\x0b\n\x03ids\x18\x01 \x03(\x05\x12\x19\n\x11unconditional_ids\x18\x02 \x03(\x05\x12\x12\n\ncache_salt\x18\x03 \x01(\t\"\xc8\x01\n\x06\x41rWork\x12 \n\x06prompt\x18\x01 \x01(\x0b\x32\x10.baton.v1.Prompt\x12%\n\x06script\x18\x02 \x03(\x0b\x32\x15.baton.v1.Instruction\x12$\n\x08sampling\x18\x03 \x01(\x0b\x32\x12.baton.v1.Sampling\x12\x12\n\nmax_tokens\x18\x04 \x01(\x05\x12\x10\n\x08\x62lank_id\x18\x05 \x01(\x05\x12\x12\n\nemit_state\x18\x06 \x01(\x08\x12\x15\n\rshrink_to_fit\x18\x07 \x01(\x08\"\x9d\x01\n\x0bInstruction\x12 \n\x05\x66orce\x18\x01 \x01(\x0b\x32\x0f.baton.v1.ForceH\x00\x12\"\n\x06sample\x18\x02 \x01(\x0b\x32\x10.baton.v1.SampleH\x00\x12\"\n\x06\x63hoose\x18\x03 \x01(\x0b\x32\x10.baton.v1.ChooseH\x00\x12\x1c\n\x03\x63ut\x18\x04 \x01(\x0b\x32\r.baton.v1.CutH\x00\x42\x06\n\x04kind\"$\n\x05\x46orce\x12\x0b\n\x03ids\x18\x01 \x03(\x05\x12\x0e\n\x06silent\x18\x02 \x01(\x08\"h\n\x06Sample\x12\x10\n\x08stop_ids\x18\x01 \x03(\x05\x12\x17\n\nclosing_id\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x12\n\nbanned_ids\x18\x03 \x03(\x05\x12\x10\n\x08id_limit\x18\x04 \x01(\x05\x42\r\n\x0b_closing_id\"\x15\n\x06\x43hoose\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"(\n\x03\x43ut\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x12\n\nthrough_id\x18\x02 \x01(\x05\"\xb6\x01\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_k\x18\x02 \x01(\x05\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\r\n\x05min_p\x18\x05 \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\x08logprobs\x18\x07 \x01(\x05H\x01\x88\x01\x01\x42\x15\n\x13_repetition_penaltyB\x0b\n\t_logprobs\"\x93\x01\n\x07\x44itWork\x12 \n\x06prompt\x18\x01 \x01(\x0b\x32\x10.baton.v1.Prompt\x12#\n\x05sizes\x18\x02 \x03(\x0b\x32\x14.baton.v1.SizeChoice\x12\r\n\x05steps\x18\x03 \x01(\x05\x12\x10\n\x08guidance\x18\x04 \x01(\x01\x12\x12\n\nflow_shift\x18\x05 \x01(\x01\x12\x0c\n\x04seed\x18\x06 \x01(\x04\"=\n\nSizeChoice\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\r\n\x05width\x18\x02 \x01(\x05\x12\x0e\n\x06height\x18\x03 \x01(\x05\"\xd4\x01\n\x0bRunResponse\x12\"\n\x06tokens\x18\x01 \x01(\x0b\x32\x10.baton.v1.TokensH\x00\x12%\n\x05state\x18\x02 \x01(\x0b\x32\x14.baton.v1.StateChunkH\x00\x12&\n\x08progress\x18\x03 \x01(\x0b\x32\x12.baton.v1.ProgressH\x00\x12%\n\x05image\x18\x04 \x01(\x0b\x32\x14.baton.v1.ImageChunkH\x00\x12\"\n\x06report\x18\x05 \x01(\x0b\x32\x10.baton.v1.ReportH\x00\x42\x07\n\x05\x65vent\"`\n\x06Tokens\x12\x0b\n\x03ids\x18\x01 \x03(\x05\x12\'\n\x07logprob\x18\x02 \x01(\x0b\x32\x16.baton.v1.TokenLogprob\x12 \n\x06report\x18\x03 \x01(\x0b\x32\x10.baton.v1.Report\"B\n\nStateChunk\x12%\n\x06tensor\x18\x01 \x01(\x0b\x32\x15.baton.v1.TensorChunk\x12\r\n\x05start\x18\x02 \x01(\x05\"\x8c\x01\n\x06Report\x12%\n\x06timing\x18\x01 \x01(\x0b\x32\x15.baton.v1.StageTiming\x12\x11\n\ttruncated\x18\x02 \x01(\x08\x12\x1e\n\x05steps\x18\x03 \x01(\x0b\x32\x0f.baton.v1.Steps\x12\x11\n\thandoff_s\x18\x04 \x01(\x01\x12\x15\n\rcached_tokens\x18\x05 \x01(\x05\x32{\n\x0cStageService\x12\x35\n\x04Info\x12\x15.baton.v1.InfoRequest\x1a\x16.baton.v1.InfoResponse\x12\x34\n\x03Run\x12\x14.baton.v1.RunRequest\x1a\x15.baton.v1.RunResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x61ton/v1/stage.proto\x12\x08\x62\x61ton.v1\x1a\x16\x62\x61ton/v1/gateway.proto\x1a\x15\x62\x61ton/v1/tensor.proto\x1a\x1cgoogle/protobuf/struct.proto\"\r\n\x0bInfoRequest\"\xf4\x01\n\x0cInfoResponse\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x12\n\nweights_id\x18\x03 \x01(\t\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x14\n\x0creads_tokens\x18\x06 \x01(\x08\x12\x11\n\tmax_batch\x18\x07 \x01(\x05\x12\x11\n\tmax_queue\x18\x08 \x01(\x05\x12\x0f\n\x07running\x18\t \x01(\x05\x12\x0f\n\x07waiting\x18\n \x01(\x05\x12\x16\n\x0e\x63ontext_tokens\x18\x0b \x01(\x05\x12\x18\n\x10stage_weights_id\x18\x0c \x01(\t\"\xb2\x01\n\nRunRequest\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x1e\n\x02\x61r\x18\x03 \x01(\x0b\x32\x10.baton.v1.ArWorkH\x00\x12 \n\x03\x64it\x18\x04 \x01(\x0b\x32\x11.baton.v1.DitWorkH\x00\x12$\n\x08upstream\x18\x05 \x01(\x0b\x32\x12.baton.v1.Upstream\x12\x10\n\x08priority\x18\x06 \x01(\x05\x42\x06\n\x04work\"?\n\x08Upstream\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\"\n\x04plan\x18\x02 \x01(\x0b\x32\x14.baton.v1.RunRequest\"D\n\x06Prompt\x12\x0b\n\x03ids\x18\x01 \x03(\x05\x12\x19\n\x11unconditional_ids\x18\x02 \x03(\x05\x12\x12\n\ncache_salt\x18\x03 \x01(\t\"\xda\x01\n\x06\x41rWork\x12 \n\x06prompt\x18\x01 \x01(\x0b\x32\x10.baton.v1.Prompt\x12%\n\x06script\x18\x02 \x03(\x0b\x32\x15.baton.v1.Instruction\x12$\n\x08sampling\x18\x03 \x01(\x0b\x32\x12.baton.v1.Sampling\x12\x12\n\nmax_tokens\x18\x04 \x01(\x05\x12\x15\n\x08\x62lank_id\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x12\n\nemit_state\x18\x06 \x01(\x08\x12\x15\n\rshrink_to_fit\x18\x07 \x01(\x08\x42\x0b\n\t_blank_id\"\x9d\x01\n\x0bInstruction\x12 \n\x05\x66orce\x18\x01 \x01(\x0b\x32\x0f.baton.v1.ForceH\x00\x12\"\n\x06sample\x18\x02 \x01(\x0b\x32\x10.baton.v1.SampleH\x00\x12\"\n\x06\x63hoose\x18\x03 \x01(\x0b\x32\x10.baton.v1.ChooseH\x00\x12\x1c\n\x03\x63ut\x18\x04 \x01(\x0b\x32\r.baton.v1.CutH\x00\x42\x06\n\x04kind\"$\n\x05\x46orce\x12\x0b\n\x03ids\x18\x01 \x03(\x05\x12\x0e\n\x06silent\x18\x02 \x01(\x08\"h\n\x06Sample\x12\x10\n\x08stop_ids\x18\x01 \x03(\x05\x12\x17\n\nclosing_id\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x12\n\nbanned_ids\x18\x03 \x03(\x05\x12\x10\n\x08id_limit\x18\x04 \x01(\x05\x42\r\n\x0b_closing_id\"\x15\n\x06\x43hoose\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"(\n\x03\x43ut\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x12\n\nthrough_id\x18\x02 \x01(\x05\"\xb6\x01\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_k\x18\x02 \x01(\x05\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\r\n\x05min_p\x18\x05 \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\x08logprobs\x18\x07 \x01(\x05H\x01\x88\x01\x01\x42\x15\n\x13_repetition_penaltyB\x0b\n\t_logprobs\"\x97\x02\n\x07\x44itWork\x12 \n\x06prompt\x18\x01 \x01(\x0b\x32\x10.baton.v1.Prompt\x12#\n\x05sizes\x18\x02 \x03(\x0b\x32\x14.baton.v1.SizeChoice\x12\r\n\x05steps\x18\x03 \x01(\x05\x12\x10\n\x08guidance\x18\x04 \x01(\x01\x12\x12\n\nflow_shift\x18\x05 \x01(\x01\x12\x0c\n\x04seed\x18\x06 \x01(\x04\x12\t\n\x01n\x18\x07 \x01(\x05\x12\x0e\n\x06\x66ormat\x18\x08 \x01(\t\x12\x0f\n\x07quality\x18\t \x01(\x05\x12\x10\n\x08previews\x18\n \x01(\x05\x12\x15\n\rcache_backend\x18\x0b \x01(\t\x12-\n\x0c\x63\x61\x63he_config\x18\x0c \x01(\x0b\x32\x17.google.protobuf.Struct\"=\n\nSizeChoice\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\r\n\x05width\x18\x02 \x01(\x05\x12\x0e\n\x06height\x18\x03 \x01(\x05\"\xfa\x01\n\x0bRunResponse\x12\"\n\x06tokens\x18\x01 \x01(\x0b\x32\x10.baton.v1.TokensH\x00\x12%\n\x05state\x18\x02 \x01(\x0b\x32\x14.baton.v1.StateChunkH\x00\x12&\n\x08progress\x18\x03 \x01(\x0b\x32\x12.baton.v1.ProgressH\x00\x12%\n\x05image\x18\x04 \x01(\x0b\x32\x14.baton.v1.ImageChunkH\x00\x12\"\n\x06report\x18\x05 \x01(\x0b\x32\x10.baton.v1.ReportH\x00\x12$\n\x07preview\x18\x06 \x01(\x0b\x32\x11.baton.v1.PreviewH\x00\x42\x07\n\x05\x65vent\"`\n\x06Tokens\x12\x0b\n\x03ids\x18\x01 \x03(\x05\x12\'\n\x07logprob\x18\x02 \x01(\x0b\x32\x16.baton.v1.TokenLogprob\x12 \n\x06report\x18\x03 \x01(\x0b\x32\x10.baton.v1.Report\"O\n\nStateChunk\x12%\n\x06tensor\x18\x01 \x01(\x0b\x32\x15.baton.v1.TensorChunk\x12\r\n\x05start\x18\x02 \x01(\x05\x12\x0b\n\x03row\x18\x03 \x01(\x05\"\xbb\x01\n\x06Report\x12%\n\x06timing\x18\x01 \x01(\x0b\x32\x15.baton.v1.StageTiming\x12\x11\n\ttruncated\x18\x02 \x01(\x08\x12\x1e\n\x05steps\x18\x03 \x01(\x0b\x32\x0f.baton.v1.Steps\x12\x11\n\thandoff_s\x18\x04 \x01(\x01\x12\x15\n\rcached_tokens\x18\x05 \x01(\x05\x12-\n\nstep_cache\x18\x06 \x01(\x0b\x32\x19.baton.v1.StepCacheReport2{\n\x0cStageService\x12\x35\n\x04Info\x12\x15.baton.v1.InfoRequest\x1a\x16.baton.v1.InfoResponse\x12\x34\n\x03Run\x12\x14.baton.v1.RunRequest\x1a\x15.baton.v1.RunResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'baton.v1.stage_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_INFOREQUEST']._serialized_start=81
-  _globals['_INFOREQUEST']._serialized_end=94
-  _globals['_INFORESPONSE']._serialized_start=97
-  _globals['_INFORESPONSE']._serialized_end=315
-  _globals['_RUNREQUEST']._serialized_start=318
-  _globals['_RUNREQUEST']._serialized_end=496
-  _globals['_UPSTREAM']._serialized_start=498
-  _globals['_UPSTREAM']._serialized_end=561
-  _globals['_PROMPT']._serialized_start=563
-  _globals['_PROMPT']._serialized_end=631
-  _globals['_ARWORK']._serialized_start=634
-  _globals['_ARWORK']._serialized_end=834
-  _globals['_INSTRUCTION']._serialized_start=837
-  _globals['_INSTRUCTION']._serialized_end=994
-  _globals['_FORCE']._serialized_start=996
-  _globals['_FORCE']._serialized_end=1032
-  _globals['_SAMPLE']._serialized_start=1034
-  _globals['_SAMPLE']._serialized_end=1138
-  _globals['_CHOOSE']._serialized_start=1140
-  _globals['_CHOOSE']._serialized_end=1161
-  _globals['_CUT']._serialized_start=1163
-  _globals['_CUT']._serialized_end=1203
-  _globals['_SAMPLING']._serialized_start=1206
-  _globals['_SAMPLING']._serialized_end=1388
-  _globals['_DITWORK']._serialized_start=1391
-  _globals['_DITWORK']._serialized_end=1538
-  _globals['_SIZECHOICE']._serialized_start=1540
-  _globals['_SIZECHOICE']._serialized_end=1601
-  _globals['_RUNRESPONSE']._serialized_start=1604
-  _globals['_RUNRESPONSE']._serialized_end=1816
-  _globals['_TOKENS']._serialized_start=1818
-  _globals['_TOKENS']._serialized_end=1914
-  _globals['_STATECHUNK']._serialized_start=1916
-  _globals['_STATECHUNK']._serialized_end=1982
-  _globals['_REPORT']._serialized_start=1985
-  _globals['_REPORT']._serialized_end=2125
-  _globals['_STAGESERVICE']._serialized_start=2127
-  _globals['_STAGESERVICE']._serialized_end=2250
+  _globals['_INFOREQUEST']._serialized_start=111
+  _globals['_INFOREQUEST']._serialized_end=124
+  _globals['_INFORESPONSE']._serialized_start=127
+  _globals['_INFORESPONSE']._serialized_end=371
+  _globals['_RUNREQUEST']._serialized_start=374
+  _globals['_RUNREQUEST']._serialized_end=552
+  _globals['_UPSTREAM']._serialized_start=554
+  _globals['_UPSTREAM']._serialized_end=617
+  _globals['_PROMPT']._serialized_start=619
+  _globals['_PROMPT']._serialized_end=687
+  _globals['_ARWORK']._serialized_start=690
+  _globals['_ARWORK']._serialized_end=908
+  _globals['_INSTRUCTION']._serialized_start=911
+  _globals['_INSTRUCTION']._serialized_end=1068
+  _globals['_FORCE']._serialized_start=1070
+  _globals['_FORCE']._serialized_end=1106
+  _globals['_SAMPLE']._serialized_start=1108
+  _globals['_SAMPLE']._serialized_end=1212
+  _globals['_CHOOSE']._serialized_start=1214
+  _globals['_CHOOSE']._serialized_end=1235
+  _globals['_CUT']._serialized_start=1237
+  _globals['_CUT']._serialized_end=1277
+  _globals['_SAMPLING']._serialized_start=1280
+  _globals['_SAMPLING']._serialized_end=1462
+  _globals['_DITWORK']._serialized_start=1465
+  _globals['_DITWORK']._serialized_end=1744
+  _globals['_SIZECHOICE']._serialized_start=1746
+  _globals['_SIZECHOICE']._serialized_end=1807
+  _globals['_RUNRESPONSE']._serialized_start=1810
+  _globals['_RUNRESPONSE']._serialized_end=2060
+  _globals['_TOKENS']._serialized_start=2062
+  _globals['_TOKENS']._serialized_end=2158
+  _globals['_STATECHUNK']._serialized_start=2160
+  _globals['_STATECHUNK']._serialized_end=2239
+  _globals['_REPORT']._serialized_start=2242
+  _globals['_REPORT']._serialized_end=2429
+  _globals['_STAGESERVICE']._serialized_start=2431
+  _globals['_STAGESERVICE']._serialized_end=2554
 # @@protoc_insertion_point(module_scope)

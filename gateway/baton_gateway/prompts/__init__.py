@@ -19,7 +19,7 @@ class Work:
     prompt_tokens: int
     text: TextStream  # for the generated tokens
     first_part: TextPart  # what the first of them belong to
-    notice: str | None = None
+    notices: tuple[str, ...] = ()
 
 
 class Prompter(Protocol):

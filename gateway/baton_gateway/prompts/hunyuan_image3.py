@@ -7,9 +7,11 @@
     head:      <boi> <img_size_B> <img_ratio_i>
 
 Each piece is tokenized by itself. The unconditional row has <cfg> for the turns' text, the thought and the caption.
+With a negative prompt, that row is instead the whole sequence that would draw the negative prompt with no reasoning.
 """
 
 import ast
+from dataclasses import replace
 from typing import Literal
 
 from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -135,23 +137,45 @@ class Prompter:
         sizes = self._candidate_sizes(request, taken=len(ids) + tag_tokens + bool(tags))
         lead, script = self._script(request, tags, [size.token_id for size in sizes], start=len(ids))
         prompt = Prompt(ids=ids + lead, cache_salt=request.cache_salt)
-        if guidance > 1 and not config.cfg_distilled:
+        if request.negative_prompt:
+            prompt.unconditional_ids.extend(self._negative_row(request, guidance, sizes))
+        elif guidance > 1 and not config.cfg_distilled:
             prompt.unconditional_ids.extend(blanked + lead)
 
         reserved = tag_tokens - len(lead) + max(map(self._step_tokens, sizes))
         budget = self._token_budget(request, len(prompt.ids), reserved, samples=bool(tags))
 
         steps = request.steps or defaults.diff_infer_steps
-        dit = DitWork(sizes=sizes, steps=steps, guidance=guidance, flow_shift=defaults.flow_shift, seed=request.seed)
+        dit = DitWork(
+            sizes=sizes,
+            steps=steps,
+            guidance=guidance,
+            flow_shift=defaults.flow_shift,
+            seed=request.seed,
+            **request.output,
+        )
         ar = None
         if "ar" in self._kinds:
             ar = self._ar(request, prompt, script)
             ar.max_tokens = budget if request.max_tokens else min(budget, defaults.max_new_tokens)
-            ar.blank_id, ar.emit_state = self._tag("<cfg>"), True
+            ar.emit_state = True
+            if not request.negative_prompt:
+                ar.blank_id = self._tag("<cfg>")
         else:
             dit.prompt.CopyFrom(prompt)
         first_part = pb.TEXT_PART_THOUGHT if mode == "think" else pb.TEXT_PART_CAPTION
         return Work(ar, dit, len(prompt.ids), self.tokenizer.text_stream(), first_part, self._hint(request))
+
+    def _negative_row(self, request: Request, guidance: float, sizes: list[SizeChoice]) -> list[int]:
+        if self._config.cfg_distilled:
+            raise invalid("negative_prompt", "this model has its guidance built in, and no use for a negative prompt")
+        if guidance <= 1:
+            raise invalid("negative_prompt", f"needs a guidance above 1, and the guidance is {guidance}")
+        ids, _ = self._opening(replace(request, turns=[("user", request.negative_prompt)]), "direct")
+        room = self._config.max_position_embeddings - len(self._head) - 1 - max(map(self._step_tokens, sizes))
+        if len(ids) > room:
+            raise invalid("negative_prompt", f"makes {len(ids)} tokens with the template; there is room for {room}")
+        return ids + self._head + [sizes[0].token_id] * (len(sizes) == 1)
 
     def _step_tokens(self, size: SizeChoice) -> int:
         """The tokens that a denoise step appends to the prefix."""
@@ -239,5 +263,6 @@ class Prompter:
             raise invalid("max_tokens", f"is {request.max_tokens}; after this prompt the model has room for {room}")
         return request.max_tokens
 
-    def _hint(self, request: Request) -> str | None:
-        return self._defaults.known_words.hint(request.turns[-1][1]) if self._defaults.known_words else None
+    def _hint(self, request: Request) -> tuple[str, ...]:
+        hint = self._defaults.known_words and self._defaults.known_words.hint(request.turns[-1][1])
+        return (hint,) if hint else ()

@@ -4,7 +4,7 @@ import math
 
 from baton.errors import check_range, invalid
 from baton.v1.stage_pb2 import ArWork
-from baton_services.kv.row import BLOCK
+from baton_services.kv.row import BLOCK, blocks_for
 from baton_services.models.interfaces import SequenceModel
 from baton_services.prompt import check_ids
 
@@ -23,8 +23,14 @@ def token_budget(work: ArWork, model: SequenceModel, blocks: int) -> int:
     check_range("max_tokens", work.max_tokens, 0, math.inf)
     check_ids("blank_id", [work.blank_id], model)
 
-    known = len(work.prompt.ids) + _check_script(work, model)
-    context = context_tokens(model, blocks, rows=1 + bool(work.prompt.unconditional_ids))
+    known, other = len(work.prompt.ids) + _check_script(work, model), len(work.prompt.unconditional_ids)
+    if not work.HasField("blank_id") and other:  # a negative prompt, which grows only by the choices
+        blocks -= blocks_for(other + sum(step.HasField("choose") for step in work.script))
+        if blocks < 1:
+            raise invalid("negative_prompt", f"makes {other} tokens, more than the AR worker's memory (kv_size) holds")
+    elif other not in (0, len(work.prompt.ids)):
+        raise invalid("unconditional_ids", f"has {other} tokens, and ids has {len(work.prompt.ids)}")
+    context = context_tokens(model, blocks, rows=1 + bool(other and work.HasField("blank_id")))
     holder = "the model's context" if context == model.context_length else "the AR worker's memory (kv_size)"
     room = context - known
     if room < min(work.max_tokens, 1):

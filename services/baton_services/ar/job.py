@@ -33,7 +33,8 @@ class ArJob(Job[Tokens | State]):
         self._sampler = Sampler(work.sampling)
         self._script = deque(work.script)
         self._tokens = Tokens()  # the next event
-        self._sent = 0  # the tokens whose state has left
+        self._sent = [0] * len(self.rows)  # for each row, the tokens whose state has left
+        self._written = self.rows if work.HasField("blank_id") else self.rows[:1]  # a negative prompt gets no text
         self._run_known_instructions()
 
     def pick(self, logits: Tensor) -> None:
@@ -44,7 +45,10 @@ class ArJob(Job[Tokens | State]):
             return
         step = self._script[0]
         if step.HasField("choose"):
-            self._append([step.choose.ids[scores[list(step.choose.ids)].argmax()]])
+            choice = step.choose.ids[scores[list(step.choose.ids)].argmax()]
+            self._append([choice])
+            for row in self.rows[len(self._written) :]:
+                row.ids.append(choice)
             self._script.popleft()
         else:
             self._sample(step.sample, scores)
@@ -56,13 +60,14 @@ class ArJob(Job[Tokens | State]):
         if self._tokens.ids:
             self.outbox.append(self._tokens)
             self._tokens = Tokens()
-        if self._work.emit_state:
-            ready = min(self._sent + _STATE_TOKENS, *(row.computed for row in self.rows))
+        for number, row in enumerate(self.rows if self._work.emit_state else ()):
+            sent = self._sent[number]
+            ready = min(sent + _STATE_TOKENS, row.computed)
             # Runs of a block make few messages, and leave little to send at the end.
-            if ready - self._sent >= BLOCK or (not self._script and self._sent < ready == len(self.rows[0].ids)):
-                self.outbox.append(State(self._sent, to_raw(self._store.read(self.rows, self._sent, ready))))
-                self._sent = ready
-        if not self._script and (not self._work.emit_state or self._sent == len(self.rows[0].ids)):
+            if ready - sent >= BLOCK or (not self._script and sent < ready == len(row.ids)):
+                self.outbox.append(State(number, sent, to_raw(self._store.read(row, sent, ready))))
+                self._sent[number] = ready
+        if not self._script and (not self._work.emit_state or self._sent == [len(row.ids) for row in self.rows]):
             self.finish()
 
     def release(self) -> None:
@@ -106,7 +111,7 @@ class ArJob(Job[Tokens | State]):
             row.deferred = any(step.HasField("sample") for step in self._script)
 
     def _append(self, ids: list[int], unconditional: list[int] | None = None, silent: bool = False) -> None:
-        for row, added in zip(self.rows, (ids, unconditional or ids), strict=False):
+        for row, added in zip(self._written, (ids, unconditional or ids), strict=False):
             row.ids += added
         if not silent:
             self._tokens.ids.extend(ids)
@@ -115,8 +120,8 @@ class ArJob(Job[Tokens | State]):
         ids = self.rows[0].ids
         if cut.through_id in ids[cut.start :]:
             stop = ids.index(cut.through_id, cut.start) + 1
-            for row in self.rows:
+            for number, row in enumerate(self._written):
                 row.delete(cut.start, stop)
                 self._store.rewind(row, cut.start - 1)  # the next pass needs a token
-            self._sent = min(self._sent, cut.start - 1)
+                self._sent[number] = min(self._sent[number], cut.start - 1)
             self._sampler = Sampler(self._work.sampling)

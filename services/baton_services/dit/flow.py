@@ -1,5 +1,7 @@
 """Flow matching: z = (1 - sigma) * image + sigma * noise, and the model predicts noise - image."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -15,7 +17,7 @@ def noise(shape: tuple[int, ...], seed: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-def guide(velocities: Tensor, guidance: float) -> Tensor:
+def guide(velocities: Tensor | Sequence[Tensor], guidance: float) -> Tensor:
     """velocities: [rows, ...], the conditional row first."""
     if len(velocities) == 1:
         return velocities[0]

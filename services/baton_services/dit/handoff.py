@@ -16,12 +16,16 @@ class Handoff:
     def __init__(self, model: SequenceModel) -> None:
         self._model = model
         kv = model.kv_shape
-        largest = kv.layers * 2 * 2 * kv.heads * model.context_length * kv.head_dim * 4
+        largest = kv.layers * 2 * kv.heads * model.context_length * kv.head_dim * 4
         self._reader = StateReader(largest)
-        self._pieces: list[Tensor] = []  # each [layers, 2, rows, kv heads, tokens, d]
-        self.length = 0
+        self._pieces: tuple[list[Tensor], list[Tensor]] = ([], [])  # by row; each [layers, 2, kv heads, tokens, d]
+        self._lengths = [0, 0]
         self.last_token: int | None = None
         self.started_at = time.perf_counter()  # when the last token came or, with no tokens, the last state
+
+    @property
+    def lengths(self) -> list[int]:
+        return [length for length in self._lengths if length]
 
     def add_tokens(self, tokens: Tokens) -> None:
         if tokens.ids:
@@ -29,39 +33,37 @@ class Handoff:
 
     def add_state(self, message: Message) -> None:
         if state := self._reader.feed(message):
-            self.add_piece(state.start, from_raw(state.tensor))
+            self.add_piece(state.row, state.start, from_raw(state.tensor))
 
-    def add_piece(self, start: int, piece: Tensor) -> None:
-        self._check(piece, start)
-        while self.length > start:  # the upstream went back
-            replaced = self._pieces.pop()
-            self.length -= replaced.shape[4]
-            if self.length < start:
-                self._pieces.append(replaced[..., : start - self.length, :])
-                self.length = start
-        self._pieces.append(piece)
-        self.length += piece.shape[4]
+    def add_piece(self, row: int, start: int, piece: Tensor) -> None:
+        self._check(row, start, piece)
+        pieces, length = self._pieces[row], self._lengths[row]
+        while length > start:  # the upstream went back
+            replaced = pieces.pop()
+            length -= replaced.shape[3]
+            if length < start:
+                pieces.append(replaced[..., : start - length, :])
+        pieces.append(piece)
+        self._lengths[row] = start + piece.shape[3]
         if self.last_token is None:
             self.started_at = time.perf_counter()
 
     def close(self) -> None:
         self._reader.close()
-        if not self._pieces:
+        if not self._lengths[0]:
             raise invalid("state", "the upstream sent none")
 
-    def take(self) -> Tensor:
-        """The whole prefix, on the model's device and in its dtype."""
-        pieces, self._pieces = self._pieces, []
-        return torch.cat([piece.to(self._model.device, self._model.dtype) for piece in pieces], dim=4)
+    def take(self) -> list[Tensor]:
+        """Each row's whole state, on the model's device and in its dtype."""
+        rows, self._pieces, model = self._pieces, ([], []), self._model
+        return [torch.cat([piece.to(model.device, model.dtype) for piece in row], dim=3) for row in rows if row]
 
-    def _check(self, piece: Tensor, start: int) -> None:
+    def _check(self, row: int, start: int, piece: Tensor) -> None:
         kv, shape = self._model.kv_shape, list(piece.shape)
-        rows = [self._pieces[0].shape[2]] if self._pieces else [1, 2]
-        fits = any(shape[:4] + shape[5:] == [kv.layers, 2, count, kv.heads, kv.head_dim] for count in rows)
-        if not (fits and shape[4] and piece.is_floating_point()):
-            wanted = f"[{kv.layers}, 2, rows, {kv.heads}, tokens, {kv.head_dim}]"
+        if not (
+            shape[:3] + shape[4:] == [kv.layers, 2, kv.heads, kv.head_dim] and shape[3] and piece.is_floating_point()
+        ):
+            wanted = f"[{kv.layers}, 2, {kv.heads}, tokens, {kv.head_dim}]"
             raise invalid("state", f"must be floats of shape {wanted}, got {piece.dtype} of shape {shape}")
-        if not 0 <= start <= self.length or start + shape[4] > self._model.context_length:
-            raise invalid(
-                "state", f"{shape[4]} tokens at {start} do not follow the {self.length} so far, or pass the context"
-            )
+        if row not in (0, 1) or not 0 <= start <= self._lengths[row] or start + shape[3] > self._model.context_length:
+            raise invalid("state", f"{shape[3]} tokens at {start} in row {row} leave a gap or pass the context")

@@ -1,20 +1,21 @@
-"""One request in the DiT worker: a prefix, and the latents that are denoised against it."""
+"""One request in the DiT worker: a prefix, and the images that are denoised against it."""
 
 import math
-import sys
 import time
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
 
 import grpc
-import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.errors import BatonError, check_range, invalid
-from baton.v1.gateway_pb2 import Progress
-from baton.v1.stage_pb2 import DitWork
+from baton.errors import BatonError, invalid
+from baton.v1.gateway_pb2 import Progress, StepCacheReport, Steps
+from baton.v1.stage_pb2 import DitWork, Report
 from baton_services.dit import flow
+from baton_services.dit.caches import new_cache
+from baton_services.dit.canvas import Canvas, Outcome, Track
+from baton_services.dit.checks import cache_config
 from baton_services.dit.handoff import Handoff
 from baton_services.dit.own_prefix import OwnPrefix
 from baton_services.engine import Job
@@ -22,23 +23,18 @@ from baton_services.models.interfaces import DitModel
 
 PROGRESS_INTERVAL_S = 0.05  # an event wakes three processes, which would slow a small model's steps
 
-Pixels = NDArray[np.uint8]  # [height, width, 3]
+
+@dataclass(frozen=True)
+class Draft:
+    """What a preview is made from."""
+
+    index: int
+    step: int
+    latents: Tensor
 
 
-def check_work(work: DitWork, model: DitModel) -> None:
-    check_range("steps", work.steps, 1, 10_000)
-    check_range("guidance", work.guidance, 0, sys.float_info.max)
-    check_range("flow_shift", work.flow_shift, 1e-3, 1e3)
-    if not work.sizes:
-        raise invalid("sizes", "is empty")
-    for size in work.sizes:
-        _, h, w = model.latent_shape(size.width, size.height)
-        if min(h, w) < 1 or h * w > model.context_length:
-            raise invalid("sizes", f"the model cannot draw {size.width}x{size.height}")
-
-
-class DitJob(Job[Progress | Pixels]):
-    """It gets its prefix from `source`, denoises, and then decodes."""
+class DitJob(Job[Progress | Draft]):
+    """It gets its prefix from `source`, and finishes when it has every image's latents."""
 
     def __init__(self, work: DitWork, source: Handoff | OwnPrefix, model: DitModel, priority: int = 0) -> None:
         super().__init__(priority)
@@ -46,48 +42,63 @@ class DitJob(Job[Progress | Pixels]):
         sizes = [size for size in work.sizes if len(work.sizes) == 1 or size.token_id == last_token]
         if not sizes:
             raise invalid("sizes", f"none stands for the upstream's last token, {last_token}")
-        self._shape = model.latent_shape(sizes[0].width, sizes[0].height)
+        self.size, self.priority = sizes[0], priority
+        self._shape = model.latent_shape(self.size.width, self.size.height)
         self._work = work
-        self._sigmas = flow.schedule(work.steps, work.flow_shift)
         self._reported_at = -math.inf
+        self._preview_steps = {max(1, work.steps * (i + 1) // (work.previews + 1)) for i in range(work.previews)}
         self.grid = self._shape[1:]
         self.source: Handoff | OwnPrefix | None = source
-        self.condition: Any = None
-        self.rows = 0
-        self.latents = torch.empty(0)  # [channels, h, w], float32
-        self.served_at = 0.0  # the start of its last turn
+        self.canvases: list[Canvas] = []
         self.denoising_from = 0.0  # the start of its first denoise step
+        self.latents: list[Tensor] = []  # the result, like `report`
+        self.report = Report()
 
-    @property
-    def denoising(self) -> bool:
-        return self.source is None and self.steps_run < self._work.steps
+    def begin(self, prefix: Sequence[Tensor], model: DitModel) -> None:
+        """prefix: each row's state. All the images share it."""
+        work, config = self._work, cache_config(self._work)
+        rows = [model.condition(state, self.grid) for state in prefix]
+        groups = [[row] for row in rows] if new_cache(config, model).row_by_row else [rows]
+        sigmas = flow.schedule(work.steps, work.flow_shift)
+        for index in range(work.n):
+            noise = flow.noise(self._shape, (work.seed + index) % 2**64).to(model.device)
+            tracks = [Track(group, new_cache(config, model)) for group in groups]
+            self.canvases.append(Canvas(noise, sigmas, work.guidance, tracks))
+        self.source = None
 
-    @property
-    def step_inputs(self) -> tuple[float, float, float]:
-        return self._sigmas[self.steps_run], self._sigmas[self.steps_run + 1], self._work.guidance
-
-    def begin(self, prefix: Tensor, model: DitModel) -> None:
-        self.condition, self.rows, self.source = model.condition(prefix, self.grid), prefix.shape[2], None
-        self.latents = flow.noise(self._shape, self._work.seed).to(prefix.device)
-
-    def advance(self, velocities: Tensor) -> None:
-        """One Euler step. velocities: [rows, channels, h, w]."""
-        sigma, next_sigma, guidance = self.step_inputs
-        self.latents += (next_sigma - sigma) * flow.guide(velocities, guidance)
-        self.steps_run += 1
-        now = time.perf_counter()
-        if now - self._reported_at >= PROGRESS_INTERVAL_S or not self.denoising:
-            self._reported_at = now
-            self.outbox.append(Progress(step=self.steps_run, total=self._work.steps))
-
-    def decode(self, model: DitModel) -> None:
-        pixels = model.decode(self.latents[None])[0]
-        if not pixels.isfinite().all():
+    def advance(self, canvas: Canvas, outcomes: list[Outcome]) -> None:
+        """Takes the step that the model has run, and those after it that do not need the model."""
+        canvas.advance(outcomes)
+        while not canvas.done:
+            if len(canvas.computed) in self._preview_steps:
+                self.outbox.append(Draft(self.canvases.index(canvas), len(canvas.computed), canvas.guess))
+            if canvas.needs_model:
+                break
+            canvas.replay()
+        if not canvas.latents.isfinite().all():
             self.finish(BatonError(grpc.StatusCode.INTERNAL, "the image's values are not finite"))
             return
-        levels = (pixels / 2 + 0.5).clamp(0, 1).mul(255).round().byte()
-        self.outbox.append(levels.permute(1, 2, 0).cpu().numpy())
-        self.finish()
+        ended, now = sum(len(own.computed) for own in self.canvases) // len(self.canvases), time.perf_counter()
+        if ended > self.steps_run and (now - self._reported_at >= PROGRESS_INTERVAL_S or ended == self._work.steps):
+            self._reported_at = now
+            self.outbox.append(Progress(step=ended, total=self._work.steps))
+        self.steps_run = ended
+        if ended == self._work.steps:
+            self.latents, self.report = [own.latents for own in self.canvases], self._summary()
+            self.finish()
 
     def release(self) -> None:
-        del self.source, self.condition, self.latents
+        self.source, self.canvases = None, []
+
+    def _summary(self) -> Report:
+        computed = _means([canvas.computed for canvas in self.canvases])
+        report = Report(steps=Steps(total=self._work.steps, computed=round(sum(computed), 9)))
+        if self._work.cache_backend:
+            report.step_cache.CopyFrom(StepCacheReport(backend=self._work.cache_backend, computed=computed))
+            measured = [track.cache.measured for canvas in self.canvases for track in canvas.tracks]
+            report.step_cache.measured.update({name: _means([own[name] for own in measured]) for name in measured[0]})
+        return report
+
+
+def _means(lists: list[list[float]]) -> list[float]:
+    return [fmean(column) for column in zip(*lists, strict=True)]

@@ -14,18 +14,18 @@ from baton_services.prompt import rows_of
 class OwnPrefix:
     def __init__(self, prompt: Prompt, model: SequenceModel, cache: PromptCache | None = None) -> None:
         self.rows = rows_of(prompt, model)
+        self.lengths = [len(row.ids) for row in self.rows]
         self._model = model
         self._cache = cache
         self._store: KvStore | None = None
 
-    def advance(self) -> Tensor | None:
-        """Computes a chunk. After the last, it gives the state [layers, 2, rows, kv heads, tokens, d]."""
-        length = len(self.rows[0].ids)
-        store = self._store = self._store or KvStore(self._model, len(self.rows) * blocks_for(length), self._cache)
+    def advance(self) -> list[Tensor] | None:
+        """Computes a chunk. After the last, it gives each row's state [layers, 2, kv heads, tokens, d]."""
+        store = self._store = self._store or KvStore(self._model, sum(map(blocks_for, self.lengths)), self._cache)
         forward(self._model, store, StepBudget(store).take(self.rows))
         if any(row.pending for row in self.rows):
             return None
-        state, self._store = store.read(self.rows, 0, length), None
+        state, self._store = [store.read(row, 0, len(row.ids)) for row in self.rows], None
         for row in reversed(self.rows):
             store.release(row)
         return state

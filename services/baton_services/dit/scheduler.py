@@ -1,46 +1,81 @@
-"""The DiT stage's step. The job that has waited longest has the turn, and takes along all that can share its pass."""
+"""The DiT stage's step.
+
+Only images of one size can share a pass, so each size is a lane, and prefixes that the stage computes itself are one
+more. Lanes share the device by time, not by turns: a small image takes many steps for each step of a large one.
+"""
 
 import time
+from collections import defaultdict
+from functools import partial
 
-import torch
-
+from baton_services.dit.canvas import Canvas
+from baton_services.dit.denoise import predict
 from baton_services.dit.handoff import Handoff
 from baton_services.dit.job import DitJob
 from baton_services.dit.own_prefix import OwnPrefix
 from baton_services.engine import isolating
-from baton_services.models.interfaces import DitModel, StepInputs
+from baton_services.models.interfaces import DitModel
+
+Lane = tuple[int, int] | None  # a grid, or None for prefixes
+
+_MOST_HALVINGS = 6  # each point of priority below the highest halves a lane's share of the time, so far and no further
 
 
-def step(model: DitModel, jobs: list[DitJob]) -> list[DitJob]:
-    for job in jobs:
+class Scheduler:
+    def __init__(self, model: DitModel, max_batch: int) -> None:
+        self._model = model
+        self._max_batch = max_batch
+        self._used: dict[Lane, float] = {}  # the seconds that each lane is ahead of the one that has had the least
+
+    def step(self, ready: list[DitJob], stalled: list[DitJob]) -> list[DitJob]:
+        lanes: dict[Lane, list[DitJob]] = defaultdict(list)
+        for job in ready:
+            lanes[None if isinstance(job.source, OwnPrefix) else job.grid].append(job)
+        lane, started = self._next_lane(list(lanes)), time.perf_counter()
+        batch = self._denoise(lanes[lane], lane) if lane else self._read(lanes[lane][0])
+        behind = max(job.priority for job in ready) - max(job.priority for job in lanes[lane])
+        self._used[lane] += (time.perf_counter() - started) * 2 ** min(behind, _MOST_HALVINGS)
+        return batch
+
+    def _next_lane(self, lanes: list[Lane]) -> Lane:
+        """An idle lane saves up no time, and is forgotten once it is no longer ahead. A new one wins a tie."""
+        known = self._used
+        least = min((known[lane] for lane in lanes if lane in known), default=max(known.values(), default=0))
+        self._used = dict.fromkeys(lanes, 0.0) | {lane: used - least for lane, used in known.items() if used > least}
+        return min(lanes, key=lambda lane: (self._used[lane], lane in known))
+
+    def _read(self, job: DitJob) -> list[DitJob]:
+        assert isinstance(job.source, OwnPrefix)
         job.start()
-        if isinstance(job.source, Handoff):
+        with job.failing_alone():
+            if (prefix := job.source.advance()) is not None:
+                job.begin(prefix, self._model)
+        return [job]
+
+    def _denoise(self, jobs: list[DitJob], grid: tuple[int, int]) -> list[DitJob]:
+        batch: dict[DitJob, list[Canvas]] = {}
+        room = self._max_batch
+        for job in jobs:
+            if not room:
+                break
+            job.start()
             with job.failing_alone():
-                job.begin(job.source.take(), model)
-    first = min(jobs, key=lambda job: job.served_at)
-    batch = [job for job in jobs if job.denoising and job.grid == first.grid] if first.denoising else [first]
-    now = time.perf_counter()
-    for job in batch:
-        job.served_at = now
-        if job.denoising and not job.steps_run:
-            job.denoising_from = now
-    with first.failing_alone():
-        if isinstance(first.source, OwnPrefix):
-            if (prefix := first.source.advance()) is not None:
-                first.begin(prefix, model)
-        elif first.denoising:
-            isolating(batch, lambda part: _denoise(model, part))
-        elif not first.finished:
-            first.decode(model)
-    return jobs
+                if isinstance(job.source, Handoff):
+                    job.begin(job.source.take(), self._model)
+                job.denoising_from = job.denoising_from or time.perf_counter()
+                batch[job] = [canvas for canvas in job.canvases if not canvas.done][:room]
+                room -= len(batch[job])
+        # Steps that are sure to be skipped go first and by themselves. So they do not wait for the blocks of others,
+        # and the passes that do run the blocks are full.
+        cheap = {job: own for job in batch if (own := [canvas for canvas in batch[job] if canvas.will_skip])}
+        if chosen := cheap or batch:
+            isolating(list(chosen), partial(self._run, chosen, grid))
+        return list(batch)
 
-
-def _denoise(model: DitModel, jobs: list[DitJob]) -> None:
-    """One pass for every guidance row of images of one size, each at its own step."""
-    inputs = StepInputs(*torch.tensor([job.step_inputs for job in jobs], device=model.device).T)
-    image_of_row = torch.tensor([i for i, job in enumerate(jobs) for _ in range(job.rows)], device=model.device)
-    hidden = model.embed(torch.stack([job.latents for job in jobs]), inputs)[image_of_row]
-    hidden = model.blocks(hidden, [job.condition for job in jobs])
-    velocities = model.output(hidden, inputs.select(image_of_row), jobs[0].grid)
-    for job, own in zip(jobs, velocities.split([job.rows for job in jobs]), strict=True):
-        job.advance(own)
+    def _run(self, batch: dict[DitJob, list[Canvas]], grid: tuple[int, int], jobs: list[DitJob]) -> None:
+        members = [(job, canvas) for job in jobs for canvas in batch[job]]
+        outcomes = predict(self._model, [canvas for _, canvas in members], grid)
+        for (job, canvas), own in zip(members, outcomes, strict=True):
+            with job.failing_alone():
+                if not job.finished:
+                    job.advance(canvas, own)

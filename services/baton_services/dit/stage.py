@@ -1,76 +1,109 @@
-"""The DiT stage's side of `Run`: wait for room, gather the upstream's state, denoise, send the picture."""
+"""The DiT stage's side of `Run`: wait for memory, gather the upstream's state, denoise, send the pictures."""
 
 import asyncio
-import io
 import time
-from collections.abc import Iterator
-
-import PIL.Image
+from collections.abc import Callable
 
 from baton.channels import Caller, run_stage, stage_stub
 from baton.errors import BatonError, unusable
-from baton.tensors import CHUNK_BYTES
-from baton.v1.gateway_pb2 import ImageChunk, Progress, Steps
-from baton.v1.stage_pb2 import Report, RunRequest, RunResponse, Upstream
+from baton.v1.gateway_pb2 import Progress
+from baton.v1.stage_pb2 import RunRequest, RunResponse, Upstream
 from baton.v1.stage_pb2_grpc import StageServiceStub
 from baton_services import state_wire
 from baton_services.device import Cores
-from baton_services.dit import scheduler
+from baton_services.dit.admission import MemoryBudget
+from baton_services.dit.checks import check_work, longest_prefixes, memory_needed
 from baton_services.dit.handoff import Handoff
-from baton_services.dit.job import DitJob, Pixels, check_work
+from baton_services.dit.job import DitJob, Draft
 from baton_services.dit.own_prefix import OwnPrefix
-from baton_services.engine import Engine
+from baton_services.dit.pictures import Pictures, image_chunks
+from baton_services.dit.scheduler import Scheduler
+from baton_services.engine import Engine, rank
 from baton_services.kv.store import PromptCache
 from baton_services.models.interfaces import DitModel
 
 
-def encode_png(pixels: Pixels) -> bytes:
-    file = io.BytesIO()
-    PIL.Image.fromarray(pixels).save(file, "PNG")
-    return file.getvalue()
-
-
-def image_chunks(png: bytes, width: int, height: int) -> Iterator[ImageChunk]:
-    for start in range(0, len(png), CHUNK_BYTES):
-        end = start + CHUNK_BYTES
-        yield ImageChunk(data=png[start:end], last=end >= len(png), mime_type="image/png", width=width, height=height)
-
-
 class DitStage:
     def __init__(
-        self, model: DitModel, max_batch: int, cores: Cores, own_prefix: bool, cache: PromptCache | None
+        self,
+        model: DitModel,
+        max_batch: int,
+        cores: Cores,
+        *,
+        own_prefix: bool,
+        cache: PromptCache | None,
+        memory: int,
+        tile: int,
     ) -> None:
         self._model = model
         self._own_prefix = own_prefix
         self._cache = cache
-        self.context_tokens = model.context_length
-        self.engine = Engine[DitJob](lambda ready, _: scheduler.step(model, ready[:max_batch]), cores)
-        self._room = asyncio.Semaphore(2 * max_batch)  # one batch denoises while the AR stage writes the next
+        self._memory = MemoryBudget(memory)
+        self._pictures = Pictures(model, tile, cores)
         self._upstreams: dict[str, StageServiceStub] = {}
+        self.context_tokens = model.context_length
+        self.engine = Engine[DitJob](Scheduler(model, max_batch).step, cores)
 
     async def run(self, plan: RunRequest, caller: Caller) -> None:
         check_work(plan.dit, self._model)
         if not (plan.HasField("upstream") or self._own_prefix):
             raise unusable(f"stage {plan.stage!r} has no upstream, so its worker must be started with --own-prefix")
-        arrived = time.perf_counter()
-        async with self._room:
+        arrived, place = time.perf_counter(), rank(plan.priority)
+        most = memory_needed(plan.dit, longest_prefixes(plan, self._model), list(plan.dit.sizes), self._model)
+        async with self._memory.hold(most, place) as hold_only:
             waited = time.perf_counter() - arrived
-            handoff = await self._receive(plan.upstream, caller) if plan.HasField("upstream") else None
-            source = handoff or OwnPrefix(plan.dit.prompt, self._model, self._cache)
-            job = DitJob(plan.dit, source, self._model, plan.priority)
+            job = await self._denoise(plan, caller, place, hold_only)
+            files = [await self._pictures.file(latents, plan.dit) for latents in job.latents]
+            job.latents.clear()
+            job.finish()  # its time includes the files
+            hold_only(sum(file.ByteSize() for file in files))  # all that a client that stops reading can hold up
+            for file in files:
+                for chunk in image_chunks(file):
+                    await caller.context.write(RunResponse(image=chunk))
+        job.report.timing.CopyFrom(job.timing(plan.stage))
+        job.report.timing.queue_s += waited
+        await caller.context.write(RunResponse(report=job.report))
+
+    async def _denoise(
+        self, plan: RunRequest, caller: Caller, place: float, hold_only: Callable[[int], None]
+    ) -> DitJob:
+        handoff = await self._receive(plan.upstream, caller) if plan.HasField("upstream") else None
+        source = handoff or OwnPrefix(plan.dit.prompt, self._model, self._cache)
+        job = DitJob(plan.dit, source, self._model, plan.priority)
+        job.rank = place
+        hold_only(memory_needed(plan.dit, source.lengths, [job.size], self._model))
+        await self._follow(job, caller)
+        job.report.cached_tokens = source.rows[0].reused if isinstance(source, OwnPrefix) else 0
+        job.report.handoff_s = job.denoising_from - handoff.started_at if handoff else 0
+        return job
+
+    async def _follow(self, job: DitJob, caller: Caller) -> None:
+        """Runs the job and sends its events. Previews are made beside it, from each image's newest draft."""
+        drafts: dict[int, Draft] = {}
+        writing = asyncio.Lock()  # gRPC takes one write at a time
+
+        async def write(response: RunResponse) -> None:
+            async with writing:
+                await caller.context.write(response)
+
+        async def send_previews() -> None:
+            while drafts:
+                await write(RunResponse(preview=await self._pictures.preview(drafts.pop(next(iter(drafts))))))
+
+        previews = asyncio.create_task(send_previews())
+        try:
             with self.engine.submit(job) as events:
                 async for event in events:
                     if isinstance(event, Progress):
-                        await caller.context.write(RunResponse(progress=event))
+                        await write(RunResponse(progress=event))
                         continue
-                    height, width, _ = event.shape
-                    for chunk in image_chunks(await asyncio.to_thread(encode_png, event), width, height):
-                        await caller.context.write(RunResponse(image=chunk))
-        report = Report(timing=job.timing(plan.stage), steps=Steps(total=plan.dit.steps, computed=job.steps_run))
-        report.timing.queue_s += waited
-        report.cached_tokens = source.rows[0].reused if isinstance(source, OwnPrefix) else 0
-        report.handoff_s = job.denoising_from - handoff.started_at if handoff else 0
-        await caller.context.write(RunResponse(report=report))
+                    drafts[event.index] = event
+                    if previews.done():
+                        previews.result()
+                        previews = asyncio.create_task(send_previews())
+            await previews
+        finally:
+            previews.cancel()
 
     async def _receive(self, upstream: Upstream, caller: Caller) -> Handoff:
         """Keeps the upstream's state and relays its other events."""

@@ -115,10 +115,10 @@ class KvStore:
         table = torch.tensor([row.blocks + [0] * (longest - len(row.blocks)) for row in rows])
         return (table.gather(1, positions // BLOCK) * BLOCK + positions % BLOCK).to(self.state.device)
 
-    def read(self, rows: Sequence[Row], start: int, stop: int) -> Tensor:
-        """A copy, as [layers, 2, rows, kv heads, tokens, d]."""
-        slots = self.slots(rows, torch.arange(start, stop).expand(len(rows), -1))
-        return self.state[:, :, slots].transpose(3, 4).contiguous()
+    def read(self, row: Row, start: int, stop: int) -> Tensor:
+        """A copy, as [layers, 2, kv heads, tokens, d]."""
+        [slots] = self.slots([row], torch.arange(start, stop)[None])
+        return self.state[:, :, slots].transpose(2, 3).contiguous()
 
     def _advance(self, row: Row, stop: int, reused: bool) -> None:
         completed = range(row.computed // BLOCK, stop // BLOCK if self.cache else 0)

@@ -63,17 +63,26 @@ class StepInputs:
 class DitModel(SequenceModel, Protocol):
     """A denoise step is `output(blocks(embed(latents)))`. A row is one guidance branch of one image."""
 
+    depth: int  # its blocks
+    leading: int  # the tokens in a row before the image's
+
     def latent_shape(self, width: int, height: int) -> tuple[int, int, int]:
         """(channels, h, w) for a picture of this size in pixels."""
 
+    def hidden_shape(self, grid: tuple[int, int]) -> tuple[int, int]:
+        """A row's (tokens, width)."""
+
     def condition(self, prefix: Tensor, grid: tuple[int, int]) -> Any:
-        """All that stays the same across an image's steps, from its state [layers, 2, rows, heads, tokens, d]."""
+        """All that stays the same across a row's steps, from its state [layers, 2, kv heads, tokens, d]."""
+
+    def timestep_embedding(self, sigma: Tensor) -> Tensor:
+        """[images] to [images, width]: what TeaCache watches."""
 
     def embed(self, latents: Tensor, step: StepInputs) -> Tensor:
         """[images, channels, h, w] to [images, tokens, width]. An image's rows all start from this."""
 
     def blocks(self, hidden: Tensor, conditions: Sequence[Any], start: int = 0, stop: int | None = None) -> Tensor:
-        """Runs blocks[start:stop] on [rows, tokens, width], the rows of each condition in turn."""
+        """Runs blocks[start:stop] on [rows, tokens, width], with a condition for each row."""
 
     def output(self, hidden: Tensor, step: StepInputs, grid: tuple[int, int]) -> Tensor:
         """[rows, tokens, width] to float32 velocities [rows, channels, h, w]."""

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +29,7 @@ class Loaded:
     model: Any  # a `SequenceModel`, or a `DitModel`
     weights: int  # how many there are
     shared_id: str  # stands for the weights that all the stages hold
+    stage_id: str  # stands for those that every worker of this kind holds
     whole_id: str  # stands for all that this stage holds
 
 
@@ -47,11 +48,16 @@ def combine(digests: dict[str, bytes]) -> str:
 
 
 def load_weights(
-    model: nn.Module, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, shared: str
+    model: nn.Module,
+    checkpoint: Checkpoint,
+    device: torch.device,
+    dtype: torch.dtype,
+    shared: str,
+    optional: Container[str] = (),
 ) -> Loaded:
     """Fills a model that was built on the meta device, from only the shards that hold its tensors.
 
-    All the stages hold the tensors whose names start with `shared`.
+    All the stages hold the tensors whose names start with `shared`. Some workers of this kind lack the `optional`.
     """
     shapes = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
     shards = _locate(checkpoint, list(shapes))
@@ -76,7 +82,8 @@ def load_weights(
                 targets[name].copy_(tensor)
                 digests[name] = digest(tensor)
     shared_id = combine({name: value for name, value in digests.items() if name.startswith(shared)})
-    return Loaded(model, count, shared_id, combine(digests))
+    stage_id = combine({name: value for name, value in digests.items() if name not in optional})
+    return Loaded(model, count, shared_id, stage_id, combine(digests))
 
 
 def _locate(checkpoint: Checkpoint, names: list[str]) -> dict[Path, list[str]]:

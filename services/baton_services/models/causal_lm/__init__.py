@@ -29,7 +29,7 @@ def load(checkpoint: Checkpoint, kind: Kind, own_prefix: bool, device: torch.dev
         network = _read(checkpoint, dtype).to(device)
         weights_id = combine({name: digest(weight) for name, weight in network.named_parameters()})
         count = sum(weight.numel() for weight in network.parameters())
-        return Loaded(adapt(network), count, weights_id, weights_id)
+        return Loaded(adapt(network), count, weights_id, weights_id, weights_id)
     except Unservable as reason:
         raise unusable(f"the architecture {name} cannot be served: {reason}") from reason
 

@@ -3,6 +3,8 @@
 torch's usual product lays them out again at every call, which takes most of a decode step on a CPU.
 """
 
+import ctypes
+import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,6 +15,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 _TYPICAL_ROWS = 16
+_KERNELS_KEPT = "64"  # each batch size has its own, and the default 1,024 would take some 200 MiB
 
 
 class _Packed(nn.Module):
@@ -32,6 +35,8 @@ class _Packed(nn.Module):
 @contextmanager
 def packing_what_runs(network: nn.Module) -> Iterator[None]:
     """Packs the linear layers that the block calls. The weight of any other may be read by the model's own code."""
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, _KERNELS_KEPT)
     called: dict[str, None] = {}
     with ExitStack() as hooks:
         for name, module in network.named_modules():
@@ -44,6 +49,8 @@ def packing_what_runs(network: nn.Module) -> Iterator[None]:
         weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
         if _supported(weight):
             network.set_submodule(name, _Packed(weight, layer.bias, shared=uses[id(layer.weight)] > 1))
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep the memory of the old layouts
+        trim(0)
 
 
 def _supported(weight: Tensor) -> bool:

@@ -17,4 +17,6 @@ def load(checkpoint: Checkpoint, kind: Kind, own_prefix: bool, device: torch.dev
             model = HunyuanImage3(config, reads_tokens=writes or own_prefix, writes_tokens=writes, draws=not writes)
     except ValueError as error:
         raise unusable(f"the sizes in {checkpoint.file('config.json')} do not make a model: {error}") from error
-    return load_weights(model.eval(), checkpoint, device, dtype, shared="model.layers.")
+    return load_weights(
+        model.eval(), checkpoint, device, dtype, "model.layers.", [] if writes else ["model.wte.weight"]
+    )

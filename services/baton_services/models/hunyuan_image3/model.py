@@ -1,29 +1,17 @@
 """HunyuanImage-3 as the two stages see it. It builds only the parts that its stage needs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from baton_services.models.hunyuan_image3 import rope
 from baton_services.models.hunyuan_image3.backbone import Backbone
 from baton_services.models.hunyuan_image3.config import Config
 from baton_services.models.hunyuan_image3.image_layers import FinalLayer, PatchEmbed, TimestepEmbedder
+from baton_services.models.hunyuan_image3.step_attention import Condition, attention_for
 from baton_services.models.hunyuan_image3.vae import Decoder
 from baton_services.models.interfaces import Attend, KvShape, Scoring, StepInputs
-
-
-@dataclass(frozen=True)
-class Condition:
-    prefix: Tensor  # [layers, 2, rows, kv heads, prefix tokens, d]
-    turn: Tensor  # the rotation of a step's tokens, for all the rows
-
-    @property
-    def rows(self) -> int:
-        return self.prefix.shape[2]
 
 
 class HunyuanImage3(nn.Module):
@@ -34,6 +22,7 @@ class HunyuanImage3(nn.Module):
         self.scorings = [Scoring()] * config.num_hidden_layers
         self.vocab_size = config.vocab_size
         self.context_length = config.max_position_embeddings
+        self.depth = config.num_hidden_layers
         self.leading = 1 + config.cfg_distilled + config.use_meanflow  # a step's tokens before the image's
         width = config.hidden_size
         self.model = Backbone(config, reads_tokens, writes_tokens)
@@ -72,10 +61,15 @@ class HunyuanImage3(nn.Module):
         vae = self.config.vae
         return vae.latent_channels, height // vae.ffactor_spatial, width // vae.ffactor_spatial
 
+    def hidden_shape(self, grid: tuple[int, int]) -> tuple[int, int]:
+        return self.leading + grid[0] * grid[1], self.config.hidden_size
+
     def condition(self, prefix: Tensor, grid: tuple[int, int]) -> Condition:
-        _, _, rows, _, length, _ = prefix.shape
-        positions = rope.image_positions(length, self.leading, grid).to(prefix.device)
-        return Condition(prefix, self.rotation(positions).repeat(rows, 1, 1))
+        positions = rope.image_positions(prefix.shape[3], self.leading, grid).to(prefix.device)
+        return Condition(prefix, self.rotation(positions))
+
+    def timestep_embedding(self, sigma: Tensor) -> Tensor:
+        return self.time_embed(1000 * sigma)
 
     def embed(self, latents: Tensor, step: StepInputs) -> Tensor:
         t = 1000 * step.sigma
@@ -90,27 +84,8 @@ class HunyuanImage3(nn.Module):
         self, hidden: Tensor, conditions: Sequence[Condition], start: int = 0, stop: int | None = None
     ) -> Tensor:
         turn = torch.cat([condition.turn for condition in conditions])
-        attend = partial(self._attend_to_prefixes, conditions)
+        attend = attention_for(conditions, self.leading, range(self.depth)[start:stop])
         return self.model(hidden.flatten(0, 1), turn, attend, start, stop).view_as(hidden)
-
-    def _attend_to_prefixes(self, conditions: Sequence[Condition], layer: int, *qkv: Tensor) -> Tensor:
-        rows = [condition.rows for condition in conditions]
-        per_image = (
-            x.unflatten(0, (sum(rows), -1)).transpose(1, 2).split(rows) for x in qkv
-        )  # [rows, heads, tokens, d]
-        attended = []
-        for condition, queries, keys, values in zip(conditions, *per_image, strict=True):
-            prefix_keys, prefix_values = condition.prefix[layer]
-            keys, values = torch.cat([prefix_keys, keys], dim=2), torch.cat([prefix_values, values], dim=2)
-            # Image tokens see everything, so they need no mask. The few leading ones are causal, and are redone.
-            seen = F.scaled_dot_product_attention(queries, keys, values, enable_gqa=True)
-            for i in range(self.leading):
-                end = prefix_keys.shape[2] + i + 1
-                seen[:, :, i : i + 1] = F.scaled_dot_product_attention(
-                    queries[:, :, i : i + 1], keys[:, :, :end], values[:, :, :end], enable_gqa=True
-                )
-            attended.append(seen.transpose(1, 2).flatten(0, 1))
-        return attended[0] if len(attended) == 1 else torch.cat(attended)
 
     def output(self, hidden: Tensor, step: StepInputs, grid: tuple[int, int]) -> Tensor:
         return self.final_layer(hidden[:, self.leading :], self.time_embed_2(1000 * step.sigma), grid).float()

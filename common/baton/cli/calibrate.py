@@ -1,0 +1,84 @@
+"""`baton calibrate`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any, cast
+
+import numpy as np
+import typer
+from typer import Option
+
+from baton.calibration import plot
+from baton.calibration.files import Calibration, Trial, read_folder, user_folder
+from baton.calibration.sweep import Trials, is_good
+from baton.cli import options
+from baton.cli.bench import prompt_for
+from baton.client import Client, Options
+from baton.errors import invalid
+from baton.step_caches import CONFIGS, backend_name
+
+_PROMPTS, _MAX_PROMPTS = 32, 1000
+_REQUEST_FLAGS = {name: options.REQUEST_FLAGS[name] for name in ("steps", "guidance", "size")}
+
+
+@options.with_flags(_REQUEST_FLAGS, options.CLIENT_FLAGS)
+def calibrate(
+    context: typer.Context,
+    cache_backend: Annotated[list[str], Option(help=f"{', '.join(CONFIGS)} or all; repeatable.")],
+    model: options.ModelArgument = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="A folder. Default: one where `baton serve` looks.")
+    ] = None,
+    prompts: Annotated[Path | None, Option(help=f"One prompt on each line. Default: {_PROMPTS} short ones.")] = None,
+    psnr: Annotated[float, Option(min=10, max=55, help="The quality that the recommendation must keep, in dB.")] = 40,
+    **flags: Any,
+) -> None:
+    """Fit a step cache to a model, and find its fastest settings that keep the quality."""
+    backends = list(CONFIGS if "all" in cache_backend else dict.fromkeys(map(backend_name, cache_backend)))
+    if "" in backends:
+        raise invalid("cache_backend", f"none has nothing to calibrate; the backends are {', '.join(CONFIGS)}")
+    texts = _read_prompts(prompts) if prompts else [prompt_for(number) for number in range(_PROMPTS)]
+    # With no sampled text, a seed draws from the same prefix in every trial.
+    request = options.among(_REQUEST_FLAGS, flags) | {"mode": "direct", "model": model if flags["target"] else None}
+    if output:
+        output.mkdir(parents=True, exist_ok=True)
+    with options.gateway_address(context) as address, Client(address) as client:
+        print(f"drawing {len(texts)} prompts with no cache", file=sys.stderr)
+        trials = Trials(client, texts, cast(Options, request), _report)
+        identity = next(found.identity for found in client.models() if request["model"] in (None, found.alias))
+        folder = output or user_folder() / identity
+        folder.mkdir(parents=True, exist_ok=True)
+        for backend in backends:
+            calibration = trials.calibrate(backend, identity, psnr)
+            _summarise(calibration)
+            print(calibration.write(folder), flush=True)
+    alike = [found for found in read_folder(folder) if (found.model, found.steps) == (identity, trials.steps)]
+    plot.draw(alike, folder / "calibration.png")
+    print(folder / "calibration.png")
+
+
+def _read_prompts(path: Path) -> list[str]:
+    try:
+        texts = [line.strip() for line in path.read_text("utf-8-sig").split("\n") if line.strip()]
+    except UnicodeError as error:
+        raise invalid("--prompts", f"{path} is not UTF-8 text") from error
+    if not 1 <= len(texts) <= _MAX_PROMPTS:
+        raise invalid("--prompts", f"{path} has {len(texts)} prompts; it must have 1 to {_MAX_PROMPTS}")
+    return texts
+
+
+def _report(name: str, trial: Trial) -> None:
+    print(f"  {name:<12}{trial.computed:6.1f} steps {trial.psnr:5.1f} dB", file=sys.stderr)
+
+
+def _summarise(calibration: Calibration) -> None:
+    chosen = next(trial for trial in calibration.trials if trial.config == calibration.recommended)
+    cost = f"{chosen.computed:.1f} of {calibration.steps} steps at {chosen.psnr:.1f} dB"
+    print(f"{calibration.backend}: {cost} with {json.dumps(chosen.config)}", file=sys.stderr)
+    plain = calibration.fewer_steps[::-1]
+    to_beat = np.interp(chosen.computed, [trial.computed for trial in plain], [trial.psnr for trial in plain])
+    if to_beat > chosen.psnr:
+        print(f"hint: at that cost, fewer steps with no cache give about {to_beat:.1f} dB", file=sys.stderr)
+    if not is_good(chosen, calibration.target_psnr) or chosen.computed > 0.9 * calibration.steps:
+        print(f"hint: no setting saves much at {calibration.target_psnr:g} dB; try a lower --psnr", file=sys.stderr)

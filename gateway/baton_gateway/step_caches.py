@@ -1,0 +1,67 @@
+"""Which step cache a request gets: its own choice, the server's default, and what calibration found for the model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import structlog
+
+from baton.calibration.files import Calibration, find_calibrations
+from baton.checkpoint import Checkpoint
+from baton.errors import unusable
+from baton.settings import ModelSettings
+from baton.step_caches import CacheConfig, backend_name, parse_config
+from baton_gateway.request import Request
+
+log = structlog.get_logger()
+
+
+def _advice(backend: str) -> str:
+    return f"run `baton calibrate MODEL --cache-backend {backend}` and restart the server"
+
+
+@dataclass(frozen=True)
+class Choice:
+    config: CacheConfig | None
+    calibration: Calibration | None = None  # when some of its numbers are in use
+    untuned: bool = False  # it has neither settings nor a calibration
+
+    def notices(self, steps: int) -> tuple[str, ...]:
+        if self.config and self.untuned:
+            backend = self.config.backend
+            return (
+                f"{backend} is not calibrated for this model, so it has its defaults; to tune it, {_advice(backend)}.",
+            )
+        if (used := self.calibration) and used.steps != steps:
+            return (f"{used.backend} was calibrated at {used.steps} steps, so its quality at {steps} is not known.",)
+        return ()
+
+
+class StepCaches:
+    def __init__(self, settings: ModelSettings, checkpoint: Checkpoint) -> None:
+        self._backend, self._keys = backend_name(settings.cache_backend), settings.cache_config or {}
+        self._calibrations = find_calibrations(checkpoint, settings.calibration)
+        if self._calibrations:
+            log.info("calibrations read", backends=sorted({found.backend for found in self._calibrations}))
+        # The weights are not known until a worker answers, so at start-up the fingerprint has to do.
+        same_shape = (
+            found.model for found in self._of(self._backend) if found.model.startswith(checkpoint.fingerprint)
+        )
+        self._resolve(self._backend, self._keys, next(same_shape, ""))
+
+    def choose(self, request: Request, identity: str) -> Choice:
+        backend = backend_name(request.cache_backend or self._backend)
+        return self._resolve(backend, (self._keys if backend == self._backend else {}) | request.cache_config, identity)
+
+    def _of(self, backend: str) -> list[Calibration]:
+        return [found for found in self._calibrations if found.backend == backend]
+
+    def _resolve(self, backend: str, keys: dict[str, Any], identity: str) -> Choice:
+        config = parse_config(backend, keys)
+        if config is None or (keys and not config.lacking):
+            return Choice(config)
+        if own := next((found for found in self._of(backend) if found.model == identity), None):
+            return Choice(parse_config(backend, (keys or own.recommended) | own.fitted), own)
+        if config.lacking:
+            cause = "its calibration is another model's" if self._of(backend) else "it has no calibration"
+            raise unusable(f"{backend} needs {config.lacking} for this model, and {cause}; {_advice(backend)}")
+        return Choice(config, untuned=True)

@@ -1,0 +1,86 @@
+"""One image on its way from noise: its latents, its place in the schedule and its step caches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from baton_services.dit import flow
+from baton_services.dit.caches.base import Reuses, Step, StepCache
+
+
+@dataclass
+class Track:
+    """The guidance rows that skip together."""
+
+    conditions: Sequence[Any]  # one for each row
+    cache: StepCache[Any]
+    skips: bool | None = False  # the cache's word on the coming step
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a track did in a step."""
+
+    velocities: Tensor  # [rows, channels, h, w]
+    skipped: bool
+    share: float  # of the blocks, that ran
+    residual: Tensor | None = None
+    probe: Tensor | None = None
+
+
+class Canvas:
+    def __init__(self, noise: Tensor, sigmas: list[float], guidance: float, tracks: list[Track]) -> None:
+        self.latents = noise  # [channels, h, w], float32. Never changed in place, so others may keep it
+        self.tracks = tracks
+        self.computed: list[float] = []  # the share of each step so far
+        self._sigmas = sigmas
+        self._guidance = guidance
+        self._ask_caches()
+
+    @property
+    def done(self) -> bool:
+        return len(self.computed) == len(self._sigmas) - 1
+
+    @property
+    def step_inputs(self) -> tuple[float, float, float]:
+        return self.step.sigma, self._sigmas[self.step.index + 1], self._guidance
+
+    @property
+    def will_skip(self) -> bool:
+        return all(track.skips for track in self.tracks)
+
+    @property
+    def needs_model(self) -> bool:
+        return not (self.will_skip and self.tracks[0].cache.reuses is Reuses.PREDICTION)
+
+    @property
+    def guess(self) -> Tensor:
+        """The latents that the last step aimed at."""
+        return self.latents - self._sigmas[len(self.computed)] * self._velocity
+
+    def replay(self) -> None:
+        """Takes a step that does not need the model."""
+        self.advance([Outcome(track.cache.reuse(self.step), True, 0) for track in self.tracks])
+
+    def advance(self, outcomes: list[Outcome]) -> None:
+        """One Euler step, from each track's outcome."""
+        for track, outcome in zip(self.tracks, outcomes, strict=True):
+            cache = track.cache
+            cache.skipped_in_a_row = cache.skipped_in_a_row + 1 if outcome.skipped else 0
+            if not outcome.skipped and cache.reuses is not Reuses.NOTHING:
+                value = outcome.velocities.clone() if outcome.residual is None else outcome.residual
+                cache.store(self.step, value, outcome.probe)
+        sigma, next_sigma, guidance = self.step_inputs
+        self._velocity = flow.guide([row for outcome in outcomes for row in outcome.velocities], guidance)
+        self.latents = self.latents + (next_sigma - sigma) * self._velocity
+        self.computed.append(sum(outcome.share for outcome in outcomes) / len(outcomes))
+        if not self.done:
+            self._ask_caches()
+
+    def _ask_caches(self) -> None:
+        index = len(self.computed)
+        self.step = Step(index, len(self._sigmas) - 1, self._sigmas[index], self._guidance, self.latents)
+        for track in self.tracks:
+            track.skips = track.cache.skips(self.step)

@@ -1,0 +1,59 @@
+"""What a DiT worker works out at the door: whether it can do the work, and the memory that the work needs."""
+
+import math
+import sys
+
+from baton.errors import check_range, invalid
+from baton.limits import RANGES, parse_format
+from baton.step_caches import CacheConfig, backend_name, parse_config, read_struct
+from baton.v1.stage_pb2 import DitWork, RunRequest, SizeChoice
+from baton_services.dit.caches import new_cache
+from baton_services.kv.row import BLOCK
+from baton_services.kv.store import block_bytes
+from baton_services.models.interfaces import DitModel
+
+_LATENT_COPIES = 8  # the latents and velocities, a cache's signal and predictions, and previews on their way
+_FILE_BYTES_PER_PIXEL = 3
+
+
+def cache_config(work: DitWork) -> CacheConfig | None:
+    config = parse_config(backend_name(work.cache_backend), read_struct(work.cache_config))
+    if config and config.lacking:
+        raise invalid("cache_config", f"has no {config.lacking}")
+    return config
+
+
+def check_work(work: DitWork, model: DitModel) -> None:
+    check_range("steps", work.steps, 1, 10_000)
+    check_range("guidance", work.guidance, 0, sys.float_info.max)
+    check_range("flow_shift", work.flow_shift, 1e-3, 1e3)
+    for name in ("n", "quality", "previews"):
+        check_range(name, getattr(work, name), *RANGES[name])
+    parse_format(work.format)
+    new_cache(cache_config(work), model)
+    if not work.sizes:
+        raise invalid("sizes", "is empty")
+    for size in work.sizes:
+        _, h, w = model.latent_shape(size.width, size.height)
+        if min(h, w) < 1 or h * w > model.context_length:
+            raise invalid("sizes", f"the model cannot draw {size.width}x{size.height}")
+
+
+def longest_prefixes(plan: RunRequest, model: DitModel) -> list[int]:
+    """The most tokens that each row can have once the upstream has written."""
+    ar = plan.upstream.plan.ar
+    prompt = ar.prompt if plan.HasField("upstream") else plan.dit.prompt
+    added = ar.max_tokens + sum(len(step.force.ids) + 1 for step in ar.script)
+    return [min(len(ids) + added, model.context_length) for ids in (prompt.ids, prompt.unconditional_ids) if ids]
+
+
+def memory_needed(work: DitWork, prefixes: list[int], sizes: list[SizeChoice], model: DitModel) -> int:
+    """The bytes that a request holds between steps, with rows of these lengths, at the largest of these sizes."""
+    residuals = len(prefixes) * new_cache(cache_config(work), model).residuals_kept
+
+    def per_image(size: SizeChoice) -> int:
+        shape = model.latent_shape(size.width, size.height)
+        floats = _LATENT_COPIES * math.prod(shape) + residuals * math.prod(model.hidden_shape(shape[1:]))
+        return 4 * floats + _FILE_BYTES_PER_PIXEL * size.width * size.height
+
+    return sum(prefixes) * block_bytes(model) // BLOCK + work.n * max(map(per_image, sizes))

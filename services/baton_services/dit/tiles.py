@@ -1,0 +1,40 @@
+"""Decodes a large image in overlapping tiles, which bounds the autoencoder's memory."""
+
+import math
+from collections.abc import Callable
+from itertools import product
+
+import torch
+from torch import Tensor
+
+_OVERLAP = 0.25  # of a tile's side, at the least
+
+
+def decode_in_tiles(decode: Callable[[Tensor], Tensor], latents: Tensor, side: int) -> Tensor:
+    """[channels, h, w] to pixels [3, height, width]. `side` is in latents, and one tile's area goes whole."""
+    _, h, w = latents.shape
+    if h * w <= side * side:
+        return decode(latents[None])[0]
+    total: Tensor | None = None  # the weighted colours, and then the weights
+    for top, left in product(_starts(h, side), _starts(w, side)):
+        tile = latents[:, top : top + side, left : left + side]
+        pixels = decode(tile[None])[0]
+        _, height, width = pixels.shape
+        scale = height // tile.shape[1]
+        total = pixels.new_zeros(4, h * scale, w * scale) if total is None else total
+        weight = torch.outer(_fade(height), _fade(width)).to(pixels.device)
+        place = total.narrow(1, top * scale, height).narrow(2, left * scale, width)
+        place += torch.cat([pixels * weight, weight[None]])
+    assert total is not None
+    return total[:3] / total[3]
+
+
+def _starts(length: int, side: int) -> list[int]:
+    gaps = math.ceil(max(0, length - side) / max(1, int(side * (1 - _OVERLAP))))
+    return [(length - side) * i // max(1, gaps) for i in range(gaps + 1)]
+
+
+def _fade(length: int) -> Tensor:
+    """A tile is least right at its edges, where its convolutions see padding."""
+    inwards = torch.minimum(torch.arange(length), torch.arange(length).flip(0)) + 1
+    return (inwards / (length * _OVERLAP)).clamp(max=1) ** 2

@@ -1,0 +1,169 @@
+"""Who shares a pass, who waits, and who is admitted."""
+
+import asyncio
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from baton.checkpoint import MINIATURE
+from baton_services.dit import scheduler
+from baton_services.dit.admission import MemoryBudget
+from baton_services.dit.job import DitJob
+from baton_services.dit.scheduler import Scheduler
+from tests.support.cases import assert_close, raises
+from tests.support.in_process import InProcess
+from tests.support.step_caches import SKIPPING
+
+SQUARE, WIDE = (4, 4), (4, 6)
+CACHES = [{}, *({"cache_backend": name, "cache_config": keys} for name, keys in SKIPPING.items())]
+CACHES += [{"cache_backend": "cache_dit", "cache_config": {"Fn_compute_blocks": 2, "independent_branches": True}}]
+REQUEST = st.fixed_dictionaries(
+    {
+        "prompt": st.sampled_from(["a cat", "please draw a fox in the snow"]),
+        "size": st.sampled_from(["64x64", "64x64", "96x64"]),
+        "steps": st.sampled_from([1, 7, 12]),
+        "guidance": st.sampled_from([1, 2.5]),
+        "n": st.integers(1, 2),
+    }
+)
+
+
+@pytest.fixture(scope="module")
+def miniature():
+    return InProcess(MINIATURE)
+
+
+@pytest.fixture
+def passes(miniature, monkeypatch):
+    """The (grid, images) of each pass. The scheduler's clock counts a wide pass as ten square ones."""
+    seen, real = [], scheduler.predict
+
+    def predict(model, canvases, grid):
+        seen.append((grid, len(canvases)))
+        return real(model, canvases, grid)
+
+    monkeypatch.setattr(scheduler, "predict", predict)
+    clock = SimpleNamespace(perf_counter=lambda: sum(10 if grid == WIDE else 1 for grid, _ in seen))
+    monkeypatch.setattr(scheduler, "time", clock)
+    return seen
+
+
+def job_for(stack, priority=0, **options):
+    work = stack.work(**{"prompt": "a cat", "mode": "direct", "size": "64x64", "seed": 0} | options)
+    return DitJob(work.dit, stack.write(work).handoff, stack.dit, priority)
+
+
+@torch.inference_mode()
+def step(steps, jobs, times=1):
+    for _ in range(times):
+        if ready := sorted((job for job in jobs if not job.finished), key=lambda job: job.rank):
+            steps.step(ready, [])
+
+
+@settings(max_examples=15)
+@given(
+    st.lists(st.tuples(REQUEST, st.sampled_from(CACHES), st.integers(0, 6)), min_size=2, max_size=6), st.integers(1, 8)
+)
+def test_a_request_skips_and_draws_the_same_in_any_batch(miniature, requests, max_batch):
+    jobs = [job_for(miniature, **options, **cache) for options, cache, _ in requests]
+    steps = Scheduler(miniature.dit, max_batch)
+    for now in range(150):
+        step(steps, [job for job, (*_, arrival) in zip(jobs, requests, strict=True) if arrival <= now])
+    for job, (options, cache, _) in zip(jobs, requests, strict=True):
+        miniature.denoise(alone := job_for(miniature, **options, **cache))
+        assert job.report == alone.report
+        assert_close(torch.stack(job.latents), torch.stack(alone.latents))
+
+
+def test_a_pass_takes_the_best_ranked_images_of_one_size(miniature, passes):
+    jobs = [job_for(miniature, n=2), job_for(miniature, n=3), job_for(miniature, priority=1, guidance=1)]
+    step(Scheduler(miniature.dit, 4), jobs, 2)
+    assert passes == [(SQUARE, 4)] * 2
+    assert [[len(canvas.computed) for canvas in job.canvases] for job in jobs] == [[2, 2], [2, 0, 0], [2]]
+    first, second = (canvas.tracks[0].conditions[0] for canvas in jobs[0].canvases)
+    assert first is second
+
+
+def test_a_small_image_does_not_wait_for_a_large_one(miniature, passes):
+    steps, large = Scheduler(miniature.dit, 8), job_for(miniature, size="96x64")
+    step(steps, [large], 5)
+    step(steps, [large, small := job_for(miniature, steps=30)], 33)
+    assert small.finished
+    assert large.steps_run == 5 + 3
+
+
+@pytest.mark.parametrize(("priority", "square_passes"), [(0, 20), (1, 40), (1000, 1280)])
+def test_priority_gives_a_size_more_of_the_time_and_never_all(miniature, passes, monkeypatch, priority, square_passes):
+    monkeypatch.setattr(Scheduler, "_run", lambda self, batch, grid, jobs: passes.append((grid, 1)))
+    jobs = [job_for(miniature, size="96x64"), job_for(miniature, priority)]
+    step(Scheduler(miniature.dit, 8), jobs, square_passes + 2)
+    assert Counter(grid for grid, _ in passes) == {WIDE: 2, SQUARE: square_passes}
+
+
+def test_a_stream_of_short_requests_does_not_starve_another_size(miniature, passes):
+    steps, large = Scheduler(miniature.dit, 8), job_for(miniature, size="96x64")
+    for turn in range(44):
+        step(steps, [large, job_for(miniature, steps=1, size=["64x64", "64x96"][turn % 2])])
+    assert large.steps_run >= 2
+
+
+def test_skipped_steps_do_not_wait_for_the_blocks_of_batch_mates(miniature):
+    plain, cached = job_for(miniature), job_for(miniature, steps=12, **CACHES[4])
+    steps = Scheduler(miniature.dit, 8)
+    while not cached.finished:
+        step(steps, [plain, cached])
+    assert plain.steps_run == cached.report.steps.computed < 10
+
+
+@pytest.mark.parametrize("cache", CACHES, ids=lambda cache: cache.get("cache_backend", "none"))
+@pytest.mark.parametrize("fault", ["not finite", "raises"])
+def test_a_row_that_goes_wrong_fails_alone(miniature, cache, fault):
+    steps, jobs = Scheduler(miniature.dit, 8), [job_for(miniature, steps=12, seed=seed, **cache) for seed in range(3)]
+    step(steps, jobs)
+    condition = jobs[1].canvases[0].tracks[0].conditions[0]
+    with torch.inference_mode():
+        condition.prefix.fill_(torch.nan) if fault == "not finite" else condition.turn.resize_(17, 2, 3)
+    step(steps, jobs, 40)
+    assert ("not finite" if fault == "not finite" else "a step failed") in str(jobs[1].error)
+    for seed in (0, 2):
+        assert_close(jobs[seed].latents[0], miniature.denoise(job_for(miniature, steps=12, seed=seed, **cache)))
+
+
+@given(st.lists(st.tuples(st.integers(1, 10), st.integers(0, 3), st.integers(0, 6), st.booleans()), max_size=12))
+def test_admission_keeps_to_the_memory_and_to_the_ranks(requests):
+    budget, held, admitted = MemoryBudget(10), {}, []
+
+    async def request(number, size, rank, turns):
+        async with budget.hold(size, rank) as hold_only:
+            admitted.append((rank, number))
+            held[number] = size
+            try:
+                for _ in range(turns):
+                    assert sum(held.values()) <= 10
+                    await asyncio.sleep(0)
+                    held[number] //= 2
+                    hold_only(held[number])
+            finally:
+                del held[number]
+
+    async def main():
+        async with budget.hold(10, 0):
+            tasks = [asyncio.create_task(request(number, *own[:3])) for number, own in enumerate(requests)]
+            await asyncio.sleep(0)
+        for task, (*_, leaves) in zip(tasks, requests, strict=True):
+            if leaves:
+                task.cancel()
+            await asyncio.sleep(0)
+        await asyncio.wait_for(asyncio.gather(*tasks, return_exceptions=True), 5)
+        for task in tasks:
+            assert task.cancelled() or task.result() is None
+        with raises("INVALID_ARGUMENT", "request_memory"):
+            await budget.hold(11, 0).__aenter__()
+
+    asyncio.run(main())
+    assert budget.free == 10
+    assert admitted == sorted(admitted)
