@@ -109,7 +109,7 @@ def test_the_longest_text_and_the_image_fill_the_context_exactly(tmp_path, mode)
     stack = InProcess(checkpoint_copy(tmp_path, {"max_position_embeddings": 295}))
     options = {"mode": mode, "size": "256x256", "temperature": 100, "seed": 1}
     work = stack.work("a cat", **options)
-    assert stack.write(work).handoff.length + 1 + 256 == 295
+    assert stack.write(work).handoff.lengths[0] + 1 + 256 == 295
     with raises("INVALID_ARGUMENT", f"room for {work.ar.max_tokens}", field="max_tokens"):
         stack.work("a cat", max_tokens=work.ar.max_tokens + 1, **options)
 

@@ -207,7 +207,7 @@ def test_the_unconditional_row_comes_from_the_cache_for_another_prompt(tiny):
 def test_a_dit_stage_with_no_upstream_has_the_cache_too(tiny):
     cache, prompt = RamCache(tiny.dit, 1 << 24), Prompt(ids=tokens(40), unconditional_ids=tokens(40, 1))
     first, again = (OwnPrefix(prompt, tiny.dit, cache) for _ in range(2))
-    assert torch.equal(first.advance(), again.advance())
+    assert torch.equal(torch.stack(first.advance()), torch.stack(again.advance()))
     assert [row.reused for row in first.rows + again.rows] == [0, 0, 40, 40]
 
 

@@ -131,8 +131,8 @@ def test_the_masks_equal_cache_dits(policy):
 
 
 def test_cache_dit_at_its_simplest_equals_diffusers_first_block_cache():
-    keys = {"max_warmup_steps": 0, "max_continuous_cached_steps": -1, "residual_diff_threshold": 0.03}
-    assert_same(ours("cache_dit", keys), *with_diffusers(FirstBlockCacheConfig(threshold=0.03)))
+    keys = {"max_warmup_steps": 0, "max_continuous_cached_steps": -1, "residual_diff_threshold": 0.07}
+    assert_same(ours("cache_dit", keys), *with_diffusers(FirstBlockCacheConfig(threshold=0.07)))
 
 
 @pytest.mark.parametrize(
