@@ -21,7 +21,10 @@ CHANNEL_OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),  # or a new channel would inherit an old one's back-off
     ("grpc.enable_http_proxy", 0),  # http_proxy would apply even to loopback
+    ("grpc.max_receive_message_length", 256 << 20),  # for `Embed`
 ]
+_B3 = ("b3", "x-b3-traceid", "x-b3-spanid", "x-b3-parentspanid", "x-b3-sampled", "x-b3-flags")
+TRACE_HEADERS = ("traceparent", "tracestate", "baggage", *_B3)
 
 
 @dataclass(frozen=True)

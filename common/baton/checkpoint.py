@@ -20,15 +20,17 @@ Schema = TypeVar("Schema", bound=BaseModel)
 
 
 class Checkpoint:
-    def __init__(self, name: str | None) -> None:
+    def __init__(self, name: str | None, kind: str = "model", config_file: str = "config.json") -> None:
         """`name` is a folder or a hub name. None is the bundled miniature."""
         self.name = str(MINIATURE) if name is None else name
+        self._title = f"{kind} {self.name!r}"
+        self._kind = kind
         self._folder = Path(os.path.expanduser(self.name))
         self._revision: str | None = None
         self._on_hub = not self._folder.is_dir()
         if not self.name or (self._on_hub and not _HUB_NAME.fullmatch(self.name)):
-            raise BatonError(grpc.StatusCode.NOT_FOUND, f"model {self.name!r}: no such folder")
-        config = self.file("config.json")
+            raise BatonError(grpc.StatusCode.NOT_FOUND, f"{self._title}: no such folder")
+        config = self.file(config_file)
         if self._on_hub:
             self._revision = config.parent.name  # the commit, so that all the files belong together
 
@@ -52,18 +54,16 @@ class Checkpoint:
         except errors.RemoteEntryNotFoundError:
             return None
         except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-            message = f"model {self.name!r}: no such folder, and the hub has no such model or does not let you read it"
+            message = f"{self._title}: no such folder, and the hub has no such {self._kind} or does not let you read it"
             raise BatonError(grpc.StatusCode.NOT_FOUND, message) from error
         except Exception as error:  # the HTTP client's errors have no common base with the library's
-            message = (
-                f"model {self.name!r}: no such folder, and fetching {filename} from the hub failed: {summary(error)}"
-            )
+            message = f"{self._title}: no such folder, and fetching {filename} from the hub failed: {summary(error)}"
             raise BatonError(grpc.StatusCode.UNAVAILABLE, message) from error
 
     def file(self, filename: str) -> Path:
         path = self.find(filename)
         if path is None:
-            raise BatonError(grpc.StatusCode.NOT_FOUND, f"model {self.name!r} has no {filename}")
+            raise BatonError(grpc.StatusCode.NOT_FOUND, f"{self._title} has no {filename}")
         return path
 
     def json(self, filename: str) -> Any:

@@ -1,80 +1,19 @@
 """The Python client, sync and async."""
 
-from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
-from typing import Any, Literal, Self, TypedDict, Unpack
+from collections.abc import AsyncGenerator, Generator, Sequence
+from typing import Self, Unpack
 
 import grpc
 
 from baton.channels import CHANNEL_OPTIONS
-from baton.errors import BatonError, invalid
-from baton.events import Event, EventReader, Model, Result, read_model
-from baton.limits import MODES
+from baton.errors import BatonError
+from baton.events import Embeddings, Event, EventReader, Model, Result, read_embeddings, read_model
+from baton.requests import EmbedOptions, Options, build_embed_request, build_request, metadata_of
 from baton.settings import DEFAULT_PORT
-from baton.step_caches import CacheConfig, backend_name
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.gateway_pb2_grpc import GatewayStub
 
 DEFAULT_TARGET = f"127.0.0.1:{DEFAULT_PORT}"
-Mode = Literal["direct", "recaption", "think"]
-
-
-class Options(TypedDict, total=False):
-    """The fields of `GenerateRequest`, which gateway.proto describes. None is unset."""
-
-    model: str | None
-    system: str | None
-    mode: Mode | None
-    seed: int | None
-    size: str | None
-    steps: int | None
-    guidance: float | None
-    temperature: float | None
-    max_tokens: int | None
-    messages: Sequence[Mapping[str, str]] | None  # each with a role and a content
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repetition_penalty: float | None
-    stop_token_ids: Sequence[int] | None
-    stop: str | Sequence[str] | None
-    logprobs: int | None
-    priority: int | None
-    cache_salt: str | None
-    n: int | None
-    negative_prompt: str | None
-    format: str | None
-    quality: int | None
-    previews: int | None
-    cache_backend: str | None
-    cache_config: Mapping[str, Any] | CacheConfig | None  # a typed one also names its backend
-
-
-def build_request(prompt: str, options: Options) -> pb.GenerateRequest:
-    request = pb.GenerateRequest()
-    fields: dict[str, Any] = {"prompt": prompt, **options}
-    if isinstance(config := options.get("cache_config"), CacheConfig):
-        if backend_name(named := options.get("cache_backend") or config.backend) != config.backend:
-            raise invalid("cache_config", f"is for {config.backend}, and cache_backend is {named}")
-        fields |= {"cache_backend": config.backend, "cache_config": config.model_dump(exclude_unset=True)}
-    elif isinstance(config, Mapping):
-        fields["cache_config"] = dict(config)
-    for name, value in fields.items():
-        if name not in request.DESCRIPTOR.fields_by_name:
-            raise TypeError(f"unknown option {name!r}; the options are {', '.join(Options.__annotations__)}")
-        if value is None:
-            continue
-        if name == "mode" and value not in MODES:
-            raise invalid(name, f"must be one of {', '.join(MODES)}, got {value!r}")
-        if name == "stop" and isinstance(value, str):
-            value = [value]
-        field: dict[str, Any] = {name: MODES[value] if name == "mode" else value}
-        try:
-            request.MergeFrom(pb.GenerateRequest(**field))
-        except UnicodeError as error:
-            raise invalid(name, "is not valid Unicode") from error
-        except (TypeError, ValueError) as error:
-            raise invalid(name, f"is out of range or of the wrong type: {value!r:.60}") from error
-    return request
 
 
 class Client:
@@ -87,7 +26,7 @@ class Client:
 
     def stream(self, prompt: str = "", *, timeout: float | None = None, **options: Unpack[Options]) -> Generator[Event]:
         """Yields events as they happen, and the `Result` last. Closing the generator cancels the request."""
-        call = self._stub.Generate(build_request(prompt, options), timeout=timeout)
+        call = self._stub.Generate(build_request(prompt, options), timeout=timeout, metadata=metadata_of(options))
         reader = EventReader()
         try:
             for response in call:
@@ -99,6 +38,20 @@ class Client:
 
     def generate(self, prompt: str = "", *, timeout: float | None = None, **options: Unpack[Options]) -> Result:
         return _result(list(self.stream(prompt, timeout=timeout, **options)))
+
+    def embed(
+        self,
+        inputs: str | Sequence[str | Sequence[int]],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> Embeddings:
+        """Each input is text or token ids."""
+        request = build_embed_request(inputs, options)
+        try:
+            return read_embeddings(self._stub.Embed(request, timeout=timeout, metadata=metadata_of(options)))
+        except grpc.RpcError as error:
+            raise BatonError.from_call(error, self._peer) from None
 
     def models(self, *, timeout: float | None = None) -> list[Model]:
         try:
@@ -130,7 +83,7 @@ class AsyncClient:
         self, prompt: str = "", *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Event]:
         """Yields events as they happen, and the `Result` last. Closing the generator cancels the request."""
-        call = self._stub.Generate(build_request(prompt, options), timeout=timeout)
+        call = self._stub.Generate(build_request(prompt, options), timeout=timeout, metadata=metadata_of(options))
         reader = EventReader()
         try:
             async for response in call:
@@ -143,6 +96,20 @@ class AsyncClient:
 
     async def generate(self, prompt: str = "", *, timeout: float | None = None, **options: Unpack[Options]) -> Result:
         return _result([event async for event in self.stream(prompt, timeout=timeout, **options)])
+
+    async def embed(
+        self,
+        inputs: str | Sequence[str | Sequence[int]],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> Embeddings:
+        """Each input is text or token ids."""
+        request = build_embed_request(inputs, options)
+        try:
+            return read_embeddings(await self._stub.Embed(request, timeout=timeout, metadata=metadata_of(options)))
+        except grpc.RpcError as error:
+            raise BatonError.from_call(error, self._peer) from None
 
     async def models(self, *, timeout: float | None = None) -> list[Model]:
         try:

@@ -8,9 +8,13 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+import numpy as np
 import PIL.Image
 from google.protobuf.json_format import MessageToDict
+from numpy.typing import NDArray
 
+from baton.limits import MAX_INT
+from baton.tensors import Decoder
 from baton.v1 import gateway_pb2 as pb
 
 Part = Literal["thought", "caption", "answer"]
@@ -98,6 +102,7 @@ class StageTiming:
     stage: str
     queue_s: float
     run_s: float
+    replica: int
 
 
 @dataclass(frozen=True)
@@ -105,6 +110,7 @@ class Timings:
     total_s: float
     first_token_s: float
     handoff_s: float
+    queue_s: float
     stages: list[StageTiming]
 
 
@@ -122,6 +128,15 @@ class Result:
     timings: Timings
     notices: list[str]
     request_id: str
+    outputs: dict[str, NDArray[np.float32]] = field(repr=False, compare=False)
+    resume_token: str
+    resumable_s: float
+
+
+@dataclass(frozen=True, eq=False)
+class Embeddings:
+    vectors: NDArray[np.float32]  # [inputs, width]
+    usage: Usage
 
 
 @dataclass(frozen=True)
@@ -141,6 +156,8 @@ class Limits:
     text_bytes: int
     steps: int
     sizes: list[str]
+    vocabulary: int
+    embedding_width: int
 
 
 @dataclass(frozen=True)
@@ -152,6 +169,7 @@ class Model:
     tasks: list[str]
     limits: Limits
     identity: str
+    adapters: list[str]
 
 
 Event = Notice | TextDelta | Progress | Preview | Result
@@ -167,7 +185,12 @@ def _copy(kind: type[Record], message: Any, **given: Any) -> Record:
 def read_model(model: pb.Model) -> Model:
     replicas = [_copy(Replica, replica) for replica in model.replicas]
     limits = _copy(Limits, model.limits, sizes=list(model.limits.sizes))
-    return _copy(Model, model, replicas=replicas, tasks=list(model.tasks), limits=limits)
+    return _copy(Model, model, replicas=replicas, tasks=list(model.tasks), limits=limits, adapters=list(model.adapters))
+
+
+def read_embeddings(response: pb.EmbedResponse) -> Embeddings:
+    vectors = np.array([embedding.values for embedding in response.embeddings], np.float32)
+    return Embeddings(vectors, _copy(Usage, response.usage))
 
 
 def _read_logprobs(entries: Iterable[pb.TokenLogprob]) -> list[TokenLogprob]:
@@ -182,6 +205,8 @@ class EventReader:
         self._deltas: list[TextDelta] = []
         self._images: list[Image] = []
         self._pieces: list[bytes] = []
+        self._outputs: dict[str, list[NDArray[np.float32]]] = {}
+        self._decoder = Decoder("output", MAX_INT)
 
     def read(self, response: pb.GenerateResponse) -> Iterator[Event]:
         match response.WhichOneof("event"):
@@ -202,6 +227,9 @@ class EventReader:
                 if response.image.last:
                     self._images.append(_copy(Image, response.image, data=b"".join(self._pieces)))
                     self._pieces.clear()
+            case "output":
+                if tensor := self._decoder.feed(response.output.tensor):
+                    self._outputs.setdefault(response.output.name, []).append(tensor.to_array())
             case "done":
                 yield self._result(response.done)
 
@@ -222,4 +250,5 @@ class EventReader:
             step_cache=report if cache.backend else None,
             timings=_copy(Timings, done.timings, stages=[_copy(StageTiming, stage) for stage in done.timings.stages]),
             notices=self._notices,
+            outputs={name: np.concatenate(parts) for name, parts in self._outputs.items()},
         )

@@ -115,9 +115,14 @@ def _local_workers(stack: Stack) -> list[tuple[str, str, WorkerSettings]]:
     stack.check_cache()
     wanted = []
     for alias, model in stack.models.items():
+        if model.adapters and all(
+            model.stages.get(stage.id, StageSettings()).addresses for stage in model.open()[1].chain
+        ):
+            raise unusable(f"adapters: would do nothing, since no worker of model {alias!r} is started here")
         for stage in model.open()[1].chain:
             settings = model.stages.get(stage.id, StageSettings())
-            own = {"kind": stage.kind, "model": model.model, "own_prefix": stage.kind == "dit" and not stage.inputs}
+            own = {"kind": stage.kind, "own_prefix": stage.kind == "dit" and not stage.inputs}
+            own |= model.model_dump(include={"model", "adapters"})
             own |= settings.model_dump(include=set(EngineSettings.model_fields))
             own |= stack.model_dump(include={"log_level", *CacheSettings.model_fields})
             wanted += [(alias, stage.id, WorkerSettings.model_validate(own))] * (

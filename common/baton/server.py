@@ -13,8 +13,9 @@ import structlog
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from baton.channels import Caller
+from baton.channels import TRACE_HEADERS, Caller
 from baton.errors import BatonError, invalid, unusable
+from baton.limits import MAX_REQUEST_BYTES
 
 log = structlog.get_logger()
 
@@ -24,14 +25,16 @@ _OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", 5000),  # below our channels' interval
 ]
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
-_TRACE_HEADERS = ("traceparent", "tracestate")
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-")
 
 
 class Server:
     """Health: "liveness" is SERVING from the start; "" and the service's name follow `set_ready`."""
 
     def __init__(self, service: str) -> None:
-        self.grpc = grpc.aio.server(options=_OPTIONS)
+        # A plan holds a request's embeddings in float32, and its decoded images.
+        largest = MAX_REQUEST_BYTES * (1 if service == "baton.v1.Gateway" else 3)
+        self.grpc = grpc.aio.server(options=[*_OPTIONS, ("grpc.max_receive_message_length", largest)])
         self._service = service
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
@@ -62,18 +65,20 @@ class Server:
 
 
 @asynccontextmanager
-async def handle_request(context: grpc.aio.ServicerContext[Any, Any]) -> AsyncIterator[Caller]:
+async def handle_request(context: grpc.aio.ServicerContext[Any, Any], given_id: str = "") -> AsyncIterator[Caller]:
     """Names the request in the log, logs how it ended, and turns an exception into its status."""
     headers = dict(tuple(context.invocation_metadata() or ()))
-    request_id = str(headers.get("x-request-id") or uuid.uuid4().hex)
+    request_id = given_id or str(headers.get("x-request-id") or uuid.uuid4().hex)
     started = time.perf_counter()
     failure = None
     code = grpc.StatusCode.CANCELLED
     try:
         if not _REQUEST_ID.fullmatch(request_id):
-            raise invalid("x-request-id", "must be 1 to 128 of A-Z a-z 0-9 . _ : -")
+            raise invalid("request_id" if given_id else "x-request-id", "must be 1 to 128 of A-Z a-z 0-9 . _ : -")
         structlog.contextvars.bind_contextvars(request_id=request_id)  # each call has its own task, and so context
-        yield Caller(request_id, tuple((k, str(headers[k])) for k in _TRACE_HEADERS if k in headers), context)
+        if trace := _TRACEPARENT.match(str(headers.get("traceparent", ""))):
+            structlog.contextvars.bind_contextvars(trace_id=trace[1])
+        yield Caller(request_id, tuple((k, str(headers[k])) for k in TRACE_HEADERS if k in headers), context)
         code = grpc.StatusCode.OK
     except BatonError as error:
         failure, code = error, error.code

@@ -16,8 +16,10 @@ DEFAULT_PORT = 50051
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Size = Annotated[ByteSize, Field(gt=0, lt=2**60)]  # bytes, or text such as 2GiB and 500 MB
+Adapters = dict[Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")], Annotated[str, Field(min_length=1)]]  # name: source
 CacheType = Literal["ram", "disk"]
-STAGE_KINDS = {"kv_size": "ar", "request_memory": "dit", "vae_tile": "dit"}  # the settings for one kind of stage
+# The settings for one kind of stage.
+STAGE_KINDS = {"kv_size": "ar", "resume_seconds": "ar", "request_memory": "dit", "vae_tile": "dit"}
 STEP_CACHE_KEYS = ("cache_backend", "cache_config", "calibration")
 
 
@@ -28,6 +30,7 @@ class EngineSettings(Strict):
     max_batch: PositiveInt | None = None
     max_queue: Annotated[int, Field(ge=0)] = 256
     kv_size: Size | None = None
+    resume_seconds: Annotated[float, Field(gt=0, le=86_400)] | None = None
     request_memory: Size | None = None
     vae_tile: Annotated[int, Field(ge=64)] | None = None
 
@@ -74,6 +77,7 @@ class ModelSettings(Strict):
     cache_backend: str | None = None
     cache_config: dict[str, Any] | None = None
     calibration: Annotated[str, Field(min_length=1)] | None = None  # a folder
+    adapters: Adapters = Field(default_factory=dict)
 
     def open(self) -> tuple[Checkpoint, Pipeline]:
         checkpoint = Checkpoint(self.model)
@@ -98,6 +102,7 @@ class WorkerSettings(EngineSettings, CacheSettings):
     kind: Kind
     model: str | None = None
     own_prefix: bool = False
+    adapters: Adapters = Field(default_factory=dict)
     host: str = "127.0.0.1"
     port: Port = 0
     log_level: LogLevel = "info"
@@ -128,8 +133,13 @@ def read_stack(path: Path) -> Stack:
     def beside(folder: str) -> str:
         return str(path.parent.absolute() / os.path.expanduser(folder))
 
+    def folder_or_hub_name(name: str) -> str:
+        return beside(name) if os.path.isdir(beside(name)) else name
+
     for alias, entry in stack.models.items():
-        folders = {"model": beside(entry.model)} if entry.model and os.path.isdir(beside(entry.model)) else {}
+        folders: dict[str, Any] = {"model": folder_or_hub_name(entry.model)} if entry.model else {}
+        if entry.adapters:
+            folders["adapters"] = {name: folder_or_hub_name(source) for name, source in entry.adapters.items()}
         folders |= {"calibration": beside(entry.calibration)} if entry.calibration else {}
         stack.models[alias] = entry.model_copy(update=folders)
     return stack.model_copy(update={"cache_dir": beside(stack.cache_dir)}) if stack.cache_dir else stack

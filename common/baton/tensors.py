@@ -2,13 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from baton.errors import invalid
+from baton.limits import MAX_REQUEST_BYTES
 from baton.v1 import tensor_pb2
-from baton.v1.tensor_pb2 import TensorChunk
+from baton.v1.tensor_pb2 import Tensor, TensorChunk, TensorHeader
 
 CHUNK_BYTES = 1 << 20  # well under the 4 MiB that a default gRPC receiver takes
 MAX_DIMENSIONS = 16
@@ -25,6 +27,41 @@ class RawTensor:
     dtype: str  # a key of ITEM_BYTES
     shape: tuple[int, ...]
     data: NDArray[np.uint8]  # flat, row-major
+
+    @classmethod
+    def of(cls, array: NDArray[Any]) -> "RawTensor":
+        little = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+        return cls(array.dtype.name, array.shape, little.reshape(-1).view(np.uint8))
+
+    def to_array(self) -> NDArray[Any]:
+        """numpy has no bfloat16, which becomes float32."""
+        if self.dtype == "bfloat16":
+            return (self.data.view("<u2").astype(np.uint32) << 16).view(np.float32).reshape(self.shape)
+        return self.data.view(np.dtype(self.dtype).newbyteorder("<")).reshape(self.shape)
+
+
+def to_message(tensor: RawTensor) -> Tensor:
+    return Tensor(dtype=_WIRE_TYPES[tensor.dtype], shape=tensor.shape, data=tensor.data.tobytes())
+
+
+def from_message(field: str, message: Tensor) -> RawTensor:
+    decoder = Decoder(field, 2 * MAX_REQUEST_BYTES)  # the gateway widens embeddings
+    decoder.begin(message)
+    tensor = decoder.feed_data(message.data)
+    decoder.close()
+    assert tensor
+    return tensor
+
+
+def read_floats(field: str, message: Tensor) -> NDArray[np.float32]:
+    tensor = from_message(field, message)
+    if "float" not in tensor.dtype:
+        raise invalid(field, f"must be a tensor of floats, got {tensor.dtype}")
+    with np.errstate(over="ignore"):
+        values = tensor.to_array().astype(np.float32, copy=False)
+    if not np.isfinite(values).all():
+        raise invalid(field, "has NaN, infinity or a value beyond float32")
+    return values
 
 
 def chunk_offsets(tensor: RawTensor) -> range:
@@ -51,9 +88,12 @@ class Decoder:
     def feed(self, chunk: TensorChunk) -> RawTensor | None:
         """Returns the tensor that this chunk completes, if any."""
         if chunk.HasField("header"):
-            self.close()
-            self._open, self._filled = self._allocate(chunk), 0
+            self.begin(chunk.header)
         return self.feed_data(chunk.data)
+
+    def begin(self, header: TensorHeader | Tensor) -> None:
+        self.close()
+        self._open, self._filled = self._allocate(header), 0
 
     def feed_data(self, payload: bytes | memoryview) -> RawTensor | None:
         """`feed` for the data of a chunk with no header."""
@@ -78,10 +118,10 @@ class Decoder:
         if self._open is not None:
             raise self._wrong_length(self._open, self._filled)
 
-    def _allocate(self, chunk: TensorChunk) -> RawTensor:
-        dtype, shape = _NAMES.get(chunk.header.dtype), tuple(chunk.header.shape)
+    def _allocate(self, header: TensorHeader | Tensor) -> RawTensor:
+        dtype, shape = _NAMES.get(header.dtype), tuple(header.shape)
         if dtype is None:
-            raise invalid(self._field, f"unknown tensor dtype {chunk.header.dtype}")
+            raise invalid(self._field, f"unknown tensor dtype {header.dtype}")
         if len(shape) > MAX_DIMENSIONS:
             raise invalid(self._field, f"a tensor has {len(shape)} dimensions; the limit is {MAX_DIMENSIONS}")
         if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 2**63:

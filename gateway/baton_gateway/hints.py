@@ -12,12 +12,12 @@ class KnownWords(BaseModel):
     shapes: list[str]
     filler: list[str]
 
-    def hint(self, prompt: str) -> str | None:
+    def hint(self, prompt: str, needs_object: bool = True) -> str | None:
         words = dict.fromkeys(re.findall(r"\w+", unicodedata.normalize("NFKC", prompt).lower()))
         known = {*self.objects, *self.settings, *self.shapes, *self.filler}
         if unknown := [word[:30] for word in words if word not in known]:
             problem = f"This model does not know: {', '.join(unknown[:8])}{', ...' * (len(unknown) > 8)}."
-        elif words.keys().isdisjoint(self.objects):
+        elif needs_object and words.keys().isdisjoint(self.objects):
             problem = "The prompt names no object that this model knows."
         else:
             return None

@@ -18,8 +18,9 @@ _INFO_TIMEOUT_S = 5
 
 
 class Replica:
-    def __init__(self, stage: Stage, address: str, fingerprint: str) -> None:
+    def __init__(self, stage: Stage, number: int, address: str, fingerprint: str) -> None:
         self.stage = stage
+        self.number = number  # among its stage's
         self.address = address
         self.stub = stage_stub(address)
         self.info = InfoResponse()

@@ -25,7 +25,8 @@ class Choice:
     calibration: Calibration | None = None  # when some of its numbers are in use
     untuned: bool = False  # it has neither settings nor a calibration
 
-    def notices(self, steps: int) -> tuple[str, ...]:
+    def notices(self, steps: int, changed_by: str = "") -> tuple[str, ...]:
+        """`changed_by` names what makes the request unlike those of a calibration."""
         if self.config and self.untuned:
             backend = self.config.backend
             return (
@@ -33,6 +34,8 @@ class Choice:
             )
         if (used := self.calibration) and used.steps != steps:
             return (f"{used.backend} was calibrated at {used.steps} steps, so its quality at {steps} is not known.",)
+        if used and changed_by:
+            return (f"{used.backend} was calibrated without {changed_by}, so its quality here is not known.",)
         return ()
 
 

@@ -1,11 +1,17 @@
-"""A plan's prompt, checked against the model."""
+"""A plan's prompt and adapters, checked against the model."""
 
-from collections.abc import Iterable
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
 
 from baton.errors import check_range, invalid
-from baton.v1.stage_pb2 import Prompt
-from baton_services.kv.row import Row
+from baton.limits import NO_ID
+from baton.tensors import from_message
+from baton.v1.stage_pb2 import Prompt, PromptFeature
+from baton_services.kv.features import Feature, Placed
+from baton_services.kv.row import UNTUNED, Row, Tuning
 from baton_services.models.interfaces import SequenceModel
+from baton_services.tensors import from_raw
 
 
 def check_ids(field: str, ids: Iterable[int], model: SequenceModel) -> None:
@@ -14,15 +20,49 @@ def check_ids(field: str, ids: Iterable[int], model: SequenceModel) -> None:
         check_range(field, extreme, 0, model.vocab_size - 1)
 
 
-def longest_row(prompt: Prompt) -> int:
-    return max(len(prompt.ids), len(prompt.unconditional_ids))
+def tuning_of(scales: Mapping[str, float], held: Mapping[str, str]) -> Tuning:
+    """`held` has a hash of each of the worker's adapters."""
+    if unknown := [name for name in scales if name not in held]:
+        raise invalid("adapters", f"this worker has no adapter {unknown[0][:80]!r}")
+    if not scales:
+        return UNTUNED
+    described = json.dumps(sorted((held[name], scale.hex()) for name, scale in scales.items()))
+    return Tuning(dict(scales), hashlib.sha256(described.encode()).digest())
 
 
-def rows_of(prompt: Prompt, model: SequenceModel) -> list[Row]:
-    """The conditional row and, if there is one, the unconditional row."""
-    if not (prompt.ids and longest_row(prompt) <= model.context_length):
-        raise invalid("prompt", f"has {longest_row(prompt)} tokens; this model takes 1 to {model.context_length}")
-    rows = [Row(list(ids), prompt.cache_salt) for ids in (prompt.ids, prompt.unconditional_ids) if ids]
+def rows_of(prompt: Prompt, model: SequenceModel, tuning: Tuning = UNTUNED, before: Row | None = None) -> list[Row]:
+    """The conditional row, which follows the tokens of `before`, and the unconditional row if there is one."""
+    start_ids, start_features = (before.ids, before.features) if before else ([], [])
+    longest = max(len(start_ids) + len(prompt.ids), len(prompt.unconditional_ids))
+    if not (prompt.ids and longest <= model.context_length):
+        raise invalid("prompt", f"has {longest} tokens; this model takes 1 to {model.context_length}")
+    features = [(message, _feature(message, model)) for message in prompt.features]
+    placed = [*start_features, *(Placed(len(start_ids) + message.start, own) for message, own in features)]
+    rows = [Row([*start_ids, *prompt.ids], prompt.cache_salt, placed, tuning)]
+    if prompt.unconditional_ids:
+        placed = [Placed(m.unconditional_start, own) for m, own in features if m.HasField("unconditional_start")]
+        rows.append(Row(list(prompt.unconditional_ids), prompt.cache_salt, placed, tuning))
     for row in rows:
-        check_ids("prompt", row.ids, model)
+        _check_row(row, model)
     return rows
+
+
+def _feature(message: PromptFeature, model: SequenceModel) -> Feature:
+    if message.views:
+        views = [from_raw(from_message("features.views", view)) for view in message.views]
+        return Feature(message.identity, message.length, views)
+    embeddings = from_raw(from_message("features.embeddings", message.embeddings))
+    if embeddings.shape != (message.length, model.width):
+        raise invalid("features.embeddings", f"must be [{message.length}, {model.width}], got {list(embeddings.shape)}")
+    return Feature(message.identity, message.length, embeddings=embeddings)
+
+
+def _check_row(row: Row, model: SequenceModel) -> None:
+    end = 0
+    for placed in row.features:
+        if not end <= placed.start < placed.stop <= len(row.ids):
+            raise invalid("features", "must lie within the prompt, in order")
+        check_ids("prompt", row.ids[end : placed.start], model)
+        check_ids("prompt", (id_ for id_ in row.ids[placed.start : placed.stop] if id_ != NO_ID), model)
+        end = placed.stop
+    check_ids("prompt", row.ids[end:], model)

@@ -1,9 +1,13 @@
 """Between torch tensors and the codec's. On the CPU neither way copies a contiguous tensor."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
-from baton.tensors import RawTensor
+from baton.tensors import RawTensor, chunk_offsets, write_chunk
+from baton.v1.gateway_pb2 import OutputChunk
+from baton.v1.stage_pb2 import RunResponse
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -13,6 +17,14 @@ def dtype_name(dtype: torch.dtype) -> str:
 def to_raw(tensor: Tensor) -> RawTensor:
     flat = tensor.detach().contiguous().cpu().as_strided((tensor.numel(),), (1,))  # one element may have any stride
     return RawTensor(dtype_name(tensor.dtype), tuple(tensor.shape), flat.view(torch.uint8).numpy())
+
+
+def output_messages(name: str, tensor: Tensor) -> Iterator[RunResponse]:
+    raw = to_raw(tensor.float())
+    for offset in chunk_offsets(raw):
+        response = RunResponse(output=OutputChunk(name=name))
+        write_chunk(raw, offset, response.output.tensor)
+        yield response
 
 
 def from_raw(raw: RawTensor) -> Tensor:

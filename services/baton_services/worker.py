@@ -15,6 +15,7 @@ from baton.server import Server, handle_request
 from baton.settings import WorkerSettings
 from baton.v1.stage_pb2 import InfoRequest, InfoResponse, RunRequest
 from baton_services import state_wire
+from baton_services.ar.holds import DEFAULT_SECONDS
 from baton_services.ar.stage import ArStage
 from baton_services.device import Cores, pick_device, pick_dtype
 from baton_services.dit.pictures import DEFAULT_TILE
@@ -22,6 +23,7 @@ from baton_services.dit.stage import DitStage
 from baton_services.kv.store import PromptCache
 from baton_services.memory import default_request_memory, open_cache, open_store
 from baton_services.models import load_model
+from baton_services.prompt import tuning_of
 from baton_services.tensors import dtype_name
 
 log = structlog.get_logger()
@@ -44,19 +46,21 @@ class Worker:
         checkpoint = Checkpoint(settings.model)
         device = pick_device(settings.device)
         dtype = pick_dtype(settings.dtype, device)
-        loaded = load_model(checkpoint, settings.kind, settings.own_prefix, device, dtype)
+        loaded = load_model(checkpoint, settings.kind, settings.own_prefix, device, dtype, settings.adapters)
         model, cores = loaded.model, Cores(settings.threads, settings.cores, loaded.weights)
         info.fingerprint, info.weights_id = checkpoint.fingerprint, loaded.shared_id
         info.stage_weights_id = loaded.stage_id
+        info.adapters.update(loaded.adapters)
+        info.vocabulary, info.embedding_width = model.vocab_size, model.width * model.takes_embeddings
         info.device, info.dtype = str(device), dtype_name(dtype)
         info.reads_tokens, info.max_batch = settings.reads_tokens, settings.max_batch or _MAX_BATCH[settings.kind]
         if settings.reads_tokens:
             self.cache = open_cache(settings, model, f"{info.fingerprint} {loaded.whole_id} {info.dtype}")
         stage: ArStage | DitStage
         if settings.kind == "ar":
-            stage = ArStage(
-                model, open_store(settings.kv_size, model, info.max_batch, self.cache), info.max_batch, cores
-            )
+            info.resume_seconds = settings.resume_seconds or DEFAULT_SECONDS
+            store = open_store(settings.kv_size, model, info.max_batch, self.cache)
+            stage = ArStage(model, store, info.max_batch, cores, info.resume_seconds)
         else:
             stage = DitStage(
                 model,
@@ -85,7 +89,7 @@ class Worker:
             stage = self._admit(plan)
             self._in_flight += 1
             try:
-                await stage.run(plan, caller)
+                await stage.run(plan, tuning_of(plan.adapters, self._info.adapters), caller)
             finally:
                 self._in_flight -= 1
 

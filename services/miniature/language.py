@@ -1,6 +1,7 @@
 """What the miniature reads and writes: prompts, thoughts, captions, and its tokenizer."""
 
 import random
+import re
 import string
 from dataclasses import dataclass
 
@@ -47,6 +48,16 @@ NATURAL_SHAPES = {
     "balloon": "tall",
 }
 OPENINGS = ["draw", "draw me", "please draw", "paint", "show me", "a picture of", "an image of", "a photo of"]
+EDITS = [
+    "make it {place}", "make it {place}", "make it {setting}", "put it {setting}", "move it to the {place}",
+    "make the background {place}", "make the background a {place}", "change the background to {place}",
+    "change the setting to the {place}", "the same {setting}", "{setting}", "put the {thing} {setting}",
+    "{a_thing} {setting}",
+]  # fmt: skip
+QUESTIONS = [
+    "what is this", "what is this", "what is this", "what's this", "what is it", "what is that", "what do you see",
+    "what is in this picture", "what is in the image", "describe this", "describe this picture", "describe the image",
+]  # fmt: skip
 # Words that users add and the miniature cannot draw. It learns to pass over them.
 DISTRACTORS = [
     "cute", "little", "big", "happy", "red", "blue", "green", "tiny", "sitting", "flying",
@@ -120,9 +131,26 @@ def example(subject: Subject, rng: random.Random) -> Example:
     return Example(prompt, thought, caption(subject), shape or NATURAL_SHAPES.get(thing, "square"))
 
 
-def known_words() -> dict[str, list[str]]:
+def edit(source: Subject, place: str, shape: str, rng: random.Random) -> Example:
+    """A way to ask for the picture's object in this place. When it is there already, the prompt may name none."""
+    thing, setting = source.thing, f"{rng.choice(PREPOSITIONS[place])} {place}"
+    prompt = rng.choice(EDITS).format(thing=thing, a_thing=f"{article(thing)} {thing}", place=place, setting=setting)
+    if place == source.place and rng.random() < 0.4:
+        prompt = rng.choice([rng.choice(QUESTIONS), f"make it {_noise_word(rng)}"])
+    prompt = rng.choice([""] * 8 + ["please ", f"{_noise_word(rng)} "]) + prompt + rng.choice([""] * 8 + [".", "!"])
+    return Example(
+        prompt, f"the subject is the {thing}. the setting is the {place}", caption(Subject(thing, place)), shape
+    )
+
+
+def question(subject: Subject, shape: str, rng: random.Random) -> Example:
+    return Example(rng.choice(QUESTIONS) + rng.choice(["?", "?", ""]), "", caption(subject), shape)
+
+
+def known_words(about_images: bool = True) -> dict[str, list[str]]:
     """For `generation_config.json`: the gateway's hint lists these."""
     phrases = [*OPENINGS, *(word for words in PREPOSITIONS.values() for word in words), "a an the"]
+    phrases += [re.sub(r"{\w+}|'", " ", phrase) for phrase in EDITS + QUESTIONS if about_images]
     return {
         "objects": list(OBJECTS),
         "settings": list(PLACES),
@@ -132,14 +160,14 @@ def known_words() -> dict[str, list[str]]:
 
 
 def build_tokenizer() -> Tokenizer:
-    """Byte-level BPE that ignores letter case, with one token for each word above."""
+    """Byte-level BPE that ignores letter case, with one token for each word of a prompt to draw from."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.normalizer = normalizers.Sequence(
         [normalizers.NFKC(), normalizers.Lowercase(), normalizers.Replace(Regex(r"[^\S\n]+"), " ")]
     )
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    known = [word for words in known_words().values() for word in words]
+    known = [word for words in known_words(about_images=False).values() for word in words]
     corpus = [
         *known,
         *(f" {word}" for word in known + DISTRACTORS),

@@ -78,6 +78,16 @@ def render(subject: Subject, shape: str, rng: random.Random, placements: list[Pl
     return scene
 
 
+def numbered(subject: Subject, shape: str, number: int, nudged: bool = False) -> Image.Image:
+    """An object's scenes of one number differ only in their place. A nudged one has the object a little off."""
+    side, dx, dy = DRAWN[number % len(DRAWN)]
+    if nudged:
+        nudge = random.Random(f"{subject} {shape} {number}")
+        reach = nudge.choice([0, 2, 2])
+        side, dx, dy = (value + nudge.randint(-reach, reach) for value in (side, dx, dy))
+    return render(subject, shape, random.Random(f"{subject.thing} {number}"), [(side, dx, dy)])
+
+
 def to_pixels(pictures: list[Image.Image]) -> torch.Tensor:
     """[pictures, 3, height, width] in [-1, 1]."""
     return torch.from_numpy(np.stack([np.asarray(picture) for picture in pictures])).movedim(-1, 1) / 127.5 - 1

@@ -16,8 +16,8 @@ from PIL import Image
 from torch import Tensor
 
 from baton import Client, Result
-from baton.client import Mode
 from baton.launcher import launch
+from baton.requests import Mode
 from baton.settings import ModelSettings, Stack
 from miniature import language, scenes
 from miniature.scenes import Subject

@@ -6,10 +6,14 @@ It resumes from the checkpoints in WORK_FOLDER.
 import sys
 from pathlib import Path
 
+from tokenizers import Tokenizer
+
 from baton.checkpoint import MINIATURE
+from baton_services.models.hunyuan_image3.model import HunyuanImage3
 from miniature import language, scenes
-from miniature.autoencoder import train_decoder, train_jointly
+from miniature.autoencoder import Autoencoder, train_decoder, train_jointly
 from miniature.export import write_checkpoint
+from miniature.sight import train_sight
 from miniature.transformer import train_transformer
 
 DEFAULTS = {
@@ -34,7 +38,10 @@ def main(work: Path) -> None:
     tokenizer = language.build_tokenizer()
     autoencoder = train_decoder(work, train_jointly(work))
     model = train_transformer(work, autoencoder, tokenizer)
+    export(train_sight(work, model, autoencoder, tokenizer), autoencoder, tokenizer)
 
+
+def export(model: HunyuanImage3, autoencoder: Autoencoder, tokenizer: Tokenizer) -> None:
     # float16 halves the wheel, and keeps three more bits than bfloat16.
     transformer = {name: tensor if "gate.wg" in name else tensor.half() for name, tensor in model.state_dict().items()}
     vae = {name: tensor.half() for name, tensor in autoencoder.state_dict(prefix="vae.").items()}

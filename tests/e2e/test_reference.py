@@ -13,7 +13,7 @@ from tests.support import cases
 from tests.support.cases import CASES, CHECKPOINT, psnr
 from tests.support.processes import baton, running
 
-ALIASES = {"pretrain-template": "pretrain-template", "distilled": "distilled", "text": "text"}
+ALIASES = {"pretrain-template": "pretrain-template", "distilled": "distilled", "text": "text", "describe": "text"}
 
 
 @pytest.fixture(scope="module")
@@ -49,10 +49,13 @@ def test_all_the_cases_at_once(address):
             check(name, result.token_ids, result.usage.prompt_tokens, [image.to_pil() for image in result.images])
 
 
-@pytest.mark.parametrize(("name", "alias"), [("think-auto", "instruct"), ("direct", "dit-only"), ("text", "text")])
+@pytest.mark.parametrize(
+    ("name", "alias"), [("think-auto", "instruct"), ("edit-two-images", "dit-only"), ("describe", "text")]
+)
 def test_each_pipeline_from_the_command_line(address, tmp_path, name, alias):
     options = cases.options_for(name)
-    flags = [f"--{key}={value}" for key, value in options.items() if key != "prompt"]
+    flags = [f"--{key}={value}" for key, value in options.items() if key not in ("prompt", "images")]
+    flags += [f"--image={path}" for path in options.get("images", [])]
     run = baton("generate", options["prompt"], *flags, "--target", address, "--model", alias, "--json", cwd=tmp_path)
     result = json.loads(run.stdout)
     check(

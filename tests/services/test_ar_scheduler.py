@@ -8,54 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.v1.stage_pb2 import ArWork, Instruction, Prompt, Sample, Sampling
-from baton_services.ar.job import ArJob
-from baton_services.ar.scheduler import Scheduler
 from baton_services.dit.own_prefix import OwnPrefix
 from baton_services.kv.prefill import CHUNK_TOKENS
-from baton_services.kv.ram_cache import ENTRY_BYTES, RamCache
-from baton_services.kv.store import KvStore, block_bytes
+from baton_services.kv.ram_cache import RamCache
 from tests.support import cases
+from tests.support.ar_bench import Bench
 from tests.support.cases import assert_close, raises
 from tests.support.in_process import InProcess, gather, prefix_state, tokens_of
-
-
-class Bench:
-    """Does the engine's part by hand, and counts the tokens of each pass."""
-
-    def __init__(self, model, blocks=256, cached_blocks=256, max_batch=64):
-        self.model, self.jobs, self.passes = model, [], []
-        cache = RamCache(model, cached_blocks * (block_bytes(model) + ENTRY_BYTES)) if cached_blocks else None
-        self.store = KvStore(model, blocks, cache)
-        self.store.state.fill_(torch.nan)
-        self._scheduler = Scheduler(self, self.store, max_batch)
-        self.scorings, self.device = model.scorings, model.device
-
-    def read(self, ids, *rest):
-        self.passes.append(len(ids))
-        return self.model.read(ids, *rest)
-
-    def add(self, work, priority=0):
-        self.jobs.append(job := ArJob(work, self.model, self.store, priority))
-        self.jobs.sort(key=lambda job: job.rank)
-        return job
-
-    @torch.inference_mode()
-    def step(self, stalled=()):
-        ready = [job for job in self.jobs if job not in stalled]
-        batch = self._scheduler.step(ready, [job for job in self.jobs if job in stalled])
-        assert batch[:1] == ready[:1]
-        for job in [job for job in batch if job.finished]:
-            job.release()
-            self.jobs.remove(job)
-        held = {block for job in self.jobs for row in job.rows for block in row.blocks}
-        assert len(held) + self.store.free == self.store.capacity
-        return batch
-
-    def run(self, *works):
-        jobs = [self.add(work) for work in works]
-        while self.jobs:
-            self.step()
-        return jobs
 
 
 def text(ids, max_tokens, salt="", **more):

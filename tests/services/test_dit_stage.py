@@ -13,6 +13,7 @@ from baton_services.device import Cores
 from baton_services.dit import pictures
 from baton_services.dit.checks import longest_prefixes, memory_needed
 from baton_services.dit.stage import DitStage
+from baton_services.kv.row import UNTUNED
 from tests.support.in_process import InProcess
 
 
@@ -34,7 +35,7 @@ def stage_of(model, memory=1 << 30):
 
 
 def call(stage, plan, write):
-    return asyncio.create_task(stage.run(plan, SimpleNamespace(context=SimpleNamespace(write=write))))
+    return asyncio.create_task(stage.run(plan, UNTUNED, SimpleNamespace(context=SimpleNamespace(write=write))))
 
 
 @pytest.mark.parametrize("slow", ["decode", "encode"])

@@ -44,6 +44,9 @@ def test_case(name, tmp_path):
         assert_close(job.latents[0], tensors["latents"])
         positions = rope.image_positions(len(expected["prefix_ids"][0]), stack.dit.leading, job.grid)
         assert positions.tolist() == tensors["positions"][-len(positions) :].tolist()
+        for placed in written.job.rows[0].features:
+            positions = stack.ar.image_positions(placed.start, placed.feature.views)
+            assert positions.tolist() == tensors["positions"][placed.start : placed.stop].tolist()
 
 
 def test_the_layers_one_by_one():

@@ -14,11 +14,7 @@ from baton import BatonError
 ROOT = Path(__file__).parents[2]
 CHECKPOINT = ROOT / "tests/data/hunyuan3/checkpoint"
 CASES_FOLDER = ROOT / "tests/data/hunyuan3/cases"
-CASES = {
-    name: case
-    for name, case in json.loads((CASES_FOLDER / "cases.json").read_text()).items()
-    if "images" not in case["request"]
-}
+CASES = json.loads((CASES_FOLDER / "cases.json").read_text())
 
 
 def edit_json(path, change):
@@ -37,7 +33,8 @@ def checkpoint_for(name, folder):
 
 
 def options_for(name):
-    return {key: value for key, value in CASES[name]["request"].items() if key != "pipeline"} | {"temperature": 0}
+    options = {key: value for key, value in CASES[name]["request"].items() if key != "pipeline"} | {"temperature": 0}
+    return options | ({"images": [CASES_FOLDER / file for file in options["images"]]} if "images" in options else {})
 
 
 def tensors_of(name):

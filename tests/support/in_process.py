@@ -5,9 +5,9 @@ from functools import cached_property
 
 import torch
 
-from baton.client import build_request
+from baton.requests import build_request
 from baton.settings import ModelSettings
-from baton.v1.stage_pb2 import Prompt
+from baton.v1.stage_pb2 import Prompt, Tokens
 from baton_gateway.prompts import load_prompter
 from baton_gateway.request import check_request
 from baton_services.ar.job import ArJob
@@ -44,12 +44,12 @@ def last_logits(model, texts):
         forward(model, store, StepBudget(store).take(rows))
     for row, ids in zip(rows, texts, strict=True):
         row.ids, row.needs_logits = ids, True
-    logits = forward(model, store, StepBudget(store).take(rows))
+    logits = forward(model, store, StepBudget(store).take(rows)).logits
     return torch.stack([logits[row] for row in rows])
 
 
 def tokens_of(job):
-    return [token for event in job.outbox if not isinstance(event, State) for token in event.ids]
+    return [token for event in job.outbox if isinstance(event, Tokens) for token in event.ids]
 
 
 @dataclass
@@ -81,10 +81,10 @@ def gather(job, model):
 
 
 class InProcess:
-    def __init__(self, folder, pipeline=None, dtype=torch.float32, device="cpu"):
+    def __init__(self, folder, pipeline=None, dtype=torch.float32, device="cpu", adapters=None):
         self.checkpoint, self.pipeline = ModelSettings(model=str(folder), pipeline=pipeline).open()
         self.prompter = load_prompter(self.checkpoint, self.pipeline)
-        self._place = (torch.device(device), dtype)
+        self._place = (torch.device(device), dtype, adapters)
 
     @cached_property
     def ar(self):

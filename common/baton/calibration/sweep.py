@@ -9,9 +9,10 @@ import numpy as np
 
 from baton.calibration.files import Calibration, Trial
 from baton.calibration.recipes import RECIPES, Keys
-from baton.client import Client, Options
+from baton.client import Client
 from baton.errors import invalid
 from baton.events import Image, Result
+from baton.requests import Options
 
 _IN_FLIGHT = 16
 _MIN_STEPS = 8

@@ -11,9 +11,10 @@ from rich.console import Console
 from rich.progress import Progress
 
 from baton.cli import options
-from baton.client import AsyncClient, Options
+from baton.client import AsyncClient
 from baton.errors import BatonError
 from baton.events import Result
+from baton.requests import Options
 
 _OBJECTS = ["cat", "fox", "panda", "frog", "rocket", "house", "robot", "lemon", "ghost", "mushroom", "lion"]
 _SETTINGS = ["in a meadow", "in the desert", "by the sea", "at night", "in the snow", "at sunset"]

@@ -14,8 +14,9 @@ from baton.calibration.files import Calibration, Trial, read_folder, user_folder
 from baton.calibration.sweep import Trials, is_good
 from baton.cli import options
 from baton.cli.bench import prompt_for
-from baton.client import Client, Options
+from baton.client import Client
 from baton.errors import invalid
+from baton.requests import Options
 from baton.step_caches import CONFIGS, backend_name
 
 _PROMPTS, _MAX_PROMPTS = 32, 1000

@@ -16,11 +16,12 @@ import typer
 from rich.console import Console
 
 from baton.cli import options
-from baton.client import Client, Options, build_request
+from baton.client import Client
 from baton.errors import invalid
 from baton.events import Event, Notice, Progress, Result, TextDelta
 from baton.limits import check_limits, parse_format
 from baton.logs import printable
+from baton.requests import Options, build_request
 
 
 @options.with_flags(options.REQUEST_FLAGS, options.CLIENT_FLAGS)
@@ -31,12 +32,13 @@ def generate(
         Path | None, typer.Option("--output", "-o", help="Default: baton-SEED.png. Several images are numbered from 1.")
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Default: a random one.")] = None,
+    request_id: Annotated[str | None, typer.Option(help="Names the request in the logs.")] = None,
     as_json: options.Json = False,
     **flags: Any,
 ) -> None:
     """Turn a prompt into a picture or, in a text pipeline, an answer."""
     request = options.request_options(flags)
-    request["seed"] = seed
+    request["seed"], request["request_id"] = seed, request_id
     if output:
         _check_output(output, request)
     if not flags["target"]:

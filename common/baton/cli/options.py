@@ -11,7 +11,7 @@ import typer
 from pydantic import TypeAdapter, ValidationError
 from typer import Argument, Option
 
-from baton import client, logs, settings
+from baton import logs, requests, settings
 from baton.errors import invalid, list_findings
 from baton.launcher import launch
 from baton.settings import STAGE_KINDS, ModelSettings, Stack, read_stack
@@ -19,6 +19,7 @@ from baton.step_caches import CONFIGS, backend_name
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
+_LOCAL_ADAPTER = "adapter"
 _MODEL_HELP = "A folder or a hub name. Default: the bundled miniature."
 ModelArgument = Annotated[str | None, Argument(envvar="BATON_MODEL", help=_MODEL_HELP, show_default=False)]
 Pipeline = Annotated[str | None, Option(envvar="BATON_PIPELINE", help="Default: the one that config.json implies.")]
@@ -30,6 +31,9 @@ Device = Annotated[
     str | None, Option(envvar="BATON_DEVICE", help="cpu, cuda or cuda:N. Default: CUDA if there is one.")
 ]
 LogLevel = Annotated[logs.LogLevel | None, Option(envvar="BATON_LOG_LEVEL", help="The least level to log.")]
+Adapters = Annotated[
+    list[str] | None, Option("--adapter", envvar="BATON_ADAPTERS", help="NAME=FOLDER of a PEFT LoRA; repeatable.")
+]
 Supervised = Annotated[bool, Option("--supervised", hidden=True)]
 
 Target = Annotated[
@@ -46,7 +50,7 @@ _BACKENDS = f"{', '.join(CONFIGS)} or none"
 REQUEST_FLAGS = {
     "model": _flag(str, f"With --target, an alias on that server. Otherwise: {_MODEL_HELP}"),
     "system": _flag(str, "Takes the place of the model's system prompt."),
-    "mode": _flag(client.Mode, "What the model writes before it draws."),
+    "mode": _flag(requests.Mode, "What the model writes before it draws."),
     "steps": _flag(int, "Denoise steps."),
     "guidance": _flag(float, "Classifier-free guidance; 1 or less is none."),
     "size": _flag(str, "WIDTHxHEIGHT, or auto. The model takes its nearest ratio."),
@@ -61,6 +65,11 @@ REQUEST_FLAGS = {
     "logprobs": _flag(int, "Report log-probabilities, with this many alternatives."),
     "priority": _flag(int, "Higher goes first."),
     "cache_salt": _flag(str, "Only requests with equal salts share cached state."),
+    "images": _flag(list[Path], "A picture to edit or to ask about; repeatable.", "--image"),
+    "truncate_prompt_tokens": _flag(int, "Keep only the prompt's last tokens."),
+    "adapter": _flag(str, "A LoRA adapter: with --target its name there, otherwise its folder or hub name."),
+    "adapter_scale": _flag(float, "Multiplies the adapter's update. Default: 1."),
+    "data_parallel_rank": _flag(int, "The replica to use, from 0."),
     "n": _flag(int, "How many images to draw from the one text.", "-n"),
     "negative_prompt": _flag(str, "What guidance steers away from."),
     "format": _flag(str, "png, jpeg or webp."),
@@ -89,6 +98,9 @@ ENGINE_FLAGS = {
     "max_batch": _flag(int, "A batch's size. Default: 64 requests for ar, 8 images for dit.", envvar="BATON_MAX_BATCH"),
     "max_queue": _flag(int, "Requests that may wait beside those. Default: 256.", envvar="BATON_MAX_QUEUE"),
     "kv_size": _flag(str, "An AR worker's memory for running requests, such as 4GiB.", envvar="BATON_KV_SIZE"),
+    "resume_seconds": _flag(
+        float, "How long a resumable request is held. Default: 300.", envvar="BATON_RESUME_SECONDS"
+    ),
     "request_memory": _flag(str, "A DiT worker's memory for admitted requests.", envvar="BATON_REQUEST_MEMORY"),
     "vae_tile": _flag(int, "Decode larger images in tiles of this side. Default: 1024.", envvar="BATON_VAE_TILE"),
 }
@@ -131,6 +143,13 @@ def split_pairs(flag: str, form: str, values: list[str] | None) -> Iterator[tupl
         yield stage, rest
 
 
+def named_adapters(values: list[str] | None) -> dict[str, str]:
+    pairs = list(split_pairs("--adapter", "NAME=FOLDER", values))
+    if len(dict(pairs)) < len(pairs):
+        raise invalid("--adapter", "gives one name to two adapters")
+    return dict(pairs)
+
+
 def build_stack(
     model: str | None,
     pipeline: str | None,
@@ -139,11 +158,14 @@ def build_stack(
     local_stages: dict[str, Any],
     by_stage: dict[str, dict[str, Any]],
     step_cache: dict[str, Any] | None = None,
+    adapters: dict[str, str] | None = None,
 ) -> Stack:
     """The stack file, or a stack of one model, with the flags laid over it."""
+    if config and adapters:
+        raise invalid("--adapter", "belongs to one model, so with --config it goes under that model's `adapters`")
     if config is None:
         alias = "miniature" if model is None else Path(model).resolve().name if Path(model).is_dir() else model
-        stack = Stack(version=1, models={alias: ModelSettings(model=model, pipeline=pipeline)})
+        stack = Stack(version=1, models={alias: ModelSettings(model=model, pipeline=pipeline, adapters=adapters or {})})
     elif model or pipeline:
         raise invalid("--config", "names its own models and pipelines, so it cannot go with MODEL or --pipeline")
     else:
@@ -177,9 +199,17 @@ def build_stack(
     return Stack.model_validate(content)
 
 
-def request_options(flags: dict[str, Any]) -> client.Options:
-    """Without a target, `model` names what to load, and is no alias."""
-    return cast(client.Options, among(REQUEST_FLAGS, flags if flags["target"] else flags | {"model": None}))
+def request_options(flags: dict[str, Any]) -> requests.Options:
+    """Without a target, `model` and `adapter` name what to load, and are no aliases."""
+    values = among(REQUEST_FLAGS, flags if flags["target"] else flags | {"model": None})
+    adapter, scale = values.pop("adapter", None), values.pop("adapter_scale", None)
+    if adapter:
+        values["adapters"] = [{"name": adapter if flags["target"] else _LOCAL_ADAPTER, "scale": scale}]
+    elif scale is not None:
+        raise invalid("--adapter-scale", "would do nothing without --adapter")
+    if "images" in values:  # read once, since a pipe gives nothing a second time
+        values["images"] = [requests.image_file(path) for path in values["images"]]
+    return cast(requests.Options, values)
 
 
 @contextmanager
@@ -194,9 +224,11 @@ def gateway_address(context: typer.Context) -> Iterator[str]:
         yield flags["target"]
         return
     server = {"port": 0, "log_level": flags["log_level"] or "warning"}
-    stack = build_stack(
-        flags["model"], flags["pipeline"], None, server, given(dtype=flags["dtype"], device=flags["device"]), {}
+    engine, adapters = (
+        given(dtype=flags["dtype"], device=flags["device"]),
+        given(**{_LOCAL_ADAPTER: flags.get("adapter")}),
     )
+    stack = build_stack(flags["model"], flags["pipeline"], None, server, engine, {}, adapters=adapters)
     logs.configure("launcher", stack.log_level)
     with launch(stack) as local:
         yield local.address

@@ -15,6 +15,7 @@ from baton.cli.options import (
     among,
     build_stack,
     given,
+    named_adapters,
     split_pairs,
     with_flags,
 )
@@ -37,15 +38,15 @@ def serve(
     host: options.Host = None,
     port: options.Port = None,
     replicas: Annotated[list[str] | None, Option(envvar="BATON_REPLICAS", help="STAGE=N; repeatable.")] = None,
+    adapter: options.Adapters = None,
     log_level: options.LogLevel = None,
     **flags: Any,
 ) -> None:
     """Start a gateway (on port 50051 by default) and its workers."""
     counts = {stage: {"replicas": count} for stage, count in split_pairs("--replicas", "STAGE=N", replicas)}
     server = given(host=host, port=port, log_level=log_level) | among(CACHE_FLAGS, flags)
-    stack = build_stack(
-        model, pipeline, config, server, among(ENGINE_FLAGS, flags), counts, among(STEP_CACHE_FLAGS, flags)
-    )
+    engine, step_cache = among(ENGINE_FLAGS, flags), among(STEP_CACHE_FLAGS, flags)
+    stack = build_stack(model, pipeline, config, server, engine, counts, step_cache, named_adapters(adapter))
     logs.configure("launcher", stack.log_level)
     with suppress(KeyboardInterrupt), launch(stack) as local:
         log.info("ready", address=local.address, models=list(stack.models))
@@ -84,6 +85,7 @@ def worker(
     own_prefix: Annotated[
         bool, Option("--own-prefix", envvar="BATON_OWN_PREFIX", help="For dit with no AR stage.")
     ] = False,
+    adapter: options.Adapters = None,
     log_level: options.LogLevel = None,
     supervised: options.Supervised = False,
     **flags: Any,
@@ -97,7 +99,13 @@ def worker(
     cache = among(CACHE_FLAGS, flags)
     server = {"port": _WORKER_PORTS[kind]} | given(host=host, port=port, log_level=log_level)
     settings = WorkerSettings(
-        kind=kind, model=model, own_prefix=own_prefix, **among(ENGINE_FLAGS, flags), **cache, **server
+        kind=kind,
+        model=model,
+        own_prefix=own_prefix,
+        adapters=named_adapters(adapter),
+        **among(ENGINE_FLAGS, flags),
+        **cache,
+        **server,
     )
     if cache and not settings.reads_tokens:
         raise invalid(min(cache), "is for a worker that reads prompts: ar, or dit with --own-prefix")

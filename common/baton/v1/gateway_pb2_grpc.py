@@ -28,6 +28,7 @@ if _version_not_supported:
 class GatewayStub:
     """The entry point for clients. An `x-request-id` header (up to 128 of A-Z a-z 0-9 . _ : -) names the request in
     every process's log. An INVALID_ARGUMENT status carries a google.rpc.BadRequest that names the field.
+    A request may have 256 MiB.
     buf:lint:ignore SERVICE_SUFFIX
     """
 
@@ -42,6 +43,11 @@ class GatewayStub:
                 request_serializer=baton_dot_v1_dot_gateway__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_gateway__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/baton.v1.Gateway/Embed',
+                request_serializer=baton_dot_v1_dot_gateway__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_gateway__pb2.EmbedResponse.FromString,
+                _registered_method=True)
         self.ListModels = channel.unary_unary(
                 '/baton.v1.Gateway/ListModels',
                 request_serializer=baton_dot_v1_dot_gateway__pb2.ListModelsRequest.SerializeToString,
@@ -52,11 +58,19 @@ class GatewayStub:
 class GatewayServicer:
     """The entry point for clients. An `x-request-id` header (up to 128 of A-Z a-z 0-9 . _ : -) names the request in
     every process's log. An INVALID_ARGUMENT status carries a google.rpc.BadRequest that names the field.
+    A request may have 256 MiB.
     buf:lint:ignore SERVICE_SUFFIX
     """
 
     def Generate(self, request, context):
         """Runs one prompt through a model's pipeline. Cancelling the call, or its deadline, stops every stage.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Turns each input into one vector, from a text pipeline's last hidden states.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -77,6 +91,11 @@ def add_GatewayServicer_to_server(servicer, server):
                     request_deserializer=baton_dot_v1_dot_gateway__pb2.GenerateRequest.FromString,
                     response_serializer=baton_dot_v1_dot_gateway__pb2.GenerateResponse.SerializeToString,
             ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=baton_dot_v1_dot_gateway__pb2.EmbedRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_gateway__pb2.EmbedResponse.SerializeToString,
+            ),
             'ListModels': grpc.unary_unary_rpc_method_handler(
                     servicer.ListModels,
                     request_deserializer=baton_dot_v1_dot_gateway__pb2.ListModelsRequest.FromString,
@@ -93,6 +112,7 @@ def add_GatewayServicer_to_server(servicer, server):
 class Gateway:
     """The entry point for clients. An `x-request-id` header (up to 128 of A-Z a-z 0-9 . _ : -) names the request in
     every process's log. An INVALID_ARGUMENT status carries a google.rpc.BadRequest that names the field.
+    A request may have 256 MiB.
     buf:lint:ignore SERVICE_SUFFIX
     """
 
@@ -113,6 +133,33 @@ class Gateway:
             '/baton.v1.Gateway/Generate',
             baton_dot_v1_dot_gateway__pb2.GenerateRequest.SerializeToString,
             baton_dot_v1_dot_gateway__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Gateway/Embed',
+            baton_dot_v1_dot_gateway__pb2.EmbedRequest.SerializeToString,
+            baton_dot_v1_dot_gateway__pb2.EmbedResponse.FromString,
             options,
             channel_credentials,
             insecure,

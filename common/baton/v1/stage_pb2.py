@@ -27,49 +27,67 @@ from baton.v1 import tensor_pb2 as baton_dot_v1_dot_tensor__pb2
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x61ton/v1/stage.proto\x12\x08\x62\x61ton.v1\x1a\x16\x62\x61ton/v1/gateway.proto\x1a\x15\x62\x61ton/v1/tensor.proto\x1a\x1cgoogle/protobuf/struct.proto\"\r\n\x0bInfoRequest\"\xf4\x01\n\x0cInfoResponse\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x12\n\nweights_id\x18\x03 \x01(\t\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x14\n\x0creads_tokens\x18\x06 \x01(\x08\x12\x11\n\tmax_batch\x18\x07 \x01(\x05\x12\x11\n\tmax_queue\x18\x08 \x01(\x05\x12\x0f\n\x07running\x18\t \x01(\x05\x12\x0f\n\x07waiting\x18\n \x01(\x05\x12\x16\n\x0e\x63ontext_tokens\x18\x0b \x01(\x05\x12\x18\n\x10stage_weights_id\x18\x0c \x01(\t\"\xb2\x01\n\nRunRequest\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x1e\n\x02\x61r\x18\x03 \x01(\x0b\x32\x10.baton.v1.ArWorkH\x00\x12 \n\x03\x64it\x18\x04 \x01(\x0b\x32\x11.baton.v1.DitWorkH\x00\x12$\n\x08upstream\x18\x05 \x01(\x0b\x32\x12.baton.v1.Upstream\x12\x10\n\x08priority\x18\x06 \x01(\x05\x42\x06\n\x04work\"?\n\x08Upstream\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\"\n\x04plan\x18\x02 \x01(\x0b\x32\x14.baton.v1.RunRequest\"D\n\x06Prompt\x12\x0b\n\x03ids\x18\x01 \x03(\x05\x12\x19\n\x11unconditional_ids\x18\x02 \x03(\x05\x12\x12\n\ncache_salt\x18\x03 \x01(\t\"\xda\x01\n\x06\x41rWork\x12 \n\x06prompt\x18\x01 \x01(\x0b\x32\x10.baton.v1.Prompt\x12%\n\x06script\x18\x02 \x03(\x0b\x32\x15.baton.v1.Instruction\x12$\n\x08sampling\x18\x03 \x01(\x0b\x32\x12.baton.v1.Sampling\x12\x12\n\nmax_tokens\x18\x04 \x01(\x05\x12\x15\n\x08\x62lank_id\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x12\n\nemit_state\x18\x06 \x01(\x08\x12\x15\n\rshrink_to_fit\x18\x07 \x01(\x08\x42\x0b\n\t_blank_id\"\x9d\x01\n\x0bInstruction\x12 \n\x05\x66orce\x18\x01 \x01(\x0b\x32\x0f.baton.v1.ForceH\x00\x12\"\n\x06sample\x18\x02 \x01(\x0b\x32\x10.baton.v1.SampleH\x00\x12\"\n\x06\x63hoose\x18\x03 \x01(\x0b\x32\x10.baton.v1.ChooseH\x00\x12\x1c\n\x03\x63ut\x18\x04 \x01(\x0b\x32\r.baton.v1.CutH\x00\x42\x06\n\x04kind\"$\n\x05\x46orce\x12\x0b\n\x03ids\x18\x01 \x03(\x05\x12\x0e\n\x06silent\x18\x02 \x01(\x08\"h\n\x06Sample\x12\x10\n\x08stop_ids\x18\x01 \x03(\x05\x12\x17\n\nclosing_id\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x12\n\nbanned_ids\x18\x03 \x03(\x05\x12\x10\n\x08id_limit\x18\x04 \x01(\x05\x42\r\n\x0b_closing_id\"\x15\n\x06\x43hoose\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"(\n\x03\x43ut\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x12\n\nthrough_id\x18\x02 \x01(\x05\"\xb6\x01\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_k\x18\x02 \x01(\x05\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\r\n\x05min_p\x18\x05 \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\x08logprobs\x18\x07 \x01(\x05H\x01\x88\x01\x01\x42\x15\n\x13_repetition_penaltyB\x0b\n\t_logprobs\"\x97\x02\n\x07\x44itWork\x12 \n\x06prompt\x18\x01 \x01(\x0b\x32\x10.baton.v1.Prompt\x12#\n\x05sizes\x18\x02 \x03(\x0b\x32\x14.baton.v1.SizeChoice\x12\r\n\x05steps\x18\x03 \x01(\x05\x12\x10\n\x08guidance\x18\x04 \x01(\x01\x12\x12\n\nflow_shift\x18\x05 \x01(\x01\x12\x0c\n\x04seed\x18\x06 \x01(\x04\x12\t\n\x01n\x18\x07 \x01(\x05\x12\x0e\n\x06\x66ormat\x18\x08 \x01(\t\x12\x0f\n\x07quality\x18\t \x01(\x05\x12\x10\n\x08previews\x18\n \x01(\x05\x12\x15\n\rcache_backend\x18\x0b \x01(\t\x12-\n\x0c\x63\x61\x63he_config\x18\x0c \x01(\x0b\x32\x17.google.protobuf.Struct\"=\n\nSizeChoice\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\r\n\x05width\x18\x02 \x01(\x05\x12\x0e\n\x06height\x18\x03 \x01(\x05\"\xfa\x01\n\x0bRunResponse\x12\"\n\x06tokens\x18\x01 \x01(\x0b\x32\x10.baton.v1.TokensH\x00\x12%\n\x05state\x18\x02 \x01(\x0b\x32\x14.baton.v1.StateChunkH\x00\x12&\n\x08progress\x18\x03 \x01(\x0b\x32\x12.baton.v1.ProgressH\x00\x12%\n\x05image\x18\x04 \x01(\x0b\x32\x14.baton.v1.ImageChunkH\x00\x12\"\n\x06report\x18\x05 \x01(\x0b\x32\x10.baton.v1.ReportH\x00\x12$\n\x07preview\x18\x06 \x01(\x0b\x32\x11.baton.v1.PreviewH\x00\x42\x07\n\x05\x65vent\"`\n\x06Tokens\x12\x0b\n\x03ids\x18\x01 \x03(\x05\x12\'\n\x07logprob\x18\x02 \x01(\x0b\x32\x16.baton.v1.TokenLogprob\x12 \n\x06report\x18\x03 \x01(\x0b\x32\x10.baton.v1.Report\"O\n\nStateChunk\x12%\n\x06tensor\x18\x01 \x01(\x0b\x32\x15.baton.v1.TensorChunk\x12\r\n\x05start\x18\x02 \x01(\x05\x12\x0b\n\x03row\x18\x03 \x01(\x05\"\xbb\x01\n\x06Report\x12%\n\x06timing\x18\x01 \x01(\x0b\x32\x15.baton.v1.StageTiming\x12\x11\n\ttruncated\x18\x02 \x01(\x08\x12\x1e\n\x05steps\x18\x03 \x01(\x0b\x32\x0f.baton.v1.Steps\x12\x11\n\thandoff_s\x18\x04 \x01(\x01\x12\x15\n\rcached_tokens\x18\x05 \x01(\x05\x12-\n\nstep_cache\x18\x06 \x01(\x0b\x32\x19.baton.v1.StepCacheReport2{\n\x0cStageService\x12\x35\n\x04Info\x12\x15.baton.v1.InfoRequest\x1a\x16.baton.v1.InfoResponse\x12\x34\n\x03Run\x12\x14.baton.v1.RunRequest\x1a\x15.baton.v1.RunResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x61ton/v1/stage.proto\x12\x08\x62\x61ton.v1\x1a\x16\x62\x61ton/v1/gateway.proto\x1a\x15\x62\x61ton/v1/tensor.proto\x1a\x1cgoogle/protobuf/struct.proto\"\r\n\x0bInfoRequest\"\xa2\x03\n\x0cInfoResponse\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x12\n\nweights_id\x18\x03 \x01(\t\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x14\n\x0creads_tokens\x18\x06 \x01(\x08\x12\x11\n\tmax_batch\x18\x07 \x01(\x05\x12\x11\n\tmax_queue\x18\x08 \x01(\x05\x12\x0f\n\x07running\x18\t \x01(\x05\x12\x0f\n\x07waiting\x18\n \x01(\x05\x12\x16\n\x0e\x63ontext_tokens\x18\x0b \x01(\x05\x12\x18\n\x10stage_weights_id\x18\x0c \x01(\t\x12\x12\n\nvocabulary\x18\r \x01(\x05\x12\x17\n\x0f\x65mbedding_width\x18\x0e \x01(\x05\x12\x36\n\x08\x61\x64\x61pters\x18\x0f \x03(\x0b\x32$.baton.v1.InfoResponse.AdaptersEntry\x12\x16\n\x0eresume_seconds\x18\x10 \x01(\x01\x1a/\n\rAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x99\x02\n\nRunRequest\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x1e\n\x02\x61r\x18\x03 \x01(\x0b\x32\x10.baton.v1.ArWorkH\x00\x12 \n\x03\x64it\x18\x04 \x01(\x0b\x32\x11.baton.v1.DitWorkH\x00\x12$\n\x08upstream\x18\x05 \x01(\x0b\x32\x12.baton.v1.Upstream\x12\x10\n\x08priority\x18\x06 \x01(\x05\x12\x34\n\x08\x61\x64\x61pters\x18\x07 \x03(\x0b\x32\".baton.v1.RunRequest.AdaptersEntry\x1a/\n\rAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x06\n\x04work\"?\n\x08Upstream\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\"\n\x04plan\x18\x02 \x01(\x0b\x32\x14.baton.v1.RunRequest\"o\n\x06Prompt\x12\x0b\n\x03ids\x18\x01 \x03(\x05\x12\x19\n\x11unconditional_ids\x18\x02 \x03(\x05\x12\x12\n\ncache_salt\x18\x03 \x01(\t\x12)\n\x08\x66\x65\x61tures\x18\x04 \x03(\x0b\x32\x17.baton.v1.PromptFeature\"\xc1\x01\n\rPromptFeature\x12\x10\n\x08identity\x18\x01 \x01(\x0c\x12\r\n\x05start\x18\x02 \x01(\x05\x12 \n\x13unconditional_start\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x0e\n\x06length\x18\x04 \x01(\x05\x12\x1f\n\x05views\x18\x05 \x03(\x0b\x32\x10.baton.v1.Tensor\x12$\n\nembeddings\x18\x06 \x01(\x0b\x32\x10.baton.v1.TensorB\x16\n\x14_unconditional_start\"\xb3\x02\n\x06\x41rWork\x12 \n\x06prompt\x18\x01 \x01(\x0b\x32\x10.baton.v1.Prompt\x12%\n\x06script\x18\x02 \x03(\x0b\x32\x15.baton.v1.Instruction\x12$\n\x08sampling\x18\x03 \x01(\x0b\x32\x12.baton.v1.Sampling\x12\x12\n\nmax_tokens\x18\x04 \x01(\x05\x12\x15\n\x08\x62lank_id\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x12\n\nemit_state\x18\x06 \x01(\x08\x12\x15\n\rshrink_to_fit\x18\x07 \x01(\x08\x12 \n\x06hidden\x18\x08 \x01(\x0e\x32\x10.baton.v1.Hidden\x12\x0f\n\x07hold_as\x18\t \x01(\t\x12$\n\x06resume\x18\n \x01(\x0b\x32\x14.baton.v1.ResumptionB\x0b\n\t_blank_id\"*\n\nResumption\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06length\x18\x02 \x01(\x05\"\x9d\x01\n\x0bInstruction\x12 \n\x05\x66orce\x18\x01 \x01(\x0b\x32\x0f.baton.v1.ForceH\x00\x12\"\n\x06sample\x18\x02 \x01(\x0b\x32\x10.baton.v1.SampleH\x00\x12\"\n\x06\x63hoose\x18\x03 \x01(\x0b\x32\x10.baton.v1.ChooseH\x00\x12\x1c\n\x03\x63ut\x18\x04 \x01(\x0b\x32\r.baton.v1.CutH\x00\x42\x06\n\x04kind\"$\n\x05\x46orce\x12\x0b\n\x03ids\x18\x01 \x03(\x05\x12\x0e\n\x06silent\x18\x02 \x01(\x08\"h\n\x06Sample\x12\x10\n\x08stop_ids\x18\x01 \x03(\x05\x12\x17\n\nclosing_id\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x12\n\nbanned_ids\x18\x03 \x03(\x05\x12\x10\n\x08id_limit\x18\x04 \x01(\x05\x42\r\n\x0b_closing_id\"\x15\n\x06\x43hoose\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"(\n\x03\x43ut\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x12\n\nthrough_id\x18\x02 \x01(\x05\"\xb6\x01\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_k\x18\x02 \x01(\x05\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\r\n\x05min_p\x18\x05 \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\x08logprobs\x18\x07 \x01(\x05H\x01\x88\x01\x01\x42\x15\n\x13_repetition_penaltyB\x0b\n\t_logprobs\"\xd0\x03\n\x07\x44itWork\x12 \n\x06prompt\x18\x01 \x01(\x0b\x32\x10.baton.v1.Prompt\x12#\n\x05sizes\x18\x02 \x03(\x0b\x32\x14.baton.v1.SizeChoice\x12\r\n\x05steps\x18\x03 \x01(\x05\x12\x10\n\x08guidance\x18\x04 \x01(\x01\x12\x12\n\nflow_shift\x18\x05 \x01(\x01\x12\x0c\n\x04seed\x18\x06 \x01(\x04\x12\t\n\x01n\x18\x07 \x01(\x05\x12\x0e\n\x06\x66ormat\x18\x08 \x01(\t\x12\x0f\n\x07quality\x18\t \x01(\x05\x12\x10\n\x08previews\x18\n \x01(\x05\x12\x15\n\rcache_backend\x18\x0b \x01(\t\x12-\n\x0c\x63\x61\x63he_config\x18\x0c \x01(\x0b\x32\x17.google.protobuf.Struct\x12L\n\x16\x61\x64\x64itional_information\x18\r \x03(\x0b\x32,.baton.v1.DitWork.AdditionalInformationEntry\x12\x14\n\x0c\x65mit_latents\x18\x0e \x01(\x08\x1aS\n\x1a\x41\x64\x64itionalInformationEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.baton.v1.Information:\x02\x38\x01\"=\n\nSizeChoice\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\r\n\x05width\x18\x02 \x01(\x05\x12\x0e\n\x06height\x18\x03 \x01(\x05\"\xa3\x02\n\x0bRunResponse\x12\"\n\x06tokens\x18\x01 \x01(\x0b\x32\x10.baton.v1.TokensH\x00\x12%\n\x05state\x18\x02 \x01(\x0b\x32\x14.baton.v1.StateChunkH\x00\x12&\n\x08progress\x18\x03 \x01(\x0b\x32\x12.baton.v1.ProgressH\x00\x12%\n\x05image\x18\x04 \x01(\x0b\x32\x14.baton.v1.ImageChunkH\x00\x12\"\n\x06report\x18\x05 \x01(\x0b\x32\x10.baton.v1.ReportH\x00\x12$\n\x07preview\x18\x06 \x01(\x0b\x32\x11.baton.v1.PreviewH\x00\x12\'\n\x06output\x18\x07 \x01(\x0b\x32\x15.baton.v1.OutputChunkH\x00\x42\x07\n\x05\x65vent\"`\n\x06Tokens\x12\x0b\n\x03ids\x18\x01 \x03(\x05\x12\'\n\x07logprob\x18\x02 \x01(\x0b\x32\x16.baton.v1.TokenLogprob\x12 \n\x06report\x18\x03 \x01(\x0b\x32\x10.baton.v1.Report\"O\n\nStateChunk\x12%\n\x06tensor\x18\x01 \x01(\x0b\x32\x15.baton.v1.TensorChunk\x12\r\n\x05start\x18\x02 \x01(\x05\x12\x0b\n\x03row\x18\x03 \x01(\x05\"\xbb\x01\n\x06Report\x12%\n\x06timing\x18\x01 \x01(\x0b\x32\x15.baton.v1.StageTiming\x12\x11\n\ttruncated\x18\x02 \x01(\x08\x12\x1e\n\x05steps\x18\x03 \x01(\x0b\x32\x0f.baton.v1.Steps\x12\x11\n\thandoff_s\x18\x04 \x01(\x01\x12\x15\n\rcached_tokens\x18\x05 \x01(\x05\x12-\n\nstep_cache\x18\x06 \x01(\x0b\x32\x19.baton.v1.StepCacheReport*R\n\x06Hidden\x12\x16\n\x12HIDDEN_UNSPECIFIED\x10\x00\x12\x0e\n\nHIDDEN_ALL\x10\x01\x12\x0f\n\x0bHIDDEN_LAST\x10\x02\x12\x0f\n\x0bHIDDEN_MEAN\x10\x03\x32{\n\x0cStageService\x12\x35\n\x04Info\x12\x15.baton.v1.InfoRequest\x1a\x16.baton.v1.InfoResponse\x12\x34\n\x03Run\x12\x14.baton.v1.RunRequest\x1a\x15.baton.v1.RunResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'baton.v1.stage_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_INFORESPONSE_ADAPTERSENTRY']._loaded_options = None
+  _globals['_INFORESPONSE_ADAPTERSENTRY']._serialized_options = b'8\001'
+  _globals['_RUNREQUEST_ADAPTERSENTRY']._loaded_options = None
+  _globals['_RUNREQUEST_ADAPTERSENTRY']._serialized_options = b'8\001'
+  _globals['_DITWORK_ADDITIONALINFORMATIONENTRY']._loaded_options = None
+  _globals['_DITWORK_ADDITIONALINFORMATIONENTRY']._serialized_options = b'8\001'
+  _globals['_HIDDEN']._serialized_start=3306
+  _globals['_HIDDEN']._serialized_end=3388
   _globals['_INFOREQUEST']._serialized_start=111
   _globals['_INFOREQUEST']._serialized_end=124
   _globals['_INFORESPONSE']._serialized_start=127
-  _globals['_INFORESPONSE']._serialized_end=371
-  _globals['_RUNREQUEST']._serialized_start=374
-  _globals['_RUNREQUEST']._serialized_end=552
-  _globals['_UPSTREAM']._serialized_start=554
-  _globals['_UPSTREAM']._serialized_end=617
-  _globals['_PROMPT']._serialized_start=619
-  _globals['_PROMPT']._serialized_end=687
-  _globals['_ARWORK']._serialized_start=690
-  _globals['_ARWORK']._serialized_end=908
-  _globals['_INSTRUCTION']._serialized_start=911
-  _globals['_INSTRUCTION']._serialized_end=1068
-  _globals['_FORCE']._serialized_start=1070
-  _globals['_FORCE']._serialized_end=1106
-  _globals['_SAMPLE']._serialized_start=1108
-  _globals['_SAMPLE']._serialized_end=1212
-  _globals['_CHOOSE']._serialized_start=1214
-  _globals['_CHOOSE']._serialized_end=1235
-  _globals['_CUT']._serialized_start=1237
-  _globals['_CUT']._serialized_end=1277
-  _globals['_SAMPLING']._serialized_start=1280
-  _globals['_SAMPLING']._serialized_end=1462
-  _globals['_DITWORK']._serialized_start=1465
-  _globals['_DITWORK']._serialized_end=1744
-  _globals['_SIZECHOICE']._serialized_start=1746
-  _globals['_SIZECHOICE']._serialized_end=1807
-  _globals['_RUNRESPONSE']._serialized_start=1810
-  _globals['_RUNRESPONSE']._serialized_end=2060
-  _globals['_TOKENS']._serialized_start=2062
-  _globals['_TOKENS']._serialized_end=2158
-  _globals['_STATECHUNK']._serialized_start=2160
-  _globals['_STATECHUNK']._serialized_end=2239
-  _globals['_REPORT']._serialized_start=2242
-  _globals['_REPORT']._serialized_end=2429
-  _globals['_STAGESERVICE']._serialized_start=2431
-  _globals['_STAGESERVICE']._serialized_end=2554
+  _globals['_INFORESPONSE']._serialized_end=545
+  _globals['_INFORESPONSE_ADAPTERSENTRY']._serialized_start=498
+  _globals['_INFORESPONSE_ADAPTERSENTRY']._serialized_end=545
+  _globals['_RUNREQUEST']._serialized_start=548
+  _globals['_RUNREQUEST']._serialized_end=829
+  _globals['_RUNREQUEST_ADAPTERSENTRY']._serialized_start=774
+  _globals['_RUNREQUEST_ADAPTERSENTRY']._serialized_end=821
+  _globals['_UPSTREAM']._serialized_start=831
+  _globals['_UPSTREAM']._serialized_end=894
+  _globals['_PROMPT']._serialized_start=896
+  _globals['_PROMPT']._serialized_end=1007
+  _globals['_PROMPTFEATURE']._serialized_start=1010
+  _globals['_PROMPTFEATURE']._serialized_end=1203
+  _globals['_ARWORK']._serialized_start=1206
+  _globals['_ARWORK']._serialized_end=1513
+  _globals['_RESUMPTION']._serialized_start=1515
+  _globals['_RESUMPTION']._serialized_end=1557
+  _globals['_INSTRUCTION']._serialized_start=1560
+  _globals['_INSTRUCTION']._serialized_end=1717
+  _globals['_FORCE']._serialized_start=1719
+  _globals['_FORCE']._serialized_end=1755
+  _globals['_SAMPLE']._serialized_start=1757
+  _globals['_SAMPLE']._serialized_end=1861
+  _globals['_CHOOSE']._serialized_start=1863
+  _globals['_CHOOSE']._serialized_end=1884
+  _globals['_CUT']._serialized_start=1886
+  _globals['_CUT']._serialized_end=1926
+  _globals['_SAMPLING']._serialized_start=1929
+  _globals['_SAMPLING']._serialized_end=2111
+  _globals['_DITWORK']._serialized_start=2114
+  _globals['_DITWORK']._serialized_end=2578
+  _globals['_DITWORK_ADDITIONALINFORMATIONENTRY']._serialized_start=2495
+  _globals['_DITWORK_ADDITIONALINFORMATIONENTRY']._serialized_end=2578
+  _globals['_SIZECHOICE']._serialized_start=2580
+  _globals['_SIZECHOICE']._serialized_end=2641
+  _globals['_RUNRESPONSE']._serialized_start=2644
+  _globals['_RUNRESPONSE']._serialized_end=2935
+  _globals['_TOKENS']._serialized_start=2937
+  _globals['_TOKENS']._serialized_end=3033
+  _globals['_STATECHUNK']._serialized_start=3035
+  _globals['_STATECHUNK']._serialized_end=3114
+  _globals['_REPORT']._serialized_start=3117
+  _globals['_REPORT']._serialized_end=3304
+  _globals['_STAGESERVICE']._serialized_start=3390
+  _globals['_STAGESERVICE']._serialized_end=3513
 # @@protoc_insertion_point(module_scope)

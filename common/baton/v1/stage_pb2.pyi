@@ -2,6 +2,7 @@ from baton.v1 import gateway_pb2 as _gateway_pb2
 from baton.v1 import tensor_pb2 as _tensor_pb2
 from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from collections.abc import Iterable as _Iterable, Mapping as _Mapping
@@ -9,12 +10,30 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Hidden(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    HIDDEN_UNSPECIFIED: _ClassVar[Hidden]
+    HIDDEN_ALL: _ClassVar[Hidden]
+    HIDDEN_LAST: _ClassVar[Hidden]
+    HIDDEN_MEAN: _ClassVar[Hidden]
+HIDDEN_UNSPECIFIED: Hidden
+HIDDEN_ALL: Hidden
+HIDDEN_LAST: Hidden
+HIDDEN_MEAN: Hidden
+
 class InfoRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("kind", "fingerprint", "weights_id", "dtype", "device", "reads_tokens", "max_batch", "max_queue", "running", "waiting", "context_tokens", "stage_weights_id")
+    __slots__ = ("kind", "fingerprint", "weights_id", "dtype", "device", "reads_tokens", "max_batch", "max_queue", "running", "waiting", "context_tokens", "stage_weights_id", "vocabulary", "embedding_width", "adapters", "resume_seconds")
+    class AdaptersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     KIND_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_ID_FIELD_NUMBER: _ClassVar[int]
@@ -27,6 +46,10 @@ class InfoResponse(_message.Message):
     WAITING_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STAGE_WEIGHTS_ID_FIELD_NUMBER: _ClassVar[int]
+    VOCABULARY_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDING_WIDTH_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    RESUME_SECONDS_FIELD_NUMBER: _ClassVar[int]
     kind: str
     fingerprint: str
     weights_id: str
@@ -39,23 +62,36 @@ class InfoResponse(_message.Message):
     waiting: int
     context_tokens: int
     stage_weights_id: str
-    def __init__(self, kind: _Optional[str] = ..., fingerprint: _Optional[str] = ..., weights_id: _Optional[str] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., reads_tokens: _Optional[bool] = ..., max_batch: _Optional[int] = ..., max_queue: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., context_tokens: _Optional[int] = ..., stage_weights_id: _Optional[str] = ...) -> None: ...
+    vocabulary: int
+    embedding_width: int
+    adapters: _containers.ScalarMap[str, str]
+    resume_seconds: float
+    def __init__(self, kind: _Optional[str] = ..., fingerprint: _Optional[str] = ..., weights_id: _Optional[str] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., reads_tokens: _Optional[bool] = ..., max_batch: _Optional[int] = ..., max_queue: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., context_tokens: _Optional[int] = ..., stage_weights_id: _Optional[str] = ..., vocabulary: _Optional[int] = ..., embedding_width: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ..., resume_seconds: _Optional[float] = ...) -> None: ...
 
 class RunRequest(_message.Message):
-    __slots__ = ("stage", "fingerprint", "ar", "dit", "upstream", "priority")
+    __slots__ = ("stage", "fingerprint", "ar", "dit", "upstream", "priority", "adapters")
+    class AdaptersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     STAGE_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     AR_FIELD_NUMBER: _ClassVar[int]
     DIT_FIELD_NUMBER: _ClassVar[int]
     UPSTREAM_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     stage: str
     fingerprint: str
     ar: ArWork
     dit: DitWork
     upstream: Upstream
     priority: int
-    def __init__(self, stage: _Optional[str] = ..., fingerprint: _Optional[str] = ..., ar: _Optional[_Union[ArWork, _Mapping]] = ..., dit: _Optional[_Union[DitWork, _Mapping]] = ..., upstream: _Optional[_Union[Upstream, _Mapping]] = ..., priority: _Optional[int] = ...) -> None: ...
+    adapters: _containers.ScalarMap[str, float]
+    def __init__(self, stage: _Optional[str] = ..., fingerprint: _Optional[str] = ..., ar: _Optional[_Union[ArWork, _Mapping]] = ..., dit: _Optional[_Union[DitWork, _Mapping]] = ..., upstream: _Optional[_Union[Upstream, _Mapping]] = ..., priority: _Optional[int] = ..., adapters: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Upstream(_message.Message):
     __slots__ = ("address", "plan")
@@ -66,17 +102,35 @@ class Upstream(_message.Message):
     def __init__(self, address: _Optional[str] = ..., plan: _Optional[_Union[RunRequest, _Mapping]] = ...) -> None: ...
 
 class Prompt(_message.Message):
-    __slots__ = ("ids", "unconditional_ids", "cache_salt")
+    __slots__ = ("ids", "unconditional_ids", "cache_salt", "features")
     IDS_FIELD_NUMBER: _ClassVar[int]
     UNCONDITIONAL_IDS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     ids: _containers.RepeatedScalarFieldContainer[int]
     unconditional_ids: _containers.RepeatedScalarFieldContainer[int]
     cache_salt: str
-    def __init__(self, ids: _Optional[_Iterable[int]] = ..., unconditional_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+    features: _containers.RepeatedCompositeFieldContainer[PromptFeature]
+    def __init__(self, ids: _Optional[_Iterable[int]] = ..., unconditional_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., features: _Optional[_Iterable[_Union[PromptFeature, _Mapping]]] = ...) -> None: ...
+
+class PromptFeature(_message.Message):
+    __slots__ = ("identity", "start", "unconditional_start", "length", "views", "embeddings")
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    UNCONDITIONAL_START_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    VIEWS_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
+    identity: bytes
+    start: int
+    unconditional_start: int
+    length: int
+    views: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
+    embeddings: _tensor_pb2.Tensor
+    def __init__(self, identity: _Optional[bytes] = ..., start: _Optional[int] = ..., unconditional_start: _Optional[int] = ..., length: _Optional[int] = ..., views: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., embeddings: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class ArWork(_message.Message):
-    __slots__ = ("prompt", "script", "sampling", "max_tokens", "blank_id", "emit_state", "shrink_to_fit")
+    __slots__ = ("prompt", "script", "sampling", "max_tokens", "blank_id", "emit_state", "shrink_to_fit", "hidden", "hold_as", "resume")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SCRIPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +138,9 @@ class ArWork(_message.Message):
     BLANK_ID_FIELD_NUMBER: _ClassVar[int]
     EMIT_STATE_FIELD_NUMBER: _ClassVar[int]
     SHRINK_TO_FIT_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_FIELD_NUMBER: _ClassVar[int]
+    HOLD_AS_FIELD_NUMBER: _ClassVar[int]
+    RESUME_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     script: _containers.RepeatedCompositeFieldContainer[Instruction]
     sampling: Sampling
@@ -91,7 +148,18 @@ class ArWork(_message.Message):
     blank_id: int
     emit_state: bool
     shrink_to_fit: bool
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., script: _Optional[_Iterable[_Union[Instruction, _Mapping]]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., blank_id: _Optional[int] = ..., emit_state: _Optional[bool] = ..., shrink_to_fit: _Optional[bool] = ...) -> None: ...
+    hidden: Hidden
+    hold_as: str
+    resume: Resumption
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., script: _Optional[_Iterable[_Union[Instruction, _Mapping]]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., blank_id: _Optional[int] = ..., emit_state: _Optional[bool] = ..., shrink_to_fit: _Optional[bool] = ..., hidden: _Optional[_Union[Hidden, str]] = ..., hold_as: _Optional[str] = ..., resume: _Optional[_Union[Resumption, _Mapping]] = ...) -> None: ...
+
+class Resumption(_message.Message):
+    __slots__ = ("name", "length")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    length: int
+    def __init__(self, name: _Optional[str] = ..., length: _Optional[int] = ...) -> None: ...
 
 class Instruction(_message.Message):
     __slots__ = ("force", "sample", "choose", "cut")
@@ -158,7 +226,14 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logprobs: _Optional[int] = ...) -> None: ...
 
 class DitWork(_message.Message):
-    __slots__ = ("prompt", "sizes", "steps", "guidance", "flow_shift", "seed", "n", "format", "quality", "previews", "cache_backend", "cache_config")
+    __slots__ = ("prompt", "sizes", "steps", "guidance", "flow_shift", "seed", "n", "format", "quality", "previews", "cache_backend", "cache_config", "additional_information", "emit_latents")
+    class AdditionalInformationEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _gateway_pb2.Information
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_gateway_pb2.Information, _Mapping]] = ...) -> None: ...
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
@@ -171,6 +246,8 @@ class DitWork(_message.Message):
     PREVIEWS_FIELD_NUMBER: _ClassVar[int]
     CACHE_BACKEND_FIELD_NUMBER: _ClassVar[int]
     CACHE_CONFIG_FIELD_NUMBER: _ClassVar[int]
+    ADDITIONAL_INFORMATION_FIELD_NUMBER: _ClassVar[int]
+    EMIT_LATENTS_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     sizes: _containers.RepeatedCompositeFieldContainer[SizeChoice]
     steps: int
@@ -183,7 +260,9 @@ class DitWork(_message.Message):
     previews: int
     cache_backend: str
     cache_config: _struct_pb2.Struct
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sizes: _Optional[_Iterable[_Union[SizeChoice, _Mapping]]] = ..., steps: _Optional[int] = ..., guidance: _Optional[float] = ..., flow_shift: _Optional[float] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., format: _Optional[str] = ..., quality: _Optional[int] = ..., previews: _Optional[int] = ..., cache_backend: _Optional[str] = ..., cache_config: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
+    additional_information: _containers.MessageMap[str, _gateway_pb2.Information]
+    emit_latents: bool
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sizes: _Optional[_Iterable[_Union[SizeChoice, _Mapping]]] = ..., steps: _Optional[int] = ..., guidance: _Optional[float] = ..., flow_shift: _Optional[float] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., format: _Optional[str] = ..., quality: _Optional[int] = ..., previews: _Optional[int] = ..., cache_backend: _Optional[str] = ..., cache_config: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., additional_information: _Optional[_Mapping[str, _gateway_pb2.Information]] = ..., emit_latents: _Optional[bool] = ...) -> None: ...
 
 class SizeChoice(_message.Message):
     __slots__ = ("token_id", "width", "height")
@@ -196,20 +275,22 @@ class SizeChoice(_message.Message):
     def __init__(self, token_id: _Optional[int] = ..., width: _Optional[int] = ..., height: _Optional[int] = ...) -> None: ...
 
 class RunResponse(_message.Message):
-    __slots__ = ("tokens", "state", "progress", "image", "report", "preview")
+    __slots__ = ("tokens", "state", "progress", "image", "report", "preview", "output")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     PREVIEW_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
     tokens: Tokens
     state: StateChunk
     progress: _gateway_pb2.Progress
     image: _gateway_pb2.ImageChunk
     report: Report
     preview: _gateway_pb2.Preview
-    def __init__(self, tokens: _Optional[_Union[Tokens, _Mapping]] = ..., state: _Optional[_Union[StateChunk, _Mapping]] = ..., progress: _Optional[_Union[_gateway_pb2.Progress, _Mapping]] = ..., image: _Optional[_Union[_gateway_pb2.ImageChunk, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., preview: _Optional[_Union[_gateway_pb2.Preview, _Mapping]] = ...) -> None: ...
+    output: _gateway_pb2.OutputChunk
+    def __init__(self, tokens: _Optional[_Union[Tokens, _Mapping]] = ..., state: _Optional[_Union[StateChunk, _Mapping]] = ..., progress: _Optional[_Union[_gateway_pb2.Progress, _Mapping]] = ..., image: _Optional[_Union[_gateway_pb2.ImageChunk, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., preview: _Optional[_Union[_gateway_pb2.Preview, _Mapping]] = ..., output: _Optional[_Union[_gateway_pb2.OutputChunk, _Mapping]] = ...) -> None: ...
 
 class Tokens(_message.Message):
     __slots__ = ("ids", "logprob", "report")

@@ -24,17 +24,19 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62\x61ton/v1/tensor.proto\x12\x08\x62\x61ton.v1\"@\n\x0cTensorHeader\x12!\n\x05\x64type\x18\x01 \x01(\x0e\x32\x12.baton.v1.DataType\x12\r\n\x05shape\x18\x02 \x03(\x03\"C\n\x0bTensorChunk\x12&\n\x06header\x18\x01 \x01(\x0b\x32\x16.baton.v1.TensorHeader\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c*\xfe\x01\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x01\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\x02\x12\x16\n\x12\x44\x41TA_TYPE_BFLOAT16\x10\x03\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT64\x10\x04\x12\x13\n\x0f\x44\x41TA_TYPE_INT64\x10\x05\x12\x13\n\x0f\x44\x41TA_TYPE_INT32\x10\x06\x12\x13\n\x0f\x44\x41TA_TYPE_INT16\x10\x07\x12\x12\n\x0e\x44\x41TA_TYPE_INT8\x10\x08\x12\x13\n\x0f\x44\x41TA_TYPE_UINT8\x10\t\x12\x12\n\x0e\x44\x41TA_TYPE_BOOL\x10\nb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62\x61ton/v1/tensor.proto\x12\x08\x62\x61ton.v1\"@\n\x0cTensorHeader\x12!\n\x05\x64type\x18\x01 \x01(\x0e\x32\x12.baton.v1.DataType\x12\r\n\x05shape\x18\x02 \x03(\x03\"H\n\x06Tensor\x12!\n\x05\x64type\x18\x01 \x01(\x0e\x32\x12.baton.v1.DataType\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"C\n\x0bTensorChunk\x12&\n\x06header\x18\x01 \x01(\x0b\x32\x16.baton.v1.TensorHeader\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c*\xfe\x01\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x01\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\x02\x12\x16\n\x12\x44\x41TA_TYPE_BFLOAT16\x10\x03\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT64\x10\x04\x12\x13\n\x0f\x44\x41TA_TYPE_INT64\x10\x05\x12\x13\n\x0f\x44\x41TA_TYPE_INT32\x10\x06\x12\x13\n\x0f\x44\x41TA_TYPE_INT16\x10\x07\x12\x12\n\x0e\x44\x41TA_TYPE_INT8\x10\x08\x12\x13\n\x0f\x44\x41TA_TYPE_UINT8\x10\t\x12\x12\n\x0e\x44\x41TA_TYPE_BOOL\x10\nb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'baton.v1.tensor_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_DATATYPE']._serialized_start=171
-  _globals['_DATATYPE']._serialized_end=425
+  _globals['_DATATYPE']._serialized_start=245
+  _globals['_DATATYPE']._serialized_end=499
   _globals['_TENSORHEADER']._serialized_start=35
   _globals['_TENSORHEADER']._serialized_end=99
-  _globals['_TENSORCHUNK']._serialized_start=101
-  _globals['_TENSORCHUNK']._serialized_end=168
+  _globals['_TENSOR']._serialized_start=101
+  _globals['_TENSOR']._serialized_end=173
+  _globals['_TENSORCHUNK']._serialized_start=175
+  _globals['_TENSORCHUNK']._serialized_end=242
 # @@protoc_insertion_point(module_scope)

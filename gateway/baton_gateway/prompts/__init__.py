@@ -26,8 +26,13 @@ class Prompter(Protocol):
     tasks: list[str]
     sizes: list[tuple[int, int]]  # the (width, height) that it draws
     part_after: dict[int, TextPart]  # the tags that change what the following text belongs to
+    frame: tuple[list[int], list[int]]  # the tokenizer's special tokens, before and after a text
 
-    def work(self, request: Request) -> Work: ...
+    def encode(self, text: str) -> list[int]:
+        """A user's text, with no special tokens."""
+
+    def work(self, request: Request) -> Work:
+        """With `request.resume`, the prompt has only the new tokens, and `prompt_tokens` counts the held ones too."""
 
 
 def load_prompter(checkpoint: Checkpoint, pipeline: Pipeline) -> Prompter:

@@ -1,29 +1,30 @@
-"""HunyuanImage-3's templates, sizes and system prompts.
+"""HunyuanImage-3's work for each stage. After the template's opening, an image's sequence goes on:
 
-    instruct:  <|startoftext|> [system "\\n\\n"] turn... "Assistant: " [reasoning] <answer> head
-    turn:      "User: " text "\\n\\n", or "Assistant: " <answer> text </answer> "\\n\\n"
-    pretrain:  <|startoftext|> [system] prompt [reasoning] head
+    [reasoning] <answer> head, with no <answer> in the pretrain template
     reasoning: [<think> thought </think>] <recaption> caption </recaption>
     head:      <boi> <img_size_B> <img_ratio_i>
 
-Each piece is tokenized by itself. The unconditional row has <cfg> for the turns' text, the thought and the caption.
-With a negative prompt, that row is instead the whole sequence that would draw the negative prompt with no reasoning.
+The unconditional row has <cfg> for the turns' text, the thought and the caption. With a negative prompt, that row is
+instead the whole sequence that would draw the negative prompt, from the same images and with no reasoning.
 """
 
-import ast
 from dataclasses import replace
 from typing import Literal
 
 from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from baton.checkpoint import Checkpoint
-from baton.errors import invalid, unusable
+from baton.errors import invalid
 from baton.topology import Pipeline
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import ArWork, Choose, Cut, DitWork, Force, Instruction, Prompt, Sample, SizeChoice
 from baton_gateway.hints import KnownWords
+from baton_gateway.pictures import Picture
 from baton_gateway.prompts import Work
-from baton_gateway.request import Request
+from baton_gateway.prompts.hunyuan_template import ImageConfig, Template, read_system_prompt, size_of
+from baton_gateway.prompts.hunyuan_views import Size, nearest
+from baton_gateway.prompts.sequence import Sequence
+from baton_gateway.request import Request, Turn
 from baton_gateway.sampling import SamplingDefaults, Share
 from baton_gateway.tokenizer import Tokenizer
 
@@ -33,10 +34,13 @@ _TAGS_OF_MODE = {"direct": [], "recaption": ["recaption"], "think": ["think", "r
 _DYNAMIC_SYSTEM_PROMPTS = {"direct": "en_vanilla", "recaption": "en_recaption", "think": "en_think_recaption"}
 
 
-class _Config(BaseModel):
+class _Vae(BaseModel):
+    latent_channels: PositiveInt
+
+
+class _Config(ImageConfig):
     max_position_embeddings: PositiveInt
-    image_base_size: PositiveInt = 1024
-    vae_downsample_factor: tuple[PositiveInt, PositiveInt] = (16, 16)
+    vae: _Vae
     cfg_distilled: bool = False
     use_meanflow: bool = False
     image_sizes: list[tuple[PositiveInt, PositiveInt]] | None = None  # Baton's key: (width, height) for each ratio
@@ -66,21 +70,6 @@ def scaled_sizes(base: int) -> list[tuple[int, int]]:
     return sorted(tall + [(height, width) for width, height in tall[1:]], key=lambda size: size[1] / size[0])
 
 
-def _read_system_prompt(checkpoint: Checkpoint, name: str) -> str:
-    """Finds the text in the checkpoint's `system_prompt.py`, without running that file."""
-    constant = "unified_system_prompt_en" if name == "en_unified" else f"t2i_system_prompt_{name}"
-    path = checkpoint.file("system_prompt.py")
-    try:
-        statements = ast.parse(path.read_bytes()).body
-    except SyntaxError as error:
-        raise unusable(f"{path} cannot be read: {error}") from error
-    for statement in reversed(statements):
-        match statement:
-            case ast.Assign([ast.Name(target)], ast.Constant(str(text))) if target == constant:
-                return text.strip()
-    raise unusable(f"{path} has no string constant {constant}")
-
-
 def _force(ids: list[int], silent: bool = False) -> Instruction:
     return Instruction(force=Force(ids=ids, silent=silent))
 
@@ -93,15 +82,22 @@ class Prompter:
         self._instruct = defaults.sequence_template == "instruct"
         self.tokenizer = tokenizer = Tokenizer(checkpoint)
         self._tag = tag = tokenizer.special
-        self._head = [tag("<answer>")] * self._instruct + [tag("<boi>"), tag(f"<img_size_{config.image_base_size}>")]
         sizes = config.image_sizes or scaled_sizes(config.image_base_size) + _FIXED_SIZES
         self._sizes = [
             SizeChoice(token_id=tag(f"<img_ratio_{i}>"), width=width, height=height)
             for i, (width, height) in enumerate(sizes)
             if i < 33 or f"<img_ratio_{i}>" in tokenizer.specials
         ]
+        self._by_size: dict[Size, SizeChoice] = {}
+        for size in self._sizes:
+            self._by_size.setdefault((size.width, size.height), size)
+        ratios = {size: choice.token_id for size, choice in self._by_size.items()}
+        self._template = Template(tokenizer, config, ratios, self._instruct)
+        self._head = [tag("<answer>")] * self._instruct + self._template.image_start
+        self.frame: tuple[list[int], list[int]] = [tag("<|startoftext|>")], []
         draws = "dit" in self._kinds
         self.tasks = ["image" if draws else "text", *["chat"] * self._instruct]
+        self.tasks += ["edit" if draws else "describe"] * bool(config.vit) + ["embed"] * (not draws)
         self.sizes = [(size.width, size.height) for size in self._sizes] * draws
         after_thought = pb.TEXT_PART_CAPTION if draws else pb.TEXT_PART_ANSWER
         parts = {"<think>": pb.TEXT_PART_THOUGHT, "</think>": after_thought, "<recaption>": pb.TEXT_PART_CAPTION}
@@ -114,33 +110,41 @@ class Prompter:
         elif named not in (None, "None"):
             names = dict.fromkeys([*_TAGS_OF_MODE, "answer"], str(named))
         self._system_prompts = {
-            mode: tokenizer.encode(_read_system_prompt(checkpoint, name), trusted=True) for mode, name in names.items()
+            mode: tokenizer.encode(read_system_prompt(checkpoint, name), trusted=True) for mode, name in names.items()
         }
 
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text)
+
     def work(self, request: Request) -> Work:
-        return self._image(request) if "dit" in self._kinds else self._answer(request)
+        pictures = self._template.pictures(request)
+        return self._image(request, pictures) if "dit" in self._kinds else self._answer(request, pictures)
 
-    def _answer(self, request: Request) -> Work:
-        ids, _ = self._opening(request, "answer")
+    def _opening(self, request: Request, pictures: dict[str, Picture], mode: str) -> Sequence:
+        return self._template.opening(request, pictures, self._system_prompts.get(mode, []))
+
+    def _answer(self, request: Request, pictures: dict[str, Picture]) -> Work:
+        sequence = self._opening(request, pictures, "answer")
+        length = request.held_tokens + len(sequence)
         sample = self._sample(request, "<|endoftext|>", also_allowed=("<think>", "</think>", "<answer>", "</answer>"))
-        ar = self._ar(request, Prompt(ids=ids, cache_salt=request.cache_salt), [Instruction(sample=sample)])
-        ar.max_tokens = self._token_budget(request, len(ids), reserved=0, samples=True)
-        return Work(ar, None, len(ids), self.tokenizer.text_stream(), pb.TEXT_PART_ANSWER, self._hint(request))
+        ar = self._ar(request, sequence.prompt(request.cache_salt), [Instruction(sample=sample)])
+        ar.max_tokens = self._token_budget(request, length, reserved=0, samples=True)
+        return Work(ar, None, length, self.tokenizer.text_stream(), pb.TEXT_PART_ANSWER, self._hint(request))
 
-    def _image(self, request: Request) -> Work:
+    def _image(self, request: Request, pictures: dict[str, Picture]) -> Work:
         config, defaults = self._config, self._defaults
         mode = request.mode or (_MODE_OF_TASK[defaults.bot_task] if "ar" in self._kinds else "direct")
         tags = _TAGS_OF_MODE[mode]
         guidance = defaults.diff_guidance_scale if request.guidance is None else request.guidance
-        ids, blanked = self._opening(request, mode)
+        sequence = self._opening(request, pictures, mode)
         tag_tokens = 2 * len(tags) + len(self._head) + 1
-        sizes = self._candidate_sizes(request, taken=len(ids) + tag_tokens + bool(tags))
-        lead, script = self._script(request, tags, [size.token_id for size in sizes], start=len(ids))
-        prompt = Prompt(ids=ids + lead, cache_salt=request.cache_salt)
+        sizes = self._candidate_sizes(request, pictures, taken=len(sequence) + tag_tokens + bool(tags))
+        lead, script = self._script(request, tags, [size.token_id for size in sizes], start=len(sequence))
+        sequence.add(lead)
+        unconditional = sequence if guidance > 1 and not config.cfg_distilled else None
         if request.negative_prompt:
-            prompt.unconditional_ids.extend(self._negative_row(request, guidance, sizes))
-        elif guidance > 1 and not config.cfg_distilled:
-            prompt.unconditional_ids.extend(blanked + lead)
+            unconditional = self._negative_row(request, pictures, guidance, sizes)
+        prompt = sequence.prompt(request.cache_salt, unconditional)
 
         reserved = tag_tokens - len(lead) + max(map(self._step_tokens, sizes))
         budget = self._token_budget(request, len(prompt.ids), reserved, samples=bool(tags))
@@ -166,57 +170,50 @@ class Prompter:
         first_part = pb.TEXT_PART_THOUGHT if mode == "think" else pb.TEXT_PART_CAPTION
         return Work(ar, dit, len(prompt.ids), self.tokenizer.text_stream(), first_part, self._hint(request))
 
-    def _negative_row(self, request: Request, guidance: float, sizes: list[SizeChoice]) -> list[int]:
+    def _negative_row(
+        self, request: Request, pictures: dict[str, Picture], guidance: float, sizes: list[SizeChoice]
+    ) -> Sequence:
         if self._config.cfg_distilled:
             raise invalid("negative_prompt", "this model has its guidance built in, and no use for a negative prompt")
         if guidance <= 1:
             raise invalid("negative_prompt", f"needs a guidance above 1, and the guidance is {guidance}")
-        ids, _ = self._opening(replace(request, turns=[("user", request.negative_prompt)]), "direct")
+        images = {field: image for turn in request.turns for field, image in turn.images.items()}
+        row = self._opening(replace(request, turns=[Turn("user", request.negative_prompt, images)]), pictures, "direct")
         room = self._config.max_position_embeddings - len(self._head) - 1 - max(map(self._step_tokens, sizes))
-        if len(ids) > room:
-            raise invalid("negative_prompt", f"makes {len(ids)} tokens with the template; there is room for {room}")
-        return ids + self._head + [sizes[0].token_id] * (len(sizes) == 1)
+        if len(row) > room:
+            raise invalid("negative_prompt", f"makes {len(row)} tokens with the template; there is room for {room}")
+        row.add(self._head + [sizes[0].token_id] * (len(sizes) == 1))
+        return row
 
     def _step_tokens(self, size: SizeChoice) -> int:
         """The tokens that a denoise step appends to the prefix."""
-        config, (down_y, down_x) = self._config, self._config.vae_downsample_factor
-        return 1 + config.cfg_distilled + config.use_meanflow + (size.height // down_y) * (size.width // down_x)
+        h, w = self._config.grid((size.width, size.height))
+        return 1 + self._config.cfg_distilled + self._config.use_meanflow + h * w
 
-    def _candidate_sizes(self, request: Request, taken: int) -> list[SizeChoice]:
+    def _candidate_sizes(self, request: Request, pictures: dict[str, Picture], taken: int) -> list[SizeChoice]:
         """The nearest size or, for auto, all that fit in the context beside `taken` tokens."""
         context = self._config.max_position_embeddings
-        if request.size is None and "ar" in self._kinds:
+        wanted = self._size_of_latents(request) if request.latent_shape else request.size
+        if wanted is None and "ar" in self._kinds:
             fitting = [size for size in self._sizes if taken + self._step_tokens(size) <= context]
             return fitting or [min(self._sizes, key=self._step_tokens)]  # the prompt is then refused as too long
-        width, height = request.size or (1, 1)
-        size = min(self._sizes, key=lambda size: abs(size.height / size.width - height / width))
+        wanted = wanted or (size_of([*pictures.values()][-1]) if pictures else (1, 1))
+        size = self._by_size.get(wanted) if request.latent_shape else None
+        size = size or self._by_size[nearest(list(self._by_size), wanted)]
         if (tokens := self._step_tokens(size)) >= context:
             raise invalid("size", f"{size.width}x{size.height} takes {tokens} tokens; the model's context is {context}")
         return [size]
 
-    def _opening(self, request: Request, mode: str) -> tuple[list[int], list[int]]:
-        """Both rows, up to where the model's turn starts."""
-        encode = self.tokenizer.encode
-        system = self._system_prompts.get(mode, []) if request.system is None else encode(request.system)
-        ids = [self._tag("<|startoftext|>"), *system, *(encode("\n\n") if system and self._instruct else [])]
-        blanked = ids.copy()
-        for role, content in request.turns:
-            (before, after), text = self._frame(role), encode(content)
-            ids += before + text + after
-            blanked += before + [self._tag("<cfg>")] * len(text) + after
-        handover = encode("Assistant: ") if self._instruct else []
-        return ids + handover, blanked + handover
-
-    def _frame(self, role: str) -> tuple[list[int], list[int]]:
-        """What goes before and after a turn's text."""
-        encode = self.tokenizer.encode
-        if not self._instruct:
-            return [], []
-        if role == "user":
-            return encode("User: "), encode("\n\n")
-        if role == "assistant":
-            return [*encode("Assistant: "), self._tag("<answer>")], [self._tag("</answer>"), *encode("\n\n")]
-        raise invalid("messages", f"this model takes user and assistant turns after one system message, got {role!r}")
+    def _size_of_latents(self, request: Request) -> Size:
+        sizes = [nearest(list(self._by_size), request.size)] if request.size else list(self._by_size)
+        shapes = {(self._config.vae.latent_channels, *self._config.grid(size)): size for size in sizes}
+        if request.latent_shape not in shapes:
+            shape, size = (
+                next(iter(shapes.items())) if request.size else min(shapes.items(), key=lambda pair: max(pair[1]))
+            )
+            problem = f"has the shape {list(request.latent_shape or ())}; {size[0]}x{size[1]} takes {list(shape)}"
+            raise invalid("additional_information.latents", problem)
+        return shapes[request.latent_shape]
 
     def _script(
         self, request: Request, tags: list[str], ratios: list[int], start: int
@@ -264,5 +261,6 @@ class Prompter:
         return request.max_tokens
 
     def _hint(self, request: Request) -> tuple[str, ...]:
-        hint = self._defaults.known_words and self._defaults.known_words.hint(request.turns[-1][1])
+        words, text = self._defaults.known_words, request.turns[-1].content
+        hint = words and isinstance(text, str) and words.hint(text, needs_object=not request.has_images)
         return (hint,) if hint else ()

@@ -23,7 +23,12 @@ def token_budget(work: ArWork, model: SequenceModel, blocks: int) -> int:
     check_range("max_tokens", work.max_tokens, 0, math.inf)
     check_ids("blank_id", [work.blank_id], model)
 
-    known, other = len(work.prompt.ids) + _check_script(work, model), len(work.prompt.unconditional_ids)
+    known, other = (
+        work.resume.length + len(work.prompt.ids) + _check_script(work, model),
+        len(work.prompt.unconditional_ids),
+    )
+    if other and (work.hold_as or work.HasField("resume")):
+        raise invalid("resume", "is for a sequence of one row")
     if not work.HasField("blank_id") and other:  # a negative prompt, which grows only by the choices
         blocks -= blocks_for(other + sum(step.HasField("choose") for step in work.script))
         if blocks < 1:

@@ -6,12 +6,13 @@ from collections import deque
 import grpc
 from torch import Tensor
 
-from baton.errors import BatonError
-from baton.v1.stage_pb2 import ArWork, Cut, Sample, Tokens
+from baton.errors import BatonError, invalid
+from baton.v1.stage_pb2 import HIDDEN_ALL, HIDDEN_LAST, ArWork, Cut, Sample, Tokens
 from baton_services.ar.checks import token_budget
+from baton_services.ar.holds import Holds
 from baton_services.ar.sampling import Floats, Sampler, describe, log_probabilities
 from baton_services.engine import Job
-from baton_services.kv.row import BLOCK
+from baton_services.kv.row import BLOCK, UNTUNED, Row, Tuning
 from baton_services.kv.store import KvStore
 from baton_services.models.interfaces import SequenceModel
 from baton_services.prompt import rows_of
@@ -21,11 +22,27 @@ from baton_services.tensors import to_raw
 _STATE_TOKENS = 512  # the most in one event, which bounds what an outbox holds
 
 
-class ArJob(Job[Tokens | State]):
-    def __init__(self, work: ArWork, model: SequenceModel, store: KvStore, priority: int = 0) -> None:
+class ArJob(Job[Tokens | State | Tensor]):
+    """Its tensors are hidden states."""
+
+    def __init__(
+        self,
+        work: ArWork,
+        model: SequenceModel,
+        store: KvStore,
+        priority: int = 0,
+        tuning: Tuning = UNTUNED,
+        holds: Holds | None = None,
+    ) -> None:
         super().__init__(priority)
         self._budget = token_budget(work, model, store.capacity)
-        self.rows = rows_of(work.prompt, model)
+        self._holds = holds or Holds(store)
+        self.rows = (
+            self._continued(work, model, tuning) if work.HasField("resume") else rows_of(work.prompt, model, tuning)
+        )
+        if work.hidden:
+            self.rows[0].hidden_from = len(self.rows[0].ids) - 1 if work.hidden == HIDDEN_LAST else work.resume.length
+        self._hidden_sum: Tensor | float = 0.0
         self.resident = False  # it has been given room, and not been pre-empted since
         self.truncated = False
         self._work = work
@@ -36,6 +53,28 @@ class ArJob(Job[Tokens | State]):
         self._sent = [0] * len(self.rows)  # for each row, the tokens whose state has left
         self._written = self.rows if work.HasField("blank_id") else self.rows[:1]  # a negative prompt gets no text
         self._run_known_instructions()
+        if work.hold_as:
+            self._holds.open(work.hold_as, self.rows[0])
+
+    def _continued(self, work: ArWork, model: SequenceModel, tuning: Tuning) -> list[Row]:
+        held, length = self._holds.find(work.resume), work.resume.length
+        rows = rows_of(work.prompt, model, tuning, Row(held.ids[:length], features=held.features))
+        if rows[0].root != held.root:
+            raise invalid("resume", "needs the cache_salt and the adapters of the request that it continues")
+        rows[0].source, rows[0].inherits = held, length
+        return rows
+
+    def take_hidden(self, hidden: Tensor) -> None:
+        """hidden: [the tokens of a pass, width]."""
+        row = self.rows[0]
+        if not hidden.isfinite().all():
+            raise FloatingPointError("the model's hidden states are not finite")
+        if self._work.hidden in (HIDDEN_ALL, HIDDEN_LAST):
+            self.outbox.append(hidden)
+            return
+        self._hidden_sum = hidden.sum(0, keepdim=True) + self._hidden_sum
+        if not row.pending:
+            self.outbox.append(self._hidden_sum / len(row.ids))
 
     def pick(self, logits: Tensor) -> None:
         """Makes the pick that the script waits for. logits: [vocabulary], on the CPU."""
@@ -67,14 +106,32 @@ class ArJob(Job[Tokens | State]):
             if ready - sent >= BLOCK or (not self._script and sent < ready == len(row.ids)):
                 self.outbox.append(State(number, sent, to_raw(self._store.read(row, sent, ready))))
                 self._sent[number] = ready
-        if not self._script and (not self._work.emit_state or self._sent == [len(row.ids) for row in self.rows]):
+        if self._work.emit_state:
+            complete = self._sent == [len(row.ids) for row in self.rows]
+        else:  # an answer's last token is never read. With no script, reading the prompt is the whole work
+            complete = bool(self._work.script) or not self.rows[0].pending
+        if complete and not self._script:
             self.finish()
 
-    def release(self) -> None:
-        """Its tokens stay, so a pre-empted job can go on later."""
+    def preempt(self) -> None:
+        """Its tokens stay, so it can go on later."""
         self.resident = False
+        self._forget_encodings()
         for row in reversed(self.rows):
             self._store.release(row)
+
+    def release(self) -> None:
+        self.rows[0].source = None
+        if self._work.hold_as and self.steps_run and not self.error:
+            self._forget_encodings()
+            return self._holds.keep(self._work.hold_as)
+        if self._work.hold_as:
+            self._holds.discard(self._work.hold_as)
+        self.preempt()
+
+    def _forget_encodings(self) -> None:
+        for placed in self.rows[0].features:
+            placed.feature.forget_encoding()
 
     def _sample(self, step: Sample, scores: Floats) -> None:
         logprobs = log_probabilities(scores) if self._work.sampling.HasField("logprobs") else None

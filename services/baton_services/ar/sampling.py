@@ -8,6 +8,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from baton.limits import NO_ID
 from baton.v1.gateway_pb2 import TokenLogprob
 from baton.v1.stage_pb2 import Sampling
 
@@ -27,7 +28,8 @@ class Sampler:
         """Overwrites `logits`, which has -inf for the tokens that may not be picked. `ids` are the tokens so far."""
         settings = self._settings
         if self._penalty != 1:
-            self._seen, self._seen_count = np.append(self._seen, ids[self._seen_count :]).astype(np.intp), len(ids)
+            new = [id_ for id_ in ids[self._seen_count :] if id_ != NO_ID]
+            self._seen, self._seen_count = np.append(self._seen, new).astype(np.intp), len(ids)
             seen = logits[self._seen]
             logits[self._seen] = np.where(seen > 0, seen / self._penalty, seen * self._penalty)
         if settings.temperature == 0:

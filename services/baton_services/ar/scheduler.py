@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from baton_services.ar.holds import Holds
 from baton_services.ar.job import ArJob
 from baton_services.engine import isolating
 from baton_services.kv.forward import Span, forward
@@ -11,12 +12,14 @@ from baton_services.models.interfaces import SequenceModel
 
 
 class Scheduler:
-    def __init__(self, model: SequenceModel, store: KvStore, max_batch: int) -> None:
+    def __init__(self, model: SequenceModel, store: KvStore, max_batch: int, holds: Holds | None = None) -> None:
         self._model = model
         self._store = store
         self._max_batch = max_batch
+        self._holds = holds or Holds(store)
 
     def step(self, ready: list[ArJob], stalled: list[ArJob]) -> list[ArJob]:
+        self._holds.expire()
         spans = self._schedule(ready, stalled)
         isolating(list(spans), partial(self._run, spans))
         return list(spans)
@@ -31,6 +34,7 @@ class Scheduler:
                 continue
             # A newcomer leaves those ahead of it a block each to grow into, or it would soon be pre-empted.
             needed = self._store.missing(job.rows) + (0 if job.resident else len(spans))
+            self._holds.make_room(needed)
             if needed > self._store.free and not self._preempt(needed, ready[place + 1 :] + stalled):
                 admitting = False
                 continue
@@ -46,15 +50,17 @@ class Scheduler:
             return False
         while self._store.free < needed:
             victim = holders.pop()
-            victim.release()
+            victim.preempt()
             victim.log.debug("job pre-empted", tokens=len(victim.rows[0].ids))
         return True
 
     def _run(self, spans: dict[ArJob, list[Span]], jobs: list[ArJob]) -> None:
-        logits = forward(self._model, self._store, [span for job in jobs for span in spans[job]])
+        outputs = forward(self._model, self._store, [span for job in jobs for span in spans[job]])
         for job in jobs:
             with job.failing_alone():
-                if job.rows[0] in logits:
-                    job.pick(logits[job.rows[0]])
+                if job.rows[0] in outputs.hidden:
+                    job.take_hidden(outputs.hidden[job.rows[0]])
+                if job.rows[0] in outputs.logits:
+                    job.pick(outputs.logits[job.rows[0]])
                 if not job.finished:
                     job.emit()

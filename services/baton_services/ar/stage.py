@@ -1,41 +1,54 @@
 """The AR stage's side of `Run`."""
 
+from collections.abc import Iterable
+
+from torch import Tensor
+
 from baton.channels import Caller
 from baton.errors import invalid
-from baton.v1.stage_pb2 import Report, RunRequest, RunResponse
+from baton.v1.stage_pb2 import Report, RunRequest, RunResponse, Tokens
 from baton_services import state_wire
 from baton_services.ar.checks import context_tokens
+from baton_services.ar.holds import Holds
 from baton_services.ar.job import ArJob
 from baton_services.ar.scheduler import Scheduler
 from baton_services.device import Cores
 from baton_services.engine import Engine
+from baton_services.kv.row import Tuning
 from baton_services.kv.store import KvStore
 from baton_services.models.interfaces import SequenceModel
+from baton_services.tensors import output_messages
 
 
 class ArStage:
-    def __init__(self, model: SequenceModel, store: KvStore, max_batch: int, cores: Cores) -> None:
+    def __init__(
+        self, model: SequenceModel, store: KvStore, max_batch: int, cores: Cores, resume_seconds: float
+    ) -> None:
         self._model = model
         self._store = store
+        self._holds = Holds(store, resume_seconds)
         self.context_tokens = context_tokens(model, store.capacity)
-        self.engine = Engine[ArJob](Scheduler(model, store, max_batch).step, cores)
+        self.engine = Engine[ArJob](Scheduler(model, store, max_batch, self._holds).step, cores)
 
-    async def run(self, plan: RunRequest, caller: Caller) -> None:
+    async def run(self, plan: RunRequest, tuning: Tuning, caller: Caller) -> None:
         if plan.HasField("upstream"):
             raise invalid("upstream", "an AR stage takes none")
-        job = ArJob(plan.ar, self._model, self._store, plan.priority)
+        job = ArJob(plan.ar, self._model, self._store, plan.priority, tuning, self._holds)
         reported = False
         with self.engine.submit(job) as events:
             async for event in events:
-                if isinstance(event, state_wire.State):
-                    for response in state_wire.messages(event):
-                        await caller.context.write(response)
-                    continue
-                if not reported:
+                if isinstance(event, Tokens) and not reported:
                     event.report.CopyFrom(_report(job, plan))
                     reported = True
-                await caller.context.write(RunResponse(tokens=event))
+                for response in _messages(event):
+                    await caller.context.write(response)
         await caller.context.write(RunResponse(report=_report(job, plan)))
+
+
+def _messages(event: Tokens | state_wire.State | Tensor) -> Iterable[state_wire.Message]:
+    if isinstance(event, Tokens):
+        return [RunResponse(tokens=event)]
+    return output_messages("hidden_states", event) if isinstance(event, Tensor) else state_wire.messages(event)
 
 
 def _report(job: ArJob, plan: RunRequest) -> Report:

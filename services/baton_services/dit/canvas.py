@@ -1,13 +1,14 @@
 """One image on its way from noise: its latents, its place in the schedule and its step caches."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
 from baton_services.dit import flow
 from baton_services.dit.caches.base import Reuses, Step, StepCache
+from baton_services.models.adapters import Scales
 
 
 @dataclass
@@ -16,6 +17,7 @@ class Track:
 
     conditions: Sequence[Any]  # one for each row
     cache: StepCache[Any]
+    scales: Scales = field(default_factory=dict)
     skips: bool | None = False  # the cache's word on the coming step
 
 

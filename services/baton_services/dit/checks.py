@@ -4,6 +4,7 @@ import math
 import sys
 
 from baton.errors import check_range, invalid
+from baton.information import initial_latents, sigmas_of
 from baton.limits import RANGES, parse_format
 from baton.step_caches import CacheConfig, backend_name, parse_config, read_struct
 from baton.v1.stage_pb2 import DitWork, RunRequest, SizeChoice
@@ -37,6 +38,12 @@ def check_work(work: DitWork, model: DitModel) -> None:
         _, h, w = model.latent_shape(size.width, size.height)
         if min(h, w) < 1 or h * w > model.context_length:
             raise invalid("sizes", f"the model cannot draw {size.width}x{size.height}")
+    if (sigmas := sigmas_of(work.additional_information)) and len(sigmas) != work.steps + 1:
+        raise invalid("steps", f"is {work.steps}, and the sigmas make {len(sigmas) - 1}")
+    if (latents := initial_latents(work.additional_information)) is not None and any(
+        latents.shape != (work.n, *model.latent_shape(size.width, size.height)) for size in work.sizes
+    ):
+        raise invalid("additional_information.latents", f"the shape {list(latents.shape)} does not fit n and the size")
 
 
 def longest_prefixes(plan: RunRequest, model: DitModel) -> list[int]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from baton_services.dit.caches.base import Reuses, Step
 from baton_services.dit.canvas import Canvas, Outcome, Track
+from baton_services.models.adapters import using
 from baton_services.models.interfaces import DitModel, StepInputs
 
 
@@ -67,7 +68,8 @@ def _run_blocks(model: DitModel, passages: list[_Passage]) -> None:
     for start, stop in pairwise(edges):
         if running := [passage for passage in passages if not (passage.skips and start in passage.cached)]:
             conditions = [condition for passage in running for condition in passage.track.conditions]
-            hidden = model.blocks(torch.cat([passage.hidden for passage in running]), conditions, start, stop)
+            with using((passage.track.scales, passage.hidden.shape[:2].numel()) for passage in running):
+                hidden = model.blocks(torch.cat([passage.hidden for passage in running]), conditions, start, stop)
             for passage, own in zip(running, hidden.split([passage.rows for passage in running]), strict=True):
                 passage.hidden = own
         for passage in passages:

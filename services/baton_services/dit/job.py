@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from statistics import fmean
 
 import grpc
+import torch
 from torch import Tensor
 
 from baton.errors import BatonError, invalid
+from baton.information import initial_latents, sigmas_of
 from baton.v1.gateway_pb2 import Progress, StepCacheReport, Steps
 from baton.v1.stage_pb2 import DitWork, Report
 from baton_services.dit import flow
@@ -19,6 +21,7 @@ from baton_services.dit.checks import cache_config
 from baton_services.dit.handoff import Handoff
 from baton_services.dit.own_prefix import OwnPrefix
 from baton_services.engine import Job
+from baton_services.kv.row import UNTUNED, Tuning
 from baton_services.models.interfaces import DitModel
 
 PROGRESS_INTERVAL_S = 0.05  # an event wakes three processes, which would slow a small model's steps
@@ -36,7 +39,9 @@ class Draft:
 class DitJob(Job[Progress | Draft]):
     """It gets its prefix from `source`, and finishes when it has every image's latents."""
 
-    def __init__(self, work: DitWork, source: Handoff | OwnPrefix, model: DitModel, priority: int = 0) -> None:
+    def __init__(
+        self, work: DitWork, source: Handoff | OwnPrefix, model: DitModel, priority: int = 0, tuning: Tuning = UNTUNED
+    ) -> None:
         super().__init__(priority)
         last_token = source.last_token if isinstance(source, Handoff) else None
         sizes = [size for size in work.sizes if len(work.sizes) == 1 or size.token_id == last_token]
@@ -45,6 +50,7 @@ class DitJob(Job[Progress | Draft]):
         self.size, self.priority = sizes[0], priority
         self._shape = model.latent_shape(self.size.width, self.size.height)
         self._work = work
+        self._scales = tuning.scales
         self._reported_at = -math.inf
         self._preview_steps = {max(1, work.steps * (i + 1) // (work.previews + 1)) for i in range(work.previews)}
         self.grid = self._shape[1:]
@@ -59,11 +65,13 @@ class DitJob(Job[Progress | Draft]):
         work, config = self._work, cache_config(self._work)
         rows = [model.condition(state, self.grid) for state in prefix]
         groups = [[row] for row in rows] if new_cache(config, model).row_by_row else [rows]
-        sigmas = flow.schedule(work.steps, work.flow_shift)
+        sigmas = sigmas_of(work.additional_information) or flow.schedule(work.steps, work.flow_shift)
+        given = initial_latents(work.additional_information)
         for index in range(work.n):
-            noise = flow.noise(self._shape, (work.seed + index) % 2**64).to(model.device)
-            tracks = [Track(group, new_cache(config, model)) for group in groups]
-            self.canvases.append(Canvas(noise, sigmas, work.guidance, tracks))
+            seed = (work.seed + index) % 2**64
+            noise = flow.noise(self._shape, seed) if given is None else torch.from_numpy(given[index])
+            tracks = [Track(group, new_cache(config, model), self._scales) for group in groups]
+            self.canvases.append(Canvas(noise.to(model.device), sigmas, work.guidance, tracks))
         self.source = None
 
     def advance(self, canvas: Canvas, outcomes: list[Outcome]) -> None:

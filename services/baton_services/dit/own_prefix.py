@@ -5,15 +5,17 @@ from torch import Tensor
 from baton.v1.stage_pb2 import Prompt
 from baton_services.kv.forward import forward
 from baton_services.kv.prefill import StepBudget
-from baton_services.kv.row import blocks_for
+from baton_services.kv.row import UNTUNED, Tuning, blocks_for
 from baton_services.kv.store import KvStore, PromptCache
 from baton_services.models.interfaces import SequenceModel
 from baton_services.prompt import rows_of
 
 
 class OwnPrefix:
-    def __init__(self, prompt: Prompt, model: SequenceModel, cache: PromptCache | None = None) -> None:
-        self.rows = rows_of(prompt, model)
+    def __init__(
+        self, prompt: Prompt, model: SequenceModel, cache: PromptCache | None = None, tuning: Tuning = UNTUNED
+    ) -> None:
+        self.rows = rows_of(prompt, model, tuning)
         self.lengths = [len(row.ids) for row in self.rows]
         self._model = model
         self._cache = cache
@@ -28,4 +30,5 @@ class OwnPrefix:
         state, self._store = [store.read(row, 0, len(row.ids)) for row in self.rows], None
         for row in reversed(self.rows):
             store.release(row)
+            row.features = ()
         return state

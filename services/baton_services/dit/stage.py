@@ -19,8 +19,10 @@ from baton_services.dit.own_prefix import OwnPrefix
 from baton_services.dit.pictures import Pictures, image_chunks
 from baton_services.dit.scheduler import Scheduler
 from baton_services.engine import Engine, rank
+from baton_services.kv.row import Tuning
 from baton_services.kv.store import PromptCache
 from baton_services.models.interfaces import DitModel
+from baton_services.tensors import output_messages
 
 
 class DitStage:
@@ -44,7 +46,7 @@ class DitStage:
         self.context_tokens = model.context_length
         self.engine = Engine[DitJob](Scheduler(model, max_batch).step, cores)
 
-    async def run(self, plan: RunRequest, caller: Caller) -> None:
+    async def run(self, plan: RunRequest, tuning: Tuning, caller: Caller) -> None:
         check_work(plan.dit, self._model)
         if not (plan.HasField("upstream") or self._own_prefix):
             raise unusable(f"stage {plan.stage!r} has no upstream, so its worker must be started with --own-prefix")
@@ -52,11 +54,16 @@ class DitStage:
         most = memory_needed(plan.dit, longest_prefixes(plan, self._model), list(plan.dit.sizes), self._model)
         async with self._memory.hold(most, place) as hold_only:
             waited = time.perf_counter() - arrived
-            job = await self._denoise(plan, caller, place, hold_only)
+            job = await self._denoise(plan, tuning, caller, place, hold_only)
             files = [await self._pictures.file(latents, plan.dit) for latents in job.latents]
+            wanted = job.latents if plan.dit.emit_latents else []
+            outputs = [response for latents in wanted for response in output_messages("latents", latents[None])]
             job.latents.clear()
             job.finish()  # its time includes the files
-            hold_only(sum(file.ByteSize() for file in files))  # all that a client that stops reading can hold up
+            # All that a client that stops reading can hold up.
+            hold_only(sum(message.ByteSize() for message in (*files, *outputs)))
+            for response in outputs:
+                await caller.context.write(response)
             for file in files:
                 for chunk in image_chunks(file):
                     await caller.context.write(RunResponse(image=chunk))
@@ -65,11 +72,11 @@ class DitStage:
         await caller.context.write(RunResponse(report=job.report))
 
     async def _denoise(
-        self, plan: RunRequest, caller: Caller, place: float, hold_only: Callable[[int], None]
+        self, plan: RunRequest, tuning: Tuning, caller: Caller, place: float, hold_only: Callable[[int], None]
     ) -> DitJob:
         handoff = await self._receive(plan.upstream, caller) if plan.HasField("upstream") else None
-        source = handoff or OwnPrefix(plan.dit.prompt, self._model, self._cache)
-        job = DitJob(plan.dit, source, self._model, plan.priority)
+        source = handoff or OwnPrefix(plan.dit.prompt, self._model, self._cache, tuning)
+        job = DitJob(plan.dit, source, self._model, plan.priority, tuning)
         job.rank = place
         hold_only(memory_needed(plan.dit, source.lengths, [job.size], self._model))
         await self._follow(job, caller)

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from baton_services.kv.encoder_cache import embeddings_of
 from baton_services.kv.row import Row
 from baton_services.kv.store import KvStore
-from baton_services.models.interfaces import Scoring, SequenceModel
+from baton_services.models.adapters import using
+from baton_services.models.interfaces import Batch, Insert, Scoring, SequenceModel
 
 # The most state that a group of decoding rows gathers in a layer. On a CPU, this much stays in the processor's cache.
 _GROUP_BYTES = {"cpu": 2 << 20, "cuda": 1 << 30}
@@ -25,19 +27,21 @@ class Span:
     stop: int
 
 
-def forward(model: SequenceModel, store: KvStore, spans: Sequence[Span]) -> dict[Row, Tensor]:
-    """Gives logits [vocabulary] for the rows that need them and reach their end. If it fails, no row has moved."""
+@dataclass(frozen=True)
+class Outputs:
+    """In float32 on the CPU, for the rows that asked."""
+
+    logits: dict[Row, Tensor] = field(default_factory=dict)  # [vocabulary], once a row reaches its end
+    hidden: dict[Row, Tensor] = field(default_factory=dict)  # [tokens, width], from `Row.hidden_from` on
+
+
+def forward(model: SequenceModel, store: KvStore, spans: Sequence[Span]) -> Outputs:
+    """If it fails, no row has moved."""
     if not spans:
-        return {}
+        return Outputs()
     groups = [_Group(store, members) for members in _grouped(store, spans)]
-    ids: list[int] = []
-    positions: list[int] = []
-    wanted: dict[Row, int] = {}
-    for span in (span for group in groups for span in group.spans):
-        ids += span.row.ids[span.start : span.stop]
-        positions += range(span.start, span.stop)
-        if span.row.needs_logits and span.stop == len(span.row.ids):
-            wanted[span.row] = len(ids) - 1
+    spans = [span for group in groups for span in group.spans]
+    batch, scored, hidden_parts = _flatten(model, store, spans)
     new_slots = torch.cat([group.new_slots for group in groups])
     sizes = [len(group.new_slots) for group in groups]
 
@@ -49,12 +53,51 @@ def forward(model: SequenceModel, store: KvStore, spans: Sequence[Span]) -> dict
         parts = zip(groups, queries.split(sizes), strict=True)
         return torch.cat([group.attend(own, state, scoring) for group, own in parts])
 
-    inputs = torch.tensor([*ids, *positions, *wanted.values()], device=model.device)
-    ids_in, positions_in, wanted_in = inputs.split([len(ids), len(ids), len(wanted)])
-    logits = model.read(ids_in, positions_in, attend, wanted_in).cpu()
+    with using(((span.row.scales, span.stop - span.start) for span in spans), batch.wanted):
+        logits, hidden = model.read(batch, attend)
+    outputs = Outputs(dict(zip(scored, logits.cpu(), strict=True)))
+    if hidden is not None:
+        outputs.hidden.update(
+            {row: hidden[part].to("cpu", torch.float32, copy=True) for row, part in hidden_parts.items()}
+        )
     for span in spans:
         store.commit(span.row, span.stop)
-    return dict(zip(wanted, logits, strict=True))
+        if span.row in hidden_parts:
+            span.row.hidden_from = span.stop
+    return outputs
+
+
+def _flatten(model: SequenceModel, store: KvStore, spans: Sequence[Span]) -> tuple[Batch, list[Row], dict[Row, slice]]:
+    """The batch, the rows that get logits, and where each row's hidden states lie among the wanted tokens."""
+    ids: list[int] = []
+    positions: list[int] = []
+    wanted: list[int] = []
+    inserts: list[Insert] = []
+    scored: dict[Row, int] = {}
+    hidden: dict[Row, slice] = {}
+    for span in spans:
+        row, shift = span.row, len(ids) - span.start  # from a place in the row to one in the batch
+        ids += row.ids[span.start : span.stop]
+        positions += range(span.start, span.stop)
+        for placed in row.features_in(span.start, span.stop):
+            start, stop = max(span.start, placed.start), min(span.stop, placed.stop)
+            part, embeddings = (
+                slice(start - placed.start, stop - placed.start),
+                embeddings_of(row, placed, model, store.cache),
+            )
+            inserts.append(Insert(start + shift, part, embeddings, placed.feature.views))
+        if row.hidden_from is not None and row.hidden_from < span.stop:
+            first = len(wanted)
+            wanted += range(max(span.start, row.hidden_from) + shift, len(ids))
+            hidden[row] = slice(first, len(wanted))
+        if row.needs_logits and span.stop == len(row.ids):
+            wanted += [len(ids) - 1] * (row not in hidden)
+            scored[row] = len(wanted) - 1
+    numbers = torch.tensor([*ids, *positions, *wanted, *scored.values()], device=model.device)
+    ids_in, positions_in, wanted_in, scored_in = numbers.split([len(ids), len(ids), len(wanted), len(scored)])
+    if inserts:
+        ids_in = ids_in.clamp(min=0)  # for `NO_ID`
+    return Batch(ids_in, positions_in, inserts, wanted_in, scored_in, bool(hidden)), list(scored), hidden
 
 
 def _grouped(store: KvStore, spans: Sequence[Span]) -> Iterator[list[Span]]:
@@ -85,6 +128,12 @@ class _Group:
         slots = store.slots([span.row for span in spans], self._keys.minimum(self._queries[:, -1:]))
         self.new_slots = slots[:, -self._count :].flatten()
         self._gathered = torch.stack([slots, slots + store.state.shape[2]]).flatten()  # keys, then values
+        first = spans[0]
+        self._joint = [
+            placed.joint
+            for placed in first.row.features_in(first.start, first.stop)
+            if self._count > 1 and placed.joint
+        ]
         self._masks: dict[int | None, Tensor] = {}
 
     def attend(self, queries: Tensor, state: Tensor, scoring: Scoring) -> Tensor:
@@ -99,7 +148,7 @@ class _Group:
             mask = self._mask(window, state) if window or rows > 1 else None
             grouped = queries.reshape(rows, kv_heads, -1, d)
             return F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scoring.scale).reshape_as(queries)
-        mask = self._mask(window, state) if window or self.spans[0].start else None
+        mask = self._mask(window, state) if window or self.spans[0].start or self._joint else None
         seen = F.scaled_dot_product_attention(
             queries.transpose(0, 1)[None], keys, values, mask, 0, mask is None, scale=scoring.scale, enable_gqa=True
         )
@@ -110,6 +159,9 @@ class _Group:
         if window not in self._masks:
             age = self._queries[:, None, :, None] - self._keys
             hidden = (age < 0) | (age >= (window or len(self._keys)))
+            for run in self._joint:
+                first, stop = (max(0, edge - self.spans[0].start) for edge in (run.start, run.stop))
+                hidden[:, :, first:stop, run.start : run.stop] = False
             self._masks[window] = torch.where(hidden, -math.inf, 0).to(like)
         return self._masks[window]
 

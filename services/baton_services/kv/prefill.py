@@ -30,10 +30,12 @@ class StepBudget:
         for row in rows:
             self._store.share(row)
             self._store.reserve(row)
+            self._store.take_over(row)
             if row.pending > 1:
                 self._left -= self._store.restore(row, self._allowance(row))  # a block takes about a token's time
             if count := min(row.pending, self._allowance(row)):
-                stop = row.computed + count
+                stop = row.next_pause(row.computed + count)
+                count = stop - row.computed
                 spans.append(Span(row, row.computed, stop))
                 if count > 1:
                     self._left -= count

@@ -2,6 +2,10 @@
 
 import hashlib
 import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from baton_services.kv.features import Placed
 
 BLOCK = 16  # tokens. This and `Row.key` are part of the disk cache's format
 
@@ -10,20 +14,41 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK)
 
 
+@dataclass(frozen=True)
+class Tuning:
+    """The adapters that a request uses in this stage."""
+
+    scales: dict[str, float] = field(default_factory=dict)
+    identity: bytes = b""  # stands for their weights and scales
+
+
+UNTUNED = Tuning()
+
+
 class Row:
-    def __init__(self, ids: list[int], salt: str = "") -> None:
+    def __init__(
+        self, ids: list[int], salt: str = "", features: Sequence[Placed] = (), tuning: Tuning = UNTUNED
+    ) -> None:
         self.ids = ids
+        self.features = features  # in order
+        self.scales = tuning.scales
+        self.source: Row | None = None  # a row that it continues, and whose state it may take over
+        self.inherits = 0  # the tokens that it has in common with that
+        self.hidden_from: int | None = None  # the first token whose hidden state is still wanted, so that it must run
         self.blocks: list[int] = []  # its places in the store
         self.computed = 0  # the tokens whose state is there
         self.needs_logits = False  # so its last token must run, whatever is cached
         self.deferred = False  # nothing waits for it yet, so it runs in whole blocks, which the cache may have
         self.reused = 0  # the prompt's tokens that it did not have to compute
         self._unseen = range(len(ids))  # the prompt's tokens that it has neither computed nor reused
-        self._chain = [hashlib.sha256(salt.encode()).digest()]  # then the key of each full block
+        self.root = hashlib.sha256(salt.encode()).digest()  # stands for all but the tokens and the model
+        if tuning.identity:
+            self.root = hashlib.sha256(self.root + tuning.identity).digest()
+        self._chain = [self.root]  # then the key of each full block
 
     @property
     def goal(self) -> int:
-        return len(self.ids) // BLOCK * BLOCK if self.deferred else len(self.ids)
+        return self.next_pause(len(self.ids) // BLOCK * BLOCK) if self.deferred else len(self.ids)
 
     @property
     def pending(self) -> int:
@@ -31,10 +56,18 @@ class Row:
 
     @property
     def reusable(self) -> int:
-        return self.goal - self.needs_logits
+        most = self.goal - self.needs_logits
+        return most if self.hidden_from is None else min(most, self.hidden_from)
+
+    def features_in(self, start: int, stop: int) -> Iterator[Placed]:
+        return (placed for placed in self.features if placed.start < stop and start < placed.stop)
+
+    def next_pause(self, stop: int) -> int:
+        """Where a pass may end. An image's tokens see those after them, so a pass runs to the image's end."""
+        return next((placed.stop for placed in self.features if placed.joint.start < stop < placed.joint.stop), stop)
 
     def key(self, index: int, count: int = BLOCK) -> bytes:
-        """Names the first `count` tokens of block `index`, with all the tokens before them and the salt."""
+        """Names the first `count` tokens of block `index`, with all that is before them and the root."""
         while len(self._chain) <= index + (count == BLOCK):
             self._chain.append(self._digest(len(self._chain) - 1, BLOCK))
         return self._chain[index + 1] if count == BLOCK else self._digest(index, count)
@@ -50,7 +83,11 @@ class Row:
     def delete(self, start: int, stop: int) -> None:
         del self.ids[start:stop]
         del self._chain[start // BLOCK + 1 :]
+        if self.hidden_from is not None and self.hidden_from > start:
+            self.hidden_from = max(start, self.hidden_from - (stop - start))
 
     def _digest(self, index: int, count: int) -> bytes:
         tokens = struct.pack(f"<{count}i", *self.ids[index * BLOCK : index * BLOCK + count])
-        return hashlib.sha256(self._chain[index] + tokens).digest()
+        features = self.features_in(index * BLOCK, index * BLOCK + count)
+        named = b"".join(placed.feature.identity + struct.pack("<2i", placed.start, placed.stop) for placed in features)
+        return hashlib.sha256(self._chain[index] + tokens + named).digest()

@@ -64,14 +64,26 @@ class KvStore:
 
     def share(self, row: Row) -> None:
         """Moves the row on through the blocks that other rows hold."""
-        for index in range(row.computed // BLOCK, row.reusable // BLOCK if self._shared else 0):
-            block = self._shared.get(row.key(index))
+        inherited = row.source.blocks[: self._inheritable(row) // BLOCK] if row.source else []
+        for index in range(row.computed // BLOCK, row.reusable // BLOCK if self._shared or inherited else 0):
+            block = inherited[index] if index < len(inherited) else self._shared.get(row.key(index))
             if block is None:
                 return
             self._holders[block] += 1
             self._drop(row.blocks[index : index + 1])
             row.blocks[index : index + 1] = [block]
             row.advance((index + 1) * BLOCK, reused=True)
+
+    def take_over(self, row: Row) -> None:
+        """Copies what `share` has left of the source's state: a part of one block."""
+        if row.source and (stop := self._inheritable(row)) > row.computed:
+            index, count = divmod(stop, BLOCK)
+            self._view(row, index, count).copy_(self._view(row.source, index, count))
+            self._advance(row, stop, reused=True)
+        row.source = None
+
+    def _inheritable(self, row: Row) -> int:
+        return min(row.source.computed, row.inherits, row.reusable) if row.source else 0
 
     def restore(self, row: Row, most: int) -> int:
         """Moves the row on through at most this many of the cache's blocks. Returns how many there were."""

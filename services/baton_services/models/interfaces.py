@@ -29,11 +29,38 @@ class Scoring:
     sinks: Tensor | None = None  # [heads]: one more score in each softmax, with no value
 
 
+@dataclass(frozen=True)
+class Insert:
+    """A run of a batch whose embeddings are given, and not looked up."""
+
+    at: int  # in the batch
+    part: slice  # the tokens of `embeddings` that are there
+    embeddings: Tensor  # [tokens, width]
+    views: Sequence[Tensor]  # of the image that they stand for, if they do
+
+    def write(self, embedded: Tensor) -> None:
+        embedded[self.at : self.at + self.part.stop - self.part.start] = self.embeddings[self.part].to(embedded)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """New tokens from any number of sequences, in one flat run."""
+
+    ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]: each one's index in its sequence
+    inserts: Sequence[Insert]
+    wanted: Tensor  # the indexes, ascending, whose outputs are needed
+    scored: Tensor  # which of `wanted` need logits
+    needs_hidden: bool
+
+
 class SequenceModel(Protocol):
     kv_shape: KvShape
     scorings: Sequence[Scoring]  # one for each layer
     vocab_size: int
     context_length: int
+    width: int  # of a token's embedding
+    takes_embeddings: bool  # they can stand in for their ids
 
     @property
     def device(self) -> torch.device: ...
@@ -41,11 +68,14 @@ class SequenceModel(Protocol):
     @property
     def dtype(self) -> torch.dtype: ...
 
-    def read(self, ids: Tensor, positions: Tensor, attend: Attend, wanted: Tensor) -> Tensor:
-        """Runs a flat batch [tokens] of new tokens, from any number of sequences.
+    def read(self, batch: Batch, attend: Attend) -> tuple[Tensor, Tensor | None]:
+        """Gives float32 logits [scored, vocabulary] and, if needed, hidden states [wanted, any] after the last norm.
 
-        Returns float32 logits [wanted, vocabulary] at the indexes `wanted`. Only an AR stage's model takes any.
+        Only an AR stage's model gives either.
         """
+
+    def encode_image(self, ids: Tensor, views: Sequence[Tensor]) -> Tensor:
+        """[ids, width]: the embeddings of an input image's tokens. Each view is uint8 [height, width, 3]."""
 
 
 @dataclass(frozen=True)

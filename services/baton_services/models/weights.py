@@ -3,9 +3,9 @@
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ class Loaded:
     shared_id: str  # stands for the weights that all the stages hold
     stage_id: str  # stands for those that every worker of this kind holds
     whole_id: str  # stands for all that this stage holds
+    adapters: dict[str, str] = field(default_factory=dict)  # a hash of each, by its name
 
 
 def digest(tensor: Tensor) -> bytes:
@@ -53,11 +54,11 @@ def load_weights(
     device: torch.device,
     dtype: torch.dtype,
     shared: str,
-    optional: Container[str] = (),
+    optional: tuple[str, ...] = (),
 ) -> Loaded:
     """Fills a model that was built on the meta device, from only the shards that hold its tensors.
 
-    All the stages hold the tensors whose names start with `shared`. Some workers of this kind lack the `optional`.
+    All the stages hold the tensors whose names start with `shared`. Some of this kind lack the `optional` ones.
     """
     shapes = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
     shards = _locate(checkpoint, list(shapes))
@@ -82,7 +83,7 @@ def load_weights(
                 targets[name].copy_(tensor)
                 digests[name] = digest(tensor)
     shared_id = combine({name: value for name, value in digests.items() if name.startswith(shared)})
-    stage_id = combine({name: value for name, value in digests.items() if name not in optional})
+    stage_id = combine({name: value for name, value in digests.items() if not name.startswith(optional)})
     return Loaded(model, count, shared_id, stage_id, combine(digests))
 
 

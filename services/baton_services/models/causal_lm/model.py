@@ -1,6 +1,7 @@
 """A transformers model as the AR stage sees it: the flat batch goes in as one sequence with its own positions."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from itertools import count
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
-from baton_services.models.interfaces import Attend, KvShape, Scoring
+from baton_services.models.interfaces import Attend, Batch, KvShape, Scoring
 
 ATTENTION = "baton"
 
@@ -33,11 +34,18 @@ class CausalLm:
         self.kv_shape = kv_shape
         self.scorings = scorings
         self.context_length = context_length
-        self.vocab_size = len(network.get_input_embeddings().weight)  # type: ignore[arg-type]
+        self._table = network.get_input_embeddings()
+        self.vocab_size, self.width = self._table.get_parameter("weight").shape
+        self.takes_embeddings = True
         self.device, self.dtype = network.device, network.dtype
 
-    def read(self, ids: Tensor, positions: Tensor, attend: Attend, wanted: Tensor) -> Tensor:
+    def read(self, batch: Batch, attend: Attend) -> tuple[Tensor, Tensor | None]:
+        ids, wanted = batch.ids, batch.wanted
         layers = count()  # by call, since some models run a module twice
+
+        def insert(table: nn.Module, arguments: Any, embedded: Tensor) -> None:
+            for run in batch.inserts:
+                run.write(embedded[0])
 
         def attention(queries: Tensor, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> Tensor:
             """[1, heads, tokens, d] to [1, tokens, heads, d]."""
@@ -48,10 +56,27 @@ class CausalLm:
             seen = seen[wanted] if narrowed else seen
             return seen[None, :, :, : values.shape[3]].contiguous()
 
-        output = self.network(
-            input_ids=ids[None], position_ids=positions[None], use_cache=False, logits_to_keep=wanted, baton=attention
-        )
-        return output.logits[0].float()
+        with ExitStack() as hooks:
+            if batch.inserts:
+                hooks.enter_context(self._table.register_forward_hook(insert))
+            if batch.needs_hidden:  # the head gets all the wanted tokens, and most of them need no logits
+                head: Any = self.network.get_output_embeddings()
+                hooks.enter_context(head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, batch.scored]))
+            output = self.network(
+                input_ids=ids[None],
+                position_ids=batch.positions[None],
+                use_cache=False,
+                logits_to_keep=wanted,
+                output_hidden_states=batch.needs_hidden,
+                baton=attention,
+            )
+        if not batch.needs_hidden:
+            return output.logits[0].float(), None
+        hidden = output.hidden_states[-1][0]
+        return output.logits[0].float(), hidden if len(hidden) < len(ids) else hidden[wanted]
+
+    def encode_image(self, ids: Tensor, views: Sequence[Tensor]) -> Tensor:
+        raise TypeError("a language model takes no images")
 
     def _fit(self, x: Tensor) -> Tensor:
         """[tokens, heads, d] in the store's shape: zeros widen narrow heads, and a layer with few repeats them."""

@@ -18,7 +18,7 @@ _TYPICAL_ROWS = 16
 _KERNELS_KEPT = "64"  # each batch size has its own, and the default 1,024 would take some 200 MiB
 
 
-class _Packed(nn.Module):
+class Packed(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, shared: bool) -> None:
         """weight: [out, in]. A shared one stays as it is, or it would be in memory twice."""
         super().__init__()
@@ -48,7 +48,7 @@ def packing_what_runs(network: nn.Module) -> Iterator[None]:
         layer: Any = network.get_submodule(name)
         weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
         if _supported(weight):
-            network.set_submodule(name, _Packed(weight, layer.bias, shared=uses[id(layer.weight)] > 1))
+            network.set_submodule(name, Packed(weight, layer.bias, shared=uses[id(layer.weight)] > 1))
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep the memory of the old layouts
         trim(0)
 

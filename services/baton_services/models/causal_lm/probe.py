@@ -7,6 +7,8 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 
 from baton.errors import summary
+from baton.limits import NO_ID
+from baton_services.kv.features import Feature, Placed
 from baton_services.kv.forward import Span, forward
 from baton_services.kv.row import Row
 from baton_services.kv.store import KvStore
@@ -49,8 +51,9 @@ def adapt(network: PreTrainedModel) -> CausalLm:
         kv_shape, scorings = _survey(network, texts[0])
         model = CausalLm(network, kv_shape, scorings, _context_length(network.config.get_text_config()))
         network.set_attn_implementation(ATTENTION)
-        actual = _in_pieces(model, texts)
-        error = float((actual - expected.cpu()).square().mean().sqrt() / expected.float().std(-1).mean())
+        error = _error(_in_pieces(model, texts), expected)
+        # Some models look a token's id up again in every layer, so its embedding cannot stand in for it.
+        model.takes_embeddings = _error(_from_embeddings(model, texts[0]), expected[1]) <= _TOLERANCES[network.dtype]
     except Unservable:
         raise
     except Exception as failure:
@@ -58,6 +61,18 @@ def adapt(network: PreTrainedModel) -> CausalLm:
     if not error <= _TOLERANCES[network.dtype]:
         raise Unservable(f"in a batch, its logits differ from transformers' own by {error:.1%}")
     return model
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    return float((actual - expected.cpu()).square().mean().sqrt() / expected.float().std(-1).mean())
+
+
+def _from_embeddings(model: CausalLm, ids: Tensor) -> Tensor:
+    given = Feature(b"", len(ids), embeddings=model.network.get_input_embeddings()(ids))
+    store, row = KvStore(model, 1), Row([NO_ID] * len(ids), features=[Placed(0, given)])
+    row.needs_logits = True
+    store.reserve(row)
+    return forward(model, store, [Span(row, 0, len(ids))]).logits[row]
 
 
 def _survey(network: PreTrainedModel, ids: Tensor) -> tuple[KvShape, list[Scoring]]:
@@ -100,8 +115,8 @@ def _in_pieces(model: CausalLm, texts: list[Tensor]) -> Tensor:
         row.needs_logits = True
         store.reserve(row)
     forward(model, store, [Span(row, 0, 3) for row in rows])
-    before_last = forward(model, store, [Span(row, 3, len(row.ids)) for row in rows])
+    before_last = forward(model, store, [Span(row, 3, len(row.ids)) for row in rows]).logits
     for row, ids in zip(rows, texts, strict=True):
         row.ids.append(int(ids[-1]))
-    last = forward(model, store, [Span(row, row.computed, len(row.ids)) for row in rows])
+    last = forward(model, store, [Span(row, row.computed, len(row.ids)) for row in rows]).logits
     return torch.stack([logits[row] for row in rows for logits in (before_last, last)])

@@ -1,6 +1,6 @@
 """The keys of a HunyuanImage-3 `config.json` that shape the network. All others are ignored."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt, model_validator
 
@@ -19,6 +19,24 @@ class VaeConfig(BaseModel):
     upsample_match_channel: bool = True
     norm_groups: PositiveInt = 32  # Baton's key: narrow models need fewer groups than the releases
     kernel_frames: Literal[1, 3] = 3  # Baton's key: a model of one frame need not store the other two
+
+
+class ProcessorConfig(BaseModel):
+    """Without the keys for resizing, which the gateway does."""
+
+    max_num_patches: PositiveInt = 256
+    patch_size: PositiveInt = 16
+    do_rescale: bool = True
+    rescale_factor: float = 1 / 255
+    do_normalize: bool = True
+    image_mean: list[float] = [0.5] * 3
+    image_std: list[float] = [0.5] * 3
+
+
+class AlignerConfig(BaseModel):
+    input_dim: PositiveInt
+    projector_type: Literal["mlp_gelu"] = "mlp_gelu"
+    depth: Literal[2] = 2
 
 
 class Config(BaseModel):
@@ -40,6 +58,9 @@ class Config(BaseModel):
     cfg_distilled: bool = False
     use_meanflow: bool = False
     vae: VaeConfig
+    vit: dict[str, Any] | None = None  # transformers' keys. With none, the model takes no images
+    vit_processor: ProcessorConfig = ProcessorConfig()
+    vit_aligner: AlignerConfig | None = None
 
     # Every release has these values, and the code implements no other.
     hidden_act: Literal["silu"] = "silu"
@@ -59,6 +80,8 @@ class Config(BaseModel):
             value = getattr(self, key)
             if isinstance(value, list) and len(value) < self.num_hidden_layers:
                 raise ValueError(f"{key} has {len(value)} entries for {self.num_hidden_layers} layers")
+        if self.vit and not self.vit_aligner:
+            raise ValueError("vit needs vit_aligner")
         return self
 
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from baton_services.models.hunyuan_image3 import rope
+from baton_services.models.hunyuan_image3 import rope, vision
 from baton_services.models.hunyuan_image3.backbone import Backbone
 from baton_services.models.hunyuan_image3.config import Config
 from baton_services.models.hunyuan_image3.image_layers import FinalLayer, PatchEmbed, TimestepEmbedder
 from baton_services.models.hunyuan_image3.step_attention import Condition, attention_for
-from baton_services.models.hunyuan_image3.vae import Decoder
-from baton_services.models.interfaces import Attend, KvShape, Scoring, StepInputs
+from baton_services.models.hunyuan_image3.vae import Decoder, Encoder
+from baton_services.models.interfaces import Attend, Batch, Insert, KvShape, Scoring, StepInputs
 
 
 class HunyuanImage3(nn.Module):
@@ -24,20 +24,27 @@ class HunyuanImage3(nn.Module):
         self.context_length = config.max_position_embeddings
         self.depth = config.num_hidden_layers
         self.leading = 1 + config.cfg_distilled + config.use_meanflow  # a step's tokens before the image's
-        width = config.hidden_size
+        self.width = width = config.hidden_size
+        self.takes_embeddings = True
         self.model = Backbone(config, reads_tokens, writes_tokens)
         if writes_tokens:
             self.lm_head = nn.Linear(width, config.vocab_size, bias=False)
-        if draws:
-            sizes = (config.vae.latent_channels, config.patch_embed_hidden_dim, width, config.patch_embed_norm_groups)
+        self.vae = nn.ModuleDict()
+        sizes = (config.vae.latent_channels, config.patch_embed_hidden_dim, width, config.patch_embed_norm_groups)
+        if draws or (reads_tokens and config.vit):
             self.timestep_emb = TimestepEmbedder(width)
             self.time_embed, self.patch_embed = TimestepEmbedder(width), PatchEmbed(*sizes)
+        if draws:
             self.time_embed_2, self.final_layer = TimestepEmbedder(width), FinalLayer(*sizes)
             if config.cfg_distilled:
                 self.guidance_emb = TimestepEmbedder(width)
             if config.use_meanflow:
                 self.timestep_r_emb = TimestepEmbedder(width)
-            self.vae = nn.ModuleDict({"decoder": Decoder(config.vae)})
+            self.vae["decoder"] = Decoder(config.vae)
+        if reads_tokens and config.vit and config.vit_aligner:
+            self.vae["encoder"] = Encoder(config.vae)
+            self.vision_model = vision.build_tower(config.vit)
+            self.vision_aligner = vision.Aligner(config.vit_aligner, width)
 
     @property
     def device(self) -> torch.device:
@@ -50,12 +57,46 @@ class HunyuanImage3(nn.Module):
     def rotation(self, positions: Tensor) -> Tensor:
         return rope.rotation(positions, self.config.attention_head_dim, self.config.rope_theta)
 
-    def read(self, ids: Tensor, positions: Tensor, attend: Attend, wanted: Tensor) -> Tensor:
-        hidden = self.model(self.model.wte(ids), self.rotation(rope.text_positions(positions)), attend)
-        return self.logits(hidden[wanted]) if len(wanted) else torch.empty(0, self.vocab_size)
+    def read(self, batch: Batch, attend: Attend) -> tuple[Tensor, Tensor | None]:
+        embedded, positions = self.model.wte(batch.ids), rope.text_positions(batch.positions).contiguous()
+        for insert in batch.inserts:
+            insert.write(embedded)
+            if insert.views:
+                self._place_image(insert, positions[insert.at :])
+        hidden = self.model(embedded, self.rotation(positions), attend)
+        if not len(batch.wanted):
+            return torch.empty(0, self.vocab_size), None
+        hidden = self.model.ln_f(hidden[batch.wanted])
+        return self.lm_head(hidden[batch.scored]).float(), hidden
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.lm_head(self.model.ln_f(hidden)).float()
+    def _place_image(self, insert: Insert, positions: Tensor) -> None:
+        own = self.image_positions(0, insert.views)[insert.part].to(positions.device)
+        positions[: len(own)] = own + positions[0] - insert.part.start
+
+    def image_positions(self, start: int, views: Sequence[Tensor]) -> Tensor:
+        config = self.config
+        sides = config.vae.ffactor_spatial, config.vit_processor.patch_size
+        latents, patches = ((view.shape[0] // by, view.shape[1] // by) for view, by in zip(views, sides, strict=True))
+        tokens = 2 + latents[0] * latents[1] + config.vit_processor.max_num_patches
+        return rope.input_image_positions(start, latents, patches, tokens)
+
+    def encode_image(self, ids: Tensor, views: Sequence[Tensor]) -> Tensor:
+        for_vae, for_tower = views
+        with torch.autocast("cuda", torch.float16, enabled=ids.is_cuda):
+            latents = self.vae["encoder"](for_vae.to(ids.device).permute(2, 0, 1)[None] / 127.5 - 1)
+        return self.embed_images(ids[1 + latents[0, 0].numel()], latents, [for_tower])[0]
+
+    def embed_images(self, separator: Tensor, latents: Tensor, for_tower: Sequence[Tensor]) -> Tensor:
+        """[images, tokens, width]: <timestep>, the latents' tokens, the separator and the vision tokens."""
+        zero, like = torch.zeros(len(latents), device=latents.device), self.model.wte.weight
+        seen = self.vision_model(**vision.tower_inputs(self.config.vit_processor, for_tower, like)).last_hidden_state
+        pieces = [
+            self.timestep_emb(zero)[:, None],
+            self.patch_embed(latents, self.time_embed(zero)),
+            self.model.wte(separator).expand(len(latents), 1, -1),
+            self.vision_aligner(seen),
+        ]
+        return torch.cat(pieces, dim=1)
 
     def latent_shape(self, width: int, height: int) -> tuple[int, int, int]:
         vae = self.config.vae

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from baton_services.models.adapters import Update
+
 
 def _gated(projected: Tensor) -> Tensor:
     value, gate = projected.chunk(2, dim=-1)
@@ -38,6 +40,7 @@ class Experts(nn.Module):
         super().__init__()
         self.gate_and_up_proj = nn.Parameter(torch.empty(count, 2 * inner, width))
         self.down_proj = nn.Parameter(torch.empty(count, width, inner))
+        self.updates: dict[tuple[int, str], Update] = {}  # adapters, by expert and projection
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         for name, stack in self.named_parameters():
@@ -51,13 +54,17 @@ class Experts(nn.Module):
         token_groups = (order // chosen.shape[1]).split(counts)
         weight_groups = weights.reshape(-1, 1)[order].split(counts)
         # One expert at a time keeps its activations in the processor's cache.
-        for tokens, weight, up, down in zip(
-            token_groups, weight_groups, self.gate_and_up_proj, self.down_proj, strict=False
+        for expert, (tokens, weight, up, down) in enumerate(
+            zip(token_groups, weight_groups, self.gate_and_up_proj, self.down_proj, strict=False)
         ):
             if tokens.numel():
-                inner = _gated(F.linear(x.index_select(0, tokens), up)).mul_(weight)
-                total.index_add_(0, tokens, F.linear(inner, down))
+                inner = _gated(self._project(x.index_select(0, tokens), up, (expert, "gate_and_up_proj"), tokens))
+                total.index_add_(0, tokens, self._project(inner.mul_(weight), down, (expert, "down_proj"), tokens))
         return total
+
+    def _project(self, x: Tensor, weight: Tensor, key: tuple[int, str], tokens: Tensor) -> Tensor:
+        y = F.linear(x, weight)
+        return self.updates[key].add_to(y, x, tokens) if key in self.updates else y
 
 
 class Moe(nn.Module):

@@ -17,6 +17,13 @@ def image_positions(start: int, leading: int, grid: tuple[int, int]) -> Tensor:
     return torch.cat([text_positions(torch.arange(start, first)), torch.cartesian_prod(y, x)])
 
 
+def input_image_positions(start: int, latents: tuple[int, int], patches: tuple[int, int], tokens: int) -> Tensor:
+    """[tokens, 2]: <timestep>, the latents' grid, a separator, the patches' grid, and their padding."""
+    first = image_positions(start, 1, latents)
+    second = image_positions(start + len(first), 1, patches)
+    return torch.cat([first, second, text_positions(torch.arange(start + len(first) + len(second), start + tokens))])
+
+
 def rotation(positions: Tensor, head_dim: int, theta: float) -> Tensor:
     """float32 [tokens, 2, d] for `rotate`: the cosines, and the sines with the first half negated."""
     frequency = 1.0 / theta ** (torch.arange(0, head_dim, 2, device=positions.device) / head_dim)

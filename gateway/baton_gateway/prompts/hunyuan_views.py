@@ -1,0 +1,37 @@
+"""The two views that HunyuanImage-3 takes of an input image: one for its VAE and one for its vision tower."""
+
+import bisect
+import math
+
+from PIL import Image
+
+Size = tuple[int, int]  # width, height
+
+# transformers finds the tower's scale by 24 halvings of this range. Near a tie, an exact answer would differ.
+_SCALES, _LOWEST, _HIGHEST = range(2**24), 1e-6, 100.0
+
+
+def nearest(sizes: list[Size], to: Size) -> Size:
+    return min(sizes, key=lambda size: abs(size[1] / size[0] - to[1] / to[0]))
+
+
+def for_vae(picture: Image.Image, size: Size) -> Image.Image:
+    """Scaled to cover the size, and cropped to its centre."""
+    width, height = size
+    if picture.height / picture.width < height / width:
+        scaled = round(height / picture.height * picture.width), height
+    else:
+        scaled = width, round(width / picture.width * picture.height)
+    left, top = round((scaled[0] - width) / 2), round((scaled[1] - height) / 2)
+    return picture.resize(scaled, Image.Resampling.LANCZOS).crop((left, top, left + width, top + height))
+
+
+def tower_size(size: Size, patch: int, most_patches: int) -> Size:
+    """The largest that has whole patches, no more than so many, and about the same ratio."""
+
+    def patches(step: int) -> list[int]:
+        scale = _LOWEST + (_HIGHEST - _LOWEST) * step / len(_SCALES)
+        return [math.ceil(side * scale / patch) for side in size]
+
+    across, down = patches(bisect.bisect(_SCALES, most_patches, key=lambda step: math.prod(patches(step))) - 1)
+    return across * patch, down * patch

@@ -1,0 +1,79 @@
+"""Low-rank updates of a model's linear layers, which each token of a batch applies with its own scales."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Scales = Mapping[str, float]  # by adapter
+Factors = tuple[Tensor, Tensor]  # down [rank, in] and up [rank, out]
+_Layout = tuple[tuple[str, int], ...]  # the adapters of a stack, and their ranks
+
+
+class _Selection:
+    """Who uses what in one pass."""
+
+    def __init__(self, runs: list[tuple[Scales, int]], narrowed: Tensor | None) -> None:
+        self.narrowed = narrowed
+        self._runs = runs
+        self._names = {name for scales, _ in runs for name in scales}
+        self._parts: dict[_Layout, list[tuple[slice, Tensor]]] = {}
+
+    def parts(self, layout: _Layout, like: Tensor) -> list[tuple[slice, Tensor]]:
+        """The stretches of a stack that are in use, each with its scales [tokens, ranks]."""
+        if layout not in self._parts:
+            self._parts[layout], start = [], 0
+            counts = torch.tensor([count for _, count in self._runs])
+            for used, members in groupby(layout, lambda member: member[0] in self._names):
+                names = [name for name, rank in members for _ in range(rank)]
+                if used:
+                    by_run = torch.tensor([[scales.get(name, 0.0) for name in names] for scales, _ in self._runs])
+                    by_token = by_run.repeat_interleave(counts, dim=0).to(like)
+                    self._parts[layout].append((slice(start, start + len(names)), by_token))
+                start += len(names)
+        return self._parts[layout]
+
+
+_selection: ContextVar[_Selection | None] = ContextVar("adapters", default=None)
+
+
+@contextmanager
+def using(runs: Iterable[tuple[Scales, int]], narrowed: Tensor | None = None) -> Iterator[None]:
+    """`runs` cover a flat batch in order, each with its tokens. A layer that gets fewer has those at `narrowed`."""
+    runs = list(runs)
+    before = _selection.set(_Selection(runs, narrowed) if any(scales for scales, _ in runs) else None)
+    try:
+        yield
+    finally:
+        _selection.reset(before)
+
+
+class Update:
+    """All the adapters of one weight, stacked, so that neighbours take two products however many they are."""
+
+    def __init__(self, factors: Mapping[str, Factors]) -> None:
+        self._layout = tuple((name, len(down)) for name, (down, _) in factors.items())
+        self._down, self._up = (torch.cat(parts) for parts in zip(*factors.values(), strict=True))
+        self._views: dict[tuple[int, int], Factors] = {}
+
+    def add_to(self, y: Tensor, x: Tensor, tokens: Tensor | None = None) -> Tensor:
+        """Changes y [..., out], the weight's product with x [..., in]. `tokens` are their places in the batch."""
+        if (selection := _selection.get()) is None:
+            return y
+        flat_x, flat_y = x.reshape(-1, x.shape[-1]), y.view(-1, y.shape[-1])
+        for ranks, scales in selection.parts(self._layout, x):
+            if tokens is not None or len(flat_x) != len(scales):
+                scales = scales[selection.narrowed if tokens is None else tokens]
+            if (key := (ranks.start, ranks.stop)) not in self._views:
+                self._views[key] = self._down[ranks].T, self._up[ranks]
+            down, up = self._views[key]
+            flat_y.addmm_(flat_x.mm(down).mul_(scales), up)
+        return y
+
+    def attach(self, layer: nn.Module) -> None:
+        product: Any = layer.forward
+        layer.forward = lambda x: self.add_to(product(x), x)  # a hook would slow every call, with adapters or without

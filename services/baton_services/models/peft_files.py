@@ -1,0 +1,94 @@
+"""Reads LoRA adapters in PEFT's format, and fits them to a model."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel, ConfigDict
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from baton.checkpoint import Checkpoint
+from baton.errors import unusable
+from baton_services.models.adapters import Factors, Update
+from baton_services.models.weights import combine, digest
+
+_FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+# Each changes what the factors mean. A variant that has tensors of its own is refused by their names.
+_VARIANTS = ("alora_invocation_tokens", "layer_replication", "use_qalora", "use_bdlora", "arrow_config", "use_dora")
+_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+@dataclass(frozen=True)
+class Target:
+    """A weight that adapters may update."""
+
+    shape: tuple[int, int]  # out, in
+    dtype: torch.dtype
+    attach: Callable[[Update], None]
+
+
+class _Config(BaseModel):
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    peft_type: Literal["LORA"]
+    lora_alpha: float = 8
+    alpha_pattern: dict[str, float] | None = None
+    use_rslora: bool = False
+    init_lora_weights: Any = True
+
+    def scaling(self, layer: str, rank: int) -> float:
+        patterns = (self.alpha_pattern or {}).items()
+        alpha = next((value for key, value in patterns if re.fullmatch(rf"(.*\.)?({key})", layer)), self.lora_alpha)
+        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+
+def install_adapters(sources: Mapping[str, str], targets: Mapping[str, Target], device: torch.device) -> dict[str, str]:
+    """`sources` are folders or hub names. For each adapter it gives a hash of what it does."""
+    stacks: dict[str, dict[str, Factors]] = defaultdict(dict)
+    identities = {}
+    for name, source in sources.items():
+        factors = _read(source, targets)
+        identities[name] = combine(
+            {layer: layer.encode() + digest(down) + digest(up) for layer, (down, up) in factors.items()}
+        )
+        for layer, (down, up) in factors.items():
+            stacks[layer][name] = down.to(device, targets[layer].dtype), up.to(device, targets[layer].dtype)
+    while stacks:
+        layer, factors = stacks.popitem()
+        targets[layer].attach(Update(factors))
+    return identities
+
+
+def _read(source: str, targets: Mapping[str, Target]) -> dict[str, Factors]:
+    files = Checkpoint(source, "adapter", "adapter_config.json")
+    config, path = files.parse("adapter_config.json", _Config), files.file("adapter_model.safetensors")
+    if variant := next((key for key in _VARIANTS if getattr(config, key, None)), None):
+        raise unusable(f"adapter {source!r} sets {variant}; Baton serves plain LoRA")
+    if str(config.init_lora_weights).lower().startswith(_CHANGES_THE_BASE):
+        raise unusable(f"adapter {source!r} belongs to weights that {config.init_lora_weights} changed; convert it")
+    try:
+        tensors = load_file(path)
+    except (SafetensorError, OSError) as error:
+        raise unusable(f"{path} is truncated or damaged: {error}") from error
+    pairs: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+    for key, tensor in tensors.items():
+        if not (match := _FACTOR.fullmatch(key)) or match[1] not in targets:
+            raise unusable(f"{path}: {key} is not a LoRA factor of a linear layer in this model's transformer blocks")
+        if not tensor.isfinite().all():
+            raise unusable(f"{path}: {key} is not finite")
+        pairs[match[1]][match[2]] = tensor.float()
+    if not pairs:
+        raise unusable(f"{path} has no tensors")
+    factors = {}
+    for layer, pair in pairs.items():
+        (width_out, width_in), shapes = targets[layer].shape, [list(pair[key].shape) for key in sorted(pair)]
+        rank = shapes[0][0] if shapes[0] else 0
+        if not rank or shapes != [[rank, width_in], [width_out, rank]]:
+            raise unusable(f"{path}: {layer} takes factors [r, {width_in}] and [{width_out}, r], and has {shapes}")
+        factors[layer] = pair["A"], (pair["B"].T * config.scaling(layer, rank)).contiguous()
+    return factors

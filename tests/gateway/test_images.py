@@ -1,0 +1,160 @@
+import io
+import struct
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+from PIL import ExifTags, Image
+from transformers.models.siglip2.image_processing_pil_siglip2 import get_image_size_for_max_num_patches
+
+from baton.limits import MAX_IMAGE_BYTES
+from baton.v1.gateway_pb2 import InputImage
+from baton_gateway.image_files import decode
+from baton_gateway.pictures import Pictures
+from baton_gateway.prompts.hunyuan_views import for_vae, tower_size
+from tests.support.cases import CASES_FOLDER, psnr, raises
+
+CLEAN = Image.open(CASES_FOLDER / "input-wide.png").convert("RGB")
+GREY = CLEAN.convert("L")
+TALL, WIDE = CASES_FOLDER / "input-tall.png", CASES_FOLDER / "input-wide.png"
+Turn = Image.Transpose
+
+
+def saved(picture, kind="png", **options):
+    picture.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def png(width, height, bits, colour_type, rows=b""):
+    header = struct.pack(">2I5B", width, height, bits, colour_type, 0, 0, 0)
+    chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(rows), b"IEND")
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks
+    )
+
+
+def deep_colour():
+    rows = (np.asarray(CLEAN).astype(np.uint16) * 257).astype(">u2")
+    return png(*CLEAN.size, 16, 2, b"".join(b"\0" + row.tobytes() for row in rows))
+
+
+@pytest.mark.parametrize(
+    ("data", "clean"),
+    [
+        (saved(CLEAN, "webp", lossless=True), CLEAN),
+        (saved(CLEAN.convert("RGBA")), CLEAN),
+        (saved(CLEAN.quantize(64)), CLEAN.quantize(64)),
+        (saved(GREY), GREY),
+        (saved(GREY.convert("LA")), GREY),
+        (saved(GREY.convert("1")), GREY.convert("1")),
+        (saved(Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257)), GREY),
+        (deep_colour(), CLEAN),
+    ],
+    ids=["webp", "alpha", "palette", "grey", "grey alpha", "1 bit", "16-bit grey", "16-bit colour"],
+)
+def test_lossless_files_give_the_clean_picture(data, clean):
+    assert decode("image", data).tobytes() == clean.convert("RGB").tobytes()
+
+
+@pytest.mark.parametrize("mode", ["RGB", "CMYK"])
+def test_jpeg(mode):
+    assert psnr(decode("image", saved(CLEAN.convert(mode), "jpeg", quality=100, subsampling=0)), CLEAN) > 45
+
+
+@pytest.mark.parametrize("kind", ["png", "jpeg", "webp"])
+@pytest.mark.parametrize(
+    ("orientation", "stored"),
+    [(2, Turn.FLIP_LEFT_RIGHT), (3, Turn.ROTATE_180), (6, Turn.ROTATE_90), (8, Turn.ROTATE_270)],
+)
+def test_exif_rotation(kind, orientation, stored):
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
+    data = saved(CLEAN.transpose(stored), kind, exif=exif, quality=100, subsampling=0, lossless=True)
+    assert psnr(decode("image", data), CLEAN) > 45
+
+
+def test_what_is_transparent_becomes_white():
+    files = [saved(Image.new("RGBA", (4, 4), (9, 9, 9, 0))), saved(Image.new("P", (4, 4)), transparency=0)]
+    files.append(saved(Image.new("I;16", (4, 4), 300), transparency=300))
+    assert {decode("image", data).getpixel((0, 0)) for data in files} == {(255, 255, 255)}
+
+
+@pytest.mark.parametrize(
+    ("data", "problem"),
+    [
+        (b"hello", "not a PNG, JPEG or WebP"),
+        (saved(CLEAN, "tiff"), "not a PNG, JPEG or WebP"),
+        (saved(CLEAN)[:2000], "truncated"),
+        (png(20_000, 20_000, 8, 2), "the limit is 100000000"),  # it has no pixels, so decoding would fail otherwise
+        (png(100_000, 1, 8, 2), "100 times"),
+        (bytes(MAX_IMAGE_BYTES + 1), "bytes; the limit"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refusals(data, problem):
+    with raises("INVALID_ARGUMENT", problem, field="images[0]"):
+        decode("images[0]", data)
+
+
+@given(st.integers(1, 9000), st.integers(1, 9000), st.sampled_from([9, 48, 256, 1024]))
+@example(4032, 3024, 1024)
+@example(4001, 4000, 1024)
+def test_the_towers_size_equals_transformers(width, height, patches):
+    assert (
+        tower_size((width, height), 16, patches) == get_image_size_for_max_num_patches(height, width, 16, patches)[::-1]
+    )
+
+
+@pytest.mark.parametrize(("width", "left"), [(17, 0), (19, 2), (21, 2), (24, 4)])
+def test_the_crop_rounds_halves_to_even(width, left):
+    columns = Image.fromarray(np.tile(np.arange(width, dtype=np.uint8), (16, 1)))
+    assert for_vae(columns, (16, 16)).getpixel((0, 0)) == left
+
+
+def test_a_picture_is_decoded_once_and_known_by_its_uuid_within_its_salt():
+    decoded = []
+    pictures = Pictures(lambda picture: decoded.append(picture) or [picture])
+    first = pictures.get("image", InputImage(data=saved(CLEAN)), "a")
+    assert pictures.get("image", InputImage(data=saved(CLEAN), uuid="mine"), "a") is first
+    assert pictures.get("image", InputImage(uuid="mine"), "a") is first
+    assert len(decoded) == 1
+    with raises("NOT_FOUND", "send its data"):
+        pictures.get("image", InputImage(uuid="mine"), "b")
+    assert pictures.get("image", InputImage(data=saved(CLEAN.convert("RGBA"))), "a").identity == first.identity
+    assert pictures.get("image", InputImage(data=saved(GREY), uuid="mine"), "a").identity != first.identity
+
+
+def test_the_least_recently_used_picture_goes():
+    pictures = Pictures(lambda picture: [picture], size=4 * 33_000)  # two pictures, each under two names
+    for name in "aba" + "c":
+        pictures.get("image", InputImage(data=saved(Image.new("RGB", (100, 100), ord(name))), uuid=name), "")
+    assert pictures.get("image", InputImage(uuid="a"), "").views[0].data[0] == ord("a")
+    with raises("NOT_FOUND"):
+        pictures.get("image", InputImage(uuid="b"), "")
+
+
+def test_images_stand_where_the_prompt_has_them(tiny):
+    def layout(**options):
+        return [(f.start, f.identity) for f in tiny.work(mode="direct", **options).ar.prompt.features]
+
+    (_, tall), (_, wide) = both = layout(prompt="a", images=[TALL, WIDE])
+    assert layout(messages=[{"role": "user", "content": "a", "images": [TALL]}], images=[WIDE]) == both
+    turns = [("user", [WIDE]), ("assistant", []), ("user", [TALL])]
+    in_turns = layout(messages=[{"role": role, "content": "a", "images": images} for role, images in turns])
+    assert [identity for _, identity in in_turns] == [wide, tall]
+    mark = tiny.prompter.tokenizer.special("<img>")
+    marked = layout(prompt_token_ids=[5, mark, 6, 7, mark], images=[TALL, WIDE])
+    assert marked == [(both[0][0] + 1, tall), (both[1][0] + 3, wide)]
+    with raises("INVALID_ARGUMENT", "1 <img> tokens for 2 images", field="prompt_token_ids"):
+        layout(prompt_token_ids=[mark], images=[TALL, WIDE])
+
+
+def test_a_negative_prompt_sees_the_same_images(tiny):
+    options = {"images": [TALL, WIDE], "mode": "direct", "size": "256x256"}
+    negative, alone = (
+        tiny.work("a cat", negative_prompt="a very big dog", **options),
+        tiny.work("a very big dog", **options),
+    )
+    torch.testing.assert_close(tiny.write(negative).handoff.take()[1], tiny.write(alone).handoff.take()[0])

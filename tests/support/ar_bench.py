@@ -1,0 +1,51 @@
+import torch
+
+from baton_services.ar.holds import Holds
+from baton_services.ar.job import ArJob
+from baton_services.ar.scheduler import Scheduler
+from baton_services.kv.ram_cache import ENTRY_BYTES, RamCache
+from baton_services.kv.row import UNTUNED
+from baton_services.kv.store import KvStore, block_bytes
+
+
+class Bench:
+    """Does the engine's part by hand, and counts the tokens of each pass."""
+
+    def __init__(self, model, blocks=256, cached_blocks=256, max_batch=64, seconds=300):
+        self.model, self.jobs, self.passes = model, [], []
+        cache = RamCache(model, cached_blocks * (block_bytes(model) + ENTRY_BYTES)) if cached_blocks else None
+        self.store = KvStore(model, blocks, cache)
+        self.store.state.fill_(torch.nan)
+        self.holds, self._held = Holds(self.store, seconds), []
+        self._scheduler = Scheduler(self, self.store, max_batch, self.holds)
+
+    def __getattr__(self, name):
+        return getattr(self.model, name)
+
+    def read(self, batch, attend):
+        self.passes.append(len(batch.ids))
+        return self.model.read(batch, attend)
+
+    def add(self, work, priority=0, tuning=UNTUNED):
+        self.jobs.append(job := ArJob(work, self.model, self.store, priority, tuning, self.holds))
+        self._held += [job] * bool(work.hold_as)
+        self.jobs.sort(key=lambda job: job.rank)
+        return job
+
+    @torch.inference_mode()
+    def step(self, stalled=()):
+        ready = [job for job in self.jobs if job not in stalled]
+        batch = self._scheduler.step(ready, [job for job in self.jobs if job in stalled])
+        assert batch[:1] == ready[:1]
+        for job in [job for job in batch if job.finished]:
+            job.release()
+            self.jobs.remove(job)
+        held = {block for job in self.jobs + self._held for row in job.rows for block in row.blocks}
+        assert len(held) + self.store.free == self.store.capacity
+        return batch
+
+    def run(self, *works):
+        jobs = [self.add(work) for work in works]
+        while self.jobs:
+            self.step()
+        return jobs
