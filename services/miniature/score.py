@@ -76,6 +76,30 @@ def report(client: Client) -> None:
         print(f"{mode}: {pictures}, ratios {shaped}/{total}{captions}")
 
 
+def edit_and_ask(client: Client, pictures: dict[Subject, Image.Image], rng: random.Random) -> tuple[int, int]:
+    """How many pictures come back right in another place, and how many are described exactly."""
+
+    def score(subject: Subject, place: str, seed: int) -> tuple[Image.Image, str]:
+        edited = client.generate(f"make it {place}", images=[pictures[subject]], seed=seed)
+        answer = client.generate("what is this?", images=[pictures[subject]], seed=seed, model="text")
+        return edited.images[0].to_pil(), answer.text
+
+    places = [rng.choice([place for place in scenes.PLACES if place != subject.place]) for subject in pictures]
+    with ThreadPoolExecutor(16) as pool:
+        edits, answers = zip(*pool.map(score, pictures, places, count()), strict=True)
+    right = sum(recognise(edit) == (s.thing, place) for edit, s, place in zip(edits, pictures, places, strict=True))
+    return right, sum(answer == language.caption(subject) for answer, subject in zip(answers, pictures, strict=True))
+
+
+def report_on_images(client: Client) -> None:
+    rng = random.Random("inputs")
+    rendered = [scenes.render(subject, scenes.random_shape(rng), rng, scenes.ANYWHERE) for subject in scenes.SUBJECTS]
+    drawn = [result.images[0].to_pil() for result in _generate_all(client, scenes.SUBJECTS, 5000)]
+    for name, pictures in (("rendered scenes", rendered), ("its own pictures", drawn)):
+        edits, answers = edit_and_ask(client, dict(zip(scenes.SUBJECTS, pictures, strict=True)), rng)
+        print(f"{name}: edits {edits}/{len(pictures)}, answers {answers}/{len(pictures)}")
+
+
 def draw_sheet(client: Client) -> Image.Image:
     """Seeds 0 to 47: the held-out subjects, then each object in a setting that training did show."""
     places = list(scenes.PLACES)
@@ -87,10 +111,12 @@ def draw_sheet(client: Client) -> Image.Image:
 
 
 def main(sheet: Path) -> None:
-    stack = Stack(version=1, port=0, log_level="warning", models={"miniature": ModelSettings()})
+    models = {"miniature": ModelSettings(), "text": ModelSettings(pipeline="hunyuan_image3_ar")}
+    stack = Stack(version=1, port=0, log_level="warning", models=models)
     with launch(stack) as local, Client(local.address) as client:
         draw_sheet(client).save(sheet, optimize=True)
         report(client)
+        report_on_images(client)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import torch
 from baton_services.device import cpu_has_bfloat16
 
 NAMES = ["denoise", "serving", "transfer", "handoff", "loading", "text", "scheduling", "prefix", "memory"]
-NAMES += ["step_caches", "skipping", "batching"]
+NAMES += ["step_caches", "skipping", "batching", "editing", "adapters"]
 
 
 def hardware():

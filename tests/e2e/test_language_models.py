@@ -9,7 +9,7 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from baton import AsyncClient, Client
-from tests.support.cases import raises
+from tests.support.cases import assert_close, raises
 from tests.support.causal_lms import GPT2, SMOL
 from tests.support.processes import baton, running, wait_for
 
@@ -105,8 +105,8 @@ def test_stop_strings_and_stop_tokens_end_the_text_and_free_the_worker(client):
 
 def test_each_model_has_its_own_tasks_and_limits(client):
     assert [(m.alias, m.pipeline, m.tasks, m.limits.context_tokens) for m in client.models()] == [
-        ("smol", "causal_lm", ["text", "chat"], 8192),
-        ("gpt2", "causal_lm", ["text"], 448),
+        ("smol", "causal_lm", ["text", "chat", "embed"], 8192),
+        ("gpt2", "causal_lm", ["text", "embed"], 448),
     ]
     with raises("NOT_FOUND", "serves smol, gpt2"):
         client.generate("hi", model="gpt3")
@@ -129,3 +129,62 @@ def test_the_command_line_has_the_sampling_flags(client, address):
     options = {"temperature": 1.5, "top_k": 40, "top_p": 0.9, "min_p": 0.01, "max_tokens": 6}
     same, other = (client.generate("Once", seed=seed, **options) for seed in (3, 4))
     assert [entry["token_id"] for entry in printed["logprobs"]] == same.token_ids != other.token_ids
+
+
+@pytest.mark.parametrize(("alias", "name"), [("smol", SMOL), ("gpt2", GPT2)])
+@torch.inference_mode()
+def test_ids_embeddings_hidden_states_and_vectors_equal_transformers(client, alias, name):
+    tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    options, prompt = {"model": alias, "max_tokens": 6}, "The capital of Italy is"
+    bare = ids = tokenizer(prompt)["input_ids"]
+    if tokenizer.chat_template:
+        ids = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)[
+            "input_ids"
+        ]
+    expected, embed = client.generate(prompt, **options, outputs="hidden_states"), model.get_input_embeddings()
+    for same in (
+        {"prompt_token_ids": ids},
+        {"prompt_embeds": embed(torch.tensor(ids))},
+        {"prompt_embeds": embed(torch.tensor(bare)), "add_special_tokens": True},
+        {"prompt": f"{prompt} Rome, they say", "truncate_prompt_tokens": len(bare), "truncation_side": "right"},
+    ):
+        result = client.generate(**same, **options)
+        assert (result.token_ids, result.text) == (expected.token_ids, expected.text)
+    assert client.generate(prompt, add_special_tokens=False, **options).usage.prompt_tokens == len(bare)
+
+    def hidden(ids):
+        return model.base_model(torch.tensor([ids])).last_hidden_state[0]
+
+    assert_close(torch.from_numpy(expected.outputs["hidden_states"]), hidden(ids + expected.token_ids[:-1]))
+    texts = [prompt, "Hi", STORY * 17]
+    states = [hidden(tokenizer(text)["input_ids"]) for text in texts]
+    last, mean = torch.stack([own[-1] for own in states]), torch.stack([own.mean(0) for own in states])
+    assert_close(torch.from_numpy(client.embed(texts, model=alias).vectors), last)
+    pooled = client.embed([bare, *texts[1:]], model=alias, pooling="mean", normalize=True)
+    assert_close(torch.from_numpy(pooled.vectors), torch.nn.functional.normalize(mean))
+    assert pooled.usage.prompt_tokens == sum(map(len, states))
+    cut = client.embed(texts[2], model=alias, truncate_prompt_tokens=9, truncation_side="right")
+    assert_close(torch.from_numpy(cut.vectors), states[2][8:9])
+    with raises("INVALID_ARGUMENT", "this model takes 1 to", field="inputs[1]"):
+        client.embed(["a", STORY * 900], model=alias)
+
+
+def test_a_follow_up_equals_the_whole_conversation(client):
+    questions, options = ["What is the capital of Italy?", "And of Spain?", "Thanks"], {"max_tokens": 12}
+    messages, token, seen = [], None, 0
+    for question in questions:
+        messages.append({"role": "user", "content": question})
+        answer = client.generate(question, resume=token, resumable=True, cache_salt="resumed", **options)
+        whole = client.generate(messages=messages, **options)
+        assert (answer.token_ids, answer.usage.prompt_tokens) == (whole.token_ids, whole.usage.prompt_tokens)
+        assert (answer.usage.cached_tokens, answer.resumable_s) == (seen, 300)
+        messages.append({"role": "assistant", "content": answer.text})
+        token, seen = answer.resume_token, answer.usage.prompt_tokens + answer.usage.completion_tokens - 1
+    with raises("NOT_FOUND", field="resume"):
+        client.generate("Hi", resume=token, model="gpt2")
+
+
+def test_a_follow_up_after_a_stop_string_starts_where_the_client_stopped(client):
+    first = client.generate("1, 2, 3,", model="gpt2", stop=" 6", resumable=True)
+    second = client.generate(" and then", model="gpt2", resume=first.resume_token, max_tokens=4)
+    assert second.token_ids == client.generate("1, 2, 3, 4, 5, 6 and then", model="gpt2", max_tokens=4).token_ids

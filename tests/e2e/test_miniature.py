@@ -1,12 +1,14 @@
 """The bundled model, and the commands that a new user tries first."""
 
 import json
+import random
 import re
 import shutil
 import subprocess
 import sys
 import sysconfig
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from PIL import Image
@@ -14,14 +16,16 @@ from PIL import Image
 from baton import Client
 from baton.cli.bench import prompt_for as bench_prompt
 from miniature import language, scenes
-from miniature.score import MODES, prompt_for, recognise
+from miniature.score import MODES, edit_and_ask, prompt_for, recognise
 from tests.support.cases import ROOT, psnr
 from tests.support.processes import baton, running
 
 
 @pytest.fixture(scope="module")
-def address():
-    with running("serve", "--dtype", "float32") as served:
+def address(tmp_path_factory):
+    models = {"miniature": {}, "text": {"pipeline": "hunyuan_image3_ar"}}
+    (path := tmp_path_factory.mktemp("miniature") / "stack.yaml").write_text(json.dumps({"version": 1, "models": models}))
+    with running("serve", "--config", path, "--dtype", "float32") as served:
         yield served.address
 
 
@@ -42,12 +46,31 @@ def font():
 @pytest.mark.usefixtures("font")
 def test_it_draws_what_was_asked_for(client):
     subjects = scenes.HELD_OUT + scenes.SEEN[::3]
-    right = 0
-    for seed, subject in enumerate(subjects):
-        result = client.generate(prompt_for(subject), mode=MODES[seed % 3], seed=seed)
-        right += recognise(result.images[0].to_pil()) == subject
-        assert not result.notices
+    with ThreadPoolExecutor(16) as pool:
+        calls = [pool.submit(client.generate, prompt_for(s), mode=MODES[i % 3], seed=i) for i, s in enumerate(subjects)]
+    results = [call.result() for call in calls]
+    assert not any(result.notices for result in results)
+    right = sum(recognise(r.images[0].to_pil()) == subject for r, subject in zip(results, subjects, strict=True))
     assert right >= 0.97 * len(subjects)
+
+
+@pytest.mark.usefixtures("font")
+def test_it_edits_a_picture_and_says_what_it_shows(client):
+    rng = random.Random(0)
+    pictures = {s: scenes.render(s, scenes.random_shape(rng), rng, scenes.ANYWHERE) for s in scenes.SUBJECTS[::5]}
+    assert min(edit_and_ask(client, pictures, rng)) >= 0.85 * len(pictures)
+
+
+@pytest.mark.usefixtures("font")
+def test_the_readmes_edit_and_question(address, tmp_path):
+    def generate(*arguments):
+        return baton("generate", *arguments, "--target", address, "--seed=0", cwd=tmp_path)
+
+    generate("a fox in the snow", "-o", "fox.png")
+    assert "hint" not in generate("make it night", "--image", "fox.png", "-o", "night.png").stderr
+    assert recognise(Image.open(tmp_path / "night.png")) == ("fox", "night")
+    answer = generate("What is this?", "--image", "night.png", "--model", "text")
+    assert answer.stdout == f"{language.caption(scenes.Subject('fox', 'night'))}\n"
 
 
 @pytest.mark.usefixtures("font")

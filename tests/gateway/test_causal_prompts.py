@@ -103,3 +103,19 @@ def test_a_folder_without_a_tokenizer_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}))
     with raises("FAILED_PRECONDITION", "tokenizer"):
         InProcess(tmp_path)
+
+
+def test_truncation_drops_whole_turns_and_keeps_the_template(smol):
+    stack, reference = smol
+
+    def chat(*turns):
+        return [{"role": role, "content": content} for role, content in [("system", "Be brief."), *turns]]
+
+    whole = chat(("user", "one two three"), ("assistant", "four five"), ("user", "six seven"))
+    for most, side, kept in (
+        (3, "left", chat(("assistant", " five"), ("user", "six seven"))),
+        (2, "right", chat(("user", "one two"))),
+        (7, "left", whole),
+    ):
+        ids = stack.work(messages=whole, truncate_prompt_tokens=most, truncation_side=side).ar.prompt.ids
+        assert ids == reference.apply_chat_template(kept, add_generation_prompt=True)["input_ids"]

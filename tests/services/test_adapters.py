@@ -35,7 +35,7 @@ def llama(tmp_path):
     return network
 
 
-@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:The following rank_pattern")
 @pytest.mark.parametrize(("family", "keys"), [("llama", {}), ("gpt2", {}), ("gemma4_text", GEMMA4)])
 def test_each_row_of_a_batch_equals_its_merged_model(tmp_path, family, keys):
     base = tiny_causal_lm(tiny_config(family, **keys))
