@@ -10,13 +10,13 @@ from typing import Any, Literal, TypedDict, TypeVar
 
 import numpy as np
 import PIL.Image
-import PIL.ImageOps
 from google.protobuf.struct_pb2 import ListValue
 
 from baton.channels import TRACE_HEADERS
 from baton.errors import invalid
 from baton.events import Image
 from baton.limits import MAX_IMAGE_BYTES, MODES
+from baton.orientation import upright
 from baton.step_caches import CacheConfig, backend_name
 from baton.tensors import ITEM_BYTES, RawTensor, to_message
 from baton.v1 import gateway_pb2 as pb
@@ -167,13 +167,19 @@ def _information(key: str, value: Any) -> pb.Information:
     return pb.Information(tensor=_tensor(field, value))
 
 
+def _as_png(image: PIL.Image.Image) -> bytes:
+    try:
+        picture = upright(image)
+        picture = picture.convert("RGB") if picture.mode in ("CMYK", "YCbCr", "HSV") else picture
+        picture.save(file := io.BytesIO(), "png", compress_level=1)
+    except OSError as error:
+        raise invalid("images", f"a Pillow image cannot be written as PNG: {error}") from error
+    return file.getvalue()
+
+
 def image_file(image: ImageData) -> bytes:
     if isinstance(image, PIL.Image.Image):
-        file, upright = io.BytesIO(), PIL.ImageOps.exif_transpose(image)
-        (upright.convert("RGB") if upright.mode in ("CMYK", "YCbCr", "HSV") else upright).save(
-            file, "png", compress_level=1
-        )
-        return file.getvalue()
+        return _as_png(image)
     if not isinstance(image, str | os.PathLike):
         return image.data if isinstance(image, Image) else image
     try:

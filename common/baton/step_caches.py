@@ -38,6 +38,10 @@ class CacheConfig(BaseModel):
         if getattr(self, key) != type(self).model_fields[key].default and not getattr(self, other):
             raise ValueError(f"{key} would do nothing without {other}")
 
+    def _ignored(self, because: str, *keys: str) -> None:
+        if changed := [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]:
+            raise ValueError(f"{changed[0]} would do nothing with {because}")
+
 
 class CacheDitConfig(CacheConfig):
     backend = "cache_dit"
@@ -61,6 +65,8 @@ class CacheDitConfig(CacheConfig):
         self._needs("taylorseer_order", "enable_taylorseer")
         self._needs("scm_steps_policy", "scm_steps_mask_policy")
         self._needs("force_refresh_step_policy", "force_refresh_step_hint")
+        if self.scm_steps_policy == "static":
+            self._ignored("a static mask", "residual_diff_threshold", "max_cached_steps", "max_continuous_cached_steps")
         return self
 
 
@@ -70,6 +76,12 @@ class TeaCacheConfig(CacheConfig):
     rel_l1_thresh: PositiveFloat | None = None
     coefficients: Annotated[list[float], Field(min_length=5, max_length=5)] | None = None
     tea_calibrate: bool = False
+
+    @model_validator(mode="after")
+    def _all_has_an_effect(self) -> Self:
+        if self.tea_calibrate:
+            self._ignored("tea_calibrate", "rel_l1_thresh", "coefficients")
+        return self
 
     @property
     def lacking(self) -> str | None:
@@ -84,6 +96,12 @@ class MagCacheConfig(CacheConfig):
     mag_retention_ratio: Annotated[float, Field(gt=0, lt=1)] = 0.1
     mag_ratios: Annotated[list[NonNegativeFloat], Field(min_length=1)] | None = None
     mag_calibrate: bool = False
+
+    @model_validator(mode="after")
+    def _all_has_an_effect(self) -> Self:
+        if self.mag_calibrate:
+            self._ignored("mag_calibrate", "mag_threshold", "mag_max_skip_steps", "mag_retention_ratio", "mag_ratios")
+        return self
 
     @property
     def lacking(self) -> str | None:

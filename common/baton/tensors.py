@@ -124,7 +124,7 @@ class Decoder:
             raise invalid(self._field, f"unknown tensor dtype {header.dtype}")
         if len(shape) > MAX_DIMENSIONS:
             raise invalid(self._field, f"a tensor has {len(shape)} dimensions; the limit is {MAX_DIMENSIONS}")
-        if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 2**63:
+        if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 2**60:  # numpy counts its bytes
             raise invalid(self._field, f"no tensor can have the shape {list(shape)}")
         size = math.prod(shape) * ITEM_BYTES[dtype]
         if size > self._max_bytes:

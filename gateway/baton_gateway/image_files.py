@@ -1,40 +1,53 @@
 """An image file, as cameras and editors save it, to an upright RGB picture."""
 
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageCms, UnidentifiedImageError
 
-from baton.errors import BatonError, invalid, summary
+from baton.errors import invalid, summary
 from baton.limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS
+from baton.orientation import upright
 
 Image.MAX_IMAGE_PIXELS = None  # Pillow's own limit is below ours, and warns on stderr
 _MOST_ELONGATED = 100  # a picture is scaled to cover a size, which would make a thinner one enormous
+_PNG_DEPTH_AT = 24
 
 
-def decode(field: str, data: bytes) -> Image.Image:
+@contextmanager
+def _reading(field: str) -> Iterator[None]:
     try:
-        return _to_rgb(ImageOps.exif_transpose(_open(field, data)))
-    except BatonError:
-        raise
+        yield
+    except UnidentifiedImageError as error:
+        raise invalid(field, "is not a PNG, JPEG or WebP file") from error
     except Exception as error:  # the decoders raise many kinds
         raise invalid(field, f"is truncated or damaged ({summary(error)[:200]})") from error
 
 
-def _open(field: str, data: bytes) -> Image.Image:
-    """Reads only the header."""
+def read_header(field: str, data: bytes) -> Image.Image:
     if len(data) > MAX_IMAGE_BYTES:
         raise invalid(field, f"has {len(data)} bytes; the limit is {MAX_IMAGE_BYTES}")
-    try:
+    with _reading(field):
         picture = Image.open(io.BytesIO(data), formats=["PNG", "JPEG", "WEBP"])
-    except UnidentifiedImageError as error:
-        raise invalid(field, "is not a PNG, JPEG or WebP file") from error
     width, height = picture.size
     if width * height > MAX_IMAGE_PIXELS:
         raise invalid(field, f"has {width}x{height} pixels; the limit is {MAX_IMAGE_PIXELS} in all")
     if max(width, height) > _MOST_ELONGATED * min(width, height):
         raise invalid(field, f"has {width}x{height} pixels; one side may be at most {_MOST_ELONGATED} times the other")
     return picture
+
+
+def decode(field: str, data: bytes) -> Image.Image:
+    picture = read_header(field, data)
+    with _reading(field):
+        picture.load()
+        if picture.mode in ("L", "RGB") and "transparency" in picture.info:  # Pillow scales the pixels, but not this
+            key, bits = np.array(picture.info["transparency"]), data[_PNG_DEPTH_AT]
+            scaled = (key >> 8 if bits == 16 else key * 255 // (2**bits - 1)).tolist()
+            picture.info["transparency"] = tuple(scaled) if key.ndim else scaled
+        return _to_rgb(upright(picture))
 
 
 def _to_rgb(picture: Image.Image) -> Image.Image:
@@ -45,8 +58,10 @@ def _to_rgb(picture: Image.Image) -> Image.Image:
         grey[levels == picture.info.get("transparency", -1)] = 255
         picture = Image.fromarray(grey)
     if picture.mode == "CMYK" and (profile := picture.info.get("icc_profile")):
-        screen = ImageCms.createProfile("sRGB")
-        picture = ImageCms.profileToProfile(picture, io.BytesIO(profile), screen, outputMode="RGB") or picture
+        with suppress(ImageCms.PyCMSError):  # editors leave an RGB profile in a file that they convert
+            screen = ImageCms.createProfile("sRGB")
+            picture = ImageCms.profileToProfile(picture, io.BytesIO(profile), screen, outputMode="RGB") or picture
     if picture.has_transparency_data:
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    return picture.convert("RGB")
+        clear, picture = picture.convert("RGBA"), Image.new("RGB", picture.size, "white")
+        picture.paste(clear, mask=clear)
+    return picture if picture.mode == "RGB" else picture.convert("RGB")

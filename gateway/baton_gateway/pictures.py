@@ -11,9 +11,10 @@ import numpy as np
 from PIL import Image
 
 from baton.errors import BatonError, invalid
+from baton.limits import MAX_REQUEST_PIXELS
 from baton.tensors import RawTensor
 from baton.v1.gateway_pb2 import InputImage
-from baton_gateway.image_files import decode
+from baton_gateway.image_files import decode, read_header
 
 KEPT_BYTES = 256 << 20
 _ENTRY_BYTES = 2048
@@ -38,6 +39,13 @@ class Pictures:
         self._free = size
         self._kept: OrderedDict[_Key, Picture] = OrderedDict()  # the least recently used first
         self._lock = threading.Lock()
+
+    def get_all(self, images: dict[str, InputImage], salt: str) -> dict[str, Picture]:
+        """By their fields. None is decoded unless all the headers pass."""
+        sizes = [read_header(field, data).size for field, image in images.items() if (data := image.data)]
+        if (pixels := sum(width * height for width, height in sizes)) > MAX_REQUEST_PIXELS:
+            raise invalid("images", f"have {pixels} pixels together; the limit is {MAX_REQUEST_PIXELS}")
+        return {field: self.get(field, image, salt) for field, image in images.items()}
 
     def get(self, field: str, image: InputImage, salt: str) -> Picture:
         keys: list[_Key] = [(salt, image.uuid)] if image.uuid else []

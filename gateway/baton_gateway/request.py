@@ -74,10 +74,12 @@ class Request:
     resumable: bool
     resume: ResumeToken | None
 
-    @property
-    def longest_field(self) -> str:
+    def longest_field(self, prompt_tokens: int) -> str:
         """The one to blame for a prompt that is too long."""
-        return "system" if len(self.system or "") > sum(len(turn.content) for turn in self.turns) else self.field
+        system, own = len(self.system or ""), sum(len(turn.content) for turn in self.turns)
+        if self.has_images and 2 * (system + own) < prompt_tokens:
+            return "images"
+        return "system" if system > own else self.field
 
     @property
     def held_tokens(self) -> int:

@@ -9,7 +9,7 @@ from baton.errors import BatonError, check_range, invalid, unusable
 from baton.limits import MAX_TEXT_BYTES, RANGES
 from baton.settings import ModelSettings
 from baton.v1 import gateway_pb2 as pb
-from baton.v1.stage_pb2 import HIDDEN_ALL, ArWork, DitWork, InfoResponse, Resumption, RunRequest, Upstream
+from baton.v1.stage_pb2 import HIDDEN_ALL, ArWork, DitWork, InfoResponse, Resumption, RunRequest
 from baton_gateway.adapters import scales_by_stage
 from baton_gateway.prompts import Work, load_prompter
 from baton_gateway.replicas import Replica
@@ -103,7 +103,7 @@ class ServedModel:
             work.ar.resume.CopyFrom(Resumption(name=request.resume.name, length=request.resume.length))
         if 0 < context < work.prompt_tokens + (work.dit is None):  # here, since its ids may not even fit in a message
             problem = f"makes {work.prompt_tokens} tokens with the template; the limit is {context} with the output"
-            raise invalid(request.longest_field, problem)
+            raise invalid(request.longest_field(work.prompt_tokens), problem)
         return work
 
     def _check_prompt(self, request: Request) -> None:
@@ -159,17 +159,15 @@ class ServedModel:
         self, ar: ArWork | None, dit: DitWork | None, route: list[Replica], priority: int, scales: Scales
     ) -> RunRequest:
         """The last stage's work, with the plan of the stage before it nested inside."""
-        *before, last = route
-        nested = self.plan(ar, dit, before, priority, scales) if before else None
-        return RunRequest(
-            stage=last.stage.id,
-            fingerprint=self._fingerprint,
-            priority=priority,
-            adapters=scales[last.stage.id],
-            ar=ar if last.stage.kind == "ar" else None,
-            dit=dit if last.stage.kind == "dit" else None,
-            upstream=Upstream(address=before[-1].address, plan=nested) if before else None,
-        )
+        plan = inner = RunRequest()
+        for replica in reversed(route):  # filled in place, since nesting a finished plan would copy its tensors again
+            if replica is not route[-1]:
+                inner.upstream.address = replica.address
+                inner = inner.upstream.plan
+            inner.stage, inner.fingerprint, inner.priority = replica.stage.id, self._fingerprint, priority
+            inner.adapters.update(scales[replica.stage.id])
+            getattr(inner, replica.stage.kind).CopyFrom({"ar": ar, "dit": dit}[replica.stage.kind])
+        return plan
 
     def describe(self) -> pb.Model:
         replicas = [replica.describe() for replica in self._replicas]

@@ -31,7 +31,9 @@ def row(name, address, requests):
     tuned = [request | {"adapters": NAMES[number % 4]} for number, request in enumerate(requests)]
     for batch in (tuned, requests):
         assert all(r.finish_reason == "length" or r.images for r in concurrently(address, batch, len(batch)))
-    with_s, without_s = median_seconds(*(partial(concurrently, address, b, len(b)) for b in (tuned, requests)), rounds=2)
+    with_s, without_s = median_seconds(
+        *(partial(concurrently, address, b, len(b)) for b in (tuned, requests)), rounds=2
+    )
     detail = f"{with_s:.1f} s against {without_s:.1f} s"
     return Row(f"Speed with four adapters / with none, {name}", without_s / with_s, detail, at_least=0.8)
 
@@ -39,7 +41,9 @@ def row(name, address, requests):
 def measure():
     flags = list(flags_for(AutoModelForCausalLM.from_pretrained(SMOL), "all-linear"))
     with serve_smol("--no-cache", *flags) as served:
-        requests = [{"prompt": f"Write a long story with these words: {words(20, i)}", "max_tokens": 32} for i in range(16)]
+        requests = [
+            {"prompt": f"Write a long story with these words: {words(20, i)}", "max_tokens": 32} for i in range(16)
+        ]
         yield row("16 SmolLM2 streams", served.address, requests)
     flags = list(flags_for(linear_layers(mid_size_folder()), HUNYUAN_LAYERS))
     with running("serve", mid_size_folder(), "--dtype", "float32", "--device", "cpu", "--no-cache", *flags) as served:

@@ -16,7 +16,9 @@ OPTIONS = {"mode": "direct", "size": MID_SIZE_PICTURE, "steps": 1}
 
 
 def measure():
-    write_random_checkpoint(folder := ROOT / "build/mid-size-with-tower", 512, **MID_SIZE, vit=TOWER, vit_aligner={"input_dim": 384})
+    write_random_checkpoint(
+        folder := ROOT / "build/mid-size-with-tower", 512, **MID_SIZE, vit=TOWER, vit_aligner={"input_dim": 384}
+    )
     with running("serve", folder, "--dtype", "float32", "--device", "cpu") as served, Client(served.address) as client:
 
         def until_denoising(prompt, path):

@@ -24,4 +24,4 @@ def test_buf_finds_nothing():
 
 
 def test_the_client_offers_every_field_of_a_request():
-    assert {"prompt", *Options.__annotations__} == set(GenerateRequest.DESCRIPTOR.fields_by_name)
+    assert {"prompt", *Options.__annotations__} - {"trace_headers"} == set(GenerateRequest.DESCRIPTOR.fields_by_name)

@@ -75,6 +75,11 @@ def test_a_configuration_is_a_mapping_or_a_typed_object_over_the_backends_defaul
         ({"cache_backend": "mag_cache", "cache_config": {"mag_ratios": [1] * 9999}}, "cache_config", "the limit"),
         ({"cache_backend": "cache_dit", "cache_config": {"Fn_compute_blocks": 5}}, "cache_config", "5 blocks"),
         ({"cache_backend": "cache_dit", "cache_config": {"taylorseer_order": 2}}, "cache_config", "enable_taylorseer"),
+        (
+            {"cache_backend": "tea_cache", "cache_config": {"tea_calibrate": True, "rel_l1_thresh": 1}},
+            "cache_config",
+            "nothing",
+        ),
         ({"cache_backend": "stepcache", "cache_config": {"velocity_skip_countdowns": [1]}}, "cache_config", "equally"),
         ({"cache_backend": "tea_cache", "cache_config": SeaCacheConfig()}, "cache_config", "is for sea_cache"),
         ({"cache_config": {"sea_threshold": 1}}, "cache_config", "without a cache_backend"),

@@ -266,6 +266,7 @@ def test_bad_input_names_its_field(client, options, field, problem):
             )
             for size in (0, 511, 513)
         ),
+        ({"prompt_embeds": tensor_pb2.Tensor(dtype="DATA_TYPE_FLOAT32", shape=[0, 2**62])}, "no tensor can have"),
         ({"prompt": "a", "additional_information": {"sigmas": pb.Information()}}, "a tensor or a list"),
     ],
 )

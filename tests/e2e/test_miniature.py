@@ -24,7 +24,9 @@ from tests.support.processes import baton, running
 @pytest.fixture(scope="module")
 def address(tmp_path_factory):
     models = {"miniature": {}, "text": {"pipeline": "hunyuan_image3_ar"}}
-    (path := tmp_path_factory.mktemp("miniature") / "stack.yaml").write_text(json.dumps({"version": 1, "models": models}))
+    (path := tmp_path_factory.mktemp("miniature") / "stack.yaml").write_text(
+        json.dumps({"version": 1, "models": models})
+    )
     with running("serve", "--config", path, "--dtype", "float32") as served:
         yield served.address
 

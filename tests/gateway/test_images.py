@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageCms, ImageOps
 from transformers.models.siglip2.image_processing_pil_siglip2 import get_image_size_for_max_num_patches
 
 from baton.limits import MAX_IMAGE_BYTES
@@ -15,7 +15,8 @@ from baton.v1.gateway_pb2 import InputImage
 from baton_gateway.image_files import decode
 from baton_gateway.pictures import Pictures
 from baton_gateway.prompts.hunyuan_views import for_vae, tower_size
-from tests.support.cases import CASES_FOLDER, psnr, raises
+from tests.support.cases import CASES_FOLDER, checkpoint_copy, psnr, raises
+from tests.support.in_process import InProcess
 
 CLEAN = Image.open(CASES_FOLDER / "input-wide.png").convert("RGB")
 GREY = CLEAN.convert("L")
@@ -28,9 +29,9 @@ def saved(picture, kind="png", **options):
     return file.getvalue()
 
 
-def png(width, height, bits, colour_type, rows=b""):
+def png(width, height, bits, colour_type, rows=b"", clear=b""):
     header = struct.pack(">2I5B", width, height, bits, colour_type, 0, 0, 0)
-    chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(rows), b"IEND")
+    chunks = (b"IHDR" + header, *[b"tRNS" + clear] * bool(clear), b"IDAT" + zlib.compress(rows), b"IEND")
     return b"\x89PNG\r\n\x1a\n" + b"".join(
         struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks
     )
@@ -60,8 +61,24 @@ def test_lossless_files_give_the_clean_picture(data, clean):
 
 
 @pytest.mark.parametrize("mode", ["RGB", "CMYK"])
-def test_jpeg(mode):
-    assert psnr(decode("image", saved(CLEAN.convert(mode), "jpeg", quality=100, subsampling=0)), CLEAN) > 45
+@pytest.mark.parametrize(
+    "profile", [None, ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()], ids=bool
+)
+def test_jpeg(mode, profile):
+    data = saved(CLEAN.convert(mode), "jpeg", quality=100, subsampling=0, icc_profile=profile)
+    assert psnr(decode("image", data), CLEAN) > 45
+
+
+@pytest.mark.parametrize("orientation", range(9))
+def test_each_orientation_equals_pillows_even_beside_a_mistyped_tag(orientation):
+    def photo(*tags):
+        entries = [struct.pack("<2H2I", *tag) for tag in [(0x112, 3, 1, orientation), *tags]]
+        return saved(
+            CLEAN, "jpeg", exif=b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(entries)) + b"".join(entries) + bytes(4)
+        )
+
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(photo())))
+    assert psnr(decode("image", photo((0x128, 4, 1, 70_000))), expected) > 99
 
 
 @pytest.mark.parametrize("kind", ["png", "jpeg", "webp"])
@@ -78,6 +95,7 @@ def test_exif_rotation(kind, orientation, stored):
 def test_what_is_transparent_becomes_white():
     files = [saved(Image.new("RGBA", (4, 4), (9, 9, 9, 0))), saved(Image.new("P", (4, 4)), transparency=0)]
     files.append(saved(Image.new("I;16", (4, 4), 300), transparency=300))
+    files += [png(1, 1, 4, 0, b"\0\x50", clear=b"\0\5"), png(1, 1, 16, 2, b"\0abcdef", clear=b"abcdef")]
     assert {decode("image", data).getpixel((0, 0)) for data in files} == {(255, 255, 255)}
 
 
@@ -147,8 +165,22 @@ def test_images_stand_where_the_prompt_has_them(tiny):
     mark = tiny.prompter.tokenizer.special("<img>")
     marked = layout(prompt_token_ids=[5, mark, 6, 7, mark], images=[TALL, WIDE])
     assert marked == [(both[0][0] + 1, tall), (both[1][0] + 3, wide)]
+    cut = layout(prompt_token_ids=[mark, 5, 6, 7, mark, 8], images=[TALL, WIDE], truncate_prompt_tokens=2)
+    assert cut == [both[0], (both[1][0] + 1, wide)]
     with raises("INVALID_ARGUMENT", "1 <img> tokens for 2 images", field="prompt_token_ids"):
         layout(prompt_token_ids=[mark], images=[TALL, WIDE])
+
+
+def test_truncation_leaves_the_negative_prompt_whole(tiny):
+    cut, whole = (tiny.work("a", negative_prompt="a very big dog", truncate_prompt_tokens=n) for n in (1, None))
+    assert cut.ar.prompt.unconditional_ids == whole.ar.prompt.unconditional_ids
+
+
+def test_too_many_images_are_named(tiny, tmp_path):
+    with raises("INVALID_ARGUMENT", "pixels together", field="images"):
+        tiny.work("a", images=[png(10_000, 10_000, 8, 2)] * 3)
+    with raises("INVALID_ARGUMENT", "has room for", field="images"):
+        InProcess(checkpoint_copy(tmp_path, {"max_position_embeddings": 999})).work("a", images=[WIDE] * 4)
 
 
 def test_a_negative_prompt_sees_the_same_images(tiny):

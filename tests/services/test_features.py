@@ -114,6 +114,12 @@ def test_hidden_states_come_once_each_whatever_is_cached_or_preempted(tiny):
     assert_close(hidden_of(mean), hidden_of(first)[:300].mean(0, keepdim=True))
 
 
+def test_mean_pooling_does_not_wait_for_blocks_that_it_cannot_reuse(tiny):
+    bench = Bench(tiny.ar)
+    bench.run(*(ArWork(prompt=Prompt(ids=[*range(20), last]), hidden=HIDDEN_MEAN) for last in range(8)))
+    assert bench.passes == [8 * 21]
+
+
 def follow_up(length, ids=(7, 8, 9), name="held", **fields):
     return text(ids, resume=Resumption(name=name, length=length), **fields)
 
@@ -146,7 +152,9 @@ def test_holds_end_and_are_bounded(tiny, monkeypatch):
     salted.prompt.cache_salt = "other"
     with raises("INVALID_ARGUMENT", "cache_salt", field="resume"):
         bench.add(salted)
-    monkeypatch.setattr(holds, "_MOST_BYTES", 1)
+    with raises("ALREADY_EXISTS"):
+        bench.add(text([1], hold_as="held"))
+    monkeypatch.setattr(holds, "_MOST_BYTES", 5000)
     with raises("RESOURCE_EXHAUSTED", field="resumable"):
         bench.add(text([1], hold_as="more"))
     later = time.monotonic() + 301

@@ -178,7 +178,8 @@ class Prompter:
         if guidance <= 1:
             raise invalid("negative_prompt", f"needs a guidance above 1, and the guidance is {guidance}")
         images = {field: image for turn in request.turns for field, image in turn.images.items()}
-        row = self._opening(replace(request, turns=[Turn("user", request.negative_prompt, images)]), pictures, "direct")
+        negative = replace(request, turns=[Turn("user", request.negative_prompt, images)], truncation=None)
+        row = self._opening(negative, pictures, "direct")
         room = self._config.max_position_embeddings - len(self._head) - 1 - max(map(self._step_tokens, sizes))
         if len(row) > room:
             raise invalid("negative_prompt", f"makes {len(row)} tokens with the template; there is room for {room}")
@@ -249,7 +250,7 @@ class Prompter:
         context = self._config.max_position_embeddings
         room = context - reserved - prompt_tokens
         if room < samples:
-            field = request.longest_field
+            field = request.longest_field(prompt_tokens)
             limit = max(0, context - reserved - samples)
             raise invalid(field, f"makes {prompt_tokens} tokens with the template; this model has room for {limit}")
         if not samples:

@@ -9,6 +9,7 @@ Each piece is tokenized by itself. The blanked row has <cfg> for the turns' text
 """
 
 import ast
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -64,7 +65,8 @@ def size_of(picture: Picture) -> Size:
 class Template:
     def __init__(self, tokenizer: Tokenizer, config: ImageConfig, ratios: dict[Size, int], instruct: bool) -> None:
         """`ratios` has the token of each size."""
-        self._tokenizer, self._tag, self._encode = tokenizer, tokenizer.special, tokenizer.encode
+        self._tag, self._encode = tokenizer.special, tokenizer.encode
+        self._mark = tokenizer.specials.get("<img>", -1)
         self._config = config
         self._ratios = ratios
         self._instruct = instruct
@@ -73,8 +75,8 @@ class Template:
 
     def pictures(self, request: Request) -> dict[str, Picture]:
         """By their fields, in the prompt's order."""
-        images = (entry for turn in request.turns for entry in turn.images.items())
-        return {field: self._pictures.get(field, image, request.cache_salt) for field, image in images}
+        images = {field: image for turn in request.turns for field, image in turn.images.items()}
+        return self._pictures.get_all(images, request.cache_salt)
 
     def opening(self, request: Request, pictures: dict[str, Picture], usual_system: list[int]) -> Sequence:
         sequence, framed = Sequence(self._tag("<cfg>")), request.add_special_tokens is not False
@@ -84,13 +86,21 @@ class Template:
         elif framed:
             system = usual_system if request.system is None else self._encode(request.system)
             sequence.add([self._tag("<|startoftext|>"), *system, *self._encode("\n\n") * (chats and bool(system))])
-        for turn in truncated(request.turns, request.truncation, self._encode):
+        for turn in self._truncated(request):
             before, after = self._frame(turn.role) if chats else ([], [])
             sequence.add(before)
             self._add_turn(sequence, turn, [pictures[field] for field in turn.images])
             sequence.add(after)
         sequence.add(self._encode("Assistant: ") * chats)
         return sequence
+
+    def _truncated(self, request: Request) -> list[Turn]:
+        """The marks among a prompt's ids stay, like the images that they stand for."""
+        ids, cut = request.turns[0].content, request.truncation
+        if not (cut and isinstance(ids, list)):
+            return truncated(request.turns, cut, self._encode)
+        kept = set(cut.cut([i for i, id_ in enumerate(ids) if id_ != self._mark], cut.tokens))
+        return [replace(request.turns[0], content=[x for i, x in enumerate(ids) if i in kept or x == self._mark])]
 
     def _frame(self, role: str) -> tuple[list[int], list[int]]:
         """What goes before and after a turn's text."""
@@ -103,7 +113,7 @@ class Template:
 
     def _add_turn(self, sequence: Sequence, turn: Turn, pictures: list[Picture]) -> None:
         content = self._encode(turn.content) if isinstance(turn.content, str) else turn.content
-        mark = self._tokenizer.specials.get("<img>")
+        mark = self._mark
         if not (isinstance(content, list) and mark in content):
             for picture in pictures:
                 self._add_image(sequence, picture)

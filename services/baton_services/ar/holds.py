@@ -6,6 +6,7 @@ A hold keeps its tokens for the whole time, and its blocks until a running reque
 import math
 import threading
 import time
+from collections import OrderedDict, deque
 from dataclasses import dataclass
 
 import grpc
@@ -23,7 +24,7 @@ _TOKEN_BYTES, _ROW_BYTES = 48, 2048
 @dataclass
 class _Hold:
     row: Row
-    size: int = 0
+    size: int
     ends_at: float = math.inf
 
 
@@ -33,49 +34,57 @@ class Holds:
     def __init__(self, store: KvStore, seconds: float = DEFAULT_SECONDS) -> None:
         self._store = store
         self._seconds = seconds
-        self._running: dict[str, _Hold] = {}  # a stop string ends a call before its job has left
-        self._ended: dict[str, _Hold] = {}  # the oldest first
+        self._all: dict[str, _Hold] = {}  # from the start, since a stop string ends a call before its job has left
+        self._ended: deque[str] = deque()  # the oldest first
+        self._resident: OrderedDict[str, Row] = OrderedDict()  # those of them that still have blocks
         self._size = 0
         self._lock = threading.Lock()
 
-    def open(self, name: str, row: Row) -> None:
+    def open(self, name: str, row: Row, max_tokens: int) -> None:
+        features = sum(placed.feature.nbytes for placed in row.features)
+        size = _ROW_BYTES + _TOKEN_BYTES * (len(row.ids) + max_tokens) + features
         with self._lock:
-            now = time.monotonic()  # an idle engine expires nothing
-            if self._size >= _MOST_BYTES and next(iter(self._ended.values())).ends_at > now:
+            if name in self._all:
+                raise BatonError(grpc.StatusCode.ALREADY_EXISTS, "hold_as: this plan has come before", "hold_as")
+            if self._size + size > _MOST_BYTES and not self._oldest_is_over():  # an idle engine expires nothing
                 message = "resumable: this worker holds all the state that it can; try again later"
                 raise BatonError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, "resumable")
-            self._running[name] = _Hold(row)
+            self._all[name], self._size = _Hold(row, size), self._size + size
 
     def find(self, wanted: Resumption) -> Row:
-        with self._lock:
-            hold = self._running.get(wanted.name) or self._ended.get(wanted.name)
+        hold = self._all.get(wanted.name)
         if not (hold and hold.ends_at > time.monotonic() and 0 < wanted.length <= len(hold.row.ids)):
             message = "resume: that request's state is not held; its time has passed, or its worker has restarted"
             raise BatonError(grpc.StatusCode.NOT_FOUND, message, "resume")
         return hold.row
 
-    def keep(self, name: str) -> None:
+    def keep(self, name: str, unused_tokens: int) -> None:
         with self._lock:
-            hold = self._ended[name] = self._running.pop(name)
-            features = sum(placed.feature.nbytes for placed in hold.row.features)
-            hold.size = _ROW_BYTES + _TOKEN_BYTES * len(hold.row.ids) + features
-            hold.ends_at = time.monotonic() + self._seconds
-            self._size += hold.size
+            hold, spare = self._all[name], _TOKEN_BYTES * unused_tokens
+            hold.ends_at, hold.size, self._size = (
+                time.monotonic() + self._seconds,
+                hold.size - spare,
+                self._size - spare,
+            )
+            self._ended.append(name)
+        self._resident[name] = hold.row
 
     def discard(self, name: str) -> None:
         with self._lock:
-            del self._running[name]
+            self._size -= self._all.pop(name).size
 
     def expire(self) -> None:
-        while self._ended and self._ended[name := next(iter(self._ended))].ends_at <= time.monotonic():
+        while self._oldest_is_over():
             with self._lock:
-                hold = self._ended.pop(name)
-                self._size -= hold.size
-            self._store.release(hold.row)
+                name = self._ended.popleft()
+            self.discard(name)
+            if row := self._resident.pop(name, None):
+                self._store.release(row)
 
     def make_room(self, blocks: int) -> None:
         """The oldest give their state up to the prompt cache, until this many blocks are free."""
-        for hold in self._ended.values():
-            if self._store.free >= blocks:
-                return
-            self._store.release(hold.row)
+        while self._store.free < blocks and self._resident:
+            self._store.release(self._resident.popitem(last=False)[1])
+
+    def _oldest_is_over(self) -> bool:
+        return bool(self._ended) and self._all[self._ended[0]].ends_at <= time.monotonic()

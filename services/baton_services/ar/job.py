@@ -54,7 +54,7 @@ class ArJob(Job[Tokens | State | Tensor]):
         self._written = self.rows if work.HasField("blank_id") else self.rows[:1]  # a negative prompt gets no text
         self._run_known_instructions()
         if work.hold_as:
-            self._holds.open(work.hold_as, self.rows[0])
+            self._holds.open(work.hold_as, self.rows[0], self._budget)
 
     def _continued(self, work: ArWork, model: SequenceModel, tuning: Tuning) -> list[Row]:
         held, length = self._holds.find(work.resume), work.resume.length
@@ -122,9 +122,10 @@ class ArJob(Job[Tokens | State | Tensor]):
 
     def release(self) -> None:
         self.rows[0].source = None
-        if self._work.hold_as and self.steps_run and not self.error:
+        answered = len(self.rows[0].ids) > self._work.resume.length + len(self._work.prompt.ids)
+        if self._work.hold_as and answered and not self.error:
             self._forget_encodings()
-            return self._holds.keep(self._work.hold_as)
+            return self._holds.keep(self._work.hold_as, self._budget)
         if self._work.hold_as:
             self._holds.discard(self._work.hold_as)
         self.preempt()

@@ -46,6 +46,7 @@ class StepBudget:
     def _allowance(self, row: Row) -> int:
         if row.pending <= 1:
             return row.pending
-        if self._coming and row.key_up_to(row.computed // BLOCK, row.goal) in self._coming:
+        may_reuse = row.hidden_from is None or row.hidden_from > row.computed
+        if self._coming and may_reuse and row.key_up_to(row.computed // BLOCK, row.goal) in self._coming:
             return 0
         return max(0, self._left + self._chunk * (row.pending <= _SHORT_TOKENS))

@@ -1,0 +1,20 @@
+"""A photo the way up that its camera meant."""
+
+from PIL import ExifTags
+from PIL.Image import Image, Transpose
+
+_TURNS = {
+    2: Transpose.FLIP_LEFT_RIGHT,
+    3: Transpose.ROTATE_180,
+    4: Transpose.FLIP_TOP_BOTTOM,
+    5: Transpose.TRANSPOSE,
+    6: Transpose.ROTATE_270,
+    7: Transpose.TRANSVERSE,
+    8: Transpose.ROTATE_90,
+}
+
+
+def upright(picture: Image) -> Image:
+    """`ImageOps.exif_transpose` also writes the other tags anew, and fails on one that a camera gave the wrong type."""
+    turn = _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    return picture if turn is None else picture.transpose(turn)
