@@ -31,18 +31,21 @@ def _features(pictures: list[Image.Image]) -> Tensor:
 
 
 @cache
-def _references(shape: str) -> Tensor:
+def _references(shape: str) -> tuple[Tensor, Tensor]:
+    """Their features, and half the square of each one's length."""
     rng = random.Random(f"references {shape}")
     groups = (
         [scenes.render(subject, shape, rng, scenes.ANYWHERE) for _ in range(REFERENCES_PER_SUBJECT)]
         for subject in scenes.SUBJECTS
     )
-    return torch.cat([_features(group) for group in groups])
+    features = torch.cat([_features(group) for group in groups])
+    return features, features.square().sum(1) / 2
 
 
 def recognise(picture: Image.Image) -> Subject:
     shape = next(name for name, size in scenes.SHAPES.items() if size == picture.size)
-    distances = torch.cdist(_features([picture]), _references(shape))
+    features, halves = _references(shape)
+    distances = halves - features @ _features([picture])[0]  # ranks as the true distance does
     return scenes.SUBJECTS[int(distances.argmin()) // REFERENCES_PER_SUBJECT]
 
 

@@ -10,6 +10,8 @@ from baton_services.dit.canvas import Canvas, Outcome, Track
 from baton_services.models.adapters import using
 from baton_services.models.interfaces import DitModel, StepInputs
 
+_CPU_TOKENS = 2048  # these keep a processor busy, and the activations of more would only fall out of its cache
+
 
 class _Passage:
     """A track's way through the blocks."""
@@ -42,6 +44,12 @@ class _Passage:
 
 def predict(model: DitModel, canvases: list[Canvas], grid: tuple[int, int]) -> list[list[Outcome]]:
     """An outcome for each track of each canvas. It changes nothing, so a pass that fails can be tried again."""
+    if model.device.type == "cpu":
+        rows = max(sum(len(track.conditions) for track in canvas.tracks) for canvas in canvases)
+        most = max(1, _CPU_TOKENS // (rows * model.hidden_shape(grid)[0]))
+        if len(canvases) > most:
+            parts = (canvases[start : start + most] for start in range(0, len(canvases), most))
+            return [outcomes for part in parts for outcomes in predict(model, part, grid)]
     inputs = StepInputs(*torch.tensor([canvas.step_inputs for canvas in canvases], device=model.device).T)
     embedded = model.embed(torch.stack([canvas.latents for canvas in canvases]), inputs)
     passages = [
