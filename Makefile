@@ -35,9 +35,10 @@ miniature: $(VENV)/.runtime
 	$(BIN)/python -m miniature.score docs/miniature.png
 	$(MAKE) calibration
 
+# The miniature scores up to 5 dB less on other objects than on those of the default prompts.
 calibration: $(VENV)/.runtime
 	rm -rf common/baton/miniature/calibration
-	$(BIN)/baton calibrate --cache-backend all --dtype float32 -o common/baton/miniature/calibration
+	$(BIN)/baton calibrate --cache-backend all --psnr 44 --dtype float32 -o common/baton/miniature/calibration
 	mv common/baton/miniature/calibration/calibration.png docs/step-caches.png
 
 $(VENV)/.runtime: pyproject.toml
