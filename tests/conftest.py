@@ -6,6 +6,7 @@ from hypothesis import settings
 
 from tests.support.cases import CHECKPOINT
 from tests.support.in_process import InProcess
+from tests.support.random_model import write_random_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -20,3 +21,14 @@ os.environ["XDG_DATA_HOME"] = os.devnull  # so that the user's own calibrations 
 @pytest.fixture(scope="session")
 def tiny():
     return InProcess(CHECKPOINT)
+
+
+@pytest.fixture(scope="session")
+def endless(tmp_path_factory):
+    """A quick model whose greedy caption goes on until `max_tokens`."""
+    folder = tmp_path_factory.mktemp("models") / "endless"
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+    experts = {"num_experts": 4, "moe_topk": 2, "num_shared_expert": 2, "moe_intermediate_size": [24, 16]}
+    rest = {"vocab_size": 640, "attention_head_dim": 8, "max_position_embeddings": 50_000, "patch_embed_hidden_dim": 32}
+    write_random_checkpoint(folder, 256, **sizes, **experts, **rest)
+    return folder

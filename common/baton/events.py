@@ -131,6 +131,7 @@ class Result:
     outputs: dict[str, NDArray[np.float32]] = field(repr=False, compare=False)
     resume_token: str
     resumable_s: float
+    retries: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,6 +149,9 @@ class Replica:
     dtype: str
     running: int
     waiting: int
+    number: int
+    address: str
+    capacity: int
 
 
 @dataclass(frozen=True)

@@ -1,113 +1,89 @@
-"""Starts a stack's workers and its gateway as child processes, and ends them with itself."""
+"""Starts a stack's workers and its gateway as child processes, keeps them running, and ends them with itself."""
 
-import json
 import os
-import socket
-import subprocess
-import sys
+import secrets
+import select
+import signal
 import tempfile
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import NoReturn
 
-import grpc
 import structlog
 from pydantic import ByteSize
 
-from baton.client import Client
-from baton.errors import BatonError, unusable
-from baton.settings import CacheSettings, EngineSettings, Stack, StageSettings, WorkerSettings
+from baton.children import Child
+from baton.errors import unusable
+from baton.settings import CacheSettings, EngineSettings, GatewaySettings, Stack, StageSettings, WorkerSettings
 
 log = structlog.get_logger()
 
-_STOP_TIMEOUT_S = 5
-
-
-class Child:
-    """One service process. `baton.process.Lifeline` is the other end of its socket."""
-
-    def __init__(self, command: list[str], settings: Stack | WorkerSettings, share: tuple[int, ...] = ()) -> None:
-        self.name = " ".join(command)
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "baton", *command, "--supervised"],
-                stdin=theirs.fileno(),
-                stdout=2,  # our own stdout is for results
-                pass_fds=share,
-                start_new_session=True,  # Ctrl-C reaches only the launcher, which stops the rest
-            )
-        self._socket.sendall(settings.model_dump_json(exclude_unset=True).encode() + b"\n")
-        self._reports = self._socket.makefile("rb")
-
-    def next_report(self) -> str:
-        """The address that it listens on. Raises its error when it has failed."""
-        report = json.loads(self._reports.readline() or "{}")
-        if "error" in report:
-            raise BatonError(grpc.StatusCode[report["code"]], report["error"])
-        if not report:
-            raise unusable(f"{self.name} exited with status {self.process.wait()}")
-        return report["address"]
-
-    def stop(self) -> None:
-        self.process.terminate()
-        try:
-            self.process.wait(_STOP_TIMEOUT_S)
-        except subprocess.TimeoutExpired:
-            self.process.kill()
-            self.process.wait()
-        finally:
-            self._reports.close()
-            self._socket.close()
+_INHERITED = ("log_level", "drain_seconds", "cluster_token", "cluster_cert", "cluster_key", "cluster_ca")
 
 
 @dataclass(frozen=True)
 class LocalStack:
     address: str
+    models: list[str]
     gateway: Child
     workers: list[Child]
     busy_table: int  # a file descriptor; see `baton_services.device.Cores`
 
-    def watch(self) -> NoReturn:
-        """Runs until the gateway dies. A dead worker fails only the requests that need it."""
-        alive = dict(enumerate(self.workers))
+    def watch(self) -> None:
+        """Restarts dead workers until the gateway exits. SIGTERM drains the gateway, which still needs them."""
+        signal.signal(signal.SIGTERM, lambda *_: self.gateway.process.terminate())
+        log.info("ready", address=self.address, models=self.models)
         while self.gateway.process.poll() is None:
-            for slot, worker in list(alive.items()):
+            for slot, worker in enumerate(self.workers):
                 if worker.process.poll() is not None:
-                    log.error("worker died", worker=worker.name, status=worker.process.returncode)
                     os.pwrite(self.busy_table, b"\0", slot)
-                    del alive[slot]
-            time.sleep(0.2)
-        raise unusable(f"the gateway exited with status {self.gateway.process.returncode}")
+                    worker.revive()
+            time.sleep(0.1)
+        if status := self.gateway.process.returncode:
+            raise unusable(f"the gateway exited with status {status}")
 
 
 @contextmanager
 def launch(stack: Stack) -> Iterator[LocalStack]:
-    """Gives the stack once every model is ready."""
+    """Gives the stack once every model is ready, and every worker that it started."""
+    stack.check_credentials()
+    stack = _with_token(stack)
     wanted = _local_workers(stack)
     with ExitStack() as cleanup:
         table = cleanup.enter_context(tempfile.TemporaryFile()).fileno()
         os.ftruncate(table, len(wanted))
         workers = []
         for slot, (_, _, worker) in enumerate(wanted):
-            workers.append(Child(["worker", worker.kind], worker.model_copy(update={"cores": (table, slot)}), (table,)))
+            own: dict[str, object] = {"cores": (table, slot)}
+            if (first := stack.metrics_port) is not None:
+                own |= {"metrics_host": stack.host, "metrics_port": first and first + 1 + slot}
+            workers.append(Child(["worker", worker.kind], worker.model_copy(update=own), (table,)))
             cleanup.callback(workers[-1].stop)
 
+        content = stack.model_dump(exclude_unset=True)
         addresses: dict[tuple[str, str], list[str]] = {}
         for (alias, stage_id, _), child in zip(wanted, workers, strict=True):
-            addresses.setdefault((alias, stage_id), []).append(child.next_report())
-        wired = stack.model_copy(deep=True)
+            addresses.setdefault((alias, stage_id), []).append(child.wait_for_address())
         for (alias, stage_id), found in addresses.items():
-            wired.models[alias].stages[stage_id] = StageSettings(addresses=tuple(found))
-            wired.models[alias].model_fields_set.add("stages")
-        gateway = Child(["gateway"], wired)
+            content["models"][alias].setdefault("stages", {})[stage_id] = {"addresses": found}
+        content["launched"] = [address for found in addresses.values() for address in found]
+        gateway = Child(["gateway"], GatewaySettings.model_validate(content))
         cleanup.callback(gateway.stop)
 
-        address = gateway.next_report()
-        _wait_until_ready(address, [*workers, gateway], local=addresses)
-        yield LocalStack(address, gateway, workers, table)
+        address = gateway.wait_for_address()
+        # The gateway reports once more, when it is ready. A worker does so only when it fails. There is no time limit:
+        # a large model takes long to fetch and load, and a remote worker may start later.
+        select.select([*workers, gateway], [], [])[0][0].next_report()
+        yield LocalStack(address, list(stack.models), gateway, workers, table)
+
+
+def _with_token(stack: Stack) -> Stack:
+    """Or any program on this machine could go around the gateway's keys."""
+    remote = any(stage.addresses for model in stack.models.values() for stage in model.stages.values())
+    if (stack.api_key or stack.api_keys) and not (remote or stack.cluster_token):
+        return stack.model_copy(update={"cluster_token": secrets.token_hex(16)})
+    return stack
 
 
 def _local_workers(stack: Stack) -> list[tuple[str, str, WorkerSettings]]:
@@ -124,7 +100,7 @@ def _local_workers(stack: Stack) -> list[tuple[str, str, WorkerSettings]]:
             own = {"kind": stage.kind, "own_prefix": stage.kind == "dit" and not stage.inputs}
             own |= model.model_dump(include={"model", "adapters"})
             own |= settings.model_dump(include=set(EngineSettings.model_fields))
-            own |= stack.model_dump(include={"log_level", *CacheSettings.model_fields})
+            own |= stack.model_dump(include={*_INHERITED, *CacheSettings.model_fields})
             wanted += [(alias, stage.id, WorkerSettings.model_validate(own))] * (
                 0 if settings.addresses else settings.replicas
             )
@@ -135,28 +111,3 @@ def _local_workers(stack: Stack) -> list[tuple[str, str, WorkerSettings]]:
         share = {"cache_size": ByteSize(max(1, stack.cache_size // caching))}
         return [(alias, stage_id, worker.model_copy(update=share)) for alias, stage_id, worker in wanted]
     return wanted
-
-
-def _wait_until_ready(address: str, children: list[Child], local: Container[tuple[str, str]]) -> None:
-    """Waits for every model, and for all the replicas of the `local` (alias, stage) pairs.
-
-    There is no time limit: a large model takes long to fetch and load, and a remote worker may start later.
-    """
-    logged: set[str] = set()
-    with Client(address) as client:
-        while True:
-            for child in children:
-                if child.process.poll() is not None:
-                    child.next_report()
-            awaited = {
-                replica.problem
-                for model in client.models()
-                for replica in model.replicas
-                if not replica.ready and (not model.ready or (model.alias, replica.stage) in local)
-            }
-            if not awaited:
-                return
-            for problem in sorted(awaited - logged):
-                log.info("waiting", reason=problem)
-            logged = awaited
-            time.sleep(0.05)

@@ -8,15 +8,19 @@ import signal
 import socket
 import sys
 import threading
-from typing import NoReturn
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, NoReturn, Protocol
 
 import grpc
 import structlog
 
 from baton import logs
 from baton.errors import BatonError, summary
-from baton.server import Server
-from baton.settings import Stack, WorkerSettings
+from baton.settings import GatewaySettings, WorkerSettings
+
+if TYPE_CHECKING:
+    from baton.server import Server
 
 log = structlog.get_logger()
 
@@ -34,7 +38,7 @@ class Lifeline:
             os._exit(1)
         threading.Thread(target=self._exit_with_launcher, daemon=True).start()
 
-    def report(self, **fields: str) -> None:
+    def report(self, **fields: object) -> None:
         self._socket.sendall(json.dumps(fields).encode() + b"\n")
 
     def _exit_with_launcher(self) -> None:
@@ -44,17 +48,29 @@ class Lifeline:
             os._exit(1)
 
 
-def run_service(settings: Stack | WorkerSettings, lifeline: Lifeline | None = None) -> NoReturn:
-    if isinstance(settings, Stack):
-        name, module = "gateway", "baton_gateway.service"
-    else:
-        name, module = settings.kind, "baton_services.worker"
-    logs.configure(name, settings.log_level)
-    service = importlib.import_module(module)  # only in the process that becomes that service
+Report = Callable[..., None]  # tells the launcher, if there is one
 
-    def listening(address: str) -> None:
-        if lifeline:
-            lifeline.report(address=address)
+
+class Service(Protocol):
+    server: "Server"
+
+    async def serve(self, report: Report) -> None:
+        """Reports its `address` when it listens, and runs until it is cancelled."""
+
+
+def run_service(settings: GatewaySettings | WorkerSettings, lifeline: Lifeline | None = None) -> NoReturn:
+    """SIGTERM drains the service first. SIGINT, or a second signal, stops it at once."""
+    role: str
+    if isinstance(settings, WorkerSettings):
+        role, module, name = settings.kind, "baton_services.worker", "Worker"
+        metrics_host = settings.metrics_host or settings.host
+    else:
+        role, module, name, metrics_host = "gateway", "baton_gateway.service", "Gateway", settings.host
+    logs.configure(role, settings.log_level)
+    # Only in the process that becomes that service.
+    from baton import metrics, tracing
+
+    kind = getattr(importlib.import_module(module), name)
 
     def failed(error: BatonError) -> None:
         if lifeline:
@@ -63,23 +79,38 @@ def run_service(settings: Stack | WorkerSettings, lifeline: Lifeline | None = No
             logs.print_failure(error)
 
     async def main() -> NoReturn:
-        server = Server(service.SERVICE)
-        serving = asyncio.create_task(service.serve(settings, server, listening))
-        for signal_number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(signal_number, serving.cancel)
         status = 1
         try:
-            await serving
-        except asyncio.CancelledError:
-            await server.stop()
+            settings.check_credentials()
+            tracing.configure(role)
+            if settings.metrics_port is not None:
+                metrics.serve(role, metrics_host, settings.metrics_port)
+            await _serve_until_signalled(kind(settings), lifeline.report if lifeline else lambda **fields: None)
             log.info("stopped")
             status = 0
         except BatonError as error:
             failed(error)
         except Exception as error:
             log.exception("crashed")
-            failed(BatonError(grpc.StatusCode.INTERNAL, f"the {name} process crashed: {summary(error)}"))
+            failed(BatonError(grpc.StatusCode.INTERNAL, f"the {role} process crashed: {summary(error)}"))
+        tracing.flush()
         sys.stderr.flush()
         os._exit(status)  # a normal exit would wait for the engine thread to end its step or its load
 
     asyncio.run(main())
+
+
+async def _serve_until_signalled(service: Service, report: Report) -> None:
+    serving, draining = asyncio.create_task(service.serve(report)), list[asyncio.Task[None]]()
+
+    def on_sigterm() -> None:
+        if draining:
+            serving.cancel()
+        else:
+            draining.append(asyncio.create_task(service.server.drain()))
+            draining[0].add_done_callback(lambda _: serving.cancel())
+
+    asyncio.get_running_loop().add_signal_handler(signal.SIGINT, serving.cancel)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, on_sigterm)
+    with suppress(asyncio.CancelledError):
+        await serving

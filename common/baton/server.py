@@ -4,91 +4,184 @@ import asyncio
 import re
 import time
 import uuid
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Container, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import grpc
 import structlog
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from baton.channels import TRACE_HEADERS, Caller
-from baton.errors import BatonError, invalid, unusable
-from baton.limits import MAX_REQUEST_BYTES
+from baton import metrics, tracing
+from baton.channels import LIVENESS, TRACE_HEADERS
+from baton.credentials import presented
+from baton.errors import BatonError, invalid, unavailable, unusable
+from baton.settings import ServiceSettings
 
 log = structlog.get_logger()
 
+Context = grpc.aio.ServicerContext[Any, Any]
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server would share a busy port without complaint
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 5000),  # below our channels' interval
+    # Past these, gRPC cancels the calls of a burst by itself, with no hint and health checks among them.
+    ("grpc.server.max_pending_requests", 100_000),
+    ("grpc.server.max_pending_requests_hard_limit", 100_000),
 ]
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-")
+_LAST_WRITES_S = 1
+
+
+class Caller:
+    """One call, and what a nested call inherits from it. gRPC forwards neither headers nor deadlines by itself."""
+
+    def __init__(self, request_id: str, trace_headers: dict[str, str], context: Context) -> None:
+        self.request_id = request_id
+        self.trace_headers = tuple(trace_headers.items())
+        self.context = context
+        self._writing = asyncio.Lock()  # gRPC takes one write at a time
+
+    async def write(self, message: object) -> None:
+        async with self._writing:
+            await self.context.write(message)
+
+
+class Guard(grpc.aio.ServerInterceptor):
+    """Refuses a call with no known secret before its message is read. Health and reflection stay open."""
+
+    def __init__(self, digests: Container[bytes | None], wanted: str) -> None:
+        self._digests = digests
+        self._refusal = BatonError(grpc.StatusCode.UNAUTHENTICATED, f"this server wants {wanted}").to_status()
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:
+        call = handler_call_details
+        if call.method.startswith("/grpc.") or presented(call.invocation_metadata) in self._digests:
+            return await continuation(call)
+        return grpc.stream_stream_rpc_method_handler(self._refuse)
+
+    async def _refuse(self, unread: object, context: Context) -> None:
+        metrics.REQUESTS.labels(self._refusal.code.name).inc()
+        await context.abort_with_status(self._refusal)
 
 
 class Server:
-    """Health: "liveness" is SERVING from the start; "" and the service's name follow `set_ready`."""
+    """Health: "liveness" follows `set_alive`, from SERVING; "" and the service's name follow `set_ready`."""
 
-    def __init__(self, service: str) -> None:
-        # A plan holds a request's embeddings in float32, and its decoded images.
-        largest = MAX_REQUEST_BYTES * (1 if service == "baton.v1.Gateway" else 3)
-        self.grpc = grpc.aio.server(options=[*_OPTIONS, ("grpc.max_receive_message_length", largest)])
-        self._service = service
+    def __init__(
+        self,
+        service: str,
+        settings: ServiceSettings,
+        options: Sequence[tuple[str, int]],
+        credentials: grpc.ServerCredentials | None,
+        guard: Guard | None,
+    ) -> None:
+        self.grpc = grpc.aio.server(options=[*_OPTIONS, *options], interceptors=[guard] if guard else [])
+        self.draining = False
+        self.in_flight = 0
+        self._service, self._settings, self._credentials = service, settings, credentials
         self._health = health.aio.HealthServicer()
+        self._probes: grpc.aio.Server | None = None
+        self._request_s = 0.0  # a moving mean
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
         reflection.enable_server_reflection([service, health.SERVICE_NAME, reflection.SERVICE_NAME], self.grpc)
+        metrics.IN_FLIGHT.set_function(lambda: self.in_flight)
 
-    async def start(self, host: str, port: int) -> str:
-        """Returns the address, with the true port when `port` is 0."""
-        host = f"[{host}]" if ":" in host and not host.startswith("[") else host
-        try:
-            port = self.grpc.add_insecure_port(f"{host}:{port}")
-        except RuntimeError as error:
-            raise unusable(
-                f"cannot listen on {host}:{port}: the port is in use, or the host is not this machine"
-            ) from error
-        await self._health.set("liveness", health_pb2.HealthCheckResponse.SERVING)
+    async def start(self) -> str:
+        """Returns the address, with the true port when the setting is 0."""
+        await self.set_alive(True)
         await self.set_ready(False)
+        address = self._bind(self.grpc, self._settings.port, self._credentials)
+        if self._settings.health_port is not None:  # Kubernetes' probes know no TLS
+            self._probes = grpc.aio.server(options=_OPTIONS)
+            health_pb2_grpc.add_HealthServicer_to_server(self._health, self._probes)
+            for_probes = self._bind(self._probes, self._settings.health_port, None)
+            await self._probes.start()
+            log.info("serving health", address=for_probes)
         await self.grpc.start()
-        log.info("listening", address=f"{host}:{port}")
+        log.info("listening", address=address)
+        return address
+
+    def _bind(self, server: grpc.aio.Server, port: int, credentials: grpc.ServerCredentials | None) -> str:
+        host = self._settings.host
+        host = f"[{host}]" if ":" in host and not host.startswith("[") else host
+        wanted = f"{host}:{port}"
+        try:
+            port = server.add_secure_port(wanted, credentials) if credentials else server.add_insecure_port(wanted)
+        except RuntimeError as error:
+            raise unusable(f"cannot listen on {wanted}: the port is in use, or the host is not this machine") from error
         return f"{host}:{port}"
+
+    async def set_alive(self, alive: bool) -> None:
+        await self._health.set(LIVENESS, "SERVING" if alive else "NOT_SERVING")
 
     async def set_ready(self, ready: bool) -> None:
         for name in ("", self._service):
-            await self._health.set(name, "SERVING" if ready else "NOT_SERVING")
+            await self._health.set(name, "SERVING" if ready and not self.draining else "NOT_SERVING")
 
-    async def stop(self) -> None:
-        await self._health.enter_graceful_shutdown()
-        await self.grpc.stop(grace=None)
+    async def drain(self) -> None:
+        """Takes no more requests, and gives those in flight `drain_seconds` to end."""
+        self.draining = True
+        await self.set_ready(False)
+        log.info("draining", requests=self.in_flight)
+        # GOAWAY moves clients on with no error. But it closes the port, so health must be answered elsewhere.
+        closing = asyncio.create_task(self.grpc.stop(self._settings.drain_seconds)) if self._probes else None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._settings.drain_seconds):
+                while self.in_flight:  # noqa: ASYNC110
+                    await asyncio.sleep(0.02)
+        await asyncio.wait([closing or asyncio.create_task(self.grpc.stop(_LAST_WRITES_S))], timeout=_LAST_WRITES_S)
+
+    @asynccontextmanager
+    async def request(self, method: str, context: Context, given_id: str = "") -> AsyncIterator[Caller]:
+        """Names the request in the log, records how it ended, and turns an exception into its status."""
+        headers = dict(tuple(context.invocation_metadata() or ()))
+        request_id = given_id or str(headers.get("x-request-id") or uuid.uuid4().hex)
+        trace_headers = {name: str(headers[name]) for name in TRACE_HEADERS if name in headers}
+        started, failure, code = time.perf_counter(), None, grpc.StatusCode.CANCELLED
+        self.in_flight += 1
+        with tracing.serving(f"{self._service}/{method}", trace_headers):
+            try:
+                _name_in_logs(request_id, "request_id" if given_id else "x-request-id", trace_headers)
+                if self.draining:
+                    raise unavailable("the server is shutting down")
+                yield Caller(request_id, trace_headers, context)
+                code = grpc.StatusCode.OK
+            except BatonError as error:
+                failure, code = self._status_of(error), error.code
+            except (grpc.aio.InternalError, asyncio.InvalidStateError):  # a write found that the caller has gone
+                pass
+            except Exception:
+                log.exception("request crashed")
+                code = grpc.StatusCode.INTERNAL
+                problem = f"internal error; the server's log has the cause under request id {request_id}"
+                failure = BatonError(code, problem).to_status()
+            finally:
+                self.in_flight -= 1
+                self._record(code, time.perf_counter() - started)
+        if failure:
+            await context.abort_with_status(failure)
+
+    def _status_of(self, error: BatonError) -> grpc.Status:
+        if error.code in (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE):
+            error.retry_after = round(min(max(self._request_s / 4, 0.5), 30), 2)  # by then, some requests have ended
+        return error.to_status()
+
+    def _record(self, code: grpc.StatusCode, seconds: float) -> None:
+        log.info("request ended", code=code.name, seconds=round(seconds, 4))
+        tracing.conclude(code)
+        metrics.REQUESTS.labels(code.name).inc()
+        if code == grpc.StatusCode.OK:
+            metrics.REQUEST_TIME.observe(seconds)
+            self._request_s += (seconds - self._request_s) / (8 if self._request_s else 1)
 
 
-@asynccontextmanager
-async def handle_request(context: grpc.aio.ServicerContext[Any, Any], given_id: str = "") -> AsyncIterator[Caller]:
-    """Names the request in the log, logs how it ended, and turns an exception into its status."""
-    headers = dict(tuple(context.invocation_metadata() or ()))
-    request_id = given_id or str(headers.get("x-request-id") or uuid.uuid4().hex)
-    started = time.perf_counter()
-    failure = None
-    code = grpc.StatusCode.CANCELLED
-    try:
-        if not _REQUEST_ID.fullmatch(request_id):
-            raise invalid("request_id" if given_id else "x-request-id", "must be 1 to 128 of A-Z a-z 0-9 . _ : -")
-        structlog.contextvars.bind_contextvars(request_id=request_id)  # each call has its own task, and so context
-        if trace := _TRACEPARENT.match(str(headers.get("traceparent", ""))):
-            structlog.contextvars.bind_contextvars(trace_id=trace[1])
-        yield Caller(request_id, tuple((k, str(headers[k])) for k in TRACE_HEADERS if k in headers), context)
-        code = grpc.StatusCode.OK
-    except BatonError as error:
-        failure, code = error, error.code
-    except (grpc.aio.InternalError, asyncio.InvalidStateError):  # a write found that the caller has gone
-        pass
-    except Exception:
-        log.exception("request crashed")
-        code = grpc.StatusCode.INTERNAL
-        failure = BatonError(code, f"internal error; the server's log has the cause under request id {request_id}")
-    finally:
-        log.info("request ended", code=code.name, seconds=round(time.perf_counter() - started, 4))
-    if failure:
-        await context.abort_with_status(failure.to_status())
+def _name_in_logs(request_id: str, field: str, trace_headers: dict[str, str]) -> None:
+    if not _REQUEST_ID.fullmatch(request_id):
+        raise invalid(field, "must be 1 to 128 of A-Z a-z 0-9 . _ : -")
+    structlog.contextvars.bind_contextvars(request_id=request_id)  # each call has its own task, and so context
+    tracing.describe(request_id=request_id)
+    if trace := _TRACEPARENT.match(trace_headers.get("traceparent", "")):
+        structlog.contextvars.bind_contextvars(trace_id=trace[1])

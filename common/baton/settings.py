@@ -1,11 +1,12 @@
 """Settings, and the stack file that holds them."""
 
 import os
+import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import yaml
-from pydantic import BeforeValidator, ByteSize, Field, PositiveInt, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PositiveInt, ValidationError, model_validator
 
 from baton.checkpoint import Checkpoint
 from baton.errors import explain, unusable
@@ -18,9 +19,56 @@ Port = Annotated[int, Field(ge=0, le=65535)]
 Size = Annotated[ByteSize, Field(gt=0, lt=2**60)]  # bytes, or text such as 2GiB and 500 MB
 Adapters = dict[Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")], Annotated[str, Field(min_length=1)]]  # name: source
 CacheType = Literal["ram", "disk"]
+File = Annotated[str, Field(min_length=1)]
+Seconds = Annotated[float, Field(ge=0, le=86_400)]
+DNS = "dns:///"  # before an address whose name stands for any number of replicas
+_FILE_KEYS = ("cache_dir", "cluster_cert", "cluster_key", "cluster_ca", "tls_cert", "tls_key", "api_keys")
 # The settings for one kind of stage.
 STAGE_KINDS = {"kv_size": "ar", "resume_seconds": "ar", "request_memory": "dit", "vae_tile": "dit"}
 STEP_CACHE_KEYS = ("cache_backend", "cache_config", "calibration")
+Content = TypeVar("Content", bound=Strict)
+
+
+def check_secret(text: str) -> str:
+    """A secret from a file often ends in a line break."""
+    if not re.fullmatch(r"[!-~]{1,256}", text.strip()):
+        raise ValueError("must be 1 to 256 printable ASCII characters, with no spaces")
+    return text.strip()
+
+
+def _check_address(text: str) -> str:
+    match = re.fullmatch(rf"(?:{DNS})?(?:[\w.-]+|\[[\w:.%]+\]):([0-9]{{1,5}})", text)
+    if not (match and 0 < int(match[1]) < 65536):
+        raise ValueError(f"must be HOST:PORT or {DNS}NAME:PORT, got {text!r}")
+    return text
+
+
+def _check_together(settings: Strict, *keys: str) -> None:
+    missing = [key for key in keys if not getattr(settings, key)]
+    if 0 < len(missing) < len(keys):
+        raise unusable(f"{missing[0]}: is missing; give all of {', '.join(keys)}")
+
+
+Secret = Annotated[str, AfterValidator(check_secret)]
+
+
+class ServiceSettings(Strict):
+    """What the gateway and the workers share."""
+
+    host: str = "127.0.0.1"
+    port: Port = 0
+    log_level: LogLevel = "info"
+    health_port: Port | None = None
+    metrics_port: Port | None = None
+    drain_seconds: Seconds = 30
+    cluster_token: Secret | None = Field(None, repr=False)
+    cluster_cert: File | None = None
+    cluster_key: File | None = None
+    cluster_ca: File | None = None
+
+    def check_credentials(self) -> None:
+        """Once the flags have been laid over the file."""
+        _check_together(self, "cluster_cert", "cluster_key", "cluster_ca")
 
 
 class EngineSettings(Strict):
@@ -33,6 +81,7 @@ class EngineSettings(Strict):
     resume_seconds: Annotated[float, Field(gt=0, le=86_400)] | None = None
     request_memory: Size | None = None
     vae_tile: Annotated[int, Field(ge=64)] | None = None
+    stuck_seconds: Annotated[Seconds, Field(ge=1)] = 60
 
 
 class CacheSettings(Strict):
@@ -56,7 +105,7 @@ class CacheSettings(Strict):
 
 class StageSettings(EngineSettings):
     replicas: Annotated[int, Field(ge=1, le=64)] = 1
-    addresses: tuple[Annotated[str, Field(pattern=r"^\S+:\d+$")], ...] = ()
+    addresses: tuple[Annotated[str, AfterValidator(_check_address)], ...] = ()
 
     @model_validator(mode="after")
     def _local_or_remote(self) -> Self:
@@ -90,22 +139,37 @@ class ModelSettings(Strict):
         return checkpoint, pipeline
 
 
-class Stack(CacheSettings):
+class Stack(ServiceSettings, CacheSettings):
     version: Literal[1]
-    host: str = "127.0.0.1"
     port: Port = DEFAULT_PORT
-    log_level: LogLevel = "info"
+    tls_cert: File | None = None
+    tls_key: File | None = None
+    api_key: Secret | None = Field(None, repr=False)
+    api_keys: File | None = None
+    log_prompts: bool = False
+    mesh: bool = False
+    retries: Annotated[int, Field(ge=0, le=100)] = 3
+    failover_wait: Seconds = 20
+    worker_timeout: Annotated[Seconds, Field(ge=0.2)] = 10
+    max_requests: PositiveInt = 2048
+    max_connection_age: Annotated[Seconds, Field(ge=1)] | None = None
     models: Annotated[dict[str, ModelSettings], Field(min_length=1)]
 
+    def check_credentials(self) -> None:
+        super().check_credentials()
+        _check_together(self, "tls_cert", "tls_key")
 
-class WorkerSettings(EngineSettings, CacheSettings):
+
+class GatewaySettings(Stack):
+    launched: tuple[str, ...] = ()  # the addresses of a launcher's own workers, which must all be ready before it is
+
+
+class WorkerSettings(ServiceSettings, EngineSettings, CacheSettings):
     kind: Kind
     model: str | None = None
     own_prefix: bool = False
     adapters: Adapters = Field(default_factory=dict)
-    host: str = "127.0.0.1"
-    port: Port = 0
-    log_level: LogLevel = "info"
+    metrics_host: str | None = None  # from a launcher, whose workers listen on loopback
     cores: tuple[int, int] | None = None  # from a launcher: the file descriptor of its busy table, and a slot in it
 
     @property
@@ -120,15 +184,20 @@ class WorkerSettings(EngineSettings, CacheSettings):
         return self
 
 
-def read_stack(path: Path) -> Stack:
+def read_yaml(path: Path, kind: type[Content]) -> Content:
     try:
-        content = yaml.safe_load(path.read_bytes())
+        return kind.model_validate(yaml.safe_load(path.read_bytes()))
+    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a secret
+        mark, problem = error.problem_mark, re.sub(r"'[^']{2,}'", "…", error.problem or "")
+        raise unusable(f"{path} cannot be read as YAML: line {mark.line + 1 if mark else 1}: {problem}") from None
     except (OSError, yaml.YAMLError) as error:
         raise unusable(f"{path} cannot be read as YAML: {' '.join(str(error).split())}") from error
-    try:
-        stack = Stack.model_validate(content)
     except ValidationError as error:
-        raise explain(path, error) from error
+        raise explain(path, error) from None
+
+
+def read_stack(path: Path) -> Stack:
+    stack = read_yaml(path, Stack)
 
     def beside(folder: str) -> str:
         return str(path.parent.absolute() / os.path.expanduser(folder))
@@ -142,4 +211,4 @@ def read_stack(path: Path) -> Stack:
             folders["adapters"] = {name: folder_or_hub_name(source) for name, source in entry.adapters.items()}
         folders |= {"calibration": beside(entry.calibration)} if entry.calibration else {}
         stack.models[alias] = entry.model_copy(update=folders)
-    return stack.model_copy(update={"cache_dir": beside(stack.cache_dir)}) if stack.cache_dir else stack
+    return stack.model_copy(update={key: beside(getattr(stack, key)) for key in _FILE_KEYS if getattr(stack, key)})

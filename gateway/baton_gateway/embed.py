@@ -1,42 +1,47 @@
 """`Embed`: each input is a plan of its own, and they share the AR stage's batch."""
 
 import asyncio
+from functools import partial
 
 import numpy as np
 
 from baton import tensors
-from baton.channels import Caller, run_stage
 from baton.errors import invalid
 from baton.limits import MAX_REQUEST_BYTES, check_embed_limits
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import HIDDEN_LAST, HIDDEN_MEAN, ArWork, Prompt
+from baton_gateway.call import Call
+from baton_gateway.failover import Route
+from baton_gateway.keys import Tenant
 from baton_gateway.request import Truncation
 from baton_gateway.served_model import ServedModel
 
 _IN_FLIGHT = 32  # enough to fill a batch, and few enough to leave the worker's queue to others
 
 
-async def embed(model: ServedModel, message: pb.EmbedRequest, caller: Caller) -> pb.EmbedResponse:
+async def embed(call: Call, message: pb.EmbedRequest) -> pb.EmbedResponse:
+    model = call.model
     model.check_task("embed", "model")
-    waiting = enumerate(await asyncio.to_thread(_works, model, message))
+    waiting = enumerate(await asyncio.to_thread(_works, model, message, call.tenant))
     scales, response = model.scales(message.adapters), pb.EmbedResponse()
     response.embeddings.extend(pb.Embedding() for _ in message.inputs)
 
+    async def attempt(number: int, work: ArWork, route: Route) -> None:
+        decoder, cached = tensors.Decoder("output", MAX_REQUEST_BYTES), 0
+        async with call.events(route, model.plan(work, None, route, message.priority, scales)) as events:
+            async for event in events:
+                cached += event.report.cached_tokens
+                if event.HasField("output") and (tensor := decoder.feed(event.output.tensor)):
+                    [vector] = tensor.to_array()
+                    length = max(float(np.linalg.norm(vector)), 1e-12) if message.normalize else 1
+                    response.embeddings[number].values[:] = (vector / length).tolist()
+        response.usage.cached_tokens += cached
+        response.usage.prompt_tokens += len(work.prompt.ids)
+
     async def run_inputs() -> None:
         for number, work in waiting:
-            route = model.route(message.data_parallel_rank if message.HasField("data_parallel_rank") else None)
-            plan, decoder = (
-                model.plan(work, None, route, message.priority, scales),
-                tensors.Decoder("output", MAX_REQUEST_BYTES),
-            )
-            with route[0].in_use(), run_stage(route[0].stub, plan, caller) as events:
-                async for event in events:
-                    response.usage.cached_tokens += event.report.cached_tokens
-                    if event.HasField("output") and (tensor := decoder.feed(event.output.tensor)):
-                        [vector] = tensor.to_array()
-                        length = max(float(np.linalg.norm(vector)), 1e-12) if message.normalize else 1
-                        response.embeddings[number].values.extend((vector / length).tolist())
-            response.usage.prompt_tokens += len(work.prompt.ids)
+            wish = model.wish(message, work.prompt, scales)
+            await call.failover.run(model.fleet, wish, message, partial(attempt, number, work))
 
     runners = [asyncio.create_task(run_inputs()) for _ in range(min(_IN_FLIGHT, model.least_room))]
     try:
@@ -47,9 +52,9 @@ async def embed(model: ServedModel, message: pb.EmbedRequest, caller: Caller) ->
     return response
 
 
-def _works(model: ServedModel, message: pb.EmbedRequest) -> list[ArWork]:
+def _works(model: ServedModel, message: pb.EmbedRequest, tenant: Tenant) -> list[ArWork]:
     check_embed_limits(message)
-    model.check_ready()
+    model.fleet.check_known()
     truncation, context, works = Truncation.of(message), model.context_tokens, []
     framed = message.add_special_tokens or not message.HasField("add_special_tokens")
     for number, entry in enumerate(message.inputs):
@@ -59,6 +64,7 @@ def _works(model: ServedModel, message: pb.EmbedRequest) -> list[ArWork]:
         before, after = model.prompter.frame if framed and entry.text else ([], [])
         if not 0 < (length := len(before) + len(ids) + len(after)) <= context:
             raise invalid(f"inputs[{number}]", f"makes {length} tokens; this model takes 1 to {context}")
-        prompt = Prompt(ids=before + ids + after, cache_salt=message.cache_salt)
+        tenant.check_prompt(f"inputs[{number}]", length)
+        prompt = Prompt(ids=before + ids + after, cache_salt=tenant.salt(message.cache_salt))
         works.append(ArWork(prompt=prompt, hidden=HIDDEN_MEAN if message.pooling == "mean" else HIDDEN_LAST))
     return works

@@ -1,75 +1,103 @@
-"""The workers that the gateway can call, and what it last heard from each."""
+"""One worker that the gateway can call, and what it last heard from it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import asyncio
+import time
+from collections.abc import Callable
 
 import grpc
 import structlog
 
-from baton.channels import stage_stub
-from baton.errors import BatonError, unusable
+from baton.errors import BatonError, StageFailure, unavailable
+from baton.stage_calls import Peer
 from baton.topology import Stage
 from baton.v1 import gateway_pb2 as pb
-from baton.v1.stage_pb2 import InfoRequest, InfoResponse
+from baton.v1.stage_pb2 import InfoResponse
+from baton_gateway.affinity import Prefixes
 
 log = structlog.get_logger()
 
-_INFO_TIMEOUT_S = 5
+_ASK_READY_S, _ASK_UNREADY_S = 1, 0.2
+OVERDUE_S = 1  # a worker that takes this long to describe itself may be frozen
+_PROXY_FAILURES = 3  # behind a proxy, one failure speaks for one worker among many
+
+Mismatch = Callable[["Replica", InfoResponse], BatonError | None]
 
 
 class Replica:
-    def __init__(self, stage: Stage, number: int, address: str, fingerprint: str) -> None:
-        self.stage = stage
-        self.number = number  # among its stage's
-        self.address = address
-        self.stub = stage_stub(address)
+    def __init__(self, stage: Stage, address: str, server_name: str, peer: Peer, is_proxy: bool) -> None:
+        self.stage, self.address, self.server_name, self.peer = stage, address, server_name, peer
+        self.is_proxy = is_proxy
+        self.number = 0  # among its stage's
         self.info = InfoResponse()
-        self.problem: BatonError | None = BatonError(
-            grpc.StatusCode.UNAVAILABLE, f"stage {stage.id!r} has not answered yet"
-        )
+        self.problem: BatonError | None = unavailable(f"stage {stage.id!r} has not answered yet")
+        self.prefixes = Prefixes()
         self.in_flight = 0  # from this gateway
-        self._fingerprint = fingerprint
+        self.chosen_at = 0.0
+        self._others = 0  # requests from other gateways, when it last answered
+        self._failures = 0
+        self._asked_at = -float("inf")
+        self._asking: asyncio.Task[None] | None = None
 
-    async def refresh(self) -> None:
-        before = str(self.problem)
+    @property
+    def load(self) -> int:
+        return self.in_flight + self._others
+
+    @property
+    def capacity(self) -> int:
+        return self.info.max_batch + self.info.max_queue
+
+    @property
+    def overdue(self) -> bool:
+        return self._asking is not None and time.monotonic() - self._asked_at > OVERDUE_S
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() - self._asked_at >= (_ASK_UNREADY_S if self._failures or self.problem else _ASK_READY_S)
+
+    def ask(self, mismatch: Mismatch, timeout: float) -> asyncio.Task[None]:
+        """All who want news share one call."""
+        if self._asking is None:
+            self._asked_at, self._asking = time.monotonic(), asyncio.create_task(self._ask(mismatch, timeout))
+        return self._asking
+
+    async def _ask(self, mismatch: Mismatch, timeout: float) -> None:
+        own = self.in_flight
         try:
-            self.info = await self.stub.Info(InfoRequest(), timeout=_INFO_TIMEOUT_S)
-            self.problem = self._mismatch()
-        except grpc.RpcError as error:
-            self.info = InfoResponse()
-            self.problem = BatonError(
-                grpc.StatusCode.UNAVAILABLE, str(BatonError.from_call(error, f"stage {self.stage.id!r}"))
-            )
-        if str(self.problem) != before:
-            log.info("replica changed", stage=self.stage.id, address=self.address, state=str(self.problem or "ready"))
-
-    def _mismatch(self) -> BatonError | None:
-        name, info = f"stage {self.stage.id!r}", self.info
-        if info.kind != self.stage.kind:
-            return unusable(f"{name} needs a worker of kind {self.stage.kind}, and its worker is of kind {info.kind}")
-        if info.fingerprint != self._fingerprint:
-            return unusable(
-                f"{name} holds another model: its fingerprint is {info.fingerprint}, not {self._fingerprint}"
-            )
-        if not self.stage.inputs and not info.reads_tokens:
-            return unusable(f"{name} has no upstream, so its worker must be started with --own-prefix")
-        return None
-
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        self.in_flight += 1
-        try:
-            yield
+            info = await self.peer.info(self.stage.id, timeout)
+        except BatonError as error:
+            self._failures += 1
+            if self.problem or not self.is_proxy or self._failures >= _PROXY_FAILURES:
+                self._set_problem(BatonError(error.code, str(error)))
+        else:
+            if info.instance != self.info.instance:
+                self.prefixes = Prefixes()
+            self.info, self._failures = info, 0
+            self._others = max(0, info.running + info.waiting - max(own, self.in_flight))
+            self._set_problem(mismatch(self, info))
         finally:
-            self.in_flight -= 1
+            self._asking = None
+
+    def failed(self, failure: StageFailure) -> None:
+        """Takes it out of use until it answers again."""
+        if failure.code == grpc.StatusCode.UNAVAILABLE and not self.is_proxy:
+            self._set_problem(unavailable(str(failure)))
+
+    def _set_problem(self, problem: BatonError | None) -> None:
+        if str(problem) != str(self.problem):
+            log.info("replica changed", stage=self.stage.id, address=self.address, state=str(problem or "ready"))
+        self.problem = problem
 
     def describe(self) -> pb.Replica:
+        info = InfoResponse() if self._failures and self.problem else self.info
         return pb.Replica(
             stage=self.stage.id,
+            number=self.number,
+            address=self.address,
             ready=self.problem is None,
             problem=str(self.problem or ""),
-            device=self.info.device,
-            dtype=self.info.dtype,
-            running=self.info.running,
-            waiting=self.info.waiting,
+            device=info.device,
+            dtype=info.dtype,
+            running=info.running,
+            waiting=info.waiting,
+            capacity=info.max_batch + info.max_queue,
         )

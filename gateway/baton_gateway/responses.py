@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import Report, RunResponse, Tokens
+from baton_gateway.failover import Route
 from baton_gateway.prompts import Work
-from baton_gateway.replicas import Replica
+from baton_gateway.repeats import Repeats
 from baton_gateway.request import Request
 from baton_gateway.resume import ResumeToken
 from baton_gateway.stop_strings import StopStrings
@@ -18,15 +19,14 @@ class Responses:
         request: Request,
         work: Work,
         part_after: dict[int, pb.TextPart],
-        route: list[Replica],
         request_id: str,
         arrived: float,
         waited: float,
     ) -> None:
         """`waited` is the request's time before it reached the gateway, at `arrived`."""
         self._work = work
-        self._route = {replica.stage.id: replica for replica in route}
-        self._last_token: int | None = None
+        self.token_ids: list[int] = []  # those sent so far
+        self._repeats = Repeats()
         self._text = work.text
         self._stops = StopStrings(request.stop)
         self._silent_ids = set(request.stop_token_ids)
@@ -34,10 +34,15 @@ class Responses:
         self._part_after = part_after
         self._notices = work.notices
         self._arrived = arrived - waited
-        self._early_report = Report()  # stands in for the last one when a stop string ends the call
         self._done = pb.Done(request_id=request_id, seed=request.seed, finish_reason=pb.FINISH_REASON_STOP)
         self._done.usage.prompt_tokens = work.prompt_tokens
         self._done.timings.queue_s = waited
+
+    def begin_attempt(self, route: Route) -> None:
+        self._route = route
+        self._reports: list[Report] = []
+        self._early_report = Report(), 0.0  # with its time. It stands in for the last when a stop string ends the call
+        self._repeats.begin_attempt()
 
     @property
     def stopped(self) -> bool:
@@ -51,38 +56,34 @@ class Responses:
         match event.WhichOneof("event"):
             case "tokens":
                 if event.tokens.HasField("report"):
-                    self._done.timings.first_token_s, self._early_report = self._elapsed(), event.tokens.report
-                self._done.usage.completion_tokens += len(event.tokens.ids)
+                    self._early_report = event.tokens.report, self._elapsed()
+                    self._done.timings.first_token_s = self._done.timings.first_token_s or self._elapsed()
                 yield from (pb.GenerateResponse(text=delta) for delta in self._deltas(event.tokens))
-            case "progress":
-                yield pb.GenerateResponse(progress=event.progress)
-            case "preview":
-                yield pb.GenerateResponse(preview=event.preview)
-            case "image":
-                yield pb.GenerateResponse(image=event.image)
-            case "output":
-                yield pb.GenerateResponse(output=event.output)
             case "report":
                 if rest := self._stops.add(self._text.flush()) + self._stops.flush():
                     yield pb.GenerateResponse(text=pb.TextDelta(text=rest, part=self._part))
-                self._record(event.report)
+                self._reports.append(event.report)
+            case _:
+                yield from self._repeats.news(event)
 
     def done(self) -> pb.GenerateResponse:
-        timings = self._done.timings
-        if not timings.stages:
-            self._early_report.timing.run_s += self._elapsed() - timings.first_token_s
-            self._record(self._early_report)
+        timings, usage, (early, early_at) = self._done.timings, self._done.usage, self._early_report
+        early.timing.run_s += self._elapsed() - early_at
+        for report in self._reports or [early]:
+            self._record(report)
+        self._done.retries, usage.completion_tokens = self._route.retries, len(self.token_ids)
+        usage.cached_tokens = min(usage.cached_tokens, usage.prompt_tokens)  # a retry may reuse its own text too
         if (ar := self._work.ar) and ar.hold_as:
-            [replica], usage = self._route.values(), self._done.usage
+            holder, last_token = self._route.last.info, self.token_ids[-1] if self.token_ids else None
             # A follow-up's template ends the turn in its own way.
-            length = usage.prompt_tokens + usage.completion_tokens - (self._last_token in ar.script[0].sample.stop_ids)
-            self._done.resume_token = str(ResumeToken(replica.number, length, ar.hold_as))
-            self._done.resumable_s = replica.info.resume_seconds
+            length = usage.prompt_tokens + usage.completion_tokens - (last_token in ar.script[0].sample.stop_ids)
+            self._done.resume_token = str(ResumeToken(holder.instance, length, ar.hold_as))
+            self._done.resumable_s = holder.resume_seconds
         timings.total_s = self._elapsed()
         return pb.GenerateResponse(done=self._done)
 
     def _record(self, report: Report) -> None:
-        report.timing.replica = self._route[report.timing.stage].number
+        report.timing.replica = self._route.replicas[report.timing.stage].number
         self._done.timings.stages.append(report.timing)
         self._done.timings.queue_s += report.timing.queue_s
         self._done.timings.handoff_s += report.handoff_s
@@ -101,7 +102,7 @@ class Responses:
                 entry.text = self._text.spell(entry.token_id)
         for token in tokens.ids:
             delta.token_ids.append(token)
-            self._last_token = token
+            self.token_ids.append(token)
             delta.text += "" if token in self._silent_ids else self._stops.add(self._text.add(token))
             if token in self._part_after:
                 delta.text += self._stops.flush()

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from baton.errors import invalid
 
-_FORM = re.compile(r"([0-9]{1,4})\.([0-9]{1,9})\.([0-9a-f]{32})")
+_FORM = re.compile(r"([0-9a-f]{8})\.([0-9]{1,9})\.([0-9a-f]{32})")
 
 
 @dataclass(frozen=True)
 class ResumeToken:
-    replica: int
+    holder: str  # the worker's instance, which every gateway knows it by
     length: int  # the tokens that the client has seen; after a stop string, the worker may have more
     name: str
 
@@ -18,7 +18,7 @@ class ResumeToken:
     def parse(cls, text: str) -> "ResumeToken":
         if not (match := _FORM.fullmatch(text)):
             raise invalid("resume", "is not a resume_token")
-        return cls(int(match[1]), int(match[2]), match[3])
+        return cls(match[1], int(match[2]), match[3])
 
     def __str__(self) -> str:
-        return f"{self.replica}.{self.length}.{self.name}"
+        return f"{self.holder}.{self.length}.{self.name}"

@@ -1,91 +1,96 @@
-"""The gateway process. A request is checked, planned, and sent to its pipeline's last stage, which calls the rest."""
+"""The gateway process: its endpoints, who may call them, and its watch over the workers."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager
-from typing import Any
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 import grpc
 import structlog
 
-from baton.channels import Caller, run_stage
-from baton.errors import BatonError, invalid
-from baton.server import Server, handle_request
-from baton.settings import Stack
+from baton import credentials, tracing
+from baton.errors import BatonError, invalid, overloaded
+from baton.limits import MAX_REQUEST_BYTES
+from baton.process import Report
+from baton.server import Context, Server
+from baton.settings import GatewaySettings
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.gateway_pb2_grpc import add_GatewayServicer_to_server
+from baton_gateway.call import Call
 from baton_gateway.embed import embed
-from baton_gateway.prompts import Work
-from baton_gateway.replicas import Replica
-from baton_gateway.request import Request, check_request
-from baton_gateway.responses import Responses
-from baton_gateway.served_model import Scales, ServedModel
+from baton_gateway.failover import Failover, Message
+from baton_gateway.generate import generate
+from baton_gateway.keys import Keys
+from baton_gateway.served_model import ServedModel
 
 log = structlog.get_logger()
 
-SERVICE = "baton.v1.Gateway"
-_DECODERS = 2  # requests with images wait for one of these threads, which bounds the memory of decoded pictures
-Context = grpc.aio.ServicerContext[Any, Any]
+_TICK_S = 0.1
 
 
 class Gateway:
-    def __init__(self, models: list[ServedModel]) -> None:
-        self._models = {model.alias: model for model in models}
-        self._named: set[str] = set()  # the ids that callers gave to requests in flight
-        self._decoders = ThreadPoolExecutor(_DECODERS, "images")
+    def __init__(self, settings: GatewaySettings) -> None:
+        self._settings = settings
+        self._keys, self._failover = Keys(settings), Failover(settings)
+        self._models = {alias: ServedModel(alias, settings) for alias in settings.models}
+        options = [("grpc.max_receive_message_length", MAX_REQUEST_BYTES)]
+        if age := settings.max_connection_age:  # streams go on; the client's next call finds the newer gateways
+            options.append(("grpc.max_connection_age_ms", int(age * 1000)))
+        tls = credentials.serving(settings.tls_cert, settings.tls_key)
+        self.server = Server("baton.v1.Gateway", settings, options, tls, self._keys.guard)
+        add_GatewayServicer_to_server(self, self.server.grpc)
+
+    async def serve(self, report: Report) -> None:
+        fleets = [model.fleet for model in self._models.values()]
+        following = [asyncio.create_task(pool.follow_dns()) for fleet in fleets for pool in fleet.pools]
+        report(address=await self.server.start())
+        reported, launched = False, set(self._settings.launched)
+        while True:
+            for task in filter(asyncio.Task.done, following):
+                task.result()
+            for fleet in fleets:
+                fleet.tick()
+            ready = [not fleet.problem for fleet in fleets]
+            await self.server.set_ready(any(ready))
+            if not reported and all(ready):
+                reported = not any(r.problem and r.address in launched for fleet in fleets for r in fleet.replicas)
+                if reported:
+                    report(ready=True)
+            await asyncio.sleep(_TICK_S)
 
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:
         arrived = time.perf_counter()
-        waited = max(0, time.time() - message.arrival_time) if message.HasField("arrival_time") else 0
-        async with self._serving(message, context) as (model, caller):
-            # In threads, so that a long prompt or a large image stalls no other stream.
-            has_images = message.images or any(turn.images for turn in message.messages)
-            threads = self._decoders if has_images else None
-            request, scales, work = await asyncio.get_running_loop().run_in_executor(threads, _prepare, model, message)
-            route = _route(model, message, request)
-            log.info("request started", model=model.alias, seed=request.seed, prompt_tokens=work.prompt_tokens)
-            responses = Responses(request, work, model.prompter.part_after, route, caller.request_id, arrived, waited)
-            plan = model.plan(work.ar, work.dit, route, message.priority, scales)
-            with ExitStack() as stack:
-                for replica in route:
-                    stack.enter_context(replica.in_use())
-                async for event in stack.enter_context(run_stage(route[-1].stub, plan, caller)):
-                    for response in responses.translate(event):
-                        await context.write(response)
-                    if responses.stopped:
-                        break
-            await context.write(responses.done())
+        async with self._serving("Generate", message, context) as call:
+            await generate(call, message, arrived)
 
     async def Embed(self, message: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
-        async with self._serving(message, context) as (model, caller):
-            return await embed(model, message, caller)
-
-    @asynccontextmanager
-    async def _serving(
-        self, message: pb.GenerateRequest | pb.EmbedRequest, context: Context
-    ) -> AsyncIterator[tuple[ServedModel, Caller]]:
-        """A header's id may come twice: a mesh gives one to all the calls that a user's action causes."""
-        async with handle_request(context, name := message.request_id) as caller:
-            model = self._find(message.model)
-            if name in self._named:
-                problem = f"request_id: a request named {name} is in flight"
-                raise BatonError(grpc.StatusCode.ALREADY_EXISTS, problem, "request_id")
-            self._named.update([name] if name else [])
-            try:
-                if model.problem:
-                    await model.refresh()
-                yield model, caller
-            finally:
-                self._named.discard(name)
+        async with self._serving("Embed", message, context) as call:
+            return await embed(call, message)
 
     async def ListModels(self, message: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
-        await self.refresh()
+        await asyncio.gather(*(model.fleet.refresh() for model in self._models.values()))
         return pb.ListModelsResponse(models=[model.describe() for model in self._models.values()])
 
-    async def refresh(self) -> None:
-        await asyncio.gather(*(model.refresh() for model in self._models.values()))
+    @asynccontextmanager
+    async def _serving(self, method: str, message: Message, context: Context) -> AsyncIterator[Call]:
+        """Every refusal here comes before any work on the prompt."""
+        async with self.server.request(method, context, message.request_id) as caller:
+            tenant = self._keys.tenant(context.invocation_metadata())
+            if tenant.name:
+                structlog.contextvars.bind_contextvars(key_name=tenant.name)
+            model = self._find(message.model)
+            tracing.describe(model=model.alias)
+            with tenant.admit(message):
+                if self.server.in_flight > self._settings.max_requests:
+                    raise overloaded(f"the gateway is full, with {self._settings.max_requests} requests")
+                model.fleet.check_room()
+                self._failover.check_quarantine(message)
+                self._check_mesh(message)
+                if self._settings.log_prompts:
+                    log.info("prompt", **_texts(message))
+                if model.fleet.problem:
+                    await model.fleet.refresh()
+                yield Call(model, tenant, caller, self._failover)
 
     def _find(self, alias: str) -> ServedModel:
         model = self._models.get(alias or next(iter(self._models)))
@@ -94,31 +99,15 @@ class Gateway:
             raise BatonError(grpc.StatusCode.NOT_FOUND, message, "model")
         return model
 
-
-def _prepare(model: ServedModel, message: pb.GenerateRequest) -> tuple[Request, Scales, Work]:
-    request, scales = check_request(message, model.pipeline), model.scales(message.adapters)
-    return request, scales, model.work(request, scales)
-
-
-def _route(model: ServedModel, message: pb.GenerateRequest, request: Request) -> list[Replica]:
-    rank = message.data_parallel_rank if message.HasField("data_parallel_rank") else None
-    if not request.resume:
-        return model.route(rank)
-    if rank not in (None, request.resume.replica):
-        raise invalid(
-            "data_parallel_rank", f"is {rank}, and replica {request.resume.replica} holds the state to resume"
-        )
-    return model.route(request.resume.replica, "resume")
+    def _check_mesh(self, message: Message) -> None:
+        for field, _ in message.ListFields() if self._settings.mesh else ():
+            if field.name in ("data_parallel_rank", "resumable", "resume"):
+                raise invalid(field.name, "needs one certain replica, and here a proxy chooses them")
 
 
-async def serve(stack: Stack, server: Server, listening: Callable[[str], None]) -> None:
-    """Runs until it is cancelled."""
-    models = [ServedModel(alias, settings) for alias, settings in stack.models.items()]
-    gateway = Gateway(models)
-    add_GatewayServicer_to_server(gateway, server.grpc)
-    listening(await server.start(stack.host, stack.port))
-    while True:
-        await gateway.refresh()
-        ready = any(not model.problem for model in models)
-        await server.set_ready(ready)
-        await asyncio.sleep(1 if ready else 0.1)
+def _texts(message: Message) -> dict[str, object]:
+    if isinstance(message, pb.EmbedRequest):
+        return {"inputs": [entry.text for entry in message.inputs]}
+    texts = {name: getattr(message, name) for name in ("prompt", "system", "negative_prompt")}
+    texts["messages"] = [{"role": turn.role, "content": turn.content} for turn in message.messages]
+    return {name: text for name, text in texts.items() if text}

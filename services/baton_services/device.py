@@ -2,7 +2,7 @@
 
 import mmap
 import threading
-from collections.abc import Callable
+from itertools import count
 
 import torch
 
@@ -46,20 +46,30 @@ class Cores:
         self._useful = weights // _WEIGHTS_PER_THREAD
         descriptor, self._slot = table or (-1, 0)  # alone, it has a table of its own
         self._table = mmap.mmap(descriptor, 0 if table else 1)
-        self._busy: set[int] = set()
+        self._busy: dict[int, int] = {}  # each thread's last beat
+        self._beats = count()
         self._lock = threading.Lock()
 
     def claim(self) -> None:
         """For the calling thread, like torch's thread count."""
-        self._mark(self._busy.add)
+        with self._lock:
+            self._busy[threading.get_ident()] = next(self._beats)
+            self._table[self._slot] = len(self._busy)
         threads = self._fixed or max(1, min(self._useful, self._all // sum(self._table[:])))
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
 
     def release(self) -> None:
-        self._mark(self._busy.discard)
-
-    def _mark(self, change: Callable[[int], None]) -> None:
         with self._lock:
-            change(threading.get_ident())
+            self._busy.pop(threading.get_ident(), None)
             self._table[self._slot] = len(self._busy)
+
+    def beat(self) -> None:
+        """The calling thread is getting on."""
+        if (thread := threading.get_ident()) in self._busy:
+            self._busy[thread] = next(self._beats)
+
+    def beats(self) -> list[int]:
+        """A number for each busy thread, which changes as it gets on."""
+        with self._lock:
+            return list(self._busy.values())

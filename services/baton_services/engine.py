@@ -17,6 +17,7 @@ import grpc
 import structlog
 import torch
 
+from baton import metrics, tracing
 from baton.errors import BatonError
 from baton.v1.gateway_pb2 import StageTiming
 from baton_services.device import Cores
@@ -72,6 +73,12 @@ class Job(Generic[Event]):
     def timing(self, stage: str) -> StageTiming:
         run_s = (self._ended_at or time.perf_counter()) - self._started_at
         return StageTiming(stage=stage, queue_s=self._started_at - self._created_at, run_s=run_s)
+
+    def trace(self, work: str) -> None:
+        """From its handler, once that is done with it."""
+        if self._started_at:
+            tracing.phase("queue", self._created_at, self._started_at)
+            tracing.phase(work, self._started_at, self._ended_at or time.perf_counter())
 
 
 J = TypeVar("J", bound=Job[Any])
@@ -171,11 +178,14 @@ class Engine(Generic[J]):
                 self._changed.wait_for(lambda: self._stopped or any(map(self._needs_a_turn, self._tickets)))
                 return
         self._cores.claim()
+        started = time.perf_counter()
         try:
             self.running = len(self._step([ticket.job for ticket in ready], [ticket.job for ticket in stalled]))
         except Exception:
             for ticket in ready:
                 ticket.job.fail()
+        metrics.STEP_TIME.observe(time.perf_counter() - started)
+        metrics.BATCH_SIZE.observe(self.running)
         if news := [ticket for ticket in ready if ticket.job.outbox or ticket.job.finished]:
             news[0].loop.call_soon_threadsafe(_wake, news)
 

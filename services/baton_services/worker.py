@@ -1,132 +1,134 @@
 """The worker process: one stage of one model behind `StageService`."""
 
 import asyncio
-import time
-from collections.abc import Callable
+import secrets
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import grpc
 import structlog
 
-from baton.checkpoint import Checkpoint
-from baton.errors import BatonError, invalid, unusable
-from baton.server import Server, handle_request
+from baton import credentials, metrics, tracing
+from baton.errors import BatonError, invalid, overloaded, unavailable, unusable
+from baton.limits import MAX_REQUEST_BYTES
+from baton.process import Report
+from baton.server import Caller, Context, Guard, Server
 from baton.settings import WorkerSettings
+from baton.stage_calls import BEATS_PER_SILENCE, HEARTBEAT
 from baton.v1.stage_pb2 import InfoRequest, InfoResponse, RunRequest
 from baton_services import state_wire
-from baton_services.ar.holds import DEFAULT_SECONDS
-from baton_services.ar.stage import ArStage
-from baton_services.device import Cores, pick_device, pick_dtype
-from baton_services.dit.pictures import DEFAULT_TILE
-from baton_services.dit.stage import DitStage
-from baton_services.kv.store import PromptCache
-from baton_services.memory import default_request_memory, open_cache, open_store
-from baton_services.models import load_model
+from baton_services.loading import LoadedStage, load_stage
 from baton_services.prompt import tuning_of
-from baton_services.tensors import dtype_name
+from baton_services.watchdog import stillness
 
 log = structlog.get_logger()
 
-SERVICE = "baton.v1.StageService"
-_MAX_BATCH = {"ar": 64, "dit": 8}
-Context = grpc.aio.ServicerContext[Any, Any]
+_SERVICE = "baton.v1.StageService"
+_OPTIONS = [
+    ("grpc.max_receive_message_length", 3 * MAX_REQUEST_BYTES),  # a plan has embeddings in float32, and decoded images
+    ("grpc.keepalive_time_ms", 30_000),  # frees the requests of a caller that is frozen or cut off
+    ("grpc.http2.max_pings_without_data", 0),
+]
+_LOOPBACK = ("127.", "localhost", "::1", "[::1]")
 
 
 class Worker:
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
-        self._info = InfoResponse(kind=settings.kind, max_queue=settings.max_queue)
-        self._stage: ArStage | DitStage | None = None
-        self._in_flight = 0
-        self.cache: PromptCache | None = None
+        self._name = f"the {settings.kind} worker"
+        self._instance = secrets.token_hex(4)
+        self._loaded: LoadedStage | None = None
+        self._stuck = False
+        self._admitted = 0
+        tls = credentials.serving(settings.cluster_cert, settings.cluster_key, settings.cluster_ca)
+        guard = Guard({credentials.digest(token)}, "the cluster token") if (token := settings.cluster_token) else None
+        if not (tls or guard or settings.host.startswith(_LOOPBACK)):
+            log.warning("anyone who reaches this worker can use it; set cluster_token or cluster_cert")
+        self.server = Server(_SERVICE, settings, _OPTIONS, tls, guard)
+        handlers: dict[str, Any] = {
+            "Info": grpc.unary_unary_rpc_method_handler(
+                self.Info, InfoRequest.FromString, InfoResponse.SerializeToString
+            ),
+            "Run": grpc.unary_stream_rpc_method_handler(self.Run, RunRequest.FromString, state_wire.serialize),
+        }
+        self.server.grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, handlers)])
+        metrics.QUEUE_DEPTH.set_function(lambda: self._admitted - self._running)
 
-    def load(self) -> ArStage | DitStage:
-        settings, info, started = self._settings, self._info, time.perf_counter()
-        checkpoint = Checkpoint(settings.model)
-        device = pick_device(settings.device)
-        dtype = pick_dtype(settings.dtype, device)
-        loaded = load_model(checkpoint, settings.kind, settings.own_prefix, device, dtype, settings.adapters)
-        model, cores = loaded.model, Cores(settings.threads, settings.cores, loaded.weights)
-        info.fingerprint, info.weights_id = checkpoint.fingerprint, loaded.shared_id
-        info.stage_weights_id = loaded.stage_id
-        info.adapters.update(loaded.adapters)
-        info.vocabulary, info.embedding_width = model.vocab_size, model.width * model.takes_embeddings
-        info.device, info.dtype = str(device), dtype_name(dtype)
-        info.reads_tokens, info.max_batch = settings.reads_tokens, settings.max_batch or _MAX_BATCH[settings.kind]
-        if settings.reads_tokens:
-            self.cache = open_cache(settings, model, f"{info.fingerprint} {loaded.whole_id} {info.dtype}")
-        stage: ArStage | DitStage
-        if settings.kind == "ar":
-            info.resume_seconds = settings.resume_seconds or DEFAULT_SECONDS
-            store = open_store(settings.kv_size, model, info.max_batch, self.cache)
-            stage = ArStage(model, store, info.max_batch, cores, info.resume_seconds)
-        else:
-            stage = DitStage(
-                model,
-                info.max_batch,
-                cores,
-                own_prefix=settings.own_prefix,
-                cache=self.cache,
-                memory=settings.request_memory or default_request_memory(model, loaded.weights),
-                tile=settings.vae_tile or DEFAULT_TILE,
-            )
-        info.context_tokens = stage.context_tokens
-        log.info("model loaded", device=info.device, dtype=info.dtype, seconds=round(time.perf_counter() - started, 2))
-        self._stage = stage
-        return stage
+    @property
+    def _running(self) -> int:
+        return min(self._admitted, self._loaded.stage.engine.running) if self._loaded else 0
+
+    async def serve(self, report: Report) -> None:
+        """It listens first, so that health checks answer while the model loads."""
+        report(address=await self.server.start())
+        loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "engine")
+        self._loaded = loaded = await loop.run_in_executor(thread, load_stage, self._settings)
+        await self.server.set_ready(True)
+        try:
+            await asyncio.gather(loop.run_in_executor(thread, loaded.stage.engine.run), self._watch(loaded))
+        finally:
+            loaded.stage.engine.stop()
+            if loaded.cache:
+                loaded.cache.close()
+
+    async def _watch(self, loaded: LoadedStage) -> None:
+        seconds = self._settings.stuck_seconds
+        async for still in stillness(loaded.cores, seconds):
+            if still >= 2:  # nothing acts on its liveness
+                raise BatonError(grpc.StatusCode.INTERNAL, f"{self._name}'s engine was stuck for {2 * seconds:g} s")
+            if self._stuck != (still >= 1):
+                self._stuck = still >= 1
+                log.error("engine stuck" if self._stuck else "engine moves again")
+                await self.server.set_alive(not self._stuck)
+                await self.server.set_ready(not self._stuck)
 
     async def Info(self, message: InfoRequest, context: Context) -> InfoResponse:
-        if self._stage is None:
-            await context.abort_with_status(self._loading().to_status())
-        running = min(self._in_flight, self._stage.engine.running)
-        info = InfoResponse(running=running, waiting=self._in_flight - running)
-        info.MergeFrom(self._info)
+        try:
+            facts = self._check_ready().info
+        except BatonError as error:
+            await context.abort_with_status(error.to_status())
+        info = InfoResponse(instance=self._instance, running=self._running)
+        info.waiting = self._admitted - info.running
+        info.MergeFrom(facts)
         return info
 
     async def Run(self, plan: RunRequest, context: Context) -> None:
-        async with handle_request(context) as caller:
-            stage = self._admit(plan)
-            self._in_flight += 1
+        async with self.server.request("Run", context) as caller:
+            loaded = self._admit(plan)
+            tracing.describe(stage=plan.stage)
+            self._admitted += 1
+            beating = asyncio.create_task(self._beat(caller, plan.silence_s)) if plan.silence_s > 0 else None
             try:
-                await stage.run(plan, tuning_of(plan.adapters, self._info.adapters), caller)
+                if beating:  # before any work, so that the caller knows who had the request if it is fatal
+                    await caller.write(HEARTBEAT)
+                await loaded.stage.run(plan, tuning_of(plan.adapters, loaded.info.adapters), caller)
             finally:
-                self._in_flight -= 1
+                self._admitted -= 1
+                if beating:
+                    beating.cancel()
 
-    def _admit(self, plan: RunRequest) -> ArStage | DitStage:
-        info = self._info
-        if self._stage is None:
-            raise self._loading()
+    async def _beat(self, caller: Caller, silence_s: float) -> None:
+        with suppress(grpc.aio.BaseError, asyncio.InvalidStateError):  # the caller has gone
+            while True:
+                await asyncio.sleep(silence_s / BEATS_PER_SILENCE)
+                if not self._stuck:
+                    await caller.write(HEARTBEAT)
+
+    def _check_ready(self) -> LoadedStage:
+        if self._loaded is None:
+            raise unavailable(f"{self._name} is loading its model")
+        if self._stuck or self.server.draining:
+            raise unavailable(f"{self._name} is {'stuck' if self._stuck else 'shutting down'}")
+        return self._loaded
+
+    def _admit(self, plan: RunRequest) -> LoadedStage:
+        loaded = self._check_ready()
+        info = loaded.info
         if plan.WhichOneof("work") != info.kind:
             raise invalid("work", f"this worker is of kind {info.kind}, and the plan is for {plan.WhichOneof('work')}")
         if plan.fingerprint != info.fingerprint:
-            raise unusable(f"the {info.kind} worker holds another model: its fingerprint is {info.fingerprint}")
-        if self._in_flight >= info.max_batch + info.max_queue:
-            message = f"the {info.kind} worker is full, with {self._in_flight} requests; try again later"
-            raise BatonError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
-        return self._stage
-
-    def _loading(self) -> BatonError:
-        return BatonError(grpc.StatusCode.UNAVAILABLE, f"the {self._info.kind} worker is loading its model")
-
-
-async def serve(settings: WorkerSettings, server: Server, listening: Callable[[str], None]) -> None:
-    """Runs until it is cancelled. It listens first, so that health checks answer while the model loads."""
-    worker = Worker(settings)
-    handlers: dict[str, Any] = {
-        "Info": grpc.unary_unary_rpc_method_handler(
-            worker.Info, InfoRequest.FromString, InfoResponse.SerializeToString
-        ),
-        "Run": grpc.unary_stream_rpc_method_handler(worker.Run, RunRequest.FromString, state_wire.serialize),
-    }
-    server.grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
-    listening(await server.start(settings.host, settings.port))
-    loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "engine")
-    stage = await loop.run_in_executor(thread, worker.load)
-    await server.set_ready(True)
-    try:
-        await loop.run_in_executor(thread, stage.engine.run)
-    finally:
-        stage.engine.stop()
-        if worker.cache:
-            worker.cache.close()
+            raise unusable(f"{self._name} holds another model: its fingerprint is {info.fingerprint}")
+        if self._admitted >= (info.max_batch + info.max_queue) * (1 + plan.retry):
+            raise overloaded(f"{self._name} is full, with {self._admitted} requests")
+        return loaded

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from baton import Client, Progress
 from tests.support.cases import CHECKPOINT, checkpoint_copy, psnr, raises
 from tests.support.in_process import InProcess
-from tests.support.processes import alive, baton, free_port, running, wait_for
+from tests.support.processes import alive, baton, free_port, running, serving, wait_for
 from tests.support.random_model import write_random_checkpoint
 
 
@@ -21,7 +21,7 @@ def assert_one_line(run, text):
     assert text in line
 
 
-@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
 def test_the_launcher_leaves_no_process_behind(endless, signal_number):
     with running("serve", endless) as served, Client(served.address) as client:
         children = served.children()
@@ -50,21 +50,20 @@ def test_generate_leaves_no_process_behind_when_it_is_stopped_during_start_up(en
         assert "Traceback" not in generating.log.read_text()
 
 
-@pytest.mark.parametrize(
-    ("victim", "options"), [("ar", {"mode": "recaption", "max_tokens": 40_000}), ("dit", {"steps": 1000})]
-)
-def test_a_dead_worker_gives_unavailable(endless, victim, options):
-    with running("serve", endless) as served, Client(served.address) as client:
-        events = client.stream("a cat", size="64x64", temperature=0, timeout=20, **options)
+def test_a_request_outlives_its_only_worker_and_then_sigterm(endless):
+    with running("serve", endless, "--failover-wait", 120) as served, Client(served.address) as client:
+        events = client.stream("a cat", size="64x64", steps=300)
         next(events)
-        served.child(f"worker {victim}").kill()
-        with raises("UNAVAILABLE", f"stage '{victim}'"):
-            list(events)
-        with raises("UNAVAILABLE", f"stage '{victim}'"):
-            client.generate("a cat", timeout=20)
-        status = baton("status", "--target", served.address, "--json")
-        assert status.returncode == 1
-        assert [r["stage"] for r in json.loads(status.stdout)["models"][0]["replicas"] if not r["ready"]] == [victim]
+        served.child("worker dit").kill()
+        served.process.terminate()
+        wait_for(lambda: not serving(served.address))
+        with raises("UNAVAILABLE", "shutting down"):
+            client.generate("a cat")
+        assert served.wait_for_record("worker died")["worker"] == "worker dit"
+        children = served.children()
+        assert list(events)[-1].retries == 1
+        assert served.process.wait(30) == 0
+        assert not any(map(alive, children))
 
 
 def test_services_start_apart_in_any_order_and_a_full_worker_refuses(endless):
@@ -173,6 +172,10 @@ def test_a_truncated_checkpoint_is_one_line(endless, tmp_path):
         (["serve", "--replicas", "dit=0"], "replicas"),
         (["serve", "--config", "nowhere.yaml"], "nowhere.yaml"),
         (["gateway"], "--worker ar=HOST:PORT"),
+        (["gateway", "--worker", "ar=unix:/tmp/x:1"], "must be HOST:PORT"),
+        (["gateway", "--mesh", "--worker=ar=dns:///localhost:1", "--worker=dit=localhost:1"], "one plain HOST:PORT"),
+        (["serve", "--tls-cert", "cert.pem"], "tls_key: is missing"),
+        (["generate", "a cat", "--api-key", "k"], "--api-key: would do nothing without --target"),
     ],
 )
 def test_a_mistake_is_one_line(tmp_path, arguments, text):

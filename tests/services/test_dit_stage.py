@@ -8,6 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from baton.checkpoint import MINIATURE
+from baton.settings import ServiceSettings
+from baton.stage_calls import Cluster
 from baton.v1.stage_pb2 import RunRequest
 from baton_services.device import Cores
 from baton_services.dit import pictures
@@ -24,7 +26,16 @@ def miniature():
 
 @contextmanager
 def stage_of(model, memory=1 << 30):
-    stage = DitStage(model, 8, Cores(1, None, 0), own_prefix=True, cache=None, memory=memory, tile=1024)
+    stage = DitStage(
+        model,
+        8,
+        Cores(1, None, 0),
+        own_prefix=True,
+        cache=None,
+        memory=memory,
+        tile=1024,
+        cluster=Cluster(ServiceSettings()),
+    )
     thread = threading.Thread(target=stage.engine.run)
     thread.start()
     try:
@@ -35,7 +46,7 @@ def stage_of(model, memory=1 << 30):
 
 
 def call(stage, plan, write):
-    return asyncio.create_task(stage.run(plan, UNTUNED, SimpleNamespace(context=SimpleNamespace(write=write))))
+    return asyncio.create_task(stage.run(plan, UNTUNED, SimpleNamespace(write=write)))
 
 
 @pytest.mark.parametrize("slow", ["decode", "encode"])

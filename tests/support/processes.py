@@ -2,17 +2,25 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import grpc
 import psutil
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from prometheus_client.parser import text_string_to_metric_families
+
+from baton.channels import CHANNEL_OPTIONS
 
 BATON = str(Path(sys.executable).parent / "baton")
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def baton(*arguments, env=None, **keywords):
@@ -33,6 +41,38 @@ def wait_for(condition, seconds=120):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def fetch(url):
+    with _DIRECT.open(url, timeout=30) as response:
+        return response.read().decode()
+
+
+def metric(port, name, **labels):
+    """The sum of the samples with these labels."""
+    families = text_string_to_metric_families(fetch(f"http://127.0.0.1:{port}/metrics"))
+    samples = [sample for family in families for sample in family.samples if sample.name == name]
+    return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
+def serving(address, name=""):
+    with grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
+        answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=name), timeout=10)
+    return answer.status == answer.SERVING
+
+
+def wait_for_replicas(client, count):
+    """Until just so many are ready."""
+    wait_for(lambda: sum(replica.ready for model in client.models() for replica in model.replicas) == count)
+
+
+@contextmanager
+def frozen(process):
+    process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
 
 
 def alive(process):
@@ -67,15 +107,25 @@ class Running:
     def child(self, command):
         return next(child for child in self.children() if f"baton {command}" in " ".join(child.cmdline()))
 
+    def worker_at(self, address):
+        port = int(address.rpartition(":")[2])
+        listeners = ((child, c) for child in filter(alive, self.children()) for c in child.net_connections())
+        return next(child for child, c in listeners if c.status == psutil.CONN_LISTEN and c.laddr.port == port)
+
 
 @contextmanager
-def running(*arguments):
-    """A long-lived command. It takes a free port unless the arguments name one."""
-    port = [] if "--port" in arguments or arguments[0] == "generate" else ["--port", "0"]
+def started(*command, env=None):
+    """Any long-lived program."""
     with tempfile.TemporaryDirectory() as folder, open(log := Path(folder) / "log", "a") as stderr:
-        process = subprocess.Popen([BATON, *map(str, arguments), *port], stderr=stderr, cwd=folder)
+        process = subprocess.Popen(list(map(str, command)), stderr=stderr, cwd=folder, env=os.environ | (env or {}))
         try:
             yield Running(process, log)
         finally:
-            process.terminate()
+            process.send_signal(signal.SIGINT)
             process.wait(60)
+
+
+def running(*arguments, env=None):
+    """A long-lived `baton` command. It takes a free port unless the arguments name one."""
+    port = [] if "--port" in arguments or arguments[0] == "generate" else ["--port", "0"]
+    return started(BATON, *arguments, *port, env=env)

@@ -30,8 +30,8 @@ def bench(
     **flags: Any,
 ) -> None:
     """Measure throughput and latency. Each request has its own prompt and seed."""
-    with options.gateway_address(context) as address:
-        report, failures = asyncio.run(_run(address, concurrency, requests, seed, options.request_options(flags)))
+    with options.gateway_access(context) as access:
+        report, failures = asyncio.run(_run(access, concurrency, requests, seed, options.request_options(flags)))
     if as_json:
         print(json.dumps(report))
     elif len(failures) < requests:
@@ -50,7 +50,7 @@ def prompt_for(number: int) -> str:
 
 
 async def _run(
-    address: str, concurrency: int, requests: int, seed: int, shared: Options
+    access: dict[str, Any], concurrency: int, requests: int, seed: int, shared: Options
 ) -> tuple[dict[str, Any], list[BatonError]]:
     numbers = iter(range(requests))
     latencies: list[float] = []
@@ -69,7 +69,7 @@ async def _run(
                 failures.append(error)
             bar.advance(task)
 
-    async with AsyncClient(address) as client:
+    async with AsyncClient(**access) as client:
         await client.models()  # connects, so that the first request's time does not include that
         console = Console(stderr=True)
         with Progress(console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal) as bar:

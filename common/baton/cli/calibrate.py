@@ -44,7 +44,7 @@ def calibrate(
     request = options.among(_REQUEST_FLAGS, flags) | {"mode": "direct", "model": model if flags["target"] else None}
     if output:
         output.mkdir(parents=True, exist_ok=True)
-    with options.gateway_address(context) as address, Client(address) as client:
+    with options.gateway_access(context) as access, Client(**access) as client:
         print(f"drawing {len(texts)} prompts with no cache", file=sys.stderr)
         trials = Trials(client, texts, cast(Options, request), _report)
         identity = next(found.identity for found in client.models() if request["model"] in (None, found.alias))

@@ -43,7 +43,7 @@ def generate(
         _check_output(output, request)
     if not flags["target"]:
         check_limits(build_request(prompt, request))  # before a model is loaded for nothing
-    with options.gateway_address(context) as address, Client(address) as client:
+    with options.gateway_access(context) as access, Client(**access) as client:
         result = _show(client.stream(prompt, **request))
 
     paths = []

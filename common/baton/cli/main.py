@@ -8,7 +8,7 @@ import grpc
 import typer
 from pydantic import ValidationError
 
-from baton.cli import bench, calibrate, generate, serve, status
+from baton.cli import bench, calibrate, generate, health, serve, status
 from baton.errors import BatonError, explain, unusable
 from baton.logs import print_failure
 
@@ -21,6 +21,7 @@ for command in (
     serve.gateway,
     serve.worker,
     status.status,
+    health.health,
     bench.bench,
     calibrate.calibrate,
 ):

@@ -24,8 +24,6 @@ _MODEL_HELP = "A folder or a hub name. Default: the bundled miniature."
 ModelArgument = Annotated[str | None, Argument(envvar="BATON_MODEL", help=_MODEL_HELP, show_default=False)]
 Pipeline = Annotated[str | None, Option(envvar="BATON_PIPELINE", help="Default: the one that config.json implies.")]
 Config = Annotated[Path | None, Option(envvar="BATON_CONFIG", help="A stack file (YAML), in place of MODEL.")]
-Host = Annotated[str | None, Option(envvar="BATON_HOST", help="The address to listen on. Default: 127.0.0.1.")]
-Port = Annotated[int | None, Option(envvar="BATON_PORT", help="The port to listen on; 0 takes a free one.")]
 Dtype = Annotated[settings.Dtype | None, Option(envvar="BATON_DTYPE", help="Default: what is fast on the device.")]
 Device = Annotated[
     str | None, Option(envvar="BATON_DEVICE", help="cpu, cuda or cuda:N. Default: CUDA if there is one.")
@@ -42,67 +40,70 @@ Target = Annotated[
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
-def _flag(kind: Any, text: str, *names: str, envvar: str | None = None) -> Any:
+def flag(kind: Any, text: str, *names: str, envvar: str | None = None) -> Any:
     return Annotated[kind | None, Option(*names, help=text, envvar=envvar, show_default=False)]
 
 
 _BACKENDS = f"{', '.join(CONFIGS)} or none"
 REQUEST_FLAGS = {
-    "model": _flag(str, f"With --target, an alias on that server. Otherwise: {_MODEL_HELP}"),
-    "system": _flag(str, "Takes the place of the model's system prompt."),
-    "mode": _flag(requests.Mode, "What the model writes before it draws."),
-    "steps": _flag(int, "Denoise steps."),
-    "guidance": _flag(float, "Classifier-free guidance; 1 or less is none."),
-    "size": _flag(str, "WIDTHxHEIGHT, or auto. The model takes its nearest ratio."),
-    "temperature": _flag(float, "For the text; 0 is greedy."),
-    "max_tokens": _flag(int, "The most tokens to sample."),
-    "top_k": _flag(int, "Sample among this many tokens; 0 is all."),
-    "top_p": _flag(float, "Sample among the tokens that have this much of the probability."),
-    "min_p": _flag(float, "Drop the tokens below this share of the likeliest."),
-    "repetition_penalty": _flag(float, "Above 1, it discourages the tokens so far."),
-    "stop": _flag(list[str], "End the text before this string; repeatable."),
-    "stop_token_ids": _flag(list[int], "End the text at this token; repeatable.", "--stop-token-id"),
-    "logprobs": _flag(int, "Report log-probabilities, with this many alternatives."),
-    "priority": _flag(int, "Higher goes first."),
-    "cache_salt": _flag(str, "Only requests with equal salts share cached state."),
-    "images": _flag(list[Path], "A picture to edit or to ask about; repeatable.", "--image"),
-    "truncate_prompt_tokens": _flag(int, "Keep only the prompt's last tokens."),
-    "adapter": _flag(str, "A LoRA adapter: with --target its name there, otherwise its folder or hub name."),
-    "adapter_scale": _flag(float, "Multiplies the adapter's update. Default: 1."),
-    "data_parallel_rank": _flag(int, "The replica to use, from 0."),
-    "n": _flag(int, "How many images to draw from the one text.", "-n"),
-    "negative_prompt": _flag(str, "What guidance steers away from."),
-    "format": _flag(str, "png, jpeg or webp."),
-    "quality": _flag(int, "For jpeg and webp, 1 to 100. Default: 90."),
-    "cache_backend": _flag(str, f"The step cache: {_BACKENDS}.", envvar="BATON_CACHE_BACKEND"),
-    "cache_config": _flag(str, "Its settings, in JSON. Default: the calibrated ones.", envvar="BATON_CACHE_CONFIG"),
+    "model": flag(str, f"With --target, an alias on that server. Otherwise: {_MODEL_HELP}"),
+    "system": flag(str, "Takes the place of the model's system prompt."),
+    "mode": flag(requests.Mode, "What the model writes before it draws."),
+    "steps": flag(int, "Denoise steps."),
+    "guidance": flag(float, "Classifier-free guidance; 1 or less is none."),
+    "size": flag(str, "WIDTHxHEIGHT, or auto. The model takes its nearest ratio."),
+    "temperature": flag(float, "For the text; 0 is greedy."),
+    "max_tokens": flag(int, "The most tokens to sample."),
+    "top_k": flag(int, "Sample among this many tokens; 0 is all."),
+    "top_p": flag(float, "Sample among the tokens that have this much of the probability."),
+    "min_p": flag(float, "Drop the tokens below this share of the likeliest."),
+    "repetition_penalty": flag(float, "Above 1, it discourages the tokens so far."),
+    "stop": flag(list[str], "End the text before this string; repeatable."),
+    "stop_token_ids": flag(list[int], "End the text at this token; repeatable.", "--stop-token-id"),
+    "logprobs": flag(int, "Report log-probabilities, with this many alternatives."),
+    "priority": flag(int, "Higher goes first."),
+    "cache_salt": flag(str, "Only requests with equal salts share cached state."),
+    "images": flag(list[Path], "A picture to edit or to ask about; repeatable.", "--image"),
+    "truncate_prompt_tokens": flag(int, "Keep only the prompt's last tokens."),
+    "adapter": flag(str, "A LoRA adapter: with --target its name there, otherwise its folder or hub name."),
+    "adapter_scale": flag(float, "Multiplies the adapter's update. Default: 1."),
+    "data_parallel_rank": flag(int, "The replica to use, from 0."),
+    "n": flag(int, "How many images to draw from the one text.", "-n"),
+    "negative_prompt": flag(str, "What guidance steers away from."),
+    "format": flag(str, "png, jpeg or webp."),
+    "quality": flag(int, "For jpeg and webp, 1 to 100. Default: 90."),
+    "cache_backend": flag(str, f"The step cache: {_BACKENDS}.", envvar="BATON_CACHE_BACKEND"),
+    "cache_config": flag(str, "Its settings, in JSON. Default: the calibrated ones.", envvar="BATON_CACHE_CONFIG"),
 }
 STEP_CACHE_FLAGS = {
-    "cache_backend": _flag(str, f"The default step cache: {_BACKENDS}.", envvar="BATON_CACHE_BACKEND"),
+    "cache_backend": flag(str, f"The default step cache: {_BACKENDS}.", envvar="BATON_CACHE_BACKEND"),
     "cache_config": REQUEST_FLAGS["cache_config"],
-    "calibration": _flag(str, "A folder that `baton calibrate -o` wrote.", envvar="BATON_CALIBRATION"),
+    "calibration": flag(str, "A folder that `baton calibrate -o` wrote.", envvar="BATON_CALIBRATION"),
 }
-CLIENT_FLAGS = {"target": Target, "pipeline": Pipeline, "dtype": Dtype, "device": Device, "log_level": LogLevel}
+ACCESS_FLAGS = {
+    "api_key": flag(str, "The key that the gateway wants.", envvar="BATON_API_KEY"),
+    "tls": flag(bool, "Use TLS, and trust the public authorities.", "--tls", envvar="BATON_TLS"),
+    "tls_ca": flag(str, "Use TLS, and trust the authorities in this PEM file.", envvar="BATON_TLS_CA"),
+}
+_LOCAL_FLAGS = {"pipeline": Pipeline, "dtype": Dtype, "device": Device, "log_level": LogLevel}
+CLIENT_FLAGS = {"target": Target, **ACCESS_FLAGS, **_LOCAL_FLAGS}
 CACHE_FLAGS = {
-    "cache": _flag(
-        bool, "Reuse the state of earlier prompts. Default: on.", "--cache/--no-cache", envvar="BATON_CACHE"
-    ),
-    "cache_type": _flag(settings.CacheType, "Where to keep that state. Default: ram.", envvar="BATON_CACHE_TYPE"),
-    "cache_size": _flag(str, "The most of it, in bytes or with a unit. Default: 2GiB.", envvar="BATON_CACHE_SIZE"),
-    "cache_dir": _flag(str, "The disk cache's folder. Default: ~/.cache/baton/prompts.", envvar="BATON_CACHE_DIR"),
+    "cache": flag(bool, "Reuse the state of earlier prompts. Default: on.", "--cache/--no-cache", envvar="BATON_CACHE"),
+    "cache_type": flag(settings.CacheType, "Where to keep that state. Default: ram.", envvar="BATON_CACHE_TYPE"),
+    "cache_size": flag(str, "The most of it, in bytes or with a unit. Default: 2GiB.", envvar="BATON_CACHE_SIZE"),
+    "cache_dir": flag(str, "The disk cache's folder. Default: ~/.cache/baton/prompts.", envvar="BATON_CACHE_DIR"),
 }
 ENGINE_FLAGS = {
     "dtype": Dtype,
     "device": Device,
-    "threads": _flag(int, "A worker's threads. Default: a share of the cores.", envvar="BATON_THREADS"),
-    "max_batch": _flag(int, "A batch's size. Default: 64 requests for ar, 8 images for dit.", envvar="BATON_MAX_BATCH"),
-    "max_queue": _flag(int, "Requests that may wait beside those. Default: 256.", envvar="BATON_MAX_QUEUE"),
-    "kv_size": _flag(str, "An AR worker's memory for running requests, such as 4GiB.", envvar="BATON_KV_SIZE"),
-    "resume_seconds": _flag(
-        float, "How long a resumable request is held. Default: 300.", envvar="BATON_RESUME_SECONDS"
-    ),
-    "request_memory": _flag(str, "A DiT worker's memory for admitted requests.", envvar="BATON_REQUEST_MEMORY"),
-    "vae_tile": _flag(int, "Decode larger images in tiles of this side. Default: 1024.", envvar="BATON_VAE_TILE"),
+    "threads": flag(int, "A worker's threads. Default: a share of the cores.", envvar="BATON_THREADS"),
+    "max_batch": flag(int, "A batch's size. Default: 64 requests for ar, 8 images for dit.", envvar="BATON_MAX_BATCH"),
+    "max_queue": flag(int, "Requests that may wait beside those. Default: 256.", envvar="BATON_MAX_QUEUE"),
+    "kv_size": flag(str, "An AR worker's memory for running requests, such as 4GiB.", envvar="BATON_KV_SIZE"),
+    "resume_seconds": flag(float, "How long a resumable request is held. Default: 300.", envvar="BATON_RESUME_SECONDS"),
+    "request_memory": flag(str, "A DiT worker's memory for admitted requests.", envvar="BATON_REQUEST_MEMORY"),
+    "vae_tile": flag(int, "Decode larger images in tiles of this side. Default: 1024.", envvar="BATON_VAE_TILE"),
+    "stuck_seconds": flag(float, "One layer that takes longer is stuck. Default: 60.", envvar="BATON_STUCK_SECONDS"),
 }
 
 
@@ -212,16 +213,22 @@ def request_options(flags: dict[str, Any]) -> requests.Options:
     return cast(requests.Options, values)
 
 
+def access(flags: dict[str, Any]) -> dict[str, Any]:
+    """A client's arguments."""
+    return {"target": flags["target"], "api_key": flags["api_key"], "tls": flags["tls_ca"] or bool(flags["tls"])}
+
+
 @contextmanager
-def gateway_address(context: typer.Context) -> Iterator[str]:
-    """`--target`, or a local stack that lasts as long as the block."""
+def gateway_access(context: typer.Context) -> Iterator[dict[str, Any]]:
+    """A client's arguments for `--target`, or for a local stack that lasts as long as the block."""
     flags = context.params
+    for name in _LOCAL_FLAGS if flags["target"] else ACCESS_FLAGS:
+        source = context.get_parameter_source(name)
+        if source is not None and source.name == "COMMANDLINE":
+            problem = "sets up a local stack, so it cannot go with" if flags["target"] else "would do nothing without"
+            raise invalid(f"--{name.replace('_', '-')}", f"{problem} --target")
     if flags["target"]:
-        for name in ("pipeline", "dtype", "device", "log_level"):
-            source = context.get_parameter_source(name)
-            if source is not None and source.name == "COMMANDLINE":
-                raise invalid(f"--{name.replace('_', '-')}", "sets up a local stack, so it cannot go with --target")
-        yield flags["target"]
+        yield access(flags)
         return
     server = {"port": 0, "log_level": flags["log_level"] or "warning"}
     engine, adapters = (
@@ -231,4 +238,4 @@ def gateway_address(context: typer.Context) -> Iterator[str]:
     stack = build_stack(flags["model"], flags["pipeline"], None, server, engine, {}, adapters=adapters)
     logs.configure("launcher", stack.log_level)
     with launch(stack) as local:
-        yield local.address
+        yield {"target": local.address}

@@ -3,7 +3,6 @@
 from contextlib import suppress
 from typing import Annotated, Any
 
-import structlog
 from typer import Argument, Option
 
 from baton import logs
@@ -14,79 +13,70 @@ from baton.cli.options import (
     STEP_CACHE_FLAGS,
     among,
     build_stack,
-    given,
     named_adapters,
     split_pairs,
     with_flags,
 )
+from baton.cli.service_flags import GATEWAY_FLAGS, SERVICE_FLAGS
 from baton.errors import invalid
 from baton.launcher import launch
 from baton.process import Lifeline, run_service
-from baton.settings import DEFAULT_PORT, Stack, WorkerSettings
+from baton.settings import DEFAULT_PORT, GatewaySettings, WorkerSettings
 from baton.topology import Kind
-
-log = structlog.get_logger()
 
 _WORKER_PORTS = {"ar": DEFAULT_PORT + 1, "dit": DEFAULT_PORT + 2}
 
 
-@with_flags(STEP_CACHE_FLAGS, ENGINE_FLAGS, CACHE_FLAGS)
+@with_flags(SERVICE_FLAGS, GATEWAY_FLAGS, STEP_CACHE_FLAGS, ENGINE_FLAGS, CACHE_FLAGS)
 def serve(
     model: options.ModelArgument = None,
     pipeline: options.Pipeline = None,
     config: options.Config = None,
-    host: options.Host = None,
-    port: options.Port = None,
     replicas: Annotated[list[str] | None, Option(envvar="BATON_REPLICAS", help="STAGE=N; repeatable.")] = None,
     adapter: options.Adapters = None,
-    log_level: options.LogLevel = None,
     **flags: Any,
 ) -> None:
     """Start a gateway (on port 50051 by default) and its workers."""
     counts = {stage: {"replicas": count} for stage, count in split_pairs("--replicas", "STAGE=N", replicas)}
-    server = given(host=host, port=port, log_level=log_level) | among(CACHE_FLAGS, flags)
+    server = among(SERVICE_FLAGS | GATEWAY_FLAGS | CACHE_FLAGS, flags)
     engine, step_cache = among(ENGINE_FLAGS, flags), among(STEP_CACHE_FLAGS, flags)
     stack = build_stack(model, pipeline, config, server, engine, counts, step_cache, named_adapters(adapter))
     logs.configure("launcher", stack.log_level)
     with suppress(KeyboardInterrupt), launch(stack) as local:
-        log.info("ready", address=local.address, models=list(stack.models))
         local.watch()
 
 
-@with_flags(STEP_CACHE_FLAGS)
+@with_flags(SERVICE_FLAGS, GATEWAY_FLAGS, STEP_CACHE_FLAGS)
 def gateway(
     model: options.ModelArgument = None,
-    worker: Annotated[list[str] | None, Option(envvar="BATON_WORKERS", help="STAGE=HOST:PORT; repeatable.")] = None,
+    worker: Annotated[
+        list[str] | None, Option(envvar="BATON_WORKERS", help="STAGE=[dns:///]HOST:PORT; repeatable.")
+    ] = None,
     pipeline: options.Pipeline = None,
     config: options.Config = None,
-    host: options.Host = None,
-    port: options.Port = None,
-    log_level: options.LogLevel = None,
     supervised: options.Supervised = False,
     **flags: Any,
 ) -> None:
     """Run only a gateway (on port 50051 by default), in front of workers that run elsewhere."""
     if supervised:
         lifeline = Lifeline()
-        run_service(Stack.model_validate_json(lifeline.settings), lifeline)
+        run_service(GatewaySettings.model_validate_json(lifeline.settings), lifeline)
     by_stage: dict[str, dict[str, Any]] = {}
     for stage, address in split_pairs("--worker", "STAGE=HOST:PORT", worker):
         by_stage.setdefault(stage, {"addresses": []})["addresses"].append(address)
-    server = given(host=host, port=port, log_level=log_level)
-    run_service(build_stack(model, pipeline, config, server, {}, by_stage, among(STEP_CACHE_FLAGS, flags)))
+    server = among(SERVICE_FLAGS | GATEWAY_FLAGS, flags)
+    stack = build_stack(model, pipeline, config, server, {}, by_stage, among(STEP_CACHE_FLAGS, flags))
+    run_service(GatewaySettings.model_validate(stack.model_dump(exclude_unset=True)))
 
 
-@with_flags(ENGINE_FLAGS, CACHE_FLAGS)
+@with_flags(SERVICE_FLAGS, ENGINE_FLAGS, CACHE_FLAGS)
 def worker(
     kind: Annotated[Kind, Argument(help="The kind of stage.")],
     model: options.ModelArgument = None,
-    host: options.Host = None,
-    port: options.Port = None,
     own_prefix: Annotated[
         bool, Option("--own-prefix", envvar="BATON_OWN_PREFIX", help="For dit with no AR stage.")
     ] = False,
     adapter: options.Adapters = None,
-    log_level: options.LogLevel = None,
     supervised: options.Supervised = False,
     **flags: Any,
 ) -> None:
@@ -97,7 +87,7 @@ def worker(
     if own_prefix and kind != "dit":
         raise invalid("--own-prefix", "is for a dit worker")
     cache = among(CACHE_FLAGS, flags)
-    server = {"port": _WORKER_PORTS[kind]} | given(host=host, port=port, log_level=log_level)
+    server = {"port": _WORKER_PORTS[kind]} | among(SERVICE_FLAGS, flags)
     settings = WorkerSettings(
         kind=kind,
         model=model,

@@ -2,8 +2,9 @@
 
 import dataclasses
 import json
+import sys
 import time
-from typing import Annotated
+from typing import Annotated, Any
 
 import grpc
 from rich.console import Console
@@ -17,38 +18,39 @@ from baton.events import Model
 from baton.logs import printable
 
 
+@options.with_flags(options.ACCESS_FLAGS)
 def status(
     target: Annotated[str, Option(envvar="BATON_TARGET", help="The gateway's HOST:PORT.")] = DEFAULT_TARGET,
     wait: Annotated[float, Option(help="Seconds to wait for every stage to be ready.")] = 0,
     as_json: options.Json = False,
+    **flags: Any,
 ) -> None:
     """Show the models and their workers. Exits with 0 when every stage is ready."""
     check_range("--wait", wait, 0, float("inf"))
     deadline = time.monotonic() + wait
-    with Client(target) as client:
+    with Client(**options.access(flags | {"target": target})) as client:
         models, problem = _look(client)
-        while problem and time.monotonic() < deadline:
+        while problem and problem.code != grpc.StatusCode.UNAUTHENTICATED and time.monotonic() < deadline:
             time.sleep(0.1)
             models, problem = _look(client)
     if as_json:
         print(json.dumps({"ready": problem is None, "models": [dataclasses.asdict(model) for model in models]}))
     elif models:
-        titles = ("model", "pipeline", "stage", "state", "device", "dtype", "running", "waiting")
-        table = Table(*(Column(title, overflow="fold") for title in titles), box=None, padding=(0, 1, 0, 0))
-        for model in models:
-            for replica in model.replicas:
-                cells = (
-                    model.alias,
-                    model.pipeline,
-                    replica.stage,
-                    replica.problem or "ready",
-                    replica.device,
-                    replica.dtype,
-                )
-                table.add_row(*map(printable, cells), str(replica.running), str(replica.waiting))
-        Console(markup=False, emoji=False, highlight=False).print(table)
+        Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 1000).print(
+            _table(models)
+        )
     if problem:
         raise problem
+
+
+def _table(models: list[Model]) -> Table:
+    titles = ("model", "stage", "replica", "address", "device", "running", "waiting", "capacity", "state")
+    table = Table(*(Column(title, overflow="fold") for title in titles), box=None, padding=(0, 1, 0, 0))
+    for model in models:
+        for r in model.replicas:
+            cells = (r.stage, r.number, r.address, f"{r.device} {r.dtype}", r.running, r.waiting, r.capacity)
+            table.add_row(*(printable(str(cell)) for cell in (model.alias, *cells, r.problem or "ready")))
+    return table
 
 
 def _look(client: Client) -> tuple[list[Model], BatonError | None]:

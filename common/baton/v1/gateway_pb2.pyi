@@ -264,7 +264,7 @@ class OutputChunk(_message.Message):
     def __init__(self, name: _Optional[str] = ..., tensor: _Optional[_Union[_tensor_pb2.TensorChunk, _Mapping]] = ...) -> None: ...
 
 class Done(_message.Message):
-    __slots__ = ("request_id", "seed", "finish_reason", "usage", "steps", "timings", "step_cache", "resume_token", "resumable_s")
+    __slots__ = ("request_id", "seed", "finish_reason", "usage", "steps", "timings", "step_cache", "resume_token", "resumable_s", "retries")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
@@ -274,6 +274,7 @@ class Done(_message.Message):
     STEP_CACHE_FIELD_NUMBER: _ClassVar[int]
     RESUME_TOKEN_FIELD_NUMBER: _ClassVar[int]
     RESUMABLE_S_FIELD_NUMBER: _ClassVar[int]
+    RETRIES_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     seed: int
     finish_reason: FinishReason
@@ -283,7 +284,8 @@ class Done(_message.Message):
     step_cache: StepCacheReport
     resume_token: str
     resumable_s: float
-    def __init__(self, request_id: _Optional[str] = ..., seed: _Optional[int] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., step_cache: _Optional[_Union[StepCacheReport, _Mapping]] = ..., resume_token: _Optional[str] = ..., resumable_s: _Optional[float] = ...) -> None: ...
+    retries: int
+    def __init__(self, request_id: _Optional[str] = ..., seed: _Optional[int] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., step_cache: _Optional[_Union[StepCacheReport, _Mapping]] = ..., resume_token: _Optional[str] = ..., resumable_s: _Optional[float] = ..., retries: _Optional[int] = ...) -> None: ...
 
 class StepCacheReport(_message.Message):
     __slots__ = ("backend", "computed", "measured")
@@ -436,7 +438,7 @@ class Limits(_message.Message):
     def __init__(self, context_tokens: _Optional[int] = ..., text_bytes: _Optional[int] = ..., steps: _Optional[int] = ..., sizes: _Optional[_Iterable[str]] = ..., vocabulary: _Optional[int] = ..., embedding_width: _Optional[int] = ...) -> None: ...
 
 class Replica(_message.Message):
-    __slots__ = ("stage", "ready", "problem", "device", "dtype", "running", "waiting")
+    __slots__ = ("stage", "ready", "problem", "device", "dtype", "running", "waiting", "number", "address", "capacity")
     STAGE_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
@@ -444,6 +446,9 @@ class Replica(_message.Message):
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_FIELD_NUMBER: _ClassVar[int]
     stage: str
     ready: bool
     problem: str
@@ -451,4 +456,7 @@ class Replica(_message.Message):
     dtype: str
     running: int
     waiting: int
-    def __init__(self, stage: _Optional[str] = ..., ready: _Optional[bool] = ..., problem: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ...) -> None: ...
+    number: int
+    address: str
+    capacity: int
+    def __init__(self, stage: _Optional[str] = ..., ready: _Optional[bool] = ..., problem: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., number: _Optional[int] = ..., address: _Optional[str] = ..., capacity: _Optional[int] = ...) -> None: ...

@@ -28,7 +28,8 @@ if _version_not_supported:
 class GatewayStub:
     """The entry point for clients. An `x-request-id` header (up to 128 of A-Z a-z 0-9 . _ : -) names the request in
     every process's log. An INVALID_ARGUMENT status carries a google.rpc.BadRequest that names the field.
-    A request may have 256 MiB.
+    A request may have 256 MiB. A gateway with API keys wants the header `authorization: Bearer KEY`.
+    When it is full or unavailable, the status carries a google.rpc.RetryInfo.
     buf:lint:ignore SERVICE_SUFFIX
     """
 
@@ -58,7 +59,8 @@ class GatewayStub:
 class GatewayServicer:
     """The entry point for clients. An `x-request-id` header (up to 128 of A-Z a-z 0-9 . _ : -) names the request in
     every process's log. An INVALID_ARGUMENT status carries a google.rpc.BadRequest that names the field.
-    A request may have 256 MiB.
+    A request may have 256 MiB. A gateway with API keys wants the header `authorization: Bearer KEY`.
+    When it is full or unavailable, the status carries a google.rpc.RetryInfo.
     buf:lint:ignore SERVICE_SUFFIX
     """
 
@@ -112,7 +114,8 @@ def add_GatewayServicer_to_server(servicer, server):
 class Gateway:
     """The entry point for clients. An `x-request-id` header (up to 128 of A-Z a-z 0-9 . _ : -) names the request in
     every process's log. An INVALID_ARGUMENT status carries a google.rpc.BadRequest that names the field.
-    A request may have 256 MiB.
+    A request may have 256 MiB. A gateway with API keys wants the header `authorization: Bearer KEY`.
+    When it is full or unavailable, the status carries a google.rpc.RetryInfo.
     buf:lint:ignore SERVICE_SUFFIX
     """
 

@@ -26,7 +26,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("kind", "fingerprint", "weights_id", "dtype", "device", "reads_tokens", "max_batch", "max_queue", "running", "waiting", "context_tokens", "stage_weights_id", "vocabulary", "embedding_width", "adapters", "resume_seconds")
+    __slots__ = ("kind", "fingerprint", "weights_id", "dtype", "device", "reads_tokens", "max_batch", "max_queue", "running", "waiting", "context_tokens", "stage_weights_id", "vocabulary", "embedding_width", "adapters", "resume_seconds", "instance", "caches")
     class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +50,8 @@ class InfoResponse(_message.Message):
     EMBEDDING_WIDTH_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     RESUME_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    CACHES_FIELD_NUMBER: _ClassVar[int]
     kind: str
     fingerprint: str
     weights_id: str
@@ -66,10 +68,12 @@ class InfoResponse(_message.Message):
     embedding_width: int
     adapters: _containers.ScalarMap[str, str]
     resume_seconds: float
-    def __init__(self, kind: _Optional[str] = ..., fingerprint: _Optional[str] = ..., weights_id: _Optional[str] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., reads_tokens: _Optional[bool] = ..., max_batch: _Optional[int] = ..., max_queue: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., context_tokens: _Optional[int] = ..., stage_weights_id: _Optional[str] = ..., vocabulary: _Optional[int] = ..., embedding_width: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ..., resume_seconds: _Optional[float] = ...) -> None: ...
+    instance: str
+    caches: bool
+    def __init__(self, kind: _Optional[str] = ..., fingerprint: _Optional[str] = ..., weights_id: _Optional[str] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., reads_tokens: _Optional[bool] = ..., max_batch: _Optional[int] = ..., max_queue: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., context_tokens: _Optional[int] = ..., stage_weights_id: _Optional[str] = ..., vocabulary: _Optional[int] = ..., embedding_width: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ..., resume_seconds: _Optional[float] = ..., instance: _Optional[str] = ..., caches: _Optional[bool] = ...) -> None: ...
 
 class RunRequest(_message.Message):
-    __slots__ = ("stage", "fingerprint", "ar", "dit", "upstream", "priority", "adapters")
+    __slots__ = ("stage", "fingerprint", "ar", "dit", "upstream", "priority", "adapters", "silence_s", "retry")
     class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +88,8 @@ class RunRequest(_message.Message):
     UPSTREAM_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    SILENCE_S_FIELD_NUMBER: _ClassVar[int]
+    RETRY_FIELD_NUMBER: _ClassVar[int]
     stage: str
     fingerprint: str
     ar: ArWork
@@ -91,15 +97,19 @@ class RunRequest(_message.Message):
     upstream: Upstream
     priority: int
     adapters: _containers.ScalarMap[str, float]
-    def __init__(self, stage: _Optional[str] = ..., fingerprint: _Optional[str] = ..., ar: _Optional[_Union[ArWork, _Mapping]] = ..., dit: _Optional[_Union[DitWork, _Mapping]] = ..., upstream: _Optional[_Union[Upstream, _Mapping]] = ..., priority: _Optional[int] = ..., adapters: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    silence_s: float
+    retry: bool
+    def __init__(self, stage: _Optional[str] = ..., fingerprint: _Optional[str] = ..., ar: _Optional[_Union[ArWork, _Mapping]] = ..., dit: _Optional[_Union[DitWork, _Mapping]] = ..., upstream: _Optional[_Union[Upstream, _Mapping]] = ..., priority: _Optional[int] = ..., adapters: _Optional[_Mapping[str, float]] = ..., silence_s: _Optional[float] = ..., retry: _Optional[bool] = ...) -> None: ...
 
 class Upstream(_message.Message):
-    __slots__ = ("address", "plan")
+    __slots__ = ("address", "plan", "server_name")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
+    SERVER_NAME_FIELD_NUMBER: _ClassVar[int]
     address: str
     plan: RunRequest
-    def __init__(self, address: _Optional[str] = ..., plan: _Optional[_Union[RunRequest, _Mapping]] = ...) -> None: ...
+    server_name: str
+    def __init__(self, address: _Optional[str] = ..., plan: _Optional[_Union[RunRequest, _Mapping]] = ..., server_name: _Optional[str] = ...) -> None: ...
 
 class Prompt(_message.Message):
     __slots__ = ("ids", "unconditional_ids", "cache_salt", "features")
@@ -130,7 +140,7 @@ class PromptFeature(_message.Message):
     def __init__(self, identity: _Optional[bytes] = ..., start: _Optional[int] = ..., unconditional_start: _Optional[int] = ..., length: _Optional[int] = ..., views: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., embeddings: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class ArWork(_message.Message):
-    __slots__ = ("prompt", "script", "sampling", "max_tokens", "blank_id", "emit_state", "shrink_to_fit", "hidden", "hold_as", "resume")
+    __slots__ = ("prompt", "script", "sampling", "max_tokens", "blank_id", "emit_state", "shrink_to_fit", "hidden", "hold_as", "resume", "replay")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SCRIPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -141,6 +151,7 @@ class ArWork(_message.Message):
     HIDDEN_FIELD_NUMBER: _ClassVar[int]
     HOLD_AS_FIELD_NUMBER: _ClassVar[int]
     RESUME_FIELD_NUMBER: _ClassVar[int]
+    REPLAY_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     script: _containers.RepeatedCompositeFieldContainer[Instruction]
     sampling: Sampling
@@ -151,7 +162,8 @@ class ArWork(_message.Message):
     hidden: Hidden
     hold_as: str
     resume: Resumption
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., script: _Optional[_Iterable[_Union[Instruction, _Mapping]]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., blank_id: _Optional[int] = ..., emit_state: _Optional[bool] = ..., shrink_to_fit: _Optional[bool] = ..., hidden: _Optional[_Union[Hidden, str]] = ..., hold_as: _Optional[str] = ..., resume: _Optional[_Union[Resumption, _Mapping]] = ...) -> None: ...
+    replay: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., script: _Optional[_Iterable[_Union[Instruction, _Mapping]]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., blank_id: _Optional[int] = ..., emit_state: _Optional[bool] = ..., shrink_to_fit: _Optional[bool] = ..., hidden: _Optional[_Union[Hidden, str]] = ..., hold_as: _Optional[str] = ..., resume: _Optional[_Union[Resumption, _Mapping]] = ..., replay: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Resumption(_message.Message):
     __slots__ = ("name", "length")

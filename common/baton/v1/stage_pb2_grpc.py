@@ -26,7 +26,9 @@ if _version_not_supported:
 
 
 class StageServiceStub:
-    """A worker.
+    """A worker. With a cluster token, it wants the header `authorization: Bearer TOKEN`.
+    When an upstream fails in a way that another replica may not, the status carries a google.rpc.ErrorInfo with its
+    `stage`, and the reason LOST if it had taken the request or else REFUSED.
     """
 
     def __init__(self, channel):
@@ -48,11 +50,13 @@ class StageServiceStub:
 
 
 class StageServiceServicer:
-    """A worker.
+    """A worker. With a cluster token, it wants the header `authorization: Bearer TOKEN`.
+    When an upstream fails in a way that another replica may not, the status carries a google.rpc.ErrorInfo with its
+    `stage`, and the reason LOST if it had taken the request or else REFUSED.
     """
 
     def Info(self, request, context):
-        """Describes the worker. UNAVAILABLE while it loads.
+        """Describes the worker. UNAVAILABLE while it loads, drains or is stuck.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -87,7 +91,9 @@ def add_StageServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class StageService:
-    """A worker.
+    """A worker. With a cluster token, it wants the header `authorization: Bearer TOKEN`.
+    When an upstream fails in a way that another replica may not, the status carries a google.rpc.ErrorInfo with its
+    `stage`, and the reason LOST if it had taken the request or else REFUSED.
     """
 
     @staticmethod

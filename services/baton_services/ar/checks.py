@@ -22,6 +22,7 @@ def token_budget(work: ArWork, model: SequenceModel, blocks: int) -> int:
         check_range("repetition_penalty", sampling.repetition_penalty, 1e-3, 1e3)
     check_range("max_tokens", work.max_tokens, 0, math.inf)
     check_ids("blank_id", [work.blank_id], model)
+    check_ids("replay", work.replay, model)
 
     known, other = (
         work.resume.length + len(work.prompt.ids) + _check_script(work, model),

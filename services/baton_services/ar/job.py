@@ -50,6 +50,7 @@ class ArJob(Job[Tokens | State | Tensor]):
         self._sampler = Sampler(work.sampling)
         self._script = deque(work.script)
         self._tokens = Tokens()  # the next event
+        self._replay = deque(work.replay)
         self._sent = [0] * len(self.rows)  # for each row, the tokens whose state has left
         self._written = self.rows if work.HasField("blank_id") else self.rows[:1]  # a negative prompt gets no text
         self._run_known_instructions()
@@ -83,12 +84,10 @@ class ArJob(Job[Tokens | State | Tensor]):
             self.finish(BatonError(grpc.StatusCode.INTERNAL, "the model's logits are not finite"))
             return
         step = self._script[0]
-        if step.HasField("choose"):
-            choice = step.choose.ids[scores[list(step.choose.ids)].argmax()]
-            self._append([choice])
-            for row in self.rows[len(self._written) :]:
-                row.ids.append(choice)
-            self._script.popleft()
+        if self._replay:
+            self._take(self._replay[0])
+        elif step.HasField("choose"):
+            self._take(step.choose.ids[scores[list(step.choose.ids)].argmax()])
         else:
             self._sample(step.sample, scores)
         self._run_known_instructions()
@@ -140,14 +139,25 @@ class ArJob(Job[Tokens | State | Tensor]):
         if step.banned_ids:
             scores[list(step.banned_ids)] = -math.inf
         token = self._sampler.pick(scores, self.rows[0].ids)
-        if token in step.stop_ids:
-            self._append([step.closing_id if step.HasField("closing_id") else token])
+        self._take(token)
+        if logprobs is not None and self.rows[0].ids[-1] == token:
+            self._tokens.logprob.CopyFrom(describe(token, logprobs, self._work.sampling.logprobs))
+
+    def _take(self, token: int) -> None:
+        """The pick that the script waits for."""
+        step, closing = self._script[0], [self._script[0].sample.closing_id]
+        closing *= step.sample.HasField("closing_id")
+        if step.HasField("choose"):
+            self._append([token])
+            for row in self.rows[len(self._written) :]:
+                row.ids.append(token)
+            self._script.popleft()
+        elif token in step.sample.stop_ids or token in closing:
+            self._append(closing or [token])
             self._script.popleft()
         else:
             self._append([token], unconditional=[self._work.blank_id])
             self._budget -= 1
-        if logprobs is not None and self.rows[0].ids[-1] == token:
-            self._tokens.logprob.CopyFrom(describe(token, logprobs, self._work.sampling.logprobs))
 
     def _run_known_instructions(self) -> None:
         """Runs the script up to the next instruction that needs logits."""
@@ -161,6 +171,9 @@ class ArJob(Job[Tokens | State | Tensor]):
                 case "sample" if self._budget == 0:
                     self.truncated = True
                     self._append([step.sample.closing_id] * step.sample.HasField("closing_id"))
+                case _ if self._replay and not self._work.hidden:  # hidden states must come as they did before
+                    self._take(self._replay[0])
+                    continue
                 case _:
                     break
             self._script.popleft()
@@ -171,8 +184,11 @@ class ArJob(Job[Tokens | State | Tensor]):
     def _append(self, ids: list[int], unconditional: list[int] | None = None, silent: bool = False) -> None:
         for row, added in zip(self._written, (ids, unconditional or ids), strict=False):
             row.ids += added
-        if not silent:
-            self._tokens.ids.extend(ids)
+        for token in () if silent else ids:
+            if not self._replay:
+                self._tokens.ids.append(token)
+            elif self._replay.popleft() != token:
+                raise invalid("replay", "does not follow the script")
 
     def _cut(self, cut: Cut) -> None:
         ids = self.rows[0].ids

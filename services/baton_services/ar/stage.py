@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from baton.channels import Caller
+from baton import metrics
 from baton.errors import invalid
+from baton.server import Caller
 from baton.v1.stage_pb2 import Report, RunRequest, RunResponse, Tokens
 from baton_services import state_wire
 from baton_services.ar.checks import context_tokens
@@ -35,20 +36,36 @@ class ArStage:
             raise invalid("upstream", "an AR stage takes none")
         job = ArJob(plan.ar, self._model, self._store, plan.priority, tuning, self._holds)
         reported = False
-        with self.engine.submit(job) as events:
-            async for event in events:
-                if isinstance(event, Tokens) and not reported:
-                    event.report.CopyFrom(_report(job, plan))
-                    reported = True
-                for response in _messages(event):
-                    await caller.context.write(response)
-        await caller.context.write(RunResponse(report=_report(job, plan)))
+        try:
+            with self.engine.submit(job) as events:
+                async for event in events:
+                    if isinstance(event, Tokens) and not reported:
+                        event.report.CopyFrom(_report(job, plan))
+                        reported = True
+                    for response in _messages(event):
+                        await caller.write(response)
+        finally:  # a stop string ends the call early
+            _record(job, plan)
+        await caller.write(RunResponse(report=_report(job, plan)))
 
 
 def _messages(event: Tokens | state_wire.State | Tensor) -> Iterable[state_wire.Message]:
     if isinstance(event, Tokens):
+        metrics.GENERATED_TOKENS.inc(len(event.ids))
         return [RunResponse(tokens=event)]
-    return output_messages("hidden_states", event) if isinstance(event, Tensor) else state_wire.messages(event)
+    if isinstance(event, Tensor):
+        return output_messages("hidden_states", event)
+    metrics.HANDOFF_BYTES.inc(len(event.tensor.data))
+    return state_wire.messages(event)
+
+
+def _record(job: ArJob, plan: RunRequest) -> None:
+    job.trace("write")
+    if job.steps_run:
+        prompt_tokens = plan.ar.resume.length + len(plan.ar.prompt.ids)
+        metrics.QUEUE_WAIT.observe(job.timing(plan.stage).queue_s)
+        metrics.PROMPT_TOKENS.inc(prompt_tokens)
+        metrics.CACHED_TOKENS.inc(min(job.rows[0].reused, prompt_tokens))
 
 
 def _report(job: ArJob, plan: RunRequest) -> Report:

@@ -5,6 +5,7 @@ import time
 import torch
 from torch import Tensor
 
+from baton import metrics
 from baton.errors import invalid
 from baton.v1.stage_pb2 import Tokens
 from baton_services.models.interfaces import SequenceModel
@@ -33,6 +34,7 @@ class Handoff:
 
     def add_state(self, message: Message) -> None:
         if state := self._reader.feed(message):
+            metrics.HANDOFF_BYTES.inc(len(state.tensor.data))
             self.add_piece(state.row, state.start, from_raw(state.tensor))
 
     def add_piece(self, row: int, start: int, piece: Tensor) -> None:

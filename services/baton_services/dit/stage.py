@@ -4,12 +4,12 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from baton.channels import Caller, run_stage, stage_stub
-from baton.errors import BatonError, unusable
+from baton import metrics, tracing
+from baton.errors import unusable
+from baton.server import Caller
+from baton.stage_calls import Cluster
 from baton.v1.gateway_pb2 import Progress
-from baton.v1.stage_pb2 import RunRequest, RunResponse, Upstream
-from baton.v1.stage_pb2_grpc import StageServiceStub
-from baton_services import state_wire
+from baton.v1.stage_pb2 import Report, RunRequest, RunResponse, Tokens, Upstream
 from baton_services.device import Cores
 from baton_services.dit.admission import MemoryBudget
 from baton_services.dit.checks import check_work, longest_prefixes, memory_needed
@@ -18,6 +18,7 @@ from baton_services.dit.job import DitJob, Draft
 from baton_services.dit.own_prefix import OwnPrefix
 from baton_services.dit.pictures import Pictures, image_chunks
 from baton_services.dit.scheduler import Scheduler
+from baton_services.dit.upstreams import Upstreams
 from baton_services.engine import Engine, rank
 from baton_services.kv.row import Tuning
 from baton_services.kv.store import PromptCache
@@ -36,13 +37,14 @@ class DitStage:
         cache: PromptCache | None,
         memory: int,
         tile: int,
+        cluster: Cluster,
     ) -> None:
         self._model = model
         self._own_prefix = own_prefix
         self._cache = cache
         self._memory = MemoryBudget(memory)
         self._pictures = Pictures(model, tile, cores)
-        self._upstreams: dict[str, StageServiceStub] = {}
+        self._upstreams = Upstreams(cluster)
         self.context_tokens = model.context_length
         self.engine = Engine[DitJob](Scheduler(model, max_batch).step, cores)
 
@@ -54,8 +56,11 @@ class DitStage:
         most = memory_needed(plan.dit, longest_prefixes(plan, self._model), list(plan.dit.sizes), self._model)
         async with self._memory.hold(most, place) as hold_only:
             waited = time.perf_counter() - arrived
+            tracing.phase("admission", arrived, arrived + waited)
             job = await self._denoise(plan, tuning, caller, place, hold_only)
+            denoised = time.perf_counter()
             files = [await self._pictures.file(latents, plan.dit) for latents in job.latents]
+            tracing.phase("decode", denoised, time.perf_counter())
             wanted = job.latents if plan.dit.emit_latents else []
             outputs = [response for latents in wanted for response in output_messages("latents", latents[None])]
             job.latents.clear()
@@ -63,13 +68,14 @@ class DitStage:
             # All that a client that stops reading can hold up.
             hold_only(sum(message.ByteSize() for message in (*files, *outputs)))
             for response in outputs:
-                await caller.context.write(response)
+                await caller.write(response)
             for file in files:
                 for chunk in image_chunks(file):
-                    await caller.context.write(RunResponse(image=chunk))
+                    await caller.write(RunResponse(image=chunk))
         job.report.timing.CopyFrom(job.timing(plan.stage))
         job.report.timing.queue_s += waited
-        await caller.context.write(RunResponse(report=job.report))
+        _record(job.report, plan)
+        await caller.write(RunResponse(report=job.report))
 
     async def _denoise(
         self, plan: RunRequest, tuning: Tuning, caller: Caller, place: float, hold_only: Callable[[int], None]
@@ -81,28 +87,27 @@ class DitStage:
         hold_only(memory_needed(plan.dit, source.lengths, [job.size], self._model))
         await self._follow(job, caller)
         job.report.cached_tokens = source.rows[0].reused if isinstance(source, OwnPrefix) else 0
-        job.report.handoff_s = job.denoising_from - handoff.started_at if handoff else 0
+        job.trace("denoise")
+        if handoff:
+            job.report.handoff_s = job.denoising_from - handoff.started_at
+            metrics.HANDOFF_TIME.observe(job.report.handoff_s)
+            tracing.phase("handoff", handoff.started_at, job.denoising_from)
         return job
 
     async def _follow(self, job: DitJob, caller: Caller) -> None:
         """Runs the job and sends its events. Previews are made beside it, from each image's newest draft."""
         drafts: dict[int, Draft] = {}
-        writing = asyncio.Lock()  # gRPC takes one write at a time
-
-        async def write(response: RunResponse) -> None:
-            async with writing:
-                await caller.context.write(response)
 
         async def send_previews() -> None:
             while drafts:
-                await write(RunResponse(preview=await self._pictures.preview(drafts.pop(next(iter(drafts))))))
+                await caller.write(RunResponse(preview=await self._pictures.preview(drafts.pop(next(iter(drafts))))))
 
         previews = asyncio.create_task(send_previews())
         try:
             with self.engine.submit(job) as events:
                 async for event in events:
                     if isinstance(event, Progress):
-                        await write(RunResponse(progress=event))
+                        await caller.write(RunResponse(progress=event))
                         continue
                     drafts[event.index] = event
                     if previews.done():
@@ -114,19 +119,23 @@ class DitStage:
 
     async def _receive(self, upstream: Upstream, caller: Caller) -> Handoff:
         """Keeps the upstream's state and relays its other events."""
-        if upstream.address not in self._upstreams:
-            self._upstreams[upstream.address] = stage_stub(upstream.address, state_wire.parse)
         handoff = Handoff(self._model)
-        try:
-            with run_stage(self._upstreams[upstream.address], upstream.plan, caller) as events:
-                async for event in events:
-                    if isinstance(event, memoryview) or event.HasField("state"):
-                        handoff.add_state(event)
-                    else:
-                        handoff.add_tokens(event.tokens)
-                        await caller.context.write(event)
-        except BatonError:
-            self._upstreams.pop(upstream.address, None)  # or its back-off would hide a worker that came back
-            raise
+        handoff.add_tokens(Tokens(ids=upstream.plan.ar.replay[-1:]))  # it may have chosen the size
+        async with self._upstreams.run(upstream, caller) as events:
+            async for event in events:
+                if isinstance(event, memoryview) or event.HasField("state"):
+                    handoff.add_state(event)
+                else:
+                    handoff.add_tokens(event.tokens)
+                    await caller.write(event)
         handoff.close()
         return handoff
+
+
+def _record(report: Report, plan: RunRequest) -> None:
+    metrics.QUEUE_WAIT.observe(report.timing.queue_s)
+    metrics.PROMPT_TOKENS.inc(len(plan.dit.prompt.ids))
+    metrics.CACHED_TOKENS.inc(report.cached_tokens)
+    metrics.DENOISE_STEPS.inc(plan.dit.n * report.steps.total)
+    metrics.SKIPPED_STEPS.inc(plan.dit.n * (report.steps.total - report.steps.computed))
+    tracing.describe(steps=report.steps.total, steps_computed=report.steps.computed)

@@ -1,0 +1,62 @@
+"""Certificates and bearer secrets. Files are checked here, since gRPC reports a bad one as a failure to connect."""
+
+import hashlib
+import os
+import ssl
+from collections.abc import Iterable
+from pathlib import Path
+
+import grpc
+
+from baton.errors import unusable
+from baton.settings import ServiceSettings
+
+Headers = Iterable[tuple[str, str | bytes]]
+
+
+def trusting(authorities: str | os.PathLike[str] | None) -> grpc.ChannelCredentials:
+    return grpc.ssl_channel_credentials(_authorities(authorities) if authorities else None)
+
+
+def cluster_client(settings: ServiceSettings) -> grpc.ChannelCredentials | None:
+    if not (settings.cluster_cert and settings.cluster_key and settings.cluster_ca):
+        return None
+    identity = _identity(settings.cluster_cert, settings.cluster_key)
+    return grpc.ssl_channel_credentials(_authorities(settings.cluster_ca), *identity)
+
+
+def serving(cert: str | None, key: str | None, authorities: str | None = None) -> grpc.ServerCredentials | None:
+    """With authorities, every caller needs a certificate from one of them."""
+    if not (cert and key):
+        return None
+    trusted = _authorities(authorities) if authorities else None
+    return grpc.ssl_server_credentials([_identity(cert, key)], trusted, require_client_auth=bool(trusted))
+
+
+def digest(secret: str) -> bytes:
+    """Secrets are compared as digests, so the time that it takes says nothing about them."""
+    return hashlib.sha256(secret.encode()).digest()
+
+
+def presented(headers: Headers | None) -> bytes | None:
+    """The digest of a call's bearer secret."""
+    scheme, _, secret = str(dict(tuple(headers or ())).get("authorization", "")).partition(" ")
+    return digest(secret.strip()) if scheme.lower() == "bearer" else None
+
+
+def _authorities(path: str | os.PathLike[str]) -> bytes:
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
+    except OSError as error:
+        raise unusable(f"{path} cannot be read as PEM certificates: {error.strerror}") from error
+    return Path(path).read_bytes()
+
+
+def _identity(cert: str, key: str) -> tuple[bytes, bytes]:
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password=b"")
+    except OSError as error:
+        raise unusable(
+            f"{cert} and {key} must be a PEM certificate and its unencrypted key: {error.strerror}"
+        ) from error
+    return Path(key).read_bytes(), Path(cert).read_bytes()

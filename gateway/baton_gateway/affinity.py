@@ -1,0 +1,55 @@
+"""Which replica has seen the start of a prompt. It is a guess from this gateway's own routing, and only steers."""
+
+import hashlib
+from bisect import bisect_left
+from collections import OrderedDict
+from dataclasses import dataclass
+
+import numpy as np
+
+from baton.v1.stage_pb2 import Prompt
+
+_BLOCK = 16  # tokens, as in the prompt cache
+_MOST_BLOCKS = 2048
+_KEPT_BLOCKS = 32_768
+
+
+@dataclass(frozen=True)
+class Prefix:
+    tokens: int
+    keys: list[bytes]  # for each whole block, a hash of all up to its end
+
+    @classmethod
+    def of(cls, prompt: Prompt, adapters: dict[str, float]) -> "Prefix":
+        ids, keys = np.array(prompt.ids[: _BLOCK * _MOST_BLOCKS], np.int32), []
+        running = hashlib.blake2b(repr((prompt.cache_salt, sorted(adapters.items()))).encode(), digest_size=8)
+        features = list(prompt.features)
+        for stop in range(_BLOCK, len(ids) + 1, _BLOCK):
+            while features and features[0].start < stop:
+                running.update(features.pop(0).identity)
+            running.update(ids[stop - _BLOCK : stop].data)
+            keys.append(running.digest())
+        return cls(len(ids), keys)
+
+    def lot(self, address: str) -> bytes:
+        """Breaks ties, so that gateways which share nothing send a new prefix to the same replica."""
+        return hashlib.blake2b(self.keys[0] + address.encode(), digest_size=8).digest()
+
+
+class Prefixes:
+    """Those most recently sent to one replica."""
+
+    def __init__(self, blocks: int = _KEPT_BLOCKS) -> None:
+        self._size = blocks
+        self._keys: OrderedDict[bytes, None] = OrderedDict()
+
+    def missing(self, prefix: Prefix) -> int:
+        """The tokens that the replica would have to compute."""
+        return prefix.tokens - _BLOCK * bisect_left(prefix.keys, True, key=lambda key: key not in self._keys)
+
+    def add(self, prefix: Prefix) -> None:
+        for key in reversed(prefix.keys):  # so a block is never forgotten before those that follow it
+            self._keys[key] = None
+            self._keys.move_to_end(key)
+        while len(self._keys) > self._size:
+            self._keys.popitem(last=False)

@@ -1,0 +1,48 @@
+import pytest
+
+from baton.settings import GatewaySettings
+from baton_gateway.keys import Keys
+from tests.support.cases import raises
+
+VERSION_1 = """version: 1
+keys:
+  app: {key: hush-one}
+  trial:
+    key: hush-two
+    max_requests: 2
+    max_request_bytes: 8MiB
+    max_prompt_tokens: 2000
+    max_input_pixels: 13000000
+    max_pixels: 1048576
+    max_steps: 50
+"""
+
+
+def keys_of(tmp_path, content, **settings):
+    (tmp_path / "keys.yaml").write_bytes(content)
+    return Keys(GatewaySettings(version=1, models={"m": {}}, api_keys=str(tmp_path / "keys.yaml"), **settings))
+
+
+@pytest.mark.parametrize(("encoding", "line_end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n\r\n"), ("utf-16", "\r\n")])
+def test_a_version_1_file_opens_however_it_was_saved(tmp_path, encoding, line_end):
+    keys = keys_of(tmp_path, VERSION_1.replace("\n", line_end).encode(encoding), api_key="hush-three")
+    headers = ["Bearer hush-one", "bearer  hush-two", "BEARER hush-three"]
+    assert [keys.tenant([("authorization", value)]).name for value in headers] == ["app", "trial", "default"]
+
+
+@pytest.mark.parametrize(
+    ("entries", "problem"),
+    [
+        ("{a: {key: hush}, b: {key: hush}}", "a and b have the same key"),
+        ("{a: {key: hush hush}}", "keys.a.key: must be 1 to 256"),
+        ("{a: hush}", "keys.a"),
+        ("{a: {key: *hush}}", "line 2"),
+        ("{a: {key: 'hush}}", "line 2"),
+        ("{a: {key: hush, max_step: 1}}", "max_step: unknown key"),
+        ("{}", "keys"),
+    ],
+)
+def test_a_bad_file_is_named_and_not_quoted(tmp_path, entries, problem):
+    with raises("FAILED_PRECONDITION", problem) as caught:
+        keys_of(tmp_path, f"version: 1\nkeys: {entries}".encode())
+    assert "hush" not in str(caught.value).replace(str(tmp_path), "")

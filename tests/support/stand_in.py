@@ -1,0 +1,123 @@
+"""Workers for the miniature that only sleep. They need no torch, so they start at once and many fit one process."""
+
+import argparse
+import asyncio
+import os
+import secrets
+import signal
+import sys
+from contextlib import ExitStack, aclosing, contextmanager
+from pathlib import Path
+
+from baton import logs
+from baton.checkpoint import Checkpoint
+from baton.errors import overloaded
+from baton.server import Server
+from baton.settings import ServiceSettings
+from baton.stage_calls import HEARTBEAT, Cluster, Peer
+from baton.v1.gateway_pb2 import ImageChunk, StageTiming
+from baton.v1.stage_pb2 import InfoResponse, Report, RunResponse, Tokens
+from baton.v1.stage_pb2_grpc import add_StageServiceServicer_to_server
+from tests.support.processes import running, started, wait_for
+
+FATAL_SEED = 666
+TEXT = ("--pipeline", "hunyuan_image3_ar")
+
+
+def token(place):
+    return 100 + place % 100
+
+
+class StandIn:
+    """An AR one sleeps before each token, and a DiT one before its image."""
+
+    def __init__(self, options):
+        self.options, self.slots, self.admitted, self.upstreams = options, asyncio.Semaphore(options.slots), 0, {}
+        self.info = InfoResponse(
+            kind=options.kind, fingerprint=Checkpoint(None).fingerprint, weights_id=options.weights
+        )
+        self.info.max_batch, self.info.max_queue, self.info.instance = (
+            options.slots,
+            options.queue,
+            secrets.token_hex(4),
+        )
+        self.info.reads_tokens = self.info.caches = options.kind == "ar"
+        self.server = Server(
+            "baton.v1.StageService", ServiceSettings(host=options.host, port=options.port), [], None, None
+        )
+        add_StageServiceServicer_to_server(self, self.server.grpc)
+
+    async def Info(self, message, context):
+        self.info.running = self.admitted
+        return self.info
+
+    async def Run(self, plan, context):
+        async with self.server.request("Run", context) as caller:
+            if self.admitted >= self.options.slots + self.options.queue:
+                raise overloaded("the stand-in is full")
+            self.admitted += 1
+            try:
+                await caller.write(HEARTBEAT)
+                await (self.write if self.options.kind == "ar" else self.draw)(plan, caller)
+                await caller.write(RunResponse(report=Report(timing=StageTiming(stage=plan.stage))))
+            finally:
+                self.admitted -= 1
+
+    async def write(self, plan, caller):
+        async with self.slots:
+            for place in range(len(plan.ar.replay), plan.ar.max_tokens):
+                await asyncio.sleep(self.options.sleep)
+                if plan.ar.sampling.seed == FATAL_SEED:
+                    os._exit(9)
+                await caller.write(RunResponse(tokens=Tokens(ids=[token(place)], report=None if place else Report())))
+
+    async def draw(self, plan, caller):
+        if (address := plan.upstream.address) not in self.upstreams:
+            self.upstreams[address] = Peer(Cluster(ServiceSettings()), address)
+        async with aclosing(self.upstreams[address].run(plan.upstream.plan, caller)) as events:
+            async for event in events:
+                await caller.write(event)
+        async with self.slots:
+            await asyncio.sleep(self.options.sleep)
+        await caller.write(RunResponse(image=ImageChunk(data=bytes(5000), last=True)))
+
+
+@contextmanager
+def stand_in(kind="ar", count=1, **options):
+    """One process, with `addresses`."""
+    flags = [f"--{name}={value}" for name, value in (options | {"count": count}).items()]
+    root = {"PYTHONPATH": str(Path(__file__).parents[2])}
+    with started(sys.executable, "-m", __name__, kind, *flags, env=root) as process:
+        process.wait_for_record("listening")
+        wait_for(lambda: len(process.records("listening")) >= count)
+        process.addresses = [record["address"] for record in process.records("listening")]
+        yield process
+
+
+@contextmanager
+def text_fleet(count, *flags, **options):
+    """A gateway, and AR stand-ins with a process each."""
+    with ExitStack() as stack:
+        workers = [stack.enter_context(stand_in(**options)) for _ in range(count)]
+        listed = [f"--worker=ar={worker.address}" for worker in workers]
+        yield stack.enter_context(running("gateway", *TEXT, *listed, *flags)), workers
+
+
+async def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("kind")
+    defaults = {"count": 1, "slots": 64, "queue": 256, "sleep": 0.01, "host": "127.0.0.1", "port": 0, "weights": ""}
+    for name, default in defaults.items():
+        parser.add_argument(f"--{name}", type=type(default), default=default)
+    options = parser.parse_args()
+    logs.configure(options.kind, "info")
+    workers = [StandIn(options) for _ in range(options.count)]
+    for worker in workers:
+        await worker.server.start()
+        await worker.server.set_ready(True)
+    await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    asyncio.run(main())
