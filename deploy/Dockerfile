@@ -1,0 +1,33 @@
+# From the repository's root:
+#   docker build -f deploy/Dockerfile -t baton .
+#   docker build -f deploy/Dockerfile -t baton:cuda --build-arg DEVICE=cuda .
+ARG DEVICE=cpu
+
+FROM python:3.11-slim AS base
+ENV PATH=/opt/baton/bin:$PATH PIP_NO_CACHE_DIR=1
+
+FROM base AS torch-cpu
+RUN python -m venv /opt/baton && pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
+
+# PyPI's build brings the CUDA libraries, and the container runtime brings the driver.
+FROM base AS torch-cuda
+RUN python -m venv /opt/baton && pip install torch==2.13.0
+
+FROM torch-${DEVICE} AS build
+WORKDIR /source
+COPY pyproject.toml README.md LICENSE ./
+COPY common common
+COPY gateway gateway
+COPY services/baton_services services/baton_services
+RUN pip install .
+
+FROM base
+RUN useradd --uid 10001 --create-home baton && install -d -o baton /home/baton/.cache
+COPY --from=build /opt/baton /opt/baton
+USER 10001
+WORKDIR /home/baton
+ENV BATON_HOST=0.0.0.0 BATON_HEALTH_PORT=8086 BATON_METRICS_PORT=9464
+EXPOSE 50051
+HEALTHCHECK --interval=15s --timeout=10s --start-period=30m CMD ["baton", "health", "--target", "127.0.0.1:8086"]
+ENTRYPOINT ["baton"]
+CMD ["serve"]

@@ -1,0 +1,54 @@
+# docker compose -f deploy/compose.yaml up --build --scale dit=2
+name: baton
+
+x-service: &service
+  build: {context: .., dockerfile: deploy/Dockerfile}
+  restart: unless-stopped
+  stop_grace_period: 40s # longer than the 30 s of draining
+  read_only: true
+  tmpfs: [/tmp]
+  volumes: ["cache:/home/baton/.cache"]
+  cap_drop: [ALL]
+
+x-environment: &environment # an empty variable counts as unset
+  BATON_MODEL: ${BATON_MODEL:-}
+  BATON_CLUSTER_TOKEN: ${BATON_CLUSTER_TOKEN:-}
+
+services:
+  gateway:
+    <<: *service
+    command: [gateway]
+    environment:
+      <<: *environment
+      BATON_WORKERS: ar=dns:///ar:50052 dit=dns:///dit:50053
+      BATON_API_KEY: ${BATON_API_KEY:-}
+    ports: ["${BATON_PUBLISH:-127.0.0.1:50051}:50051"]
+    depends_on: [ar, dit] # so that it drains before they stop. Any order works at the start
+
+  ar:
+    <<: *service
+    command: [worker, ar]
+    environment: *environment
+
+  dit:
+    <<: *service
+    command: [worker, dit]
+    environment: *environment
+
+  prometheus:
+    profiles: [monitoring]
+    image: prom/prometheus:v3.5.0
+    volumes: ["./monitoring/prometheus.yaml:/etc/prometheus/prometheus.yml:ro"]
+
+  grafana:
+    profiles: [monitoring]
+    image: grafana/grafana:12.1.0
+    environment: {GF_AUTH_ANONYMOUS_ENABLED: "true"}
+    ports: ["127.0.0.1:3000:3000"]
+    volumes:
+      - ./monitoring/grafana-source.yaml:/etc/grafana/provisioning/datasources/baton.yaml:ro
+      - ./monitoring/grafana-provider.yaml:/etc/grafana/provisioning/dashboards/baton.yaml:ro
+      - ./monitoring/dashboard.json:/dashboards/baton.json:ro
+
+volumes:
+  cache: {}

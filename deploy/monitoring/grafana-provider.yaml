@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - {name: baton, type: file, options: {path: /dashboards}}
