@@ -5,7 +5,7 @@ PROMPT ?= a fox in the snow
 # The tested release. `make TORCH=torch ...` takes the newest.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint bench protos miniature calibration
+.PHONY: demo test lint bench chaos protos miniature calibration
 
 demo: $(VENV)/.runtime
 	$(BIN)/baton generate "$$PROMPT" -o demo.png
@@ -23,6 +23,9 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m tests.benchmarks $(ONLY)
+
+chaos: $(VENV)/.dev
+	$(BIN)/python -m tests.chaos $(ONLY)
 
 protos: $(VENV)/.dev
 	$(BIN)/python -m grpc_tools.protoc -Iprotos --python_out=common --pyi_out=common --grpc_python_out=common protos/baton/v1/*.proto

@@ -1,14 +1,20 @@
 """The mid-size model, the table's rows, and clocks."""
 
 import asyncio
+import platform
 import random
+import re
 import statistics
 import time
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import psutil
+import torch
+
 from baton import AsyncClient
+from baton_services.device import cpu_has_bfloat16
 from tests.support.cases import ROOT
 from tests.support.causal_lms import SMOL
 from tests.support.processes import running
@@ -71,6 +77,17 @@ class Row:
         if self.at_most:
             target, met = f"≤ {self.at_most}", "yes" if self.ratio <= self.at_most else "**no**"
         return f"| {self.measure} | {self.ratio:.3f} | {target} | {met} | {self.detail} |"
+
+
+def hardware():
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    memory = psutil.virtual_memory().total / 2**30
+    cpu = f"{named[1] if named else platform.machine()}, {psutil.cpu_count()} cores, {memory:.0f} GiB"
+    instructions = (
+        f"{torch.backends.cpu.get_cpu_capability()}, {'with' if cpu_has_bfloat16() else 'no'} bf16 instructions"
+    )
+    return f"{cpu}; {instructions}; torch {torch.__version__}, {torch.get_num_threads()} threads"
 
 
 def median_seconds(*actions, rounds):

@@ -1,0 +1,14 @@
+"""`python -m tests.chaos [NAME]...` prints the table in docs/replicas.md, and fails when a target is missed."""
+
+import importlib
+import sys
+
+from tests.benchmarks.common import hardware
+
+print(hardware(), "", "| Measure | Figure | Target | Met |", "|---|---|---|---|", sep="\n", flush=True)
+missed = False
+for name in sys.argv[1:] or ["faults", "overload", "leaks", "scaling"]:
+    for finding in importlib.import_module(f"tests.chaos.{name}").measure():
+        print(finding, flush=True)
+        missed |= finding.met is False
+sys.exit(missed)
