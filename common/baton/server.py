@@ -26,6 +26,8 @@ _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server would share a busy port without complaint
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 5000),  # below our channels' interval
+    ("grpc.keepalive_time_ms", 60_000),  # frees the requests of a caller that is frozen or cut off
+    ("grpc.http2.max_pings_without_data", 0),
     # Past these, gRPC cancels the calls of a burst by itself, with no hint and health checks among them.
     ("grpc.server.max_pending_requests", 100_000),
     ("grpc.server.max_pending_requests_hard_limit", 100_000),

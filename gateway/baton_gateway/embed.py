@@ -1,7 +1,7 @@
 """`Embed`: each input is a plan of its own, and they share the AR stage's batch."""
 
 import asyncio
-from functools import partial
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -22,33 +22,34 @@ _IN_FLIGHT = 32  # enough to fill a batch, and few enough to leave the worker's 
 async def embed(call: Call, message: pb.EmbedRequest) -> pb.EmbedResponse:
     model = call.model
     model.check_task("embed", "model")
-    waiting = enumerate(await asyncio.to_thread(_works, model, message, call.tenant))
+    left = dict(enumerate(await asyncio.to_thread(_works, model, message, call.tenant)))
     scales, response = model.scales(message.adapters), pb.EmbedResponse()
     response.embeddings.extend(pb.Embedding() for _ in message.inputs)
 
-    async def attempt(number: int, work: ArWork, route: Route) -> None:
-        decoder, cached = tensors.Decoder("output", MAX_REQUEST_BYTES), 0
-        async with call.events(route, model.plan(work, None, route, message.priority, scales)) as events:
-            async for event in events:
-                cached += event.report.cached_tokens
-                if event.HasField("output") and (tensor := decoder.feed(event.output.tensor)):
-                    [vector] = tensor.to_array()
-                    length = max(float(np.linalg.norm(vector)), 1e-12) if message.normalize else 1
-                    response.embeddings[number].values[:] = (vector / length).tolist()
-        response.usage.cached_tokens += cached
-        response.usage.prompt_tokens += len(work.prompt.ids)
-
-    async def run_inputs() -> None:
+    async def run_inputs(route: Route, waiting: Iterator[tuple[int, ArWork]]) -> None:
         for number, work in waiting:
-            wish = model.wish(message, work.prompt, scales)
-            await call.failover.run(model.fleet, wish, message, partial(attempt, number, work))
+            decoder, cached = tensors.Decoder("output", MAX_REQUEST_BYTES), 0
+            async with call.events(route, model.plan(work, None, route, message.priority, scales)) as events:
+                async for event in events:
+                    cached += event.report.cached_tokens
+                    if event.HasField("output") and (tensor := decoder.feed(event.output.tensor)):
+                        [vector] = tensor.to_array()
+                        length = max(float(np.linalg.norm(vector)), 1e-12) if message.normalize else 1
+                        response.embeddings[number].values[:] = (vector / length).tolist()
+            response.usage.cached_tokens += cached
+            response.usage.prompt_tokens += len(left.pop(number).prompt.ids)
 
-    runners = [asyncio.create_task(run_inputs()) for _ in range(min(_IN_FLIGHT, model.least_room))]
-    try:
-        await asyncio.gather(*runners)
-    finally:
-        for runner in runners:
-            runner.cancel()
+    async def attempt(route: Route) -> None:
+        """All on one replica, or a call with fatal inputs would reach every worker at once."""
+        waiting = iter(list(left.items()))
+        runners = [asyncio.create_task(run_inputs(route, waiting)) for _ in range(min(_IN_FLIGHT, model.least_room))]
+        try:
+            await asyncio.gather(*runners)
+        finally:
+            for runner in runners:
+                runner.cancel()
+
+    await call.failover.run(model.fleet, model.wish(message, left[0].prompt, scales), message, attempt)
     return response
 
 

@@ -16,6 +16,7 @@ from baton.errors import BatonError, StageFailure
 from baton.settings import GatewaySettings
 from baton.v1 import gateway_pb2 as pb
 from baton_gateway.fleet import Fleet, Wish
+from baton_gateway.refusals import Refusals
 from baton_gateway.replicas import Replica
 
 log = structlog.get_logger()
@@ -24,6 +25,10 @@ Message = pb.GenerateRequest | pb.EmbedRequest
 _PAUSE_S = 0.1
 _SUSPECT_LOSSES = 2
 _QUARANTINE_S, _QUARANTINED = 300, 1024
+
+
+class _NotTaken(BatonError):
+    """No replica would take the request."""
 
 
 class Route:
@@ -62,12 +67,21 @@ class Failover:
     ) -> None:
         losses = Counter[str]()
         while True:
-            async with self._apart(max(losses.values(), default=0) >= _SUSPECT_LOSSES):
-                if not (loss := await self._until_taken(fleet, wish, attempt, losses.total())):
-                    return
+            suspect = max(losses.values(), default=0) >= _SUSPECT_LOSSES
+            try:
+                async with self._apart(suspect):
+                    loss = await self._until_taken(fleet, wish, attempt, losses.total())
+            except _NotTaken as error:
+                if suspect and error.code == grpc.StatusCode.UNAVAILABLE:  # it may have ended the last worker
+                    raise self._give_up(message, *losses.most_common(1)[0]) from None
+                raise
+            if not loss:
+                return
+            if not self._retries:
+                raise BatonError(loss.code, str(loss))
             losses[loss.stage] += 1
             if losses[loss.stage] > self._retries:
-                raise self._give_up(message, loss)
+                raise self._give_up(message, loss.stage, losses[loss.stage])
             log.warning("worker lost; retrying", stage=loss.stage, cause=str(loss))
             metrics.RETRIES.labels(fleet.alias, loss.stage).inc()
             tracing.event("retry", stage=loss.stage)
@@ -76,27 +90,28 @@ class Failover:
         self, fleet: Fleet, wish: Wish, attempt: Callable[[Route], Awaitable[None]], retries: int
     ) -> StageFailure | None:
         """Gives the loss of the worker that took the request, or None when all went well. Refusals cost no retry."""
-        refusals: dict[Replica, BatonError] = {}
-        deadline = None
+        refusals, deadline = Refusals(), None
         while True:
             try:
                 route = Route(fleet.route(wish, refusals), retries)
             except BatonError as error:
                 deadline = deadline or time.monotonic() + self._wait_s
                 if time.monotonic() >= deadline or not self._may_pass(error, fleet, under_way=retries > 0):
-                    raise BatonError(error.code, str(error), error.field) from None
-                refusals.clear()
+                    raise _NotTaken(error.code, str(error), error.field) from None
+                refusals.standing.clear()
                 await asyncio.sleep(_PAUSE_S)
                 continue
             try:
                 await attempt(route)
                 return None
             except StageFailure as failure:
-                (replica := route.replicas[failure.stage]).failed(failure)
+                replica = route.replicas[failure.stage]
+                if failure.lost or replica is route.last:
+                    replica.failed(failure)
                 failure.__traceback__ = None  # its frames hold the plan
                 if failure.lost:
                     return failure
-                refusals[replica] = failure
+                refusals.add(failure, replica, route.last)
             finally:
                 route.release(*route.replicas)
 
@@ -119,13 +134,11 @@ class Failover:
             if held:
                 self._suspects.release()
 
-    def _give_up(self, message: Message, loss: StageFailure) -> BatonError:
-        if not self._retries:
-            return BatonError(loss.code, str(loss))
+    def _give_up(self, message: Message, stage: str, lost: int) -> BatonError:
         self._quarantine.setdefault(_identity(message), time.monotonic() + _QUARANTINE_S)
         if len(self._quarantine) > _QUARANTINED:
             self._quarantine.popitem(last=False)
-        problem = f"{self._retries + 1} workers of stage {loss.stage!r} were lost during this request"
+        problem = f"{lost} workers of stage {stage!r} were lost during this request"
         log.error("request given up", cause=problem)
         return BatonError(grpc.StatusCode.ABORTED, f"{problem}, so it may be the cause; it is not tried again")
 

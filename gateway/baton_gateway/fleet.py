@@ -3,7 +3,6 @@
 import asyncio
 import math
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import grpc
@@ -16,6 +15,7 @@ from baton.topology import Pipeline
 from baton.v1.stage_pb2 import InfoResponse, Prompt
 from baton_gateway.affinity import Prefix
 from baton_gateway.pool import Pool
+from baton_gateway.refusals import Refusals
 from baton_gateway.replicas import OVERDUE_S, Replica
 
 
@@ -85,10 +85,11 @@ class Fleet:
             )
         if not stage.inputs and not info.reads_tokens:
             return unusable(f"{name} has no upstream, so its worker must be started with --own-prefix")
-        if any(
-            _weights_differ(info, other.info) for other in self.replicas if other is not replica and not other.problem
-        ):
-            return unusable(f"{name} has a worker with different weights from those that serve model {self.alias!r}")
+        for other in (other.info for other in self.replicas if other is not replica and not other.problem):
+            if _weights_differ(info, other):
+                return unusable(f"{name} has a worker with different weights from those of model {self.alias!r}")
+            if other.kind == info.kind and other.dtype != info.dtype:  # a failover would change the picture
+                return unusable(f"{name} has a worker in {info.dtype} beside those in {other.dtype}; set --dtype")
         return None
 
     def prefix(self, prompt: Prompt, adapters: dict[str, float]) -> Prefix | None:
@@ -99,12 +100,12 @@ class Fleet:
         prefix = Prefix.of(prompt, adapters)
         return prefix if prefix.keys else None
 
-    def route(self, wish: Wish, refusals: Mapping[Replica, BatonError]) -> list[Replica]:
+    def route(self, wish: Wish, refusals: Refusals) -> list[Replica]:
         """A replica of each stage, upstream first, that is not among those that have just refused."""
         if wish.holder or wish.rank is not None:
             route = self._pinned(wish)
             for replica in route:
-                if problem := replica.problem or refusals.get(replica):
+                if problem := replica.problem or refusals.standing.get(replica):
                     field = "resume" if wish.holder else "data_parallel_rank"
                     raise BatonError(
                         problem.code, f"{field} pins the request to replica {replica.number}, and there {problem}"

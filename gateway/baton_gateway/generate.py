@@ -22,6 +22,7 @@ log = structlog.get_logger()
 
 # Requests with images wait for one of these threads, which bounds the memory of decoded pictures.
 _DECODERS = ThreadPoolExecutor(2, "images")
+_MOST_WAITED_S = 600  # in the metrics, which one wrong `arrival_time` must not swamp
 
 
 async def generate(call: Call, message: pb.GenerateRequest, arrived: float) -> None:
@@ -52,9 +53,10 @@ async def generate(call: Call, message: pb.GenerateRequest, arrived: float) -> N
         await model.fleet.refresh()  # another gateway may have heard of that worker sooner
     await call.failover.run(model.fleet, wish, message, attempt)
     last = responses.done()
-    metrics.QUEUE_WAIT.observe(last.done.timings.queue_s)
+    excess = max(0, waited - _MOST_WAITED_S)
+    metrics.QUEUE_WAIT.observe(last.done.timings.queue_s - excess)
     if responses.token_ids:
-        metrics.FIRST_TOKEN.labels(model.alias).observe(last.done.timings.first_token_s)
+        metrics.FIRST_TOKEN.labels(model.alias).observe(last.done.timings.first_token_s - excess)
     await caller.write(last)
 
 

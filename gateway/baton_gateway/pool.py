@@ -4,7 +4,6 @@ import asyncio
 import math
 import socket
 import time
-from collections.abc import Mapping
 
 import structlog
 
@@ -15,6 +14,7 @@ from baton.topology import Stage
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import InfoResponse
 from baton_gateway.affinity import Prefix
+from baton_gateway.refusals import Refusals
 from baton_gateway.replicas import Replica
 
 log = structlog.get_logger()
@@ -59,21 +59,16 @@ class Pool:
         """By this gateway's own requests, which are never out of date."""
         return not self.mesh and bool(ready := self.ready) and all(r.in_flight >= r.capacity for r in ready)
 
-    def choose(self, prefix: Prefix | None, refusals: Mapping[Replica, BatonError]) -> Replica:
-        if not (candidates := [replica for replica in self.ready if replica not in refusals]):
-            raise self.problem or refusals[self.ready[0]]
+    def choose(self, prefix: Prefix | None, refusals: Refusals) -> Replica:
+        if not (candidates := [replica for replica in self.ready if replica not in refusals.standing]):
+            raise self.problem or refusals.standing[self.ready[0]]
 
-        def cost(replica: Replica) -> tuple[bool, bool, float, object]:
-            full = replica.load >= replica.capacity
+        def cost(replica: Replica) -> tuple[object, ...]:
+            against = (replica.overdue, refusals.doubts[replica], replica.load >= replica.capacity)
             if prefix is None:
-                return replica.overdue, full, replica.load, replica.chosen_at
+                return *against, replica.load, replica.chosen_at
             missing = math.log2(1 + replica.prefixes.missing(prefix) / _TOKENS_PER_REQUEST)
-            return (
-                replica.overdue,
-                full,
-                replica.load + _PREFIX_WEIGHT[self.stage.kind] * missing,
-                prefix.lot(replica.address),
-            )
+            return *against, replica.load + _PREFIX_WEIGHT[self.stage.kind] * missing, prefix.lot(replica.address)
 
         chosen = min(candidates, key=cost)
         chosen.chosen_at = time.monotonic()

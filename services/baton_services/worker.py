@@ -27,8 +27,6 @@ log = structlog.get_logger()
 _SERVICE = "baton.v1.StageService"
 _OPTIONS = [
     ("grpc.max_receive_message_length", 3 * MAX_REQUEST_BYTES),  # a plan has embeddings in float32, and decoded images
-    ("grpc.keepalive_time_ms", 30_000),  # frees the requests of a caller that is frozen or cut off
-    ("grpc.http2.max_pings_without_data", 0),
 ]
 _LOOPBACK = ("127.", "localhost", "::1", "[::1]")
 

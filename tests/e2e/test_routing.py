@@ -62,12 +62,13 @@ def test_load_counts_other_gateways_and_outweighs_a_prefix():
         assert [workers[homes[0]].address, "7", "0", "320", "ready"] == table[1 + homes[0]].split()[3:]
 
 
-def test_a_worker_with_other_weights_is_left_out_and_harms_nobody():
+@pytest.mark.parametrize(("change", "problem"), [("weights", "different weights"), ("dtype", "set --dtype")])
+def test_a_worker_that_differs_is_left_out_and_harms_nobody(change, problem):
     port = free_port()
     with text_fleet(1, f"--worker=ar=127.0.0.1:{port}") as (gateway, _), Client(gateway.address) as client:
         wait_for_replicas(client, 1)
-        with stand_in(port=port, weights="retrained"):
-            wait_for(lambda: "different weights" in client.models()[0].replicas[1].problem)
+        with stand_in(port=port, **{change: "other"}):
+            wait_for(lambda: problem in client.models()[0].replicas[1].problem)
             assert {replica_of(client) for _ in range(4)} == {0}
 
 
@@ -84,6 +85,44 @@ def test_a_request_that_kills_workers_is_given_up_and_its_batch_mates_are_not():
         assert all(result.token_ids == list(map(token, range(150))) for result in results)
         assert Counter(worker.process.poll() for worker in workers) == {9: 4, None: 1}
         assert metric(port, "baton_retries_total", stage="ar") == 3 + sum(result.retries for result in results)
+
+
+def test_a_request_that_has_ended_a_whole_stage_is_not_invited_back():
+    with text_fleet(2, "--failover-wait=0.5") as (gateway, _), Client(gateway.address) as client:
+        wait_for_replicas(client, 2)
+        for problem in ("2 workers of stage 'ar' were lost", "refused for 300 s"):
+            with raises("ABORTED", problem):
+                client.generate("a cat", seed=FATAL_SEED, max_tokens=5)
+
+
+def test_embed_goes_on_at_another_replica_and_has_one_budget_of_retries():
+    with text_fleet(4, "--retries=1", slots=2) as (gateway, workers), Client(gateway.address) as client:
+        wait_for_replicas(client, 4)
+        with ThreadPoolExecutor() as threads:
+            call = threads.submit(client.embed, [[n] for n in range(300)])
+            wait_for(lambda: [worker for worker in workers if worker.records("request ended")])[0].process.kill()
+        assert (call.result().vectors[:, 0].tolist(), call.result().usage.prompt_tokens) == (list(range(300)), 300)
+        with raises("ABORTED"):
+            client.embed([[FATAL_SEED, n] for n in range(16)])
+        assert Counter(worker.process.poll() for worker in workers) == {-9: 1, 9: 2, None: 1}
+
+
+def test_a_dit_worker_that_cannot_reach_its_upstream_is_passed_over():
+    with (
+        stand_in() as ar,
+        stand_in("dit", misdial=f"127.0.0.1:{free_port()}") as cut_off,
+        stand_in("dit") as dit,
+        running(
+            "gateway", f"--worker=ar={ar.address}", *(f"--worker=dit={w.address}" for w in (cut_off, dit))
+        ) as gateway,
+        Client(gateway.address) as client,
+    ):
+        wait_for_replicas(client, 3)
+        wait_for(lambda: serving(gateway.address))
+        next(busy := client.stream("a cat", max_tokens=1000))
+        assert client.generate("a cat", max_tokens=1, timeout=10).timings.stages[-1].replica == 1
+        assert [record["state"] for record in gateway.records("replica changed")] == ["ready"] * 3
+        busy.close()
 
 
 def test_the_wait_for_a_stage_is_bounded():

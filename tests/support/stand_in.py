@@ -9,13 +9,16 @@ import sys
 from contextlib import ExitStack, aclosing, contextmanager
 from pathlib import Path
 
+import numpy as np
+
 from baton import logs
 from baton.checkpoint import Checkpoint
 from baton.errors import overloaded
 from baton.server import Server
 from baton.settings import ServiceSettings
 from baton.stage_calls import HEARTBEAT, Cluster, Peer
-from baton.v1.gateway_pb2 import ImageChunk, StageTiming
+from baton.tensors import RawTensor, write_chunk
+from baton.v1.gateway_pb2 import ImageChunk, OutputChunk, StageTiming
 from baton.v1.stage_pb2 import InfoResponse, Report, RunResponse, Tokens
 from baton.v1.stage_pb2_grpc import add_StageServiceServicer_to_server
 from tests.support.processes import running, started, wait_for
@@ -41,6 +44,7 @@ class StandIn:
             options.queue,
             secrets.token_hex(4),
         )
+        self.info.dtype, self.info.context_tokens, self.info.vocabulary = options.dtype, 2048, 1000
         self.info.reads_tokens = self.info.caches = options.kind == "ar"
         self.server = Server(
             "baton.v1.StageService", ServiceSettings(host=options.host, port=options.port), [], None, None
@@ -65,6 +69,13 @@ class StandIn:
 
     async def write(self, plan, caller):
         async with self.slots:
+            if plan.ar.hidden:
+                await asyncio.sleep(self.options.sleep)
+                if FATAL_SEED in plan.ar.prompt.ids:
+                    os._exit(9)
+                vector = OutputChunk(name="hidden_states")
+                write_chunk(RawTensor.of(np.array([plan.ar.prompt.ids], np.float32)), 0, vector.tensor)
+                await caller.write(RunResponse(output=vector))
             for place in range(len(plan.ar.replay), plan.ar.max_tokens):
                 await asyncio.sleep(self.options.sleep)
                 if plan.ar.sampling.seed == FATAL_SEED:
@@ -73,7 +84,7 @@ class StandIn:
 
     async def draw(self, plan, caller):
         if (address := plan.upstream.address) not in self.upstreams:
-            self.upstreams[address] = Peer(Cluster(ServiceSettings()), address)
+            self.upstreams[address] = Peer(Cluster(ServiceSettings()), self.options.misdial or address)
         async with aclosing(self.upstreams[address].run(plan.upstream.plan, caller)) as events:
             async for event in events:
                 await caller.write(event)
@@ -107,7 +118,7 @@ async def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("kind")
     defaults = {"count": 1, "slots": 64, "queue": 256, "sleep": 0.01, "host": "127.0.0.1", "port": 0, "weights": ""}
-    for name, default in defaults.items():
+    for name, default in (defaults | {"dtype": "", "misdial": ""}).items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
     options = parser.parse_args()
     logs.configure(options.kind, "info")

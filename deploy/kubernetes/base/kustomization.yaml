@@ -12,3 +12,4 @@ configMapGenerator:
   - name: baton
     literals: # every pod's environment; add BATON_MODEL here
       - BATON_DRAIN_SECONDS=120
+      - BATON_DTYPE=float32 # bfloat16 on GPUs. `auto` would differ between kinds of node
