@@ -50,7 +50,7 @@ class Tenant:
 
     def salt(self, own: str) -> str:
         """No name has this character, so no salt reaches another tenant's state."""
-        return f"{self.name}\0{own}"
+        return f"{self.name}\0{own}" if self.name else own
 
     @contextmanager
     def admit(self, message: pb.GenerateRequest | pb.EmbedRequest) -> Iterator[None]:

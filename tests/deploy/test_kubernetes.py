@@ -40,10 +40,9 @@ def apply(tmp_path_factory):
 
     labels = {"pod-security.kubernetes.io/warn": "restricted"}
     namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "baton", "labels": labels}}
-    with started(tool("etcd"), *etcd), started(tool("kube-apiserver"), *api) as server:
+    with started(tool("etcd"), *etcd), started(tool("kube-apiserver"), *api):
         wait_for(lambda: run([namespace]).returncode == 0)
         yield lambda items: run(items, "--dry-run=server", "--validate=strict")
-        server.process.kill()
 
 
 @pytest.mark.parametrize("name", ["base", "istio"])

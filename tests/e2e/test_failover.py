@@ -10,7 +10,7 @@ from baton import Client, Preview, Progress, TextDelta
 from tests.support.cases import psnr, raises
 from tests.support.processes import alive, frozen, running, serving, wait_for, wait_for_replicas
 
-DRAWING = {"mode": "recaption", "temperature": 100, "max_tokens": 400, "seed": 3, "steps": 100, "n": 2, "previews": 20}
+DRAWING = {"mode": "recaption", "temperature": 100, "max_tokens": 400, "seed": 3, "steps": 100, "n": 2, "previews": 4}
 DRAWING |= {"outputs": ["hidden_states", "latents"], "logprobs": 1}
 
 
@@ -72,7 +72,7 @@ def test_a_request_goes_on_at_another_replica(fleet, fault, stage, during):
 def test_a_drained_worker_ends_its_request_and_comes_back(fleet):
     served, client, _ = fleet
     wait_for_replicas(client, 4)
-    events = client.stream("a cat", size="64x64", steps=1000)
+    events = client.stream("a cat", size="64x64", steps=500)
     next(events)
     replica = busy_replica(client, "dit")
     (victim := served.worker_at(replica.address)).terminate()

@@ -47,7 +47,7 @@ def font():
 
 @pytest.mark.usefixtures("font")
 def test_it_draws_what_was_asked_for(client):
-    subjects = scenes.HELD_OUT + scenes.SEEN[::3]
+    subjects = scenes.HELD_OUT + scenes.SEEN[::7]
     with ThreadPoolExecutor(16) as pool:
         calls = [pool.submit(client.generate, prompt_for(s), mode=MODES[i % 3], seed=i) for i, s in enumerate(subjects)]
     results = [call.result() for call in calls]

@@ -83,7 +83,7 @@ def test_a_request_that_kills_workers_is_given_up_and_its_batch_mates_are_not():
             client.generate("a cat", seed=FATAL_SEED, max_tokens=5, request_id="again")
         results = [list(events)[-1] for events in mates]
         assert all(result.token_ids == list(map(token, range(150))) for result in results)
-        assert Counter(worker.process.poll() for worker in workers) == {9: 4, None: 1}
+        wait_for(lambda: Counter(worker.process.poll() for worker in workers) == {9: 4, None: 1}, seconds=5)
         assert metric(port, "baton_retries_total", stage="ar") == 3 + sum(result.retries for result in results)
 
 
@@ -104,7 +104,7 @@ def test_embed_goes_on_at_another_replica_and_has_one_budget_of_retries():
         assert (call.result().vectors[:, 0].tolist(), call.result().usage.prompt_tokens) == (list(range(300)), 300)
         with raises("ABORTED"):
             client.embed([[FATAL_SEED, n] for n in range(16)])
-        assert Counter(worker.process.poll() for worker in workers) == {-9: 1, 9: 2, None: 1}
+        wait_for(lambda: Counter(worker.process.poll() for worker in workers) == {-9: 1, 9: 2, None: 1}, seconds=5)
 
 
 def test_a_dit_worker_that_cannot_reach_its_upstream_is_passed_over():

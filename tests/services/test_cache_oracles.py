@@ -34,6 +34,9 @@ class AsDitModel:
     def __init__(self, network):
         self.network = network
 
+    def hidden_shape(self, grid):
+        return grid[0] * grid[1], self.network.proj_out.in_features
+
     def embed(self, latents, step):
         self.time, modulation, text, _ = self.network.condition_embedder(1000 * step.sigma, TEXT)
         self.inputs = text, modulation.unflatten(1, (6, -1)), self.network.rope(latents[:, :, None])

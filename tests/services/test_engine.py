@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from structlog.testing import capture_logs
 
 from baton_services.device import Cores
 from baton_services.engine import HEAD_START_S, OUTBOX_EVENTS, Engine, Job, isolating
@@ -116,7 +117,8 @@ def test_the_engine_outlives_a_step_that_fails():
 @given(st.lists(st.booleans(), max_size=9))
 def test_only_the_jobs_that_fail_alone_fail(sound):
     jobs = [Counting(int(flag)) for flag in sound]
-    isolating(jobs, lambda part: count([job for job in part if 1 / job.limit]))
+    with capture_logs():  # rendering the tracebacks is slow
+        isolating(jobs, lambda part: count([job for job in part if 1 / job.limit]))
     assert [(job.error is None, list(job.outbox)) for job in jobs] == [(flag, [0] * flag) for flag in sound]
 
 

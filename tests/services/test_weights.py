@@ -34,9 +34,18 @@ def test_each_stage_holds_only_what_it_needs():
         "final_layer",
         "vae.decoder",
     }
-    assert parts(load(CHECKPOINT, "ar").model) == {"model.layers", "model.wte", "model.ln_f", "lm_head"}
+    reading = {
+        "model.wte",
+        "vae.encoder",
+        "vision_model",
+        "vision_aligner",
+        "timestep_emb",
+        "time_embed",
+        "patch_embed",
+    }
+    assert parts(load(CHECKPOINT, "ar").model) == reading | {"model.layers", "model.ln_f", "lm_head"}
     assert parts(load(CHECKPOINT, "dit").model) == drawing
-    assert parts(load(CHECKPOINT, "dit", own_prefix=True).model) == drawing | {"model.wte"}
+    assert parts(load(CHECKPOINT, "dit", own_prefix=True).model) == drawing | reading
 
 
 def test_routers_and_the_vae_stay_in_float32():

@@ -121,7 +121,7 @@ def started(*command, env=None):
         try:
             yield Running(process, log)
         finally:
-            process.send_signal(signal.SIGINT)
+            process.send_signal(signal.SIGINT if command[0] == BATON else signal.SIGKILL)
             process.wait(60)
 
 

@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import os
 import secrets
-import signal
 import sys
 from contextlib import ExitStack, aclosing, contextmanager
 from pathlib import Path
@@ -130,5 +129,4 @@ async def main():
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     asyncio.run(main())
