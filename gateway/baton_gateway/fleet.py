@@ -3,6 +3,8 @@
 import asyncio
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import grpc
@@ -33,6 +35,7 @@ class Fleet:
         self.alias = alias
         self.pools: list[Pool] = []  # upstream first
         self.ready_at = -math.inf  # when it last had a ready replica of every stage
+        self._admitted = 0
         self._fingerprint, self._timeout = fingerprint, settings.worker_timeout
         stages, cluster = settings.models[alias].stages, Cluster(settings)
         for stage in pipeline.chain:
@@ -59,9 +62,16 @@ class Fleet:
             if not pool.infos and (problem := pool.problem):
                 raise problem
 
-    def check_room(self) -> None:
-        if (last := self.pools[-1]).is_full:
+    @contextmanager
+    def admit(self) -> Iterator[None]:
+        """Counts requests from before they are planned, so the excess of a burst costs no work."""
+        if self._admitted >= (last := self.pools[-1]).capacity:
             raise overloaded(f"every worker of stage {last.stage.id!r} is full")
+        self._admitted += 1
+        try:
+            yield
+        finally:
+            self._admitted -= 1
 
     def tick(self) -> None:
         for replica in self.replicas:

@@ -27,7 +27,7 @@ _PREFIX_WEIGHT = {"ar": 1, "dit": 0.1}  # beside denoising, a prefix is little w
 
 class Pool:
     def __init__(self, stage: Stage, addresses: tuple[str, ...], cluster: Cluster, mesh: bool) -> None:
-        self.stage, self.mesh = stage, mesh
+        self.stage, self._mesh = stage, mesh
         self.replicas: list[Replica] = []
         self._cluster = cluster
         self._listed = dict.fromkeys((address for address in addresses if not address.startswith(DNS)), "")
@@ -55,9 +55,9 @@ class Pool:
         return problem and BatonError(problem.code, str(problem))  # a copy, or the stored one would collect tracebacks
 
     @property
-    def is_full(self) -> bool:
-        """By this gateway's own requests, which are never out of date."""
-        return not self.mesh and bool(ready := self.ready) and all(r.in_flight >= r.capacity for r in ready)
+    def capacity(self) -> float:
+        """It is unknown behind a proxy, and while no replica is ready."""
+        return sum(replica.capacity for replica in self.ready if not replica.is_proxy) or math.inf
 
     def choose(self, prefix: Prefix | None, refusals: Refusals) -> Replica:
         if not (candidates := [replica for replica in self.ready if replica not in refusals.standing]):
@@ -95,7 +95,7 @@ class Pool:
         found = {address: name.rpartition(":")[0] for name, addresses in self._found.items() for address in addresses}
         before = {replica.address: replica for replica in self.replicas}
         replicas = [
-            before.get(address) or Replica(self.stage, address, name, Peer(self._cluster, address, name), self.mesh)
+            before.get(address) or Replica(self.stage, address, name, Peer(self._cluster, address, name), self._mesh)
             for address, name in (self._listed | found).items()
         ]
         for number, replica in enumerate(replicas):

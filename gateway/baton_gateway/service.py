@@ -80,10 +80,9 @@ class Gateway:
                 structlog.contextvars.bind_contextvars(key_name=tenant.name)
             model = self._find(message.model)
             tracing.describe(model=model.alias)
-            with tenant.admit(message):
+            with tenant.admit(message), model.fleet.admit():
                 if self.server.in_flight > self._settings.max_requests:
                     raise overloaded(f"the gateway is full, with {self._settings.max_requests} requests")
-                model.fleet.check_room()
                 self._failover.check_quarantine(message)
                 self._check_mesh(message)
                 if self._settings.log_prompts:

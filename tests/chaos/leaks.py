@@ -11,7 +11,7 @@ from tests.chaos import Finding
 from tests.support.processes import running, wait_for
 
 WARM_UP, REQUESTS, AT_ONCE = 1000, 5000, 16
-MEMORY_GROWTH, SPARE_THREADS = 1.05, 2  # gRPC's pool of threads follows its recent load
+MEMORY_GROWTH, SPARE_THREADS = 1.05, 2  # pools of threads grow on demand, up to a fixed size
 
 
 async def traffic(address, seeds):

@@ -45,11 +45,14 @@ def measure():
             outcomes = asyncio.run(burst(served.address, 10 * replicas[-1].capacity))
         finally:
             stop.set()
+        ends = [record for record in served.records("request ended") if record["service"] == "gateway"]
+        inside = max(record["seconds"] for record in ends if record["code"] == "RESOURCE_EXHAUSTED")
         healthy, seconds = zip(*probing.result(), strict=True)
     kinds = [kind for kind, _ in outcomes]
     others = [kind for kind in kinds if kind not in ("result", "refusal")]
     slowest = max(seconds for kind, seconds in outcomes if kind == "refusal")
     figure = f"{kinds.count('result')} results; {kinds.count('refusal')} refusals, the last after {slowest:.1f} s"
+    figure += f", and none in the gateway's hands for over {inside * 1e3:.0f} ms"
     figure += f"; {len(others)} others {set(others)}" if others else ""
     yield Finding(f"{len(kinds):,} calls at once", figure, "No other outcome", not others)
     figure = f"{sum(healthy)} of {len(healthy)} served, the slowest in {max(seconds):.1f} s"
