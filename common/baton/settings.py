@@ -188,7 +188,7 @@ def read_yaml(path: Path, kind: type[Content]) -> Content:
     try:
         return kind.model_validate(yaml.safe_load(path.read_bytes()))
     except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a secret
-        mark, problem = error.problem_mark, re.sub(r"'[^']{2,}'", "…", error.problem or "")
+        mark, problem = error.problem_mark, re.sub(r"'[^']{3,}'", "…", error.problem or "")
         raise unusable(f"{path} cannot be read as YAML: line {mark.line + 1 if mark else 1}: {problem}") from None
     except (OSError, yaml.YAMLError) as error:
         raise unusable(f"{path} cannot be read as YAML: {' '.join(str(error).split())}") from error
