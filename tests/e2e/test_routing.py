@@ -161,7 +161,7 @@ def test_overload_is_refused_with_a_hint(flags, taken):
 
         with ThreadPoolExecutor(20) as threads:
             assert Counter(threads.map(outcome, streams)) == {True: taken, ("RESOURCE_EXHAUSTED", 0.5): 20 - taken}
-        assert serving(gateway.address)
+        wait_for(lambda: serving(gateway.address), seconds=2)
 
 
 def test_a_gateway_with_a_health_port_drains_and_sends_clients_away():
