@@ -16,7 +16,7 @@ DEFAULTS = """defaults
  timeout client 5m
  timeout server 5m
 """
-OPTIONS = {"mode": "recaption", "temperature": 100, "max_tokens": 250, "steps": 100, "size": "64x64", "seed": 1}
+OPTIONS = {"mode": "recaption", "temperature": 100, "max_tokens": 450, "steps": 10, "size": "64x64", "seed": 1}
 
 
 def test_the_proxy_balances_and_requests_outlive_its_workers(endless, tmp_path):

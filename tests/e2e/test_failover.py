@@ -86,7 +86,8 @@ def test_a_drained_worker_ends_its_request_and_comes_back(fleet):
 
 def test_text_is_followed_up_at_any_gateway_until_its_worker_dies(endless):
     text, long = ("--pipeline", "hunyuan_image3_ar"), {"temperature": 100, "max_tokens": 600, "seed": 1}
-    with running("worker", "ar", endless) as one, running("worker", "ar", endless) as two:
+    worker = ("worker", "ar", endless, "--dtype=float32")
+    with running(*worker) as one, running(*worker) as two:
         workers = [f"--worker=ar={worker.address}" for worker in (one, two)]
         with (
             running("gateway", endless, *text, *workers) as gateway,
