@@ -1,8 +1,9 @@
 """The tensor codec: a header, then the bytes in chunks. It needs no torch, so the gateway and clients can use it."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 from baton.errors import invalid
 from baton.limits import MAX_REQUEST_BYTES
 from baton.v1 import tensor_pb2
+from baton.v1.gateway_pb2 import GenerateResponse, OutputChunk
+from baton.v1.stage_pb2 import RunResponse
 from baton.v1.tensor_pb2 import Tensor, TensorChunk, TensorHeader
 
 CHUNK_BYTES = 1 << 20  # well under the 4 MiB that a default gRPC receiver takes
@@ -20,6 +23,7 @@ ITEM_BYTES = {
 }  # fmt: skip
 _WIRE_TYPES = {name: getattr(tensor_pb2, f"DATA_TYPE_{name.upper()}") for name in ITEM_BYTES}
 _NAMES = {wire: name for name, wire in _WIRE_TYPES.items()}
+Response = TypeVar("Response", GenerateResponse, RunResponse)
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,13 @@ def write_chunk(tensor: RawTensor, offset: int, into: TensorChunk) -> None:
     if offset == 0:
         into.header.dtype = _WIRE_TYPES[tensor.dtype]
         into.header.shape.extend(tensor.shape)
+
+
+def output_responses(kind: type[Response], name: str, tensor: RawTensor) -> Iterator[Response]:
+    for offset in chunk_offsets(tensor):
+        response = kind(output=OutputChunk(name=name))
+        write_chunk(tensor, offset, response.output.tensor)
+        yield response
 
 
 class Decoder:

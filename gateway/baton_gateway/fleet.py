@@ -110,6 +110,10 @@ class Fleet:
         prefix = Prefix.of(prompt, adapters)
         return prefix if prefix.keys else None
 
+    def find(self, instance: str) -> Replica | None:
+        """Among the ready replicas of the stage that reads the prompt."""
+        return next((replica for replica in self.pools[0].ready if replica.info.instance == instance), None)
+
     def route(self, wish: Wish, refusals: Refusals) -> list[Replica]:
         """A replica of each stage, upstream first, that is not among those that have just refused."""
         if wish.holder or wish.rank is not None:
@@ -128,7 +132,7 @@ class Fleet:
 
     def _pinned(self, wish: Wish) -> list[Replica]:
         if wish.holder:
-            if not (holder := next((r for r in self.pools[0].ready if r.info.instance == wish.holder), None)):
+            if not (holder := self.find(wish.holder)):
                 message = "resume: that request's state is not held, since its worker has gone"
                 raise BatonError(grpc.StatusCode.NOT_FOUND, message, "resume")
             if wish.rank not in (None, holder.number):

@@ -49,7 +49,7 @@ async def generate(call: Call, message: pb.GenerateRequest, arrived: float) -> N
                 if responses.stopped:
                     break
 
-    if wish.holder and not any(replica.info.instance == wish.holder for replica in model.fleet.pools[0].ready):
+    if wish.holder and not model.fleet.find(wish.holder):
         await model.fleet.refresh()  # another gateway may have heard of that worker sooner
     await call.failover.run(model.fleet, wish, message, attempt)
     last = responses.done()

@@ -1,7 +1,8 @@
 """An image file, as cameras and editors save it, to an upright RGB picture."""
 
 import io
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 import numpy as np
@@ -10,6 +11,7 @@ from PIL import Image, ImageCms, UnidentifiedImageError
 from baton.errors import invalid, summary
 from baton.limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS
 from baton.orientation import upright
+from baton.v1.gateway_pb2 import InputImage
 
 Image.MAX_IMAGE_PIXELS = None  # Pillow's own limit is below ours, and warns on stderr
 _MOST_ELONGATED = 100  # a picture is scaled to cover a size, which would make a thinner one enormous
@@ -37,6 +39,11 @@ def read_header(field: str, data: bytes) -> Image.Image:
     if max(width, height) > _MOST_ELONGATED * min(width, height):
         raise invalid(field, f"has {width}x{height} pixels; one side may be at most {_MOST_ELONGATED} times the other")
     return picture
+
+
+def count_pixels(images: Mapping[str, InputImage]) -> int:
+    """Of those that come with a file, from the headers alone. The keys are their fields."""
+    return sum(math.prod(read_header(field, data).size) for field, image in images.items() if (data := image.data))
 
 
 def decode(field: str, data: bytes) -> Image.Image:

@@ -15,7 +15,7 @@ from baton.settings import GatewaySettings, Secret, Size, read_yaml
 from baton.topology import Strict
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import DitWork
-from baton_gateway.image_files import read_header
+from baton_gateway.image_files import count_pixels
 from baton_gateway.request import Request
 
 
@@ -74,9 +74,7 @@ class Tenant:
     def check_images(self, request: Request) -> None:
         """Before any is decoded."""
         if most := self._allowance.max_input_pixels:
-            images = [(field, image.data) for turn in request.turns for field, image in turn.images.items()]
-            sizes = [read_header(field, data).size for field, data in images if data]
-            self._check("images", sum(width * height for width, height in sizes), "pixels", most)
+            self._check("images", sum(count_pixels(turn.images) for turn in request.turns), "pixels", most)
 
     def check_prompt(self, field: str, tokens: int) -> None:
         self._check(field, tokens, "tokens", self._allowance.max_prompt_tokens)

@@ -14,7 +14,7 @@ from baton.errors import BatonError, invalid
 from baton.limits import MAX_REQUEST_PIXELS
 from baton.tensors import RawTensor
 from baton.v1.gateway_pb2 import InputImage
-from baton_gateway.image_files import decode, read_header
+from baton_gateway.image_files import count_pixels, decode
 
 KEPT_BYTES = 256 << 20
 _ENTRY_BYTES = 2048
@@ -42,8 +42,7 @@ class Pictures:
 
     def get_all(self, images: dict[str, InputImage], salt: str) -> dict[str, Picture]:
         """By their fields. None is decoded unless all the headers pass."""
-        sizes = [read_header(field, data).size for field, image in images.items() if (data := image.data)]
-        if (pixels := sum(width * height for width, height in sizes)) > MAX_REQUEST_PIXELS:
+        if (pixels := count_pixels(images)) > MAX_REQUEST_PIXELS:
             raise invalid("images", f"have {pixels} pixels together; the limit is {MAX_REQUEST_PIXELS}")
         return {field: self.get(field, image, salt) for field, image in images.items()}
 

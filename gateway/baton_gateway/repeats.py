@@ -36,7 +36,8 @@ class Repeats:
                         yield from (pb.GenerateResponse(image=chunk) for chunk in chunks)
             case "output" if tensor := self._decoder.feed(event.output.tensor):
                 if rows := self._count_new(event.output.name, tensor.shape[0]):
-                    yield from _output(event.output.name, tensors.RawTensor.of(tensor.to_array()[-rows:]))
+                    new = tensors.RawTensor.of(tensor.to_array()[-rows:])
+                    yield from tensors.output_responses(pb.GenerateResponse, event.output.name, new)
 
     def _is_later(self, of: int | None, step: int) -> bool:
         later, self._steps[of] = step > self._steps[of], max(step, self._steps[of])
@@ -47,10 +48,3 @@ class Repeats:
         new = max(0, self._seen[of] - self._sent[of])
         self._sent[of] += new
         return new
-
-
-def _output(name: str, tensor: tensors.RawTensor) -> Iterator[pb.GenerateResponse]:
-    for offset in tensors.chunk_offsets(tensor):
-        response = pb.GenerateResponse(output=pb.OutputChunk(name=name))
-        tensors.write_chunk(tensor, offset, response.output.tensor)
-        yield response

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from baton.tensors import RawTensor, chunk_offsets, write_chunk
-from baton.v1.gateway_pb2 import OutputChunk
+from baton.tensors import RawTensor, output_responses
 from baton.v1.stage_pb2 import RunResponse
 
 
@@ -20,11 +19,7 @@ def to_raw(tensor: Tensor) -> RawTensor:
 
 
 def output_messages(name: str, tensor: Tensor) -> Iterator[RunResponse]:
-    raw = to_raw(tensor.float())
-    for offset in chunk_offsets(raw):
-        response = RunResponse(output=OutputChunk(name=name))
-        write_chunk(raw, offset, response.output.tensor)
-        yield response
+    return output_responses(RunResponse, name, to_raw(tensor.float()))
 
 
 def from_raw(raw: RawTensor) -> Tensor:

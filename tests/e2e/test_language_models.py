@@ -110,8 +110,11 @@ def test_each_model_has_its_own_tasks_and_limits(client):
     ]
     with raises("NOT_FOUND", "serves smol, gpt2"):
         client.generate("hi", model="gpt3")
-    for options in ({"messages": [{"role": "user", "content": "hi"}]}, {"system": "Be kind", "prompt": "hi"}):
-        with raises("INVALID_ARGUMENT", "no chat template|does not do the task chat", field=next(iter(options))):
+    for problem, options in {
+        "does not do the task chat": {"messages": [{"role": "user", "content": "hi"}]},
+        "no chat template": {"system": "Be kind", "prompt": "hi"},
+    }.items():
+        with raises("INVALID_ARGUMENT", problem, field=next(iter(options))):
             client.generate(**options, model="gpt2")
     with raises("INVALID_ARGUMENT", "the limit is 448", field="prompt"):
         client.generate(STORY * 30, model="gpt2")

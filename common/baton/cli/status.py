@@ -13,7 +13,7 @@ from typer import Option
 
 from baton.cli import options
 from baton.client import DEFAULT_TARGET, Client
-from baton.errors import BatonError, check_range
+from baton.errors import BatonError, check_range, unavailable
 from baton.events import Model
 from baton.logs import printable
 
@@ -61,5 +61,5 @@ def _look(client: Client) -> tuple[list[Model], BatonError | None]:
     for model in models:
         if not model.ready:
             reasons = "; ".join(replica.problem for replica in model.replicas if replica.problem)
-            return models, BatonError(grpc.StatusCode.UNAVAILABLE, f"model {model.alias!r} is not ready: {reasons}")
+            return models, unavailable(f"model {model.alias!r} is not ready: {reasons}")
     return models, None

@@ -22,6 +22,10 @@ from baton_services.tensors import to_raw
 _STATE_TOKENS = 512  # the most in one event, which bounds what an outbox holds
 
 
+def _closing(step: Sample) -> list[int]:
+    return [step.closing_id] if step.HasField("closing_id") else []
+
+
 class ArJob(Job[Tokens | State | Tensor]):
     """Its tensors are hidden states."""
 
@@ -145,8 +149,8 @@ class ArJob(Job[Tokens | State | Tensor]):
 
     def _take(self, token: int) -> None:
         """The pick that the script waits for."""
-        step, closing = self._script[0], [self._script[0].sample.closing_id]
-        closing *= step.sample.HasField("closing_id")
+        step = self._script[0]
+        closing = _closing(step.sample)
         if step.HasField("choose"):
             self._append([token])
             for row in self.rows[len(self._written) :]:
@@ -170,7 +174,7 @@ class ArJob(Job[Tokens | State | Tensor]):
                     self._cut(step.cut)
                 case "sample" if self._budget == 0:
                     self.truncated = True
-                    self._append([step.sample.closing_id] * step.sample.HasField("closing_id"))
+                    self._append(_closing(step.sample))
                 case _ if self._replay and not self._work.hidden:  # hidden states must come as they did before
                     self._take(self._replay[0])
                     continue
