@@ -5,7 +5,7 @@ PROMPT ?= a fox in the snow
 # The tested release. `make TORCH=torch ...` takes the newest.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint bench chaos protos miniature calibration
+.PHONY: demo test test-gpu lint bench bench-gpu chaos protos miniature calibration
 
 demo: $(VENV)/.runtime
 	$(BIN)/baton generate "$$PROMPT" -o demo.png
@@ -13,6 +13,16 @@ export PROMPT
 
 test: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# DEVICE=cpu runs the same code, for a machine with no GPU.
+DEVICE ?= cuda
+export DEVICE
+
+test-gpu: $(VENV)/.dev
+	$(BIN)/pytest tests/gpu
+
+bench-gpu: $(VENV)/.dev
+	$(BIN)/python -m tests.benchmarks real_width
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

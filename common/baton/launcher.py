@@ -7,7 +7,7 @@ import signal
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 import structlog
@@ -15,7 +15,16 @@ from pydantic import ByteSize
 
 from baton.children import Child
 from baton.errors import unusable
-from baton.settings import CacheSettings, EngineSettings, GatewaySettings, Stack, StageSettings, WorkerSettings
+from baton.progress import LoadingBars
+from baton.settings import (
+    CacheSettings,
+    EngineSettings,
+    GatewaySettings,
+    Stack,
+    StageSettings,
+    WorkerSettings,
+    listed_gpus,
+)
 
 log = structlog.get_logger()
 
@@ -49,7 +58,7 @@ def launch(stack: Stack) -> Iterator[LocalStack]:
     """Gives the stack once every model is ready, and every worker that it started."""
     stack.check_credentials()
     stack = _with_token(stack)
-    wanted = _local_workers(stack)
+    wanted = local_workers(stack)
     with ExitStack() as cleanup:
         table = cleanup.enter_context(tempfile.TemporaryFile()).fileno()
         os.ftruncate(table, len(wanted))
@@ -72,10 +81,17 @@ def launch(stack: Stack) -> Iterator[LocalStack]:
         cleanup.callback(gateway.stop)
 
         address = gateway.wait_for_address()
-        # The gateway reports once more, when it is ready. A worker does so only when it fails. There is no time limit:
-        # a large model takes long to fetch and load, and a remote worker may start later.
-        select.select([*workers, gateway], [], [])[0][0].next_report()
+        names = {child: f"{alias}: {stage}" for (alias, stage, _), child in zip(wanted, workers, strict=True)}
+        _wait_until_ready(gateway, names)
         yield LocalStack(address, list(stack.models), gateway, workers, table)
+
+
+def _wait_until_ready(gateway: Child, workers: dict[Child, str]) -> None:
+    """With no time limit: a large model takes long to fetch and load, and a remote worker may start later."""
+    with closing(LoadingBars()) as bars:
+        while (child := select.select([*workers, gateway], [], [])[0][0]) is not gateway:
+            bars.show(child, workers[child], child.next_report()["loaded"])
+        gateway.next_report()
 
 
 def _with_token(stack: Stack) -> Stack:
@@ -86,10 +102,12 @@ def _with_token(stack: Stack) -> Stack:
     return stack
 
 
-def _local_workers(stack: Stack) -> list[tuple[str, str, WorkerSettings]]:
+def local_workers(stack: Stack) -> list[tuple[str, str, WorkerSettings]]:
     """The alias, the stage's id and the settings of each worker to start."""
     stack.check_cache()
     wanted = []
+    stages = [stage for model in stack.models.values() for stage in model.stages.values()]
+    next_gpu = 1 + max((index for stage in stages for index in listed_gpus(stage.device)), default=-1)
     for alias, model in stack.models.items():
         if model.adapters and all(
             model.stages.get(stage.id, StageSettings()).addresses for stage in model.open()[1].chain
@@ -101,9 +119,10 @@ def _local_workers(stack: Stack) -> list[tuple[str, str, WorkerSettings]]:
             own |= model.model_dump(include={"model", "adapters"})
             own |= settings.model_dump(include=set(EngineSettings.model_fields))
             own |= stack.model_dump(include={*_INHERITED, *CacheSettings.model_fields})
-            wanted += [(alias, stage.id, WorkerSettings.model_validate(own))] * (
-                0 if settings.addresses else settings.replicas
-            )
+            for replica in range(0 if settings.addresses else settings.replicas):
+                own |= {"device": settings.device_of(replica), "first_gpu": next_gpu}
+                wanted.append((alias, stage.id, WorkerSettings.model_validate(own)))
+                next_gpu += settings.tensor_parallel * (settings.device in ("auto", "cuda"))
     caching = sum(worker.reads_tokens for _, _, worker in wanted)
     if not caching and (idle := sorted(stack.model_fields_set & set(CacheSettings.model_fields))):
         raise unusable(f"{idle[0]}: would do nothing, since no worker that reads prompts is started here")

@@ -1,6 +1,7 @@
 """The life of a gateway or worker process: start, signals, and the link to a launcher."""
 
 import asyncio
+import gc
 import importlib
 import json
 import os
@@ -10,17 +11,15 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 import grpc
 import structlog
 
 from baton import logs
 from baton.errors import BatonError, summary
+from baton.progress import LoadingBars
 from baton.settings import GatewaySettings, WorkerSettings
-
-if TYPE_CHECKING:
-    from baton.server import Server
 
 log = structlog.get_logger()
 
@@ -52,10 +51,11 @@ Report = Callable[..., None]  # tells the launcher, if there is one
 
 
 class Service(Protocol):
-    server: "Server"
-
     async def serve(self, report: Report) -> None:
         """Reports its `address` when it listens, and runs until it is cancelled."""
+
+    async def drain(self) -> None:
+        """Returns when it may stop."""
 
 
 def run_service(settings: GatewaySettings | WorkerSettings, lifeline: Lifeline | None = None) -> NoReturn:
@@ -63,20 +63,32 @@ def run_service(settings: GatewaySettings | WorkerSettings, lifeline: Lifeline |
     role: str
     if isinstance(settings, WorkerSettings):
         role, module, name = settings.kind, "baton_services.worker", "Worker"
+        if settings.place.rank:
+            module, name = "baton_services.parallel.follower", "Follower"
+            settings = settings.model_copy(update={"metrics_port": None})
         metrics_host = settings.metrics_host or settings.host
     else:
         role, module, name, metrics_host = "gateway", "baton_gateway.service", "Gateway", settings.host
     logs.configure(role, settings.log_level)
+    gc.disable()  # a quarter of the imports' time would go on looking through what they make
     # Only in the process that becomes that service.
     from baton import metrics, tracing
 
     kind = getattr(importlib.import_module(module), name)
+    gc.freeze()
+    gc.enable()
 
     def failed(error: BatonError) -> None:
         if lifeline:
             lifeline.report(error=str(error), code=error.code.name)
         else:
             logs.print_failure(error)
+
+    bars = LoadingBars()
+
+    def show(**fields: Any) -> None:
+        if "loaded" in fields:
+            bars.show(role, role, fields["loaded"])
 
     async def main() -> NoReturn:
         status = 1
@@ -85,7 +97,7 @@ def run_service(settings: GatewaySettings | WorkerSettings, lifeline: Lifeline |
             tracing.configure(role)
             if settings.metrics_port is not None:
                 metrics.serve(role, metrics_host, settings.metrics_port)
-            await _serve_until_signalled(kind(settings), lifeline.report if lifeline else lambda **fields: None)
+            await _serve_until_signalled(kind(settings), lifeline.report if lifeline else show)
             log.info("stopped")
             status = 0
         except BatonError as error:
@@ -93,6 +105,7 @@ def run_service(settings: GatewaySettings | WorkerSettings, lifeline: Lifeline |
         except Exception as error:
             log.exception("crashed")
             failed(BatonError(grpc.StatusCode.INTERNAL, f"the {role} process crashed: {summary(error)}"))
+        bars.close()
         tracing.flush()
         sys.stderr.flush()
         os._exit(status)  # a normal exit would wait for the engine thread to end its step or its load
@@ -107,7 +120,7 @@ async def _serve_until_signalled(service: Service, report: Report) -> None:
         if draining:
             serving.cancel()
         else:
-            draining.append(asyncio.create_task(service.server.drain()))
+            draining.append(asyncio.create_task(service.drain()))
             draining[0].add_done_callback(lambda _: serving.cancel())
 
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, serving.cancel)

@@ -18,6 +18,7 @@ Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Size = Annotated[ByteSize, Field(gt=0, lt=2**60)]  # bytes, or text such as 2GiB and 500 MB
 Adapters = dict[Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")], Annotated[str, Field(min_length=1)]]  # name: source
+Quantization = Literal["int8"]
 CacheType = Literal["ram", "disk"]
 File = Annotated[str, Field(min_length=1)]
 Seconds = Annotated[float, Field(ge=0, le=86_400)]
@@ -26,6 +27,7 @@ _FILE_KEYS = ("cache_dir", "cluster_cert", "cluster_key", "cluster_ca", "tls_cer
 # The settings for one kind of stage.
 STAGE_KINDS = {"kv_size": "ar", "resume_seconds": "ar", "request_memory": "dit", "vae_tile": "dit"}
 STEP_CACHE_KEYS = ("cache_backend", "cache_config", "calibration")
+_MAX_BATCH = {"ar": 64, "dit": 8}
 Content = TypeVar("Content", bound=Strict)
 
 
@@ -41,6 +43,10 @@ def _check_address(text: str) -> str:
     if not (match and 0 < int(match[1]) < 65536):
         raise ValueError(f"must be HOST:PORT or {DNS}NAME:PORT, got {text!r}")
     return text
+
+
+def listed_gpus(device: str) -> list[int]:
+    return [int(index) for index in re.findall(r"\d+", device)]
 
 
 def _check_together(settings: Strict, *keys: str) -> None:
@@ -73,7 +79,10 @@ class ServiceSettings(Strict):
 
 class EngineSettings(Strict):
     dtype: Dtype = "auto"
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+(, ?(cuda:)?\d+)*)?)$")] = "auto"
+    tensor_parallel: Annotated[int, Field(ge=1, le=128)] = 1
+    quantize: Quantization | None = None
+    compile: bool = False
     threads: PositiveInt | None = None
     max_batch: PositiveInt | None = None
     max_queue: Annotated[int, Field(ge=0)] = 256
@@ -112,6 +121,13 @@ class StageSettings(EngineSettings):
         if self.addresses and (local := sorted(self.model_fields_set - {"addresses"})):
             raise ValueError(f"a stage with addresses is not started here, so {', '.join(local)} would do nothing")
         return self
+
+    def device_of(self, replica: int) -> str:
+        """A list names the GPUs of one replica, which they all use, or those of each in turn."""
+        gpus, ranks = listed_gpus(self.device), self.tensor_parallel
+        if len(gpus) != ranks * self.replicas:
+            return self.device
+        return "cuda:" + ",".join(map(str, gpus[replica * ranks : (replica + 1) * ranks]))
 
 
 def _inline_pipeline(value: Any) -> Any:
@@ -164,6 +180,15 @@ class GatewaySettings(Stack):
     launched: tuple[str, ...] = ()  # the addresses of a launcher's own workers, which must all be ready before it is
 
 
+class Place(Strict):
+    """A process's place among its worker's ranks."""
+
+    rank: int = 0
+    local_rank: int = 0
+    local_ranks: int | None = None  # on this machine. None is all of them
+    rendezvous: str | None = None  # None when this process is to start the others
+
+
 class WorkerSettings(ServiceSettings, EngineSettings, CacheSettings):
     kind: Kind
     model: str | None = None
@@ -171,6 +196,16 @@ class WorkerSettings(ServiceSettings, EngineSettings, CacheSettings):
     adapters: Adapters = Field(default_factory=dict)
     metrics_host: str | None = None  # from a launcher, whose workers listen on loopback
     cores: tuple[int, int] | None = None  # from a launcher: the file descriptor of its busy table, and a slot in it
+    first_gpu: int = 0  # from a launcher, which deals the GPUs out
+    place: Place = Place()
+
+    @property
+    def batch_size(self) -> int:
+        return self.max_batch or _MAX_BATCH[self.kind]
+
+    @property
+    def local_ranks(self) -> int:
+        return self.place.local_ranks or self.tensor_parallel
 
     @property
     def reads_tokens(self) -> bool:
@@ -181,6 +216,8 @@ class WorkerSettings(ServiceSettings, EngineSettings, CacheSettings):
         for key, kind in STAGE_KINDS.items():
             if getattr(self, key) and self.kind != kind:
                 raise ValueError(f"{key} is for a stage of kind {kind}")
+        if (gpus := listed_gpus(self.device)) and not len(gpus) == len(set(gpus)) == self.local_ranks:
+            raise ValueError(f"device: {self.device} must list a GPU of its own for each of {self.local_ranks} ranks")
         return self
 
 

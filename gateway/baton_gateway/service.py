@@ -58,6 +58,9 @@ class Gateway:
                     report(ready=True)
             await asyncio.sleep(_TICK_S)
 
+    async def drain(self) -> None:
+        await self.server.drain()
+
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:
         arrived = time.perf_counter()
         async with self._serving("Generate", message, context) as call:

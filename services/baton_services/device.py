@@ -7,18 +7,27 @@ from itertools import count
 import torch
 
 from baton.errors import unusable
-from baton.settings import Dtype
+from baton.settings import Dtype, WorkerSettings, listed_gpus
 
 _WEIGHTS_PER_THREAD = 8_000_000  # a smaller model's operations are too short to gain from another thread
+CPU = torch.device("cpu")
 
 
-def pick_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise unusable(f"device: {name} was asked for, and torch finds {torch.cuda.device_count()} CUDA devices")
-    return device
+def local_devices(settings: WorkerSettings, gpus: int) -> list[torch.device]:
+    """For each of the worker's ranks on a machine with so many GPUs. With too few, it names some that are not there."""
+    ranks = settings.local_ranks
+    if settings.device == "cpu" or (settings.device == "auto" and not gpus):
+        return [CPU] * ranks
+    dealt = range(settings.first_gpu, settings.first_gpu + ranks)
+    indexes = listed_gpus(settings.device) or [index % gpus if gpus >= ranks else index for index in dealt]
+    return [torch.device("cuda", index) for index in indexes]
+
+
+def pick_device(settings: WorkerSettings) -> torch.device:
+    devices = local_devices(settings, gpus := torch.cuda.device_count())
+    if any(device.type == "cuda" and device.index >= gpus for device in devices):
+        raise unusable(f"device: this worker needs {', '.join(map(str, devices))}, and torch finds {gpus} CUDA devices")
+    return devices[settings.place.local_rank]
 
 
 def pick_dtype(name: Dtype, device: torch.device) -> torch.dtype:
@@ -40,8 +49,9 @@ class Cores:
     cores idle while one stage waits for the other. So they share a table, in which each has a byte: its busy threads.
     """
 
-    def __init__(self, threads: int | None, table: tuple[int, int] | None, weights: int) -> None:
-        self._fixed = threads
+    def __init__(self, threads: int | None, table: tuple[int, int] | None, weights: int, followers: int = 0) -> None:
+        """`followers` are the ranks that compute on this machine's cores beside this one, with as many threads."""
+        self._fixed, self._followers = threads, followers
         self._all = torch.get_num_threads()
         self._useful = weights // _WEIGHTS_PER_THREAD
         descriptor, self._slot = table or (-1, 0)  # alone, it has a table of its own
@@ -54,7 +64,7 @@ class Cores:
         """For the calling thread, like torch's thread count."""
         with self._lock:
             self._busy[threading.get_ident()] = next(self._beats)
-            self._table[self._slot] = len(self._busy)
+            self._table[self._slot] = len(self._busy) + self._followers
         threads = self._fixed or max(1, min(self._useful, self._all // sum(self._table[:])))
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
@@ -62,7 +72,7 @@ class Cores:
     def release(self) -> None:
         with self._lock:
             self._busy.pop(threading.get_ident(), None)
-            self._table[self._slot] = len(self._busy)
+            self._table[self._slot] = len(self._busy) and len(self._busy) + self._followers
 
     def beat(self) -> None:
         """The calling thread is getting on."""

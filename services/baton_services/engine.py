@@ -6,6 +6,7 @@ outbox. Jobs join and leave only between steps, and all leave through `_retire`,
 
 import asyncio
 import bisect
+import sys
 import threading
 import time
 from collections import deque
@@ -20,7 +21,8 @@ import torch
 from baton import metrics, tracing
 from baton.errors import BatonError
 from baton.v1.gateway_pb2 import StageTiming
-from baton_services.device import Cores
+from baton_services.device import CPU, Cores
+from baton_services.faults import check_device, is_out_of_memory, out_of_memory
 
 OUTBOX_EVENTS = 8  # a job with this many unread events sits steps out
 HEAD_START_S = 10  # for each point of priority. It is finite, so a job that has waited long enough beats any newcomer
@@ -57,7 +59,8 @@ class Job(Generic[Event]):
     def fail(self) -> None:
         """For an `except` block."""
         self.log.exception("step failed")
-        self.finish(BatonError(grpc.StatusCode.INTERNAL, "a step failed; see the log"))
+        unknown = BatonError(grpc.StatusCode.INTERNAL, "a step failed; see the log")
+        self.finish(out_of_memory() if is_out_of_memory(sys.exception()) else unknown)
 
     @contextmanager
     def failing_alone(self) -> Iterator[None]:
@@ -115,11 +118,12 @@ def _wake(tickets: list[_Ticket[J]]) -> None:
 
 
 class Engine(Generic[J]):
-    def __init__(self, step: Callable[[list[J], list[J]], list[J]], cores: Cores) -> None:
+    def __init__(self, step: Callable[[list[J], list[J]], list[J]], cores: Cores, device: torch.device = CPU) -> None:
         """`step` gets the jobs that can run and those whose readers are behind, in rank order. It returns its batch."""
         self.running = 0
         self._step = step
         self._cores = cores
+        self._device = device
         self._changed = threading.Condition()  # guards the tickets
         self._tickets: list[_Ticket[J]] = []
         self._stopped = False
@@ -184,6 +188,8 @@ class Engine(Generic[J]):
         except Exception:
             for ticket in ready:
                 ticket.job.fail()
+        if any(ticket.job.error for ticket in ready):
+            check_device(self._device)  # before the handlers hear, so that failover takes the requests
         metrics.STEP_TIME.observe(time.perf_counter() - started)
         metrics.BATCH_SIZE.observe(self.running)
         if news := [ticket for ticket in ready if ticket.job.outbox or ticket.job.finished]:

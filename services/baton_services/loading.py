@@ -1,28 +1,44 @@
 """From a worker's settings to its stage."""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import structlog
+import torch
 
 from baton.checkpoint import Checkpoint
+from baton.errors import unusable
+from baton.process import Report
 from baton.settings import WorkerSettings
 from baton.stage_calls import Cluster
 from baton.v1.stage_pb2 import InfoResponse
 from baton_services.ar.holds import DEFAULT_SECONDS
 from baton_services.ar.stage import ArStage
-from baton_services.device import Cores, pick_device, pick_dtype
+from baton_services.device import Cores, pick_device
 from baton_services.dit.pictures import DEFAULT_TILE
 from baton_services.dit.stage import DitStage
 from baton_services.kv.store import PromptCache
-from baton_services.memory import default_request_memory, open_cache, open_store
+from baton_services.memory import free_memory, open_cache, open_store, state_budget
 from baton_services.models import load_model
+from baton_services.models.build import Build, Loaded
+from baton_services.parallel.team import Team
+from baton_services.plan import build_for, check_degree, check_fit
 from baton_services.tensors import dtype_name
 from baton_services.watchdog import beat_in_layers
 
 log = structlog.get_logger()
 
-_MAX_BATCH = {"ar": 64, "dit": 8}
+_PROGRESS_REPORTS = 50  # a launcher does not read those of a worker that it restarts, so they must fit its socket
+
+
+@dataclass(frozen=True)
+class LoadedRank:
+    checkpoint: Checkpoint
+    build: Build
+    loaded: Loaded
+    devices: list[str]  # of all the ranks
+    budget: int  # see `state_budget`
 
 
 @dataclass(frozen=True)
@@ -33,29 +49,52 @@ class LoadedStage:
     cache: PromptCache | None
 
 
-def load_stage(settings: WorkerSettings) -> LoadedStage:
-    info, started = InfoResponse(kind=settings.kind, max_queue=settings.max_queue), time.perf_counter()
+def load_rank(settings: WorkerSettings, team: Team, progress: Callable[[float], None] = lambda _: None) -> LoadedRank:
     checkpoint = Checkpoint(settings.model)
-    device = pick_device(settings.device)
-    dtype = pick_dtype(settings.dtype, device)
-    loaded = load_model(checkpoint, settings.kind, settings.own_prefix, device, dtype, settings.adapters)
-    model, cores = loaded.model, Cores(settings.threads, settings.cores, loaded.weights)
+    check_degree(checkpoint, settings.tensor_parallel)
+    if (device := pick_device(settings)).type == "cuda":
+        torch.cuda.set_device(device)
+    build = replace(build_for(settings, device), ranks=team.connect(device), progress=progress)
+    _check_alike(settings, checkpoint, build)
+    outline = check_fit(checkpoint, settings, build)
+    if settings.compile:  # code is compiled for one number of threads
+        torch.set_num_threads(settings.threads or max(1, torch.get_num_threads() // settings.local_ranks))
+    loaded = load_model(checkpoint, build, settings.adapters)
+    if settings.compile:  # from here on, no request waits for the compiler
+        torch.compiler.set_stance("eager_on_recompile")
+    devices, free = zip(*build.ranks.together(lambda: (str(device), free_memory(device))), strict=True)
+    team.keep_in_touch()
+    return LoadedRank(checkpoint, build, loaded, list(devices), state_budget(settings, device, outline, min(free)))
+
+
+def _check_alike(settings: WorkerSettings, checkpoint: Checkpoint, build: Build) -> None:
+    """Under torchrun, each machine has a command line of its own."""
+    own = settings.model_dump(include={"kind", "quantize"}) | {"dtype": dtype_name(build.dtype)}
+    first, *others = build.ranks.together(
+        lambda: own | {"model": checkpoint.fingerprint, "adapters": sorted(settings.adapters)}
+    )
+    for rank, other in enumerate(others, 1):
+        if key := next((key for key in first if other[key] != first[key]), None):
+            raise unusable(f"{key}: rank 0 has {first[key]}, and rank {rank} has {other[key]}")
+
+
+def load_stage(settings: WorkerSettings, team: Team, report: Report) -> LoadedStage:
+    started = time.perf_counter()
+    rank = load_rank(settings, team, _reporting(report))
+    model, info = rank.loaded.model, _describe(settings, rank)
+    threads = torch.get_num_threads() if settings.compile else settings.threads
+    followers = (settings.local_ranks - 1) * (model.device.type == "cpu")
+    cores = Cores(threads, settings.cores, rank.loaded.weights, followers)
     beat_in_layers(model, cores)
-    info.fingerprint, info.weights_id = checkpoint.fingerprint, loaded.shared_id
-    info.stage_weights_id = loaded.stage_id
-    info.adapters.update(loaded.adapters)
-    info.vocabulary, info.embedding_width = model.vocab_size, model.width * model.takes_embeddings
-    info.device, info.dtype = str(device), dtype_name(dtype)
-    info.reads_tokens, info.max_batch = settings.reads_tokens, settings.max_batch or _MAX_BATCH[settings.kind]
     cache = None
     if settings.reads_tokens:
-        cache = open_cache(settings, model, f"{info.fingerprint} {loaded.whole_id} {info.dtype}")
+        rounding = f" over {settings.tensor_parallel}" * rank.build.int8  # each slice has scales of its own
+        cache = open_cache(settings, model, f"{info.fingerprint} {rank.loaded.whole_id} {info.dtype}{rounding}")
     info.caches = cache is not None
     stage: ArStage | DitStage
     if settings.kind == "ar":
         info.resume_seconds = settings.resume_seconds or DEFAULT_SECONDS
-        store = open_store(settings.kv_size, model, info.max_batch, cache)
-        stage = ArStage(model, store, info.max_batch, cores, info.resume_seconds)
+        stage = ArStage(model, open_store(rank.budget, model, cache), info.max_batch, cores, info.resume_seconds)
     else:
         stage = DitStage(
             model,
@@ -63,10 +102,40 @@ def load_stage(settings: WorkerSettings) -> LoadedStage:
             cores,
             own_prefix=settings.own_prefix,
             cache=cache,
-            memory=settings.request_memory or default_request_memory(model, loaded.weights),
+            memory=rank.budget,
             tile=settings.vae_tile or DEFAULT_TILE,
             cluster=Cluster(settings),
         )
     info.context_tokens = stage.context_tokens
     log.info("model loaded", device=info.device, dtype=info.dtype, seconds=round(time.perf_counter() - started, 2))
     return LoadedStage(stage, info, cores, cache)
+
+
+def _describe(settings: WorkerSettings, rank: LoadedRank) -> InfoResponse:
+    loaded, model = rank.loaded, rank.loaded.model
+    return InfoResponse(
+        kind=settings.kind,
+        fingerprint=rank.checkpoint.fingerprint,
+        weights_id=loaded.shared_id,
+        stage_weights_id=loaded.stage_id,
+        adapters=loaded.adapters,
+        vocabulary=model.vocab_size,
+        embedding_width=model.width * model.takes_embeddings,
+        device=",".join(rank.devices),
+        dtype=dtype_name(rank.build.dtype) + "+int8" * rank.build.int8,
+        reads_tokens=settings.reads_tokens,
+        max_batch=settings.batch_size,
+        max_queue=settings.max_queue,
+    )
+
+
+def _reporting(report: Report) -> Callable[[float], None]:
+    reported = -1
+
+    def progress(share: float) -> None:
+        nonlocal reported
+        if (reached := int(share * _PROGRESS_REPORTS)) > reported:
+            reported = reached
+            report(loaded=share)
+
+    return progress

@@ -1,24 +1,50 @@
 """A worker's KV store, prompt cache and memory for requests, sized from its settings."""
 
+import resource
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
 import torch
 
 from baton.errors import summary, unusable
-from baton.settings import CacheSettings
+from baton.settings import CacheSettings, WorkerSettings
 from baton_services.kv.disk_cache import DiskCache
 from baton_services.kv.ram_cache import RamCache
 from baton_services.kv.row import BLOCK, blocks_for
 from baton_services.kv.store import KvStore, PromptCache, block_bytes
+from baton_services.models.build import Outline
 from baton_services.models.interfaces import SequenceModel
 
 _CPU_KV_BYTES = 2 << 30
 _LEAST_REQUEST_MEMORY = 512 << 20
+_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-def default_request_memory(model: SequenceModel, weights: int) -> int:
-    """On a GPU, the rest is for a pass's activations and the decoder's."""
-    if model.device.type == "cuda":
-        return torch.cuda.mem_get_info(model.device)[0] // 3
-    return max(_LEAST_REQUEST_MEMORY, weights * model.dtype.itemsize // 8)
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    own, (addresses, _) = psutil.Process().memory_info(), resource.getrlimit(resource.RLIMIT_AS)
+    limits = [psutil.virtual_memory().available]
+    if addresses != resource.RLIM_INFINITY:
+        limits.append(addresses - own.vms)
+    with suppress(OSError, ValueError):  # there is none, or it says "max"
+        limits.append(int(_CGROUP_LIMIT.read_text()) - own.rss)
+    return min(limits)
+
+
+def state_budget(settings: WorkerSettings, device: torch.device, outline: Outline, free: int) -> int:
+    """An AR rank's `kv_size` or a DiT worker's `request_memory`, when its weights leave `free` bytes of its device.
+
+    On a GPU, the rest is for a pass's activations and the decoder's.
+    """
+    on_gpu = device.type == "cuda"
+    if settings.kind == "dit":
+        default = free // 3 if on_gpu else max(_LEAST_REQUEST_MEMORY, outline.weight_bytes // 8)
+        return settings.request_memory or default
+    full_batch = 2 * settings.batch_size * blocks_for(outline.context_length) * BLOCK * outline.token_bytes
+    return settings.kv_size or min(free // 2 if on_gpu else _CPU_KV_BYTES, full_batch)
 
 
 def open_cache(settings: CacheSettings, model: SequenceModel, identity: str) -> PromptCache | None:
@@ -33,21 +59,23 @@ def open_cache(settings: CacheSettings, model: SequenceModel, identity: str) -> 
     except RuntimeError as error:
         raise unusable(f"cache_size: this machine cannot give {settings.cache_size} bytes of RAM") from error
     if not cache.capacity:
-        raise unusable(f"cache_size: {_too_small(settings.cache_size, model)}; to do without, give --no-cache")
+        raise unusable(
+            f"cache_size: {_too_small(settings.cache_size, block_bytes(model))}; to do without, give --no-cache"
+        )
     return cache
 
 
-def open_store(size: int | None, model: SequenceModel, max_batch: int, cache: PromptCache | None) -> KvStore:
-    if size is None:
-        size = torch.cuda.mem_get_info(model.device)[0] // 2 if model.device.type == "cuda" else _CPU_KV_BYTES
-        size = min(size, 2 * max_batch * blocks_for(model.context_length) * block_bytes(model))
-    if size < block_bytes(model):
-        raise unusable(f"kv_size: {_too_small(size, model)}")
+def open_store(size: int, model: SequenceModel, cache: PromptCache | None) -> KvStore:
+    """`size` is each rank's."""
+    heads = model.kv_shape.heads
+    block = block_bytes(model) // heads * len(model.ranks.share(heads))
+    if size < block:
+        raise unusable(f"kv_size: {_too_small(size, block)}")
     try:
-        return KvStore(model, size // block_bytes(model), cache)
+        return KvStore(model, size // block, cache)
     except RuntimeError as error:
         raise unusable(f"kv_size: {model.device} has no room for {size} bytes ({summary(error)})") from error
 
 
-def _too_small(size: int, model: SequenceModel) -> str:
-    return f"{size} bytes do not hold one block of {BLOCK} tokens, whose state alone takes {block_bytes(model)}"
+def _too_small(size: int, block: int) -> str:
+    return f"{size} bytes do not hold one block of {BLOCK} tokens, whose state alone takes {block}"

@@ -5,7 +5,7 @@ after a tensor's first serialises to the same few bytes followed by its data. Th
 memoryviews, and `serialize` and `parse` add and strip that preamble. The bytes on the wire are protobuf's own.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from baton import tensors
@@ -25,6 +25,7 @@ class State:
     row: int
     start: int
     tensor: RawTensor  # [layers, 2, kv heads, tokens, d]
+    wait: Callable[[], object] | None = None  # until its data has come from the GPU
 
 
 def messages(state: State) -> Iterator[Message]:

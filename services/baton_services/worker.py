@@ -18,7 +18,9 @@ from baton.settings import WorkerSettings
 from baton.stage_calls import BEATS_PER_SILENCE, HEARTBEAT
 from baton.v1.stage_pb2 import InfoRequest, InfoResponse, RunRequest
 from baton_services import state_wire
+from baton_services.faults import is_out_of_memory, out_of_memory
 from baton_services.loading import LoadedStage, load_stage
+from baton_services.parallel.team import Team
 from baton_services.prompt import tuning_of
 from baton_services.watchdog import stillness
 
@@ -60,8 +62,21 @@ class Worker:
     async def serve(self, report: Report) -> None:
         """It listens first, so that health checks answer while the model loads."""
         report(address=await self.server.start())
+        team = Team(self._settings)
+        await asyncio.gather(self._run(team, report), team.ended, self._leave_with(team))
+
+    async def drain(self) -> None:
+        await self.server.drain()
+
+    async def _leave_with(self, team: Team) -> None:
+        await team.one_is_leaving.wait()
+        if not self.server.draining:
+            await self.drain()
+            raise unavailable(f"{self._name} has drained, since one of its ranks was told to stop")
+
+    async def _run(self, team: Team, report: Report) -> None:
         loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "engine")
-        self._loaded = loaded = await loop.run_in_executor(thread, load_stage, self._settings)
+        self._loaded = loaded = await loop.run_in_executor(thread, load_stage, self._settings, team, report)
         await self.server.set_ready(True)
         try:
             await asyncio.gather(loop.run_in_executor(thread, loaded.stage.engine.run), self._watch(loaded))
@@ -101,6 +116,11 @@ class Worker:
                 if beating:  # before any work, so that the caller knows who had the request if it is fatal
                     await caller.write(HEARTBEAT)
                 await loaded.stage.run(plan, tuning_of(plan.adapters, loaded.info.adapters), caller)
+            except (RuntimeError, MemoryError) as error:  # outside the engine: a copy of the state, or the decoder
+                if not is_out_of_memory(error):
+                    raise
+                log.exception("out of memory")
+                raise out_of_memory() from None
             finally:
                 self._admitted -= 1
                 if beating:

@@ -11,9 +11,9 @@ from tests.support.in_process import InProcess
 SIDE, PRODUCTS = 2048, 16
 
 
-def useful_flops(config, prefix, image_tokens):
-    """Matrix products, attention and convolutions only, for two guidance rows."""
-    width, inner, channels = config.hidden_size, config.patch_embed_hidden_dim, config.vae.latent_channels
+def block_flops(config, prefix, image_tokens):
+    """Matrix products and attention only, for two guidance rows."""
+    width = config.hidden_size
     queries, keys = (
         heads * config.attention_head_dim for heads in (config.num_attention_heads, config.num_key_value_heads)
     )
@@ -21,9 +21,15 @@ def useful_flops(config, prefix, image_tokens):
     attention = 2 * queries * (prefix + 1 + image_tokens)
     experts = (config.moe_topk + config.num_shared_expert) * 3 * width * config.moe_intermediate_size
     blocks = config.num_hidden_layers * (projections + attention + experts + width * config.num_experts)
+    return 2 * image_tokens * 2 * blocks
+
+
+def useful_flops(config, prefix, image_tokens):
+    """With the convolutions."""
+    width, inner, channels = config.hidden_size, config.patch_embed_hidden_dim, config.vae.latent_channels
     way_in = 9 * (channels * inner + inner * width + width * width) + inner * width  # once for both rows
     way_out = 9 * (width * inner + inner * inner + inner * channels) + inner * width
-    return 2 * image_tokens * (2 * blocks + way_in + 2 * way_out)
+    return block_flops(config, prefix, image_tokens) + 2 * image_tokens * (way_in + 2 * way_out)
 
 
 @torch.inference_mode()

@@ -1,4 +1,4 @@
-"""A worker's peak memory while it loads the mid-size model, against the weights that it keeps."""
+"""Each rank's peak memory while it loads the mid-size model, against the weights that it keeps."""
 
 import subprocess
 import sys
@@ -6,25 +6,35 @@ import sys
 import torch
 
 from baton.checkpoint import Checkpoint
-from baton_services.models import load_model
+from baton_services.models import hunyuan_image3
+from baton_services.models.build import Build
+from baton_services.parallel.ranks import Ranks
 from tests.benchmarks.common import Row, mid_size_folder, peak_memory
 from tests.support.processes import running
 
-BARE_IMPORTS = "import baton.cli.main, baton_services.worker; print(flush=True); input()"
+KINDS = [("ar", "float32", 1, False), ("ar", "bfloat16", 1, False), ("dit", "float32", 1, False)]
+KINDS += [("dit", "bfloat16", 1, False), ("dit", "bfloat16", 4, False), ("dit", "float32", 1, True)]
+
+
+def after_imports(int8):
+    program = f"import baton.cli.main, baton_services.worker{', baton_services.models.int8' * int8}; print(); input()"
+    with subprocess.Popen([sys.executable, "-uc", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as bare:
+        bare.stdout.readline()
+        peak = peak_memory(bare.pid)
+        bare.communicate(b"\n")
+    return peak
 
 
 def measure():
-    folder = mid_size_folder()
-    with subprocess.Popen([sys.executable, "-c", BARE_IMPORTS], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as bare:
-        bare.stdout.readline()
-        imports = peak_memory(bare.pid)
-        bare.communicate(b"\n")
-    for kind in ("ar", "dit"):
-        for dtype in ("float32", "bfloat16"):
-            with running("worker", kind, folder, "--dtype", dtype, "--device", "cpu") as worker:
-                worker.wait_for_record("model loaded")
-                peak = peak_memory(worker.process.pid) - imports
-            model = load_model(Checkpoint(str(folder)), kind, False, torch.device("meta"), getattr(torch, dtype)).model
-            kept = sum(weight.nbytes for weight in model.parameters())
+    folder, imports = mid_size_folder(), {int8: after_imports(int8) for int8 in (False, True)}
+    for kind, dtype, size, int8 in KINDS:
+        flags = ["--dtype", dtype, "--device=cpu", f"--tensor-parallel={size}", *["--quantize=int8"] * int8]
+        with running("worker", kind, folder, *flags) as worker:
+            worker.wait_for_record("model loaded")
+            peaks = [peak_memory(process.pid) - imports[int8] for process in (worker.process, *worker.children()[:1])]
+        for rank, peak in enumerate(peaks):
+            build = Build(kind, False, torch.device("cpu"), getattr(torch, dtype), int8, ranks=Ranks(rank, size))
+            kept = hunyuan_image3.outline(Checkpoint(str(folder)), build).weight_bytes
+            name = f"{kind} in {'int8' if int8 else dtype}" + f", rank {rank} of {size}" * (size > 1)
             detail = f"{peak / 2**20:.0f} MiB above the imports for {kept / 2**20:.0f} MiB"
-            yield Row(f"Peak memory while loading / weights, {kind} in {dtype}", peak / kept, detail, at_most=1.3)
+            yield Row(f"Peak memory while loading / weights, {name}", peak / kept, detail, at_most=1.3)

@@ -2,7 +2,7 @@ import pytest
 import yaml
 
 from baton.cli.options import build_stack
-from baton.launcher import _local_workers
+from baton.launcher import local_workers
 from baton.settings import ModelSettings, read_stack
 from tests.support.cases import CHECKPOINT, checkpoint_copy, raises
 
@@ -100,7 +100,7 @@ def test_flags_win_over_the_file_and_leave_remote_stages_alone(tmp_path):
 def workers_of(tmp_path, text, server=None, stages=None):
     (tmp_path / "stack.yaml").write_text(f"version: 1\n{text}")
     stack = build_stack(None, None, tmp_path / "stack.yaml", server or {}, stages or {}, {})
-    return [worker for _, _, worker in _local_workers(stack)]
+    return [worker for _, _, worker in local_workers(stack)]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The reference cases through a gateway and its workers."""
+"""The reference cases through a gateway and its workers, of one, two and four ranks."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +14,7 @@ from tests.support.cases import CASES, CHECKPOINT, psnr
 from tests.support.processes import baton, running
 
 ALIASES = {"pretrain-template": "pretrain-template", "distilled": "distilled", "text": "text", "describe": "text"}
+DEGREES = {"instruct": {"ar": 2, "dit": 4}, "pretrain-template": {"ar": 4, "dit": 2}, "dit-only": {"dit": 2}}
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +29,8 @@ def address(tmp_path_factory):
             for name in ("pretrain-template", "distilled")
         },
     }
+    for alias, degrees in DEGREES.items():
+        models[alias]["stages"] = {stage: {"tensor_parallel": degree} for stage, degree in degrees.items()}
     (folder / "stack.yaml").write_text(yaml.safe_dump({"version": 1, "models": models}, sort_keys=False))
     with running("serve", "--config", folder / "stack.yaml", "--dtype", "float32") as served:
         yield served.address

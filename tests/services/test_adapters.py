@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from baton.checkpoint import Checkpoint
 from baton.v1.stage_pb2 import HIDDEN_ALL, ArWork, Instruction, Prompt, Sample, Sampling
 from baton_services.models import load_model
+from baton_services.models.build import Build
 from baton_services.prompt import tuning_of
 from tests.support.adapters import merged, with_adapter
 from tests.support.ar_bench import Bench
@@ -25,7 +26,7 @@ IDS = list(range(5, 45))
 
 def load(folder, **adapters):
     sources = {name: str(source) for name, source in adapters.items()}
-    return load_model(Checkpoint(str(folder)), "ar", False, torch.device("cpu"), torch.float32, sources)
+    return load_model(Checkpoint(str(folder)), Build("ar", False, torch.device("cpu"), torch.float32), sources)
 
 
 @pytest.fixture

@@ -52,7 +52,7 @@ def test_case(name, tmp_path):
 def test_the_layers_one_by_one():
     stack, tensors = InProcess(cases.CHECKPOINT, "hunyuan_image3_dit"), cases.tensors_of("direct")
     layers = stack.dit.model.layers
-    seen = {"layer0_attention": layers[0].self_attn, "layer0_output": layers[0], "last_layer_output": layers[-1]}
+    seen = {"layer0_attention": layers[0].self_attn.o_proj, "layer0_output": layers[0], "last_layer_output": layers[-1]}
     seen = {name: record(module) for name, module in seen.items()}
     assert_close(stack.denoise(stack.dit_job(stack.work(**cases.options_for("direct")))), tensors["latents"])
     for name, (prefix, first_step, *_) in seen.items():

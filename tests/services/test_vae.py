@@ -4,6 +4,7 @@ from diffusers.models.resnet import ResnetBlock2D
 from PIL import Image
 
 from baton.checkpoint import Checkpoint
+from baton_services.models.build import Build
 from baton_services.models.hunyuan_image3.config import Config, VaeConfig
 from baton_services.models.hunyuan_image3.vae import Conv, Decoder, Encoder, ResidualBlock
 from baton_services.models.weights import load_weights
@@ -17,7 +18,10 @@ def test_the_encoder_matches_the_reference():
     checkpoint = Checkpoint(str(CHECKPOINT))
     encoder = Encoder(checkpoint.parse("config.json", Config).vae)
     load_weights(
-        torch.nn.ModuleDict({"vae": torch.nn.ModuleDict({"encoder": encoder})}), checkpoint, "cpu", torch.float32, ""
+        torch.nn.ModuleDict({"vae": torch.nn.ModuleDict({"encoder": encoder})}),
+        checkpoint,
+        Build("ar", False, torch.device("cpu"), torch.float32),
+        "",
     )
     picture = Image.open(CASES_FOLDER / "input-wide.png").convert("RGB").resize((320, 192), Image.Resampling.LANCZOS)
     pixels = torch.from_numpy(np.array(picture)).permute(2, 0, 1) / 127.5 - 1

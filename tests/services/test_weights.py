@@ -10,14 +10,15 @@ import torch
 
 from baton.checkpoint import Checkpoint
 from baton_services.models import load_model
-from baton_services.models.weights import digest
+from baton_services.models.build import Build
+from baton_services.models.identity import digest
 from tests.support.cases import CHECKPOINT, checkpoint_copy, raises
 
 FIRST_SHARD = "model-0001-of-0005.safetensors"
 
 
 def load(folder, kind, own_prefix=False, dtype=torch.float32):
-    return load_model(Checkpoint(str(folder)), kind, own_prefix, torch.device("cpu"), dtype)
+    return load_model(Checkpoint(str(folder)), Build(kind, own_prefix, torch.device("cpu"), dtype))
 
 
 def parts(model):
@@ -114,7 +115,8 @@ def test_a_hub_name_fetches_only_the_shards_that_the_stage_needs(tmp_path):
             self.wfile.write(self.body)
 
     program = """import torch; from baton.checkpoint import Checkpoint; from baton_services.models import load_model
-print(load_model(Checkpoint("lab/tiny"), "ar", False, torch.device("cpu"), torch.float32).shared_id)"""
+from baton_services.models.build import Build
+print(load_model(Checkpoint("lab/tiny"), Build("ar", False, torch.device("cpu"), torch.float32)).shared_id)"""
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         env = os.environ | {

@@ -1,6 +1,6 @@
 """A request's whole journey in one process: the same plans, jobs and steps, with no gRPC and no engine thread."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -19,9 +19,10 @@ from baton_services.dit.own_prefix import OwnPrefix
 from baton_services.dit.pictures import decode
 from baton_services.kv.forward import forward
 from baton_services.kv.prefill import StepBudget
-from baton_services.kv.row import Row
+from baton_services.kv.row import Row, Tuning
 from baton_services.kv.store import KvStore
 from baton_services.models import load_model
+from baton_services.models.build import Build
 from baton_services.state_wire import State
 from baton_services.tensors import from_raw
 
@@ -74,6 +75,8 @@ def gather(job, model):
     written = Written(job, tokens_of(job), Handoff(model))
     for event in job.outbox:
         if isinstance(event, State):
+            if event.wait:
+                event.wait()
             written.handoff.add_piece(event.row, event.start, from_raw(event.tensor))
         else:
             written.handoff.add_tokens(event)
@@ -81,18 +84,18 @@ def gather(job, model):
 
 
 class InProcess:
-    def __init__(self, folder, pipeline=None, dtype=torch.float32, device="cpu", adapters=None):
+    def __init__(self, folder, pipeline=None, dtype=torch.float32, device="cpu", adapters=None, **keys):
         self.checkpoint, self.pipeline = ModelSettings(model=str(folder), pipeline=pipeline).open()
         self.prompter = load_prompter(self.checkpoint, self.pipeline)
-        self._place = (torch.device(device), dtype, adapters)
+        self._build, self._adapters = Build("ar", False, torch.device(device), dtype, **keys), adapters
 
     @cached_property
     def ar(self):
-        return load_model(self.checkpoint, "ar", False, *self._place).model
+        return load_model(self.checkpoint, self._build, self._adapters).model
 
     @cached_property
     def dit(self):
-        return load_model(self.checkpoint, "dit", True, *self._place).model
+        return load_model(self.checkpoint, replace(self._build, kind="dit", own_prefix=True), self._adapters).model
 
     @cached_property
     def store(self):
@@ -108,17 +111,21 @@ class InProcess:
         return work
 
     @torch.inference_mode()
-    def write(self, work, store=None):
+    def write(self, work, store=None, scales=None):
         store = store or self.store
-        job = ArJob(work.ar, self.ar, store)
+        job = ArJob(work.ar, self.ar, store, tuning=Tuning(scales or {}))
         while not job.finished:
             Scheduler(self.ar, store, 1).step([job], [])
         job.release()
         return gather(job, self.ar)
 
-    def dit_job(self, work, written=None):
-        source = (written or self.write(work)).handoff if work.ar else OwnPrefix(work.dit.prompt, self.dit)
-        return DitJob(work.dit, source, self.dit)
+    def dit_job(self, work, written=None, scales=None):
+        tuning = Tuning(scales or {})
+        if work.ar:
+            source = (written or self.write(work, scales=scales)).handoff
+        else:
+            source = OwnPrefix(work.dit.prompt, self.dit, tuning=tuning)
+        return DitJob(work.dit, source, self.dit, tuning=tuning)
 
     @torch.inference_mode()
     def denoise(self, job):

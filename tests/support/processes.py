@@ -90,12 +90,12 @@ class Running:
         lines = self.log.read_text().split("\n")[:-1]  # the last may be half written
         return [record for record in map(json.loads, lines) if event in (None, record["event"])]
 
-    def wait_for_record(self, event):
+    def wait_for_record(self, event, seconds=120):
         def found():
             assert self.process.poll() is None, self.log.read_text()
             return self.records(event)
 
-        return wait_for(found)[0]
+        return wait_for(found, seconds)[0]
 
     @property
     def address(self):

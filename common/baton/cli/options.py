@@ -26,7 +26,8 @@ Pipeline = Annotated[str | None, Option(envvar="BATON_PIPELINE", help="Default: 
 Config = Annotated[Path | None, Option(envvar="BATON_CONFIG", help="A stack file (YAML), in place of MODEL.")]
 Dtype = Annotated[settings.Dtype | None, Option(envvar="BATON_DTYPE", help="Default: what is fast on the device.")]
 Device = Annotated[
-    str | None, Option(envvar="BATON_DEVICE", help="cpu, cuda or cuda:N. Default: CUDA if there is one.")
+    str | None,
+    Option(envvar="BATON_DEVICE", help="cpu, cuda, or GPUs such as cuda:0,1. Default: CUDA if there is one."),
 ]
 LogLevel = Annotated[logs.LogLevel | None, Option(envvar="BATON_LOG_LEVEL", help="The least level to log.")]
 Adapters = Annotated[
@@ -85,7 +86,13 @@ ACCESS_FLAGS = {
     "tls": flag(bool, "Use TLS, and trust the public authorities.", "--tls", envvar="BATON_TLS"),
     "tls_ca": flag(str, "Use TLS, and trust the authorities in this PEM file.", envvar="BATON_TLS_CA"),
 }
-_LOCAL_FLAGS = {"pipeline": Pipeline, "dtype": Dtype, "device": Device, "log_level": LogLevel}
+_BUILD_FLAGS = {
+    "dtype": Dtype,
+    "device": Device,
+    "tensor_parallel": flag(int, "The devices that a worker spans. Default: 1.", envvar="BATON_TENSOR_PARALLEL"),
+    "quantize": flag(settings.Quantization, "Keep the blocks' weights in 8 bits.", envvar="BATON_QUANTIZE"),
+}
+_LOCAL_FLAGS = {"pipeline": Pipeline, **_BUILD_FLAGS, "log_level": LogLevel}
 CLIENT_FLAGS = {"target": Target, **ACCESS_FLAGS, **_LOCAL_FLAGS}
 CACHE_FLAGS = {
     "cache": flag(bool, "Reuse the state of earlier prompts. Default: on.", "--cache/--no-cache", envvar="BATON_CACHE"),
@@ -94,12 +101,12 @@ CACHE_FLAGS = {
     "cache_dir": flag(str, "The disk cache's folder. Default: ~/.cache/baton/prompts.", envvar="BATON_CACHE_DIR"),
 }
 ENGINE_FLAGS = {
-    "dtype": Dtype,
-    "device": Device,
+    **_BUILD_FLAGS,
+    "compile": flag(bool, "Run torch.compile on the blocks at start-up. Default: off.", envvar="BATON_COMPILE"),
     "threads": flag(int, "A worker's threads. Default: a share of the cores.", envvar="BATON_THREADS"),
     "max_batch": flag(int, "A batch's size. Default: 64 requests for ar, 8 images for dit.", envvar="BATON_MAX_BATCH"),
     "max_queue": flag(int, "Requests that may wait beside those. Default: 256.", envvar="BATON_MAX_QUEUE"),
-    "kv_size": flag(str, "An AR worker's memory for running requests, such as 4GiB.", envvar="BATON_KV_SIZE"),
+    "kv_size": flag(str, "An AR rank's memory for running requests, such as 4GiB.", envvar="BATON_KV_SIZE"),
     "resume_seconds": flag(float, "How long a resumable request is held. Default: 300.", envvar="BATON_RESUME_SECONDS"),
     "request_memory": flag(str, "A DiT worker's memory for admitted requests.", envvar="BATON_REQUEST_MEMORY"),
     "vae_tile": flag(int, "Decode larger images in tiles of this side. Default: 1024.", envvar="BATON_VAE_TILE"),
@@ -231,10 +238,7 @@ def gateway_access(context: typer.Context) -> Iterator[dict[str, Any]]:
         yield access(flags)
         return
     server = {"port": 0, "log_level": flags["log_level"] or "warning"}
-    engine, adapters = (
-        given(dtype=flags["dtype"], device=flags["device"]),
-        given(**{_LOCAL_ADAPTER: flags.get("adapter")}),
-    )
+    engine, adapters = among(_BUILD_FLAGS, flags), given(**{_LOCAL_ADAPTER: flags.get("adapter")})
     stack = build_stack(flags["model"], flags["pipeline"], None, server, engine, {}, adapters=adapters)
     logs.configure("launcher", stack.log_level)
     with launch(stack) as local:

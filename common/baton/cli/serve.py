@@ -1,5 +1,7 @@
 """`baton serve`, `baton gateway` and `baton worker`."""
 
+import importlib
+import os
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -19,9 +21,9 @@ from baton.cli.options import (
 )
 from baton.cli.service_flags import GATEWAY_FLAGS, SERVICE_FLAGS
 from baton.errors import invalid
-from baton.launcher import launch
+from baton.launcher import launch, local_workers
 from baton.process import Lifeline, run_service
-from baton.settings import DEFAULT_PORT, GatewaySettings, WorkerSettings
+from baton.settings import DEFAULT_PORT, GatewaySettings, Place, WorkerSettings
 from baton.topology import Kind
 
 _WORKER_PORTS = {"ar": DEFAULT_PORT + 1, "dit": DEFAULT_PORT + 2}
@@ -34,6 +36,7 @@ def serve(
     config: options.Config = None,
     replicas: Annotated[list[str] | None, Option(envvar="BATON_REPLICAS", help="STAGE=N; repeatable.")] = None,
     adapter: options.Adapters = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print each rank's device and memory; start nothing.")] = False,
     **flags: Any,
 ) -> None:
     """Start a gateway (on port 50051 by default) and its workers."""
@@ -42,6 +45,8 @@ def serve(
     engine, step_cache = among(ENGINE_FLAGS, flags), among(STEP_CACHE_FLAGS, flags)
     stack = build_stack(model, pipeline, config, server, engine, counts, step_cache, named_adapters(adapter))
     logs.configure("launcher", stack.log_level)
+    if dry_run:  # only this needs the workers' code here
+        return importlib.import_module("baton_services.dry_run").print_plan(local_workers(stack))
     with suppress(KeyboardInterrupt), launch(stack) as local:
         local.watch()
 
@@ -93,7 +98,7 @@ def worker(
         model=model,
         own_prefix=own_prefix,
         adapters=named_adapters(adapter),
-        **among(ENGINE_FLAGS, flags),
+        **_under_torchrun(among(ENGINE_FLAGS, flags)),
         **cache,
         **server,
     )
@@ -101,3 +106,16 @@ def worker(
         raise invalid(min(cache), "is for a worker that reads prompts: ar, or dit with --own-prefix")
     settings.check_cache()
     run_service(settings)
+
+
+def _under_torchrun(engine: dict[str, Any]) -> dict[str, Any]:
+    """torchrun has started every rank, and says which one this is."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return engine
+    size, rank, here, local = (
+        int(os.environ[name]) for name in ("WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE", "LOCAL_RANK")
+    )
+    if engine.get("tensor_parallel", size) != size:
+        raise invalid("--tensor-parallel", f"is {engine['tensor_parallel']}, and torchrun has started {size} processes")
+    place = Place(rank=rank, local_rank=local, local_ranks=here, rendezvous="env://")
+    return engine | {"tensor_parallel": size, "place": place}

@@ -11,6 +11,7 @@ from baton.v1.stage_pb2 import HIDDEN_ALL, HIDDEN_LAST, ArWork, Cut, Sample, Tok
 from baton_services.ar.checks import token_budget
 from baton_services.ar.holds import Holds
 from baton_services.ar.sampling import Floats, Sampler, describe, log_probabilities
+from baton_services.copies import Download
 from baton_services.engine import Job
 from baton_services.kv.row import BLOCK, UNTUNED, Row, Tuning
 from baton_services.kv.store import KvStore
@@ -107,7 +108,8 @@ class ArJob(Job[Tokens | State | Tensor]):
             ready = min(sent + _STATE_TOKENS, row.computed)
             # Runs of a block make few messages, and leave little to send at the end.
             if ready - sent >= BLOCK or (not self._script and sent < ready == len(row.ids)):
-                self.outbox.append(State(number, sent, to_raw(self._store.read(row, sent, ready))))
+                copy = Download(self._store.read(row, sent, ready))
+                self.outbox.append(State(number, sent, to_raw(copy.host), None if copy.done else copy.wait))
                 self._sent[number] = ready
         if self._work.emit_state:
             complete = self._sent == [len(row.ids) for row in self.rows]

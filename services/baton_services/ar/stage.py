@@ -1,5 +1,6 @@
 """The AR stage's side of `Run`."""
 
+import asyncio
 from collections.abc import Iterable
 
 from torch import Tensor
@@ -29,7 +30,7 @@ class ArStage:
         self._store = store
         self._holds = Holds(store, resume_seconds)
         self.context_tokens = context_tokens(model, store.capacity)
-        self.engine = Engine[ArJob](Scheduler(model, store, max_batch, self._holds).step, cores)
+        self.engine = Engine[ArJob](Scheduler(model, store, max_batch, self._holds).step, cores, model.device)
 
     async def run(self, plan: RunRequest, tuning: Tuning, caller: Caller) -> None:
         if plan.HasField("upstream"):
@@ -42,6 +43,8 @@ class ArStage:
                     if isinstance(event, Tokens) and not reported:
                         event.report.CopyFrom(_report(job, plan))
                         reported = True
+                    if isinstance(event, state_wire.State) and event.wait:
+                        await asyncio.to_thread(event.wait)
                     for response in _messages(event):
                         await caller.write(response)
         finally:  # a stop string ends the call early

@@ -8,6 +8,7 @@ from torch import Tensor
 from baton import metrics
 from baton.errors import invalid
 from baton.v1.stage_pb2 import Tokens
+from baton_services.copies import upload
 from baton_services.models.interfaces import SequenceModel
 from baton_services.state_wire import Message, StateReader
 from baton_services.tensors import from_raw
@@ -45,7 +46,7 @@ class Handoff:
             length -= replaced.shape[3]
             if length < start:
                 pieces.append(replaced[..., : start - length, :])
-        pieces.append(piece)
+        pieces.append(upload(piece, self._model.device))
         self._lengths[row] = start + piece.shape[3]
         if self.last_token is None:
             self.started_at = time.perf_counter()
@@ -58,7 +59,7 @@ class Handoff:
     def take(self) -> list[Tensor]:
         """Each row's whole state, on the model's device and in its dtype."""
         rows, self._pieces, model = self._pieces, ([], []), self._model
-        return [torch.cat([piece.to(model.device, model.dtype) for piece in row], dim=3) for row in rows if row]
+        return [torch.cat([piece.to(model.dtype) for piece in row], dim=3) for row in rows if row]
 
     def _check(self, row: int, start: int, piece: Tensor) -> None:
         kv, shape = self._model.kv_shape, list(piece.shape)

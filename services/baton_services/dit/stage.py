@@ -46,7 +46,7 @@ class DitStage:
         self._pictures = Pictures(model, tile, cores)
         self._upstreams = Upstreams(cluster)
         self.context_tokens = model.context_length
-        self.engine = Engine[DitJob](Scheduler(model, max_batch).step, cores)
+        self.engine = Engine[DitJob](Scheduler(model, max_batch).step, cores, model.device)
 
     async def run(self, plan: RunRequest, tuning: Tuning, caller: Caller) -> None:
         check_work(plan.dit, self._model)

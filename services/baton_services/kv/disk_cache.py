@@ -76,11 +76,15 @@ class DiskCache:
         self._later(lambda: self._folder.touch(name))
         return state
 
-    def put(self, key: bytes, state: Tensor) -> None:
+    def touch(self, key: bytes) -> bool:
         name = self._name(key)
-        if name in self._unwritten or self._exists(name):
+        if known := name in self._unwritten or self._exists(name):
             self._later(lambda: self._folder.touch(name))
-        elif len(self._unwritten) < self._most_unwritten:
+        return known
+
+    def put(self, key: bytes, state: Tensor) -> None:
+        if not self.touch(key) and len(self._unwritten) < self._most_unwritten:
+            name = self._name(key)
             self._unwritten[name] = state.to("cpu", copy=True, memory_format=torch.contiguous_format)
             self._later(lambda: self._write(name), lambda: self._unwritten.pop(name))
 

@@ -1,18 +1,17 @@
 """One forward pass over the new tokens of many rows, with attention through the store."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from baton_services.kv.attention import Spans, attention_through
 from baton_services.kv.encoder_cache import embeddings_of
 from baton_services.kv.row import Row
 from baton_services.kv.store import KvStore
 from baton_services.models.adapters import using
-from baton_services.models.interfaces import Batch, Insert, Scoring, SequenceModel
+from baton_services.models.interfaces import Batch, Insert, SequenceModel
 
 # The most state that a group of decoding rows gathers in a layer. On a CPU, this much stays in the processor's cache.
 _GROUP_BYTES = {"cpu": 2 << 20, "cuda": 1 << 30}
@@ -39,20 +38,10 @@ def forward(model: SequenceModel, store: KvStore, spans: Sequence[Span]) -> Outp
     """If it fails, no row has moved."""
     if not spans:
         return Outputs()
-    groups = [_Group(store, members) for members in _grouped(store, spans)]
-    spans = [span for group in groups for span in group.spans]
+    groups = list(_grouped(store, spans))
+    spans = [span for group in groups for span in group]
     batch, scored, hidden_parts = _flatten(model, store, spans)
-    new_slots = torch.cat([group.new_slots for group in groups])
-    sizes = [len(group.new_slots) for group in groups]
-
-    def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        state, scoring = store.state[layer], model.scorings[layer]
-        state.index_copy_(1, new_slots, torch.stack([keys, values]))
-        if len(groups) == 1:
-            return groups[0].attend(queries, state, scoring)
-        parts = zip(groups, queries.split(sizes), strict=True)
-        return torch.cat([group.attend(own, state, scoring) for group, own in parts])
-
+    attend = model.ranks.each(attention_through, store.pages, [_described(store, group) for group in groups])
     with using(((span.row.scales, span.stop - span.start) for span in spans), batch.wanted):
         logits, hidden = model.read(batch, attend)
     outputs = Outputs(dict(zip(scored, logits.cpu(), strict=True)))
@@ -116,65 +105,11 @@ def _grouped(store: KvStore, spans: Sequence[Span]) -> Iterator[list[Span]]:
         yield group
 
 
-class _Group:
-    """Spans of one length, in order of their ends, that share an attention call."""
-
-    def __init__(self, store: KvStore, spans: list[Span]) -> None:
-        self.spans = spans
-        self._count = spans[0].stop - spans[0].start
-        self._keys = torch.arange(spans[-1].stop)
-        self._queries = torch.tensor([[span.start] for span in spans]) + torch.arange(self._count)  # [rows, count]
-        # A short row is padded with its own last token: unwritten memory may hold NaN, which no mask hides.
-        slots = store.slots([span.row for span in spans], self._keys.minimum(self._queries[:, -1:]))
-        self.new_slots = slots[:, -self._count :].flatten()
-        self._gathered = torch.stack([slots, slots + store.state.shape[2]]).flatten()  # keys, then values
-        first = spans[0]
-        self._joint = [
-            placed.joint
-            for placed in first.row.features_in(first.start, first.stop)
-            if self._count > 1 and placed.joint
-        ]
-        self._masks: dict[int | None, Tensor] = {}
-
-    def attend(self, queries: Tensor, state: Tensor, scoring: Scoring) -> Tensor:
-        """queries: [tokens, heads, d]; state: one layer's [2, slots, kv heads, d]."""
-        rows, (_, _, kv_heads, d) = len(self.spans), state.shape
-        gathered = state.flatten(0, 1).index_select(0, self._gathered)
-        keys, values = gathered.view(2, rows, -1, kv_heads, d).transpose(2, 3)  # [rows, kv heads, length, d]
-        window = scoring.window if scoring.window and scoring.window < len(self._keys) else None
-        if scoring.softcap or scoring.sinks is not None:
-            return _attend_in_steps(queries, keys, values, self._mask(window, state), scoring)
-        if self._count == 1:  # a KV head's queries stand in for tokens, so that its keys are read once
-            mask = self._mask(window, state) if window or rows > 1 else None
-            grouped = queries.reshape(rows, kv_heads, -1, d)
-            return F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scoring.scale).reshape_as(queries)
-        mask = self._mask(window, state) if window or self.spans[0].start or self._joint else None
-        seen = F.scaled_dot_product_attention(
-            queries.transpose(0, 1)[None], keys, values, mask, 0, mask is None, scale=scoring.scale, enable_gqa=True
-        )
-        return seen[0].transpose(0, 1)
-
-    def _mask(self, window: int | None, like: Tensor) -> Tensor:
-        """[rows, 1, count, length], to add to the scores."""
-        if window not in self._masks:
-            age = self._queries[:, None, :, None] - self._keys
-            hidden = (age < 0) | (age >= (window or len(self._keys)))
-            for run in self._joint:
-                first, stop = (max(0, edge - self.spans[0].start) for edge in (run.start, run.stop))
-                hidden[:, :, first:stop, run.start : run.stop] = False
-            self._masks[window] = torch.where(hidden, -math.inf, 0).to(like)
-        return self._masks[window]
-
-
-def _attend_in_steps(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
-    """For what torch's fused attention cannot do."""
-    rows, kv_heads, length, d = keys.shape
-    grouped = queries.reshape(rows, mask.shape[2], kv_heads, -1, d)
-    scores = torch.einsum("rqhgd,rhkd->rhgqk", grouped, keys).float() * (scoring.scale or d**-0.5)
-    if scoring.softcap:
-        scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
-    scores += mask[:, None]
-    if scoring.sinks is not None:
-        scores = torch.cat([scores, scoring.sinks.view(kv_heads, -1, 1, 1).expand(*scores.shape[:-1], 1)], dim=-1)
-    weights = scores.softmax(-1)[..., :length].to(values.dtype)
-    return torch.einsum("rhgqk,rhkd->rqhgd", weights, values).reshape_as(queries)
+def _described(store: KvStore, spans: list[Span]) -> Spans:
+    """The spans have one length, and are in order of their ends."""
+    first, ends = spans[0], torch.tensor([[span.stop - 1] for span in spans])
+    # A short row is padded with its own last token: unwritten memory may hold NaN, which no mask hides.
+    slots = store.slots([span.row for span in spans], torch.arange(spans[-1].stop).minimum(ends))
+    count = first.stop - first.start
+    runs = [placed.joint for placed in first.row.features_in(first.start, first.stop) if count > 1]
+    return slots, [span.start for span in spans], count, [(run.start, run.stop) for run in runs if run]

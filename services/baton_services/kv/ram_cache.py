@@ -20,15 +20,18 @@ class RamCache:
         self._entries: OrderedDict[bytes, tuple[int, int]] = OrderedDict()  # slot and tokens, the oldest first
 
     def get(self, key: bytes) -> Tensor | None:
-        if key not in self._entries:
+        if not self.touch(key):
             return None
-        self._entries.move_to_end(key)
         slot, tokens = self._entries[key]
         return self._slots[slot, :, :, :tokens]
 
-    def put(self, key: bytes, state: Tensor) -> None:
+    def touch(self, key: bytes) -> bool:
         if key in self._entries:
             self._entries.move_to_end(key)
+        return key in self._entries
+
+    def put(self, key: bytes, state: Tensor) -> None:
+        if self.touch(key):
             return
         slot, tokens = len(self._entries), state.shape[2]
         if slot == self.capacity:

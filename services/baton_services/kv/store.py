@@ -1,16 +1,20 @@
 """The key/value state of the rows that are running, in blocks of one allocation.
 
 Rows with the same start share its full blocks. A block that no row holds is free at once: what outlives a request is
-the prompt cache's copy. Only the engine thread calls any of this.
+the prompt cache's copy, with all the ranks' heads. Only the engine thread calls any of this.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from baton_services.copies import Download, upload
+from baton_services.faults import is_out_of_memory
+from baton_services.kv.pages import Pages
 from baton_services.kv.row import BLOCK, Row, blocks_for
 from baton_services.models.interfaces import SequenceModel
 
@@ -23,6 +27,9 @@ class PromptCache(Protocol):
     def get(self, key: bytes) -> Tensor | None:
         """The result is valid until the next `put`."""
 
+    def touch(self, key: bytes) -> bool:
+        """Makes the entry the newest, if there is one."""
+
     def put(self, key: bytes, state: Tensor) -> None:
         """Makes the entry the newest, and copies the state if it is missing."""
 
@@ -34,17 +41,28 @@ def block_bytes(model: SequenceModel) -> int:
     return kv.layers * 2 * BLOCK * kv.heads * kv.head_dim * model.dtype.itemsize
 
 
+@contextmanager
+def _if_memory_allows() -> Iterator[None]:
+    """What the cache does not get or give is computed again."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+
+
 class KvStore:
     def __init__(self, model: SequenceModel, capacity: int, cache: PromptCache | None = None) -> None:
-        kv = model.kv_shape
-        shape = (kv.layers, 2, capacity * BLOCK, kv.heads, kv.head_dim)
-        self.state = torch.empty(shape, device=model.device, dtype=model.dtype)
+        self._ranks, self._heads = model.ranks, model.kv_shape.heads
+        self.pages = model.ranks.hold(Pages, model, capacity * BLOCK)
+        self.state = self.pages.state  # this rank's
         self.capacity = capacity
         self.cache = cache
         self._free = list(reversed(range(capacity)))  # a stack, so that untouched memory stays untouched
         self._holders = [0] * capacity
         self._shared: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        self._saving: list[tuple[list[bytes], Download]] = []  # blocks on their way from a GPU to the cache
 
     @property
     def free(self) -> int:
@@ -78,7 +96,8 @@ class KvStore:
         """Copies what `share` has left of the source's state: a part of one block."""
         if row.source and (stop := self._inheritable(row)) > row.computed:
             index, count = divmod(stop, BLOCK)
-            self._view(row, index, count).copy_(self._view(row.source, index, count))
+            source, target = row.source.blocks[index] * BLOCK, row.blocks[index] * BLOCK
+            self._ranks.call(Pages.copy, self.pages, source, target, count)
             self._advance(row, stop, reused=True)
         row.source = None
 
@@ -87,27 +106,32 @@ class KvStore:
 
     def restore(self, row: Row, most: int) -> int:
         """Moves the row on through at most this many of the cache's blocks. Returns how many there were."""
-        restored = 0
-        while self.cache and restored < most and row.computed < row.reusable:
-            index, known = divmod(row.computed, BLOCK)
+        self._finish_saving()
+        pieces, reached = list[tuple[int, Tensor]](), row.computed
+        while self.cache and len(pieces) < most and reached < row.reusable:
+            index, known = divmod(reached, BLOCK)
             lengths = range(min(BLOCK, row.goal - index * BLOCK), known, -1)
             found = (self.cache.get(row.key(index, length)) for length in lengths)
             state = next((state for state in found if state is not None), None)
             if state is None:
                 break
-            self._view(row, index, state.shape[2]).copy_(state)
-            self._advance(row, min(index * BLOCK + state.shape[2], row.reusable), reused=True)
-            restored += 1
+            pieces.append((row.blocks[index] * BLOCK, state))
+            reached = min(index * BLOCK + state.shape[2], row.reusable)
             if state.shape[2] < BLOCK:
                 break
-        return restored
+        if pieces:
+            with _if_memory_allows():
+                shares = [(slot, self._ranks.split(upload(state, self.state.device), 3)) for slot, state in pieces]
+                self._ranks.call(Pages.write, self.pages, shares)
+                self._advance(row, reached, reused=True)
+        return len(pieces)
 
     def commit(self, row: Row, stop: int) -> None:
         """Records that a pass has written the row's state up to `stop`."""
         ends_prompt = stop == len(row.ids) and stop - row.computed > 1
         self._advance(row, stop, reused=False)
         if ends_prompt and stop % BLOCK:
-            self._save(row, stop // BLOCK)
+            self._save(row, [stop // BLOCK])
 
     def rewind(self, row: Row, position: int) -> None:
         """Forgets the state from `position` on, and the rest of its block, which other rows may hold."""
@@ -118,7 +142,8 @@ class KvStore:
 
     def release(self, row: Row) -> None:
         for index in reversed(range(blocks_for(row.computed))):  # so that the cache evicts a row from its end
-            self._save(row, index)
+            self._save(row, [index])
+            self._finish_saving()
         self.rewind(row, 0)
 
     def slots(self, rows: Sequence[Row], positions: Tensor) -> Tensor:
@@ -129,8 +154,11 @@ class KvStore:
 
     def read(self, row: Row, start: int, stop: int) -> Tensor:
         """A copy, as [layers, 2, kv heads, tokens, d]."""
-        [slots] = self.slots([row], torch.arange(start, stop)[None])
-        return self.state[:, :, slots].transpose(2, 3).contiguous()
+        return self._read(row, range(start, stop)).transpose(2, 3).contiguous()
+
+    def _read(self, row: Row, positions: Iterable[int]) -> Tensor:
+        slots = [row.blocks[position // BLOCK] * BLOCK + position % BLOCK for position in positions]
+        return self._ranks.join(3, self._heads, Pages.read, self.pages, slots)
 
     def _advance(self, row: Row, stop: int, reused: bool) -> None:
         completed = range(row.computed // BLOCK, stop // BLOCK if self.cache else 0)
@@ -138,15 +166,25 @@ class KvStore:
         for index in completed:
             if (key := row.key(index)) not in self._shared:
                 self._shared[key], self._key_of[row.blocks[index]] = row.blocks[index], key
-            self._save(row, index)
+        self._save(row, completed)
 
-    def _save(self, row: Row, index: int) -> None:
-        if self.cache and index < self.cache.capacity:  # or a long row would evict its own start
-            count = min(BLOCK, row.computed - index * BLOCK)
-            self.cache.put(row.key(index, count), self._view(row, index, count))
+    def _save(self, row: Row, indexes: Iterable[int]) -> None:
+        """The indexes ascend."""
+        if not self.cache:
+            return
+        # Up to its capacity, or a long row would evict its own start.
+        keys = {index: row.key_up_to(index, row.computed) for index in indexes if index < self.cache.capacity}
+        if missing := [index for index, key in keys.items() if not self.cache.touch(key)]:
+            places = (p for index in missing for p in range(index * BLOCK, min(index * BLOCK + BLOCK, row.computed)))
+            with _if_memory_allows():
+                self._saving.append(([keys[index] for index in missing], Download(self._read(row, places))))
+        self._finish_saving(wait=False)
 
-    def _view(self, row: Row, index: int, count: int) -> Tensor:
-        return self.state.narrow(2, row.blocks[index] * BLOCK, count)
+    def _finish_saving(self, wait: bool = True) -> None:
+        while self.cache and self._saving and (wait or self._saving[0][1].done):
+            keys, download = self._saving.pop(0)
+            for key, state in zip(keys, download.wait().split(BLOCK, dim=2), strict=True):
+                self.cache.put(key, state)
 
     def _drop(self, blocks: list[int]) -> None:
         for block in reversed(blocks):

@@ -1,28 +1,41 @@
-"""One package for each model family, with `load` and `adapter_targets`. Nothing here knows gRPC."""
+"""One package for each model family. Nothing here knows gRPC."""
 
 import importlib
 from collections.abc import Mapping
 from dataclasses import replace
-
-import torch
+from typing import Any, Protocol, cast
 
 from baton.checkpoint import Checkpoint
-from baton.topology import Kind, detect_family
-from baton_services.models.peft_files import install_adapters
-from baton_services.models.weights import Loaded
+from baton.topology import detect_family
+from baton_services.models.build import Build, Loaded, Outline
+from baton_services.models.peft_files import Target, install_adapters
 
 
-def load_model(
-    checkpoint: Checkpoint,
-    kind: Kind,
-    own_prefix: bool,
-    device: torch.device,
-    dtype: torch.dtype,
-    adapters: Mapping[str, str] | None = None,
-) -> Loaded:
-    """The model holds only what its stage needs."""
-    family = importlib.import_module(f"{__name__}.{detect_family(checkpoint).name}")
-    loaded: Loaded = family.load(checkpoint, kind, own_prefix, device, dtype)
-    if not adapters:
-        return loaded
-    return replace(loaded, adapters=install_adapters(adapters, family.adapter_targets(loaded.model), device))
+class Family(Protocol):
+    def degrees(self, checkpoint: Checkpoint) -> list[int]:
+        """The numbers of ranks that divide the model."""
+
+    def outline(self, checkpoint: Checkpoint, build: Build) -> Outline: ...
+
+    def load(self, checkpoint: Checkpoint, build: Build) -> Loaded:
+        """The model holds only what its stage and its rank need."""
+
+    def adapter_targets(self, model: Any) -> dict[str, Target]: ...
+
+
+def family_of(checkpoint: Checkpoint) -> Family:
+    return cast(Family, importlib.import_module(f"{__name__}.{detect_family(checkpoint).name}"))
+
+
+def load_model(checkpoint: Checkpoint, build: Build, adapters: Mapping[str, str] | None = None) -> Loaded:
+    """Every rank calls it."""
+    family = family_of(checkpoint)
+    loaded = family.load(checkpoint, build)
+    build.ranks.register(loaded.model)
+    if adapters:
+        targets = family.adapter_targets(loaded.model)
+        identities = build.ranks.together(lambda: install_adapters(adapters, targets, build.device))[0]
+        loaded = replace(loaded, adapters=identities)
+    if build.compile:
+        loaded.model.compile_blocks()
+    return loaded

@@ -19,7 +19,7 @@ class _Selection:
 
     def __init__(self, runs: list[tuple[Scales, int]], narrowed: Tensor | None) -> None:
         self.narrowed = narrowed
-        self._runs = runs
+        self.runs = runs
         self._names = {name for scales, _ in runs for name in scales}
         self._parts: dict[_Layout, list[tuple[slice, Tensor]]] = {}
 
@@ -27,11 +27,11 @@ class _Selection:
         """The stretches of a stack that are in use, each with its scales [tokens, ranks]."""
         if layout not in self._parts:
             self._parts[layout], start = [], 0
-            counts = torch.tensor([count for _, count in self._runs])
+            counts = torch.tensor([count for _, count in self.runs])
             for used, members in groupby(layout, lambda member: member[0] in self._names):
                 names = [name for name, rank in members for _ in range(rank)]
                 if used:
-                    by_run = torch.tensor([[scales.get(name, 0.0) for name in names] for scales, _ in self._runs])
+                    by_run = torch.tensor([[scales.get(name, 0.0) for name in names] for scales, _ in self.runs])
                     by_token = by_run.repeat_interleave(counts, dim=0).to(like)
                     self._parts[layout].append((slice(start, start + len(names)), by_token))
                 start += len(names)
@@ -52,6 +52,10 @@ def using(runs: Iterable[tuple[Scales, int]], narrowed: Tensor | None = None) ->
         _selection.reset(before)
 
 
+def runs_in_use() -> list[tuple[Scales, int]]:
+    return selection.runs if (selection := _selection.get()) else []
+
+
 class Update:
     """All the adapters of one weight, stacked, so that neighbours take two products however many they are."""
 
@@ -62,7 +66,7 @@ class Update:
 
     def add_to(self, y: Tensor, x: Tensor, tokens: Tensor | None = None) -> Tensor:
         """Changes y [..., out], the weight's product with x [..., in]. `tokens` are their places in the batch."""
-        if (selection := _selection.get()) is None:
+        if torch.compiler.is_compiling() or (selection := _selection.get()) is None:
             return y
         flat_x, flat_y = x.reshape(-1, x.shape[-1]), y.view(-1, y.shape[-1])
         for ranks, scales in selection.parts(self._layout, x):

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from baton_services.parallel.ranks import Ranks
+
 # (layer, queries [tokens, heads, d], keys, values [tokens, kv heads, d]) -> [tokens, heads, d].
 # The caller supplies it, so the caller decides who sees whom and where keys and values are kept.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
@@ -55,7 +57,8 @@ class Batch:
 
 
 class SequenceModel(Protocol):
-    kv_shape: KvShape
+    ranks: Ranks
+    kv_shape: KvShape  # of all the ranks together
     scorings: Sequence[Scoring]  # one for each layer
     vocab_size: int
     context_length: int
@@ -71,7 +74,7 @@ class SequenceModel(Protocol):
     def read(self, batch: Batch, attend: Attend) -> tuple[Tensor, Tensor | None]:
         """Gives float32 logits [scored, vocabulary] and, if needed, hidden states [wanted, any] after the last norm.
 
-        Only an AR stage's model gives either.
+        Only an AR stage's model gives either. `attend` comes from `ranks.each`.
         """
 
     def encode_image(self, ids: Tensor, views: Sequence[Tensor]) -> Tensor:

@@ -15,7 +15,8 @@ from safetensors.torch import load_file
 from baton.checkpoint import Checkpoint
 from baton.errors import unusable
 from baton_services.models.adapters import Factors, Update
-from baton_services.models.weights import combine, digest
+from baton_services.models.identity import combine, digest
+from baton_services.models.slices import Cut
 
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 # Each changes what the factors mean. A variant that has tensors of its own is refused by their names.
@@ -29,7 +30,8 @@ class Target:
 
     shape: tuple[int, int]  # out, in
     dtype: torch.dtype
-    attach: Callable[[Update], None]
+    attach: Callable[[Update], None] | None  # None when another rank has the weight
+    cut: Cut | None = None
 
 
 class _Config(BaseModel):
@@ -57,10 +59,15 @@ def install_adapters(sources: Mapping[str, str], targets: Mapping[str, Target], 
             {layer: layer.encode() + digest(down) + digest(up) for layer, (down, up) in factors.items()}
         )
         for layer, (down, up) in factors.items():
-            stacks[layer][name] = down.to(device, targets[layer].dtype), up.to(device, targets[layer].dtype)
+            target = targets[layer]
+            if cut := target.cut:
+                down, up = (cut.take(down, 1), up) if cut.dim else (down, cut.take(up, 1))
+            if target.attach:
+                stacks[layer][name] = down.to(device, target.dtype), up.to(device, target.dtype)
     while stacks:
         layer, factors = stacks.popitem()
-        targets[layer].attach(Update(factors))
+        if attach := targets[layer].attach:
+            attach(Update(factors))
     return identities
 
 

@@ -1,13 +1,10 @@
 """Fills a model from safetensors shards, one tensor at a time."""
 
-import hashlib
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from pydantic import BaseModel
@@ -16,6 +13,9 @@ from torch import Tensor, nn
 
 from baton.checkpoint import Checkpoint
 from baton.errors import summary, unusable
+from baton_services.models.build import Build, Loaded
+from baton_services.models.identity import combine, digests_from, note
+from baton_services.models.slices import Cut, cut_of
 
 _INDEX = "model.safetensors.index.json"
 
@@ -24,67 +24,63 @@ class _Index(BaseModel):
     weight_map: dict[str, str]
 
 
-@dataclass(frozen=True)
-class Loaded:
-    model: Any  # a `SequenceModel`, or a `DitModel`
-    weights: int  # how many there are
-    shared_id: str  # stands for the weights that all the stages hold
-    stage_id: str  # stands for those that every worker of this kind holds
-    whole_id: str  # stands for all that this stage holds
-    adapters: dict[str, str] = field(default_factory=dict)  # a hash of each, by its name
-
-
-def digest(tensor: Tensor) -> bytes:
-    """Changes with any one value and with the order of the rows, at the cost of reading the tensor once.
-
-    The disk cache's keys depend on it.
-    """
-    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize]
-    rows = torch.atleast_2d(tensor.detach()).view(integers).flatten(1)
-    return hashlib.sha256((rows if len(rows) == 1 else rows.sum(1, dtype=integers)).cpu().numpy().tobytes()).digest()
-
-
-def combine(digests: dict[str, bytes]) -> str:
-    return hashlib.sha256(b"".join(digests[name] for name in sorted(digests))).hexdigest()[:16]
-
-
 def load_weights(
-    model: nn.Module,
-    checkpoint: Checkpoint,
-    device: torch.device,
-    dtype: torch.dtype,
-    shared: str,
-    optional: tuple[str, ...] = (),
+    model: nn.Module, checkpoint: Checkpoint, build: Build, shared: str, optional: tuple[str, ...] = ()
 ) -> Loaded:
     """Fills a model that was built on the meta device, from only the shards that hold its tensors.
 
     All the stages hold the tensors whose names start with `shared`. Some of this kind lack the `optional` ones.
     """
-    shapes = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
+    digests = digests_from(build.ranks.together(lambda: _fill(model, checkpoint, build)))
+    shared_id = combine({name: value for name, value in digests.items() if name.startswith(shared)})
+    stage_id = combine({name: value for name, value in digests.items() if not name.startswith(optional)})
+    return Loaded(model, sum(weight.numel() for weight in model.parameters()), shared_id, stage_id, combine(digests))
+
+
+def weight_bytes(model: nn.Module, build: Build) -> int:
+    return sum(
+        weight.numel() * dtype.itemsize + 4 * weight.shape[:-1].numel() * (dtype == torch.int8)
+        for _, _, weight, dtype in _weights(model, build.dtype, build.int8)
+    )
+
+
+def _fill(model: nn.Module, checkpoint: Checkpoint, build: Build) -> dict[str, Any]:
+    cuts = {f"{name}.weight": cut for name, layer in model.named_modules() if (cut := cut_of(layer))}
+    shapes = {name: cuts[name].shape if name in cuts else own.shape for name, own in model.state_dict().items()}
     shards = _locate(checkpoint, list(shapes))
     for path, names in shards.items():  # a fault in the last shard should not wait for all the others to load
         with _open(path) as shard:
             for name in names:
-                if (stored := shard.get_slice(name).get_shape()) != shapes[name]:
-                    raise unusable(f"{path}: {name} has the shape {stored}, and config.json calls for {shapes[name]}")
+                if (stored := shard.get_slice(name).get_shape()) != (wanted := list(shapes[name])):
+                    raise unusable(f"{path}: {name} has the shape {stored}, and config.json calls for {wanted}")
 
-    count = sum(map(math.prod, shapes.values()))
-    try:
-        _allocate(model, device, dtype)
-    except RuntimeError as error:
-        size = count * dtype.itemsize / 2**30
-        raise unusable(f"{device} has no room for this stage's {size:.1f} GiB of weights ({summary(error)})") from error
-    targets = model.state_dict()
-    digests = {}
-    for path, names in shards.items():
-        with _open(path) as shard:
-            for name in names:
-                tensor = shard.get_tensor(name)
-                targets[name].copy_(tensor)
-                digests[name] = digest(tensor)
-    shared_id = combine({name: value for name, value in digests.items() if name.startswith(shared)})
-    stage_id = combine({name: value for name, value in digests.items() if not name.startswith(optional)})
-    return Loaded(model, count, shared_id, stage_id, combine(digests))
+    with torch.inference_mode(build.int8):  # torchao's views of a tensor need the mode in which it was made
+        _allocate(model, build)
+        targets, notes = model.state_dict(), {}
+        total, done = sum(target.numel() for target in targets.values()), 0
+        for path, names in shards.items():
+            with _open(path) as shard:
+                for name in names:
+                    tensor = _read_slice(path, name, cuts[name]) if name in cuts else shard.get_tensor(name)
+                    _put(targets[name], tensor)
+                    notes[name] = note(tensor, cuts.get(name))
+                    done += tensor.numel()
+                    build.progress(done / total)
+    return notes
+
+
+def _read_slice(path: Path, name: str, cut: Cut) -> Tensor:
+    with _open(path, "mmap") as shard:  # `pread` would read all of the tensor
+        return cut.take(shard.get_slice(name))
+
+
+def _put(target: Tensor, tensor: Tensor) -> None:
+    if type(target) is Tensor:
+        target.copy_(tensor)
+    else:
+        from baton_services.models import int8  # slow to import
+
+        int8.fill(target, tensor)
 
 
 def _locate(checkpoint: Checkpoint, names: list[str]) -> dict[Path, list[str]]:
@@ -100,21 +96,42 @@ def _locate(checkpoint: Checkpoint, names: list[str]) -> dict[Path, list[str]]:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[Any]:
+def _open(path: Path, backend: Literal["pread", "mmap"] = "pread") -> Iterator[Any]:
+    """A mapped shard counts as resident memory for as long as it is open."""
     try:
-        with safe_open(path, "pt", backend="pread") as shard:  # a mapped shard would stay in resident memory
+        with safe_open(path, "pt", backend=backend) as shard:
             yield shard
     except (SafetensorError, OSError) as error:
         raise unusable(f"{path} is truncated or damaged: {error}") from error
 
 
-def _allocate(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+def _weights(
+    module: nn.Module, dtype: torch.dtype, int8: bool, inside: bool = False
+) -> Iterator[tuple[nn.Module, str, Tensor, torch.dtype]]:
+    """Each with the dtype that it is kept in. A module's `keeps_float32` or `takes_int8` holds for all inside it."""
     if getattr(module, "keeps_float32", False):
-        dtype = torch.float32
+        dtype, int8 = torch.float32, False
+    inside = inside or getattr(module, "takes_int8", False)
     for name, weight in list(module.named_parameters(recurse=False)):
-        # Convolutions on channels-last activations would otherwise reorder their kernel at every call.
-        layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(weight.ndim, torch.contiguous_format)
-        storage = torch.empty(weight.shape, device=device, dtype=dtype, memory_format=layout)
-        module.register_parameter(name, nn.Parameter(storage, requires_grad=False))
+        yield module, name, weight, torch.int8 if int8 and inside and weight.ndim > 1 else dtype
     for child in module.children():
-        _allocate(child, device, dtype)
+        yield from _weights(child, dtype, int8, inside)
+
+
+def _allocate(model: nn.Module, build: Build) -> None:
+    size = weight_bytes(model, build) / 2**30
+    try:
+        for module, name, weight, dtype in _weights(model, build.dtype, build.int8):
+            module.register_parameter(name, nn.Parameter(_empty(weight.shape, dtype, build), requires_grad=False))
+    except RuntimeError as error:
+        raise unusable(f"{build.device} has no room for {size:.1f} GiB of weights ({summary(error)})") from error
+
+
+def _empty(shape: torch.Size, dtype: torch.dtype, build: Build) -> Tensor:
+    if dtype == torch.int8:
+        from baton_services.models import int8
+
+        return int8.empty(shape, build.device, build.dtype)
+    # Convolutions on channels-last activations would otherwise reorder their kernel at every call.
+    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(len(shape), torch.contiguous_format)
+    return torch.empty(shape, device=build.device, dtype=dtype, memory_format=layout)

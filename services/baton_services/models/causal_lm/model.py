@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
 from baton_services.models.interfaces import Attend, Batch, KvShape, Scoring
+from baton_services.parallel.ranks import ALONE
 
 ATTENTION = "baton"
 
@@ -27,6 +28,8 @@ AttentionInterface.register(ATTENTION, through_caller)
 
 
 class CausalLm:
+    ranks = ALONE
+
     def __init__(
         self, network: PreTrainedModel, kv_shape: KvShape, scorings: Sequence[Scoring], context_length: int
     ) -> None:

@@ -54,7 +54,7 @@ def packing_what_runs(network: nn.Module) -> Iterator[None]:
 
 
 def _supported(weight: Tensor) -> bool:
-    if not (weight.is_cpu and torch.backends.mkldnn.is_available()):
+    if not (type(weight) in (Tensor, nn.Parameter) and weight.is_cpu and torch.backends.mkldnn.is_available()):
         return False
     return weight.dtype == torch.float32 or (
         weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()

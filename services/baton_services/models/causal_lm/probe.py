@@ -49,7 +49,7 @@ def adapt(network: PreTrainedModel) -> CausalLm:
         with packing_what_runs(network):
             expected = torch.cat([network(input_ids=ids[None], use_cache=False).logits[0, -2:] for ids in texts])
         kv_shape, scorings = _survey(network, texts[0])
-        model = CausalLm(network, kv_shape, scorings, _context_length(network.config.get_text_config()))
+        model = CausalLm(network, kv_shape, scorings, context_length(network.config.get_text_config()))
         network.set_attn_implementation(ATTENTION)
         error = _error(_in_pieces(model, texts), expected)
         # Some models look a token's id up again in every layer, so its embedding cannot stand in for it.
@@ -96,7 +96,7 @@ def _survey(network: PreTrainedModel, ids: Tensor) -> tuple[KvShape, list[Scorin
     return KvShape(len(scorings), max(heads), max(widths)), scorings
 
 
-def _context_length(config: PreTrainedConfig) -> int:
+def context_length(config: PreTrainedConfig) -> int:
     """Past its original length, LongRoPE turns every token of a batch differently, so Baton stops there."""
     length = getattr(config, "max_position_embeddings", None)
     if not length:

@@ -7,25 +7,53 @@ from torch import nn
 
 from baton.checkpoint import Checkpoint
 from baton.errors import unusable
-from baton.topology import Kind
 from baton_services.models.adapters import Update
-from baton_services.models.hunyuan_image3.config import Config
+from baton_services.models.build import Build, Loaded, Outline
+from baton_services.models.hunyuan_image3.config import Config, at_layer
 from baton_services.models.hunyuan_image3.model import HunyuanImage3
 from baton_services.models.hunyuan_image3.moe import Experts
 from baton_services.models.peft_files import Target
-from baton_services.models.weights import Loaded, load_weights
+from baton_services.models.slices import cut_of
+from baton_services.models.weights import load_weights, weight_bytes
 
 _FOR_PROMPTS = ("model.wte.", "vae.encoder.", "vision_")  # a DiT worker holds these only with no AR stage
 
 
-def load(checkpoint: Checkpoint, kind: Kind, own_prefix: bool, device: torch.device, dtype: torch.dtype) -> Loaded:
-    config, writes = checkpoint.parse("config.json", Config), kind == "ar"
+def degrees(checkpoint: Checkpoint) -> list[int]:
+    config = checkpoint.parse("config.json", Config)
+    heads, kv_heads, layers = config.num_attention_heads, config.num_key_value_heads, range(config.num_hidden_layers)
+    counts = {heads, *(at_layer(config.num_experts, i) for i in layers)}
+    counts |= {at_layer(config.moe_intermediate_size, i) * at_layer(config.num_shared_expert, i) for i in layers}
+    dividing = (degree for degree in range(1, heads + 1) if not any(count % degree for count in counts))
+    return [degree for degree in dividing if not (kv_heads % degree and degree % kv_heads)]
+
+
+def outline(checkpoint: Checkpoint, build: Build) -> Outline:
+    model = _without_weights(checkpoint, build)
+    kv = model.kv_shape
+    token_bytes = kv.layers * 2 * len(build.ranks.share(kv.heads)) * kv.head_dim * build.dtype.itemsize
+    return Outline(weight_bytes(model, build), token_bytes, model.context_length)
+
+
+def load(checkpoint: Checkpoint, build: Build) -> Loaded:
+    model = _without_weights(checkpoint, build)
+    loaded = load_weights(model, checkpoint, build, "model.layers.", () if build.kind == "ar" else _FOR_PROMPTS)
+    if build.device.type == "cuda" or build.compile:
+        model.group_experts()
+    return loaded
+
+
+def _without_weights(checkpoint: Checkpoint, build: Build) -> HunyuanImage3:
+    config, leads = checkpoint.parse("config.json", Config), build.ranks.rank == 0
+    writes, draws = leads and build.kind == "ar", leads and build.kind == "dit"
+    reads = writes or (leads and build.own_prefix)
     try:
         with torch.device("meta"):
-            model = HunyuanImage3(config, reads_tokens=writes or own_prefix, writes_tokens=writes, draws=not writes)
+            return HunyuanImage3(
+                config, reads_tokens=reads, writes_tokens=writes, draws=draws, ranks=build.ranks
+            ).eval()
     except ValueError as error:
         raise unusable(f"the sizes in {checkpoint.file('config.json')} do not make a model: {error}") from error
-    return load_weights(model.eval(), checkpoint, device, dtype, "model.layers.", () if writes else _FOR_PROMPTS)
 
 
 def adapter_targets(model: HunyuanImage3) -> dict[str, Target]:
@@ -33,11 +61,12 @@ def adapter_targets(model: HunyuanImage3) -> dict[str, Target]:
     targets = {}
     for name, module in model.model.layers.named_modules(prefix="model.layers"):
         if isinstance(module, nn.Linear):
-            shape = module.out_features, module.in_features
-            targets[name] = Target(shape, module.weight.dtype, partial(Update.attach, layer=module))
+            shape = cut.shape if (cut := cut_of(module)) else (module.out_features, module.in_features)
+            targets[name] = Target(shape, module.weight.dtype, partial(Update.attach, layer=module), cut)
         elif isinstance(module, Experts):
             for projection, stack in module.named_parameters():
-                for expert in range(len(stack)):
-                    attach = partial(module.updates.__setitem__, (expert, projection))
-                    targets[f"{name}.{expert}.{projection}"] = Target(stack[expert].shape, stack.dtype, attach)  # type: ignore[arg-type]
+                shape = stack.shape[1], stack.shape[2]
+                for expert in range(module.count):
+                    attach = partial(module.updates.__setitem__, (expert, projection)) if expert in module.own else None
+                    targets[f"{name}.{expert}.{projection}"] = Target(shape, stack.dtype, attach)
     return targets

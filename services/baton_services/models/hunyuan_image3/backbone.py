@@ -1,4 +1,7 @@
-"""The transformer that both stages run, on a flat batch [tokens, width]. Attribute names are the checkpoint's."""
+"""The transformer that both stages run, on a flat batch [tokens, width]. Attribute names are the checkpoint's.
+
+A rank has its share of the heads, of the shared expert's width and of the other experts, so a layer sums twice.
+"""
 
 from itertools import islice
 
@@ -9,32 +12,44 @@ from baton_services.models.hunyuan_image3 import rope
 from baton_services.models.hunyuan_image3.config import Config, at_layer
 from baton_services.models.hunyuan_image3.moe import Moe
 from baton_services.models.interfaces import Attend
+from baton_services.models.regions import region
+from baton_services.models.slices import scaled, sliced_linear
+from baton_services.parallel.ranks import Ranks
 
 
 class Attention(nn.Module):
-    def __init__(self, config: Config, layer: int) -> None:
+    def __init__(self, config: Config, ranks: Ranks) -> None:
         super().__init__()
-        self.layer = layer
         heads, kv_heads, d = config.num_attention_heads, config.num_key_value_heads, config.attention_head_dim
-        self.grouping = (kv_heads, heads // kv_heads + 2, d)  # for each KV head: its queries, its key, its value
-        self.qkv_proj = nn.Linear(config.hidden_size, (heads + 2 * kv_heads) * d, bias=False)
-        self.o_proj = nn.Linear(heads * d, config.hidden_size, bias=False)
+        own, own_kv, group = ranks.share(heads), ranks.share(kv_heads), heads // kv_heads
+        self.grouping = (len(own_kv), len(own) // len(own_kv) + 2, d)  # for each KV head: queries, key, value
+        rows = [scaled(own_kv, (group + 2) * d)]
+        if len(own) < group:  # some of one KV head's queries, and a copy of its key and value
+            rows = [scaled(own, d, 2 * d * own_kv.start), range(rows[0].stop - 2 * d, rows[0].stop)]
+        self.qkv_proj = sliced_linear(config.hidden_size, (heads + 2 * kv_heads) * d, 0, *rows)
+        self.o_proj = sliced_linear(heads * d, config.hidden_size, 1, scaled(own, d))
         self.query_layernorm = nn.RMSNorm(d, config.rms_norm_eps)
         self.key_layernorm = nn.RMSNorm(d, config.rms_norm_eps)
 
-    def forward(self, x: Tensor, turn: Tensor, attend: Attend) -> Tensor:
+    def forward(self, x: Tensor, turn: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values."""
         qkv = self.qkv_proj(x).unflatten(-1, self.grouping)
         turned = rope.rotate(qkv[:, :, :-1], turn)
-        queries = self.query_layernorm(turned[:, :, :-1]).flatten(1, 2)
-        keys = self.key_layernorm(turned[:, :, -1])
-        return self.o_proj(attend(self.layer, queries, keys, qkv[:, :, -1]).flatten(1))
+        return (
+            self.query_layernorm(turned[:, :, :-1]).flatten(1, 2),
+            self.key_layernorm(turned[:, :, -1]),
+            qkv[:, :, -1],
+        )
 
 
 class Layer(nn.Module):
-    def __init__(self, config: Config, layer: int) -> None:
+    takes_int8 = True
+
+    def __init__(self, config: Config, layer: int, ranks: Ranks) -> None:
         super().__init__()
+        self.number = layer
         self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = Attention(config, layer)
+        self.self_attn = Attention(config, ranks)
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = Moe(
             config.hidden_size,
@@ -42,17 +57,30 @@ class Layer(nn.Module):
             experts=at_layer(config.num_experts, layer),
             top_k=at_layer(config.moe_topk, layer),
             shared=at_layer(config.num_shared_expert, layer),
+            ranks=ranks,
         )
 
-    def forward(self, x: Tensor, turn: Tensor, attend: Attend) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), turn, attend)
-        return x + self.mlp(self.post_attention_layernorm(x))
+    def forward(self, x: Tensor, turn: Tensor, attend: Attend, ranks: Ranks) -> Tensor:
+        seen = attend(self.number, *self._project(x, turn))
+        x, *routed = self._route(x, ranks.add_up(self.self_attn.o_proj(seen.flatten(1))))
+        return x + ranks.add_up(self.mlp.experts(*routed))
+
+    @region
+    def _project(self, x: Tensor, turn: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self.self_attn(self.input_layernorm(x), turn)
+
+    @region
+    def _route(self, x: Tensor, attended: Tensor) -> tuple[Tensor, ...]:
+        x = x + attended
+        normed = self.post_attention_layernorm(x)
+        return x, normed, *self.mlp.route(normed), self.mlp.shared_mlp(normed)
 
 
 class Backbone(nn.Module):
-    def __init__(self, config: Config, reads_tokens: bool, writes_tokens: bool) -> None:
+    def __init__(self, config: Config, reads_tokens: bool, writes_tokens: bool, ranks: Ranks) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(Layer(config, layer) for layer in range(config.num_hidden_layers))
+        self._ranks = ranks
+        self.layers = nn.ModuleList(Layer(config, layer, ranks) for layer in range(config.num_hidden_layers))
         if reads_tokens:
             self.wte = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, config.hidden_size), freeze=False)
         if writes_tokens:
@@ -60,5 +88,5 @@ class Backbone(nn.Module):
 
     def forward(self, x: Tensor, turn: Tensor, attend: Attend, start: int = 0, stop: int | None = None) -> Tensor:
         for layer in islice(self.layers, start, stop):
-            x = layer(x, turn, attend)
+            x = layer(x, turn, attend, self._ranks)
         return x

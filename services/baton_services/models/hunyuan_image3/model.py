@@ -5,19 +5,34 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from baton_services.models.adapters import Scales, runs_in_use, using
 from baton_services.models.hunyuan_image3 import rope, vision
 from baton_services.models.hunyuan_image3.backbone import Backbone
 from baton_services.models.hunyuan_image3.config import Config
 from baton_services.models.hunyuan_image3.image_layers import FinalLayer, PatchEmbed, TimestepEmbedder
-from baton_services.models.hunyuan_image3.step_attention import Condition, attention_for
+from baton_services.models.hunyuan_image3.moe import Experts
+from baton_services.models.hunyuan_image3.step_attention import Condition, attention_for, rotation_for
 from baton_services.models.hunyuan_image3.vae import Decoder, Encoder
 from baton_services.models.interfaces import Attend, Batch, Insert, KvShape, Scoring, StepInputs
+from baton_services.parallel.ranks import ALONE, Ranks, everywhere
+
+_WARM_UP_TOKENS = {"cpu": (256, 1), "cuda": (4096, 1)}  # code for any number of tokens is tuned for the first
+
+
+@everywhere
+def _run_layers(
+    x: Tensor, model: "HunyuanImage3", turn: Tensor, attend: Attend, span: Sequence[int], runs: list[tuple[Scales, int]]
+) -> Tensor:
+    with using(runs):
+        return model.model(x, turn, attend, *span)
 
 
 class HunyuanImage3(nn.Module):
-    def __init__(self, config: Config, *, reads_tokens: bool, writes_tokens: bool, draws: bool) -> None:
+    def __init__(
+        self, config: Config, *, reads_tokens: bool, writes_tokens: bool, draws: bool, ranks: Ranks = ALONE
+    ) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.ranks = config, ranks
         self.kv_shape = KvShape(config.num_hidden_layers, config.num_key_value_heads, config.attention_head_dim)
         self.scorings = [Scoring()] * config.num_hidden_layers
         self.vocab_size = config.vocab_size
@@ -26,7 +41,7 @@ class HunyuanImage3(nn.Module):
         self.leading = 1 + config.cfg_distilled + config.use_meanflow  # a step's tokens before the image's
         self.width = width = config.hidden_size
         self.takes_embeddings = True
-        self.model = Backbone(config, reads_tokens, writes_tokens)
+        self.model = Backbone(config, reads_tokens, writes_tokens, ranks)
         if writes_tokens:
             self.lm_head = nn.Linear(width, config.vocab_size, bias=False)
         self.vae = nn.ModuleDict()
@@ -54,6 +69,26 @@ class HunyuanImage3(nn.Module):
     def dtype(self) -> torch.dtype:
         return next(self.parameters()).dtype
 
+    def group_experts(self) -> None:
+        for module in self.modules():
+            if isinstance(module, Experts):
+                module.group_if_possible()
+
+    @torch.inference_mode()
+    def compile_blocks(self) -> None:
+        """Each rank by itself."""
+        for module in self.model.layers.modules():
+            module.compiled = True  # type: ignore[assignment]
+        for tokens in _WARM_UP_TOKENS[self.device.type]:
+            turn = self.rotation(rope.text_positions(torch.arange(tokens, device=self.device)))
+            x = torch.randn(tokens, self.width, device=self.device, dtype=self.dtype)
+            for layer in self.model.layers:
+                layer(x, turn, lambda number, queries, *_: queries, ALONE)
+
+    def _through(self, layers: range, x: Tensor, turn: Tensor, attend: Attend) -> Tensor:
+        span = layers.start, layers.stop
+        return self.ranks.call(_run_layers, x, self, turn, attend, span, runs_in_use(), sums=2 * len(layers))
+
     def rotation(self, positions: Tensor) -> Tensor:
         return rope.rotation(positions, self.config.attention_head_dim, self.config.rope_theta)
 
@@ -63,7 +98,7 @@ class HunyuanImage3(nn.Module):
             insert.write(embedded)
             if insert.views:
                 self._place_image(insert, positions[insert.at :])
-        hidden = self.model(embedded, self.rotation(positions), attend)
+        hidden = self._through(range(self.depth), embedded, self.rotation(positions), attend)
         if not len(batch.wanted):
             return torch.empty(0, self.vocab_size), None
         hidden = self.model.ln_f(hidden[batch.wanted])
@@ -107,7 +142,7 @@ class HunyuanImage3(nn.Module):
 
     def condition(self, prefix: Tensor, grid: tuple[int, int]) -> Condition:
         positions = rope.image_positions(prefix.shape[3], self.leading, grid).to(prefix.device)
-        return Condition(prefix, self.rotation(positions))
+        return self.ranks.hold(Condition, self.ranks.split(prefix, 2), self.rotation(positions))
 
     def timestep_embedding(self, sigma: Tensor) -> Tensor:
         return self.time_embed(1000 * sigma)
@@ -124,9 +159,9 @@ class HunyuanImage3(nn.Module):
     def blocks(
         self, hidden: Tensor, conditions: Sequence[Condition], start: int = 0, stop: int | None = None
     ) -> Tensor:
-        turn = torch.cat([condition.turn for condition in conditions])
-        attend = attention_for(conditions, self.leading, range(self.depth)[start:stop])
-        return self.model(hidden.flatten(0, 1), turn, attend, start, stop).view_as(hidden)
+        layers, each = range(self.depth)[start:stop], self.ranks.each
+        attend = each(attention_for, conditions, self.leading, layers.start, layers.stop)
+        return self._through(layers, hidden.flatten(0, 1), each(rotation_for, conditions), attend).view_as(hidden)
 
     def output(self, hidden: Tensor, step: StepInputs, grid: tuple[int, int]) -> Tensor:
         return self.final_layer(hidden[:, self.leading :], self.time_embed_2(1000 * step.sigma), grid).float()

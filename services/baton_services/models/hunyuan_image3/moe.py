@@ -4,7 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from baton_services.models.adapters import Update
+from baton_services.models.adapters import Update, runs_in_use
+from baton_services.models.regions import region
+from baton_services.models.slices import scaled, sliced_linear
+from baton_services.parallel.ranks import Ranks
 
 
 def _gated(projected: Tensor) -> Tensor:
@@ -13,10 +16,11 @@ def _gated(projected: Tensor) -> Tensor:
 
 
 class Mlp(nn.Module):
-    def __init__(self, width: int, inner: int) -> None:
+    def __init__(self, width: int, inner: int, ranks: Ranks) -> None:
         super().__init__()
-        self.gate_and_up_proj = nn.Linear(width, 2 * inner, bias=False)
-        self.down_proj = nn.Linear(inner, width, bias=False)
+        own = ranks.share(inner)
+        self.gate_and_up_proj = sliced_linear(width, 2 * inner, 0, own, scaled(own, 1, inner))
+        self.down_proj = sliced_linear(inner, width, 1, own)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(_gated(self.gate_and_up_proj(x)))
@@ -34,48 +38,78 @@ class Router(nn.Module):
 
 
 class Experts(nn.Module):
-    """Holds the experts stacked, and lists them in its state dict one by one, as the checkpoint does."""
+    """Holds a rank's experts stacked, and lists them in its state dict one by one, as the checkpoint does."""
 
-    def __init__(self, width: int, inner: int, count: int) -> None:
+    def __init__(self, width: int, inner: int, count: int, ranks: Ranks) -> None:
         super().__init__()
-        self.gate_and_up_proj = nn.Parameter(torch.empty(count, 2 * inner, width))
-        self.down_proj = nn.Parameter(torch.empty(count, width, inner))
+        self.count, self.own = count, ranks.share(count)
+        self.first = self.own.start
+        self.gate_and_up_proj = nn.Parameter(torch.empty(len(self.own), 2 * inner, width))
+        self.down_proj = nn.Parameter(torch.empty(len(self.own), width, inner))
         self.updates: dict[tuple[int, str], Update] = {}  # adapters, by expert and projection
+        self.grouped = False
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         for name, stack in self.named_parameters():
-            for expert, weight in enumerate(stack.detach()):
-                destination[f"{prefix}{expert}.{name}.weight"] = weight
+            for expert in self.own:
+                destination[f"{prefix}{expert}.{name}.weight"] = stack.detach()[expert - self.first]
+
+    def group_if_possible(self) -> None:
+        """torch's grouped product takes plain bfloat16, in rows of a multiple of 16 bytes."""
+        down = self.down_proj
+        plain = type(down) is nn.Parameter and down.dtype == torch.bfloat16
+        self.grouped = plain and not any(side % 8 for side in down.shape[1:])
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, total: Tensor) -> Tensor:
         """Adds the weighted outputs to `total`. x, total: [tokens, width]; chosen, weights: [tokens, top k]."""
+        if self.grouped and not (self.updates and runs_in_use()):
+            return self._all_at_once(x, chosen, weights, total)
+        return self._one_by_one(x, chosen, weights, total)
+
+    @region
+    def _all_at_once(self, x: Tensor, chosen: Tensor, weights: Tensor, total: Tensor) -> Tensor:
+        """No shape depends on the routing, so the host never waits for the device."""
+        held = len(self.down_proj)
+        local = (chosen - self.first) % self.count  # other ranks' experts sort last, and the products skip their rows
+        experts, order = local.flatten().sort()
+        ends = torch.searchsorted(experts, torch.arange(held, device=x.device), right=True, out_int32=True)
+        inner = _gated(F.grouped_mm(x[order // chosen.shape[1]], self.gate_and_up_proj.mT, offs=ends))
+        outputs = F.grouped_mm(inner, self.down_proj.mT, offs=ends)
+        places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
+        weighted = outputs[places.view_as(chosen)] * weights[:, :, None]
+        if held < self.count:  # a skipped row is unwritten memory
+            weighted = weighted.masked_fill((local >= held)[:, :, None], 0)
+        return total + weighted.sum(1)
+
+    def _one_by_one(self, x: Tensor, chosen: Tensor, weights: Tensor, total: Tensor) -> Tensor:
+        """On a CPU this keeps an expert's activations in the processor's cache."""
         order = chosen.flatten().argsort()
-        counts = chosen.flatten().bincount().tolist()
+        counts = chosen.flatten().bincount(minlength=self.count).tolist()
         token_groups = (order // chosen.shape[1]).split(counts)
         weight_groups = weights.reshape(-1, 1)[order].split(counts)
-        # One expert at a time keeps its activations in the processor's cache.
-        for expert, (tokens, weight, up, down) in enumerate(
-            zip(token_groups, weight_groups, self.gate_and_up_proj, self.down_proj, strict=False)
-        ):
-            if tokens.numel():
-                inner = _gated(self._project(x.index_select(0, tokens), up, (expert, "gate_and_up_proj"), tokens))
-                total.index_add_(0, tokens, self._project(inner.mul_(weight), down, (expert, "down_proj"), tokens))
+        for expert in self.own:
+            if counts[expert]:
+                tokens = token_groups[expert]
+                inner = _gated(self._project(x.index_select(0, tokens), expert, "gate_and_up_proj", tokens))
+                total.index_add_(
+                    0, tokens, self._project(inner.mul_(weight_groups[expert]), expert, "down_proj", tokens)
+                )
         return total
 
-    def _project(self, x: Tensor, weight: Tensor, key: tuple[int, str], tokens: Tensor) -> Tensor:
-        y = F.linear(x, weight)
-        return self.updates[key].add_to(y, x, tokens) if key in self.updates else y
+    def _project(self, x: Tensor, expert: int, projection: str, tokens: Tensor) -> Tensor:
+        y, update = F.linear(x, getattr(self, projection)[expert - self.first]), self.updates.get((expert, projection))
+        return update.add_to(y, x, tokens) if update else y
 
 
 class Moe(nn.Module):
-    def __init__(self, width: int, inner: int, experts: int, top_k: int, shared: int) -> None:
+    def __init__(self, width: int, inner: int, experts: int, top_k: int, shared: int, ranks: Ranks) -> None:
         super().__init__()
         self.top_k = top_k
         self.gate = Router(width, experts)
-        self.shared_mlp = Mlp(width, inner * shared)
-        self.experts = Experts(width, inner, experts)
+        self.shared_mlp = Mlp(width, inner * shared, ranks)
+        self.experts = Experts(width, inner, experts, ranks)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's experts, and their weights."""
         scores, chosen = self.gate(x).topk(self.top_k, dim=-1)
-        weights = scores.softmax(dim=-1)  # equal to the full softmax's top k divided by their sum
-        return self.experts(x, chosen, weights.to(x.dtype), self.shared_mlp(x))
+        return chosen, scores.softmax(dim=-1).to(x.dtype)  # equal to the full softmax's top k divided by their sum

@@ -10,23 +10,31 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton_services.models.interfaces import Attend
+from baton_services.parallel.ranks import everywhere
 
-# Up to this many bytes of padded state, copying it costs less than a call for each row does.
+# Up to this many bytes of padded state, copying it costs a CPU less than a call for each row does.
 _PADDED_BYTES = 8 << 20
 
 
+@everywhere
 @dataclass(frozen=True)
 class Condition:
-    prefix: Tensor  # [layers, 2, kv heads, prefix tokens, d]
+    prefix: Tensor  # [layers, 2, this rank's kv heads, prefix tokens, d]
     turn: Tensor  # the rotation of a step's tokens
 
 
-def attention_for(conditions: Sequence[Condition], leading: int, layers: range) -> Attend:
+@everywhere
+def rotation_for(conditions: Sequence[Condition]) -> Tensor:
+    return torch.cat([condition.turn for condition in conditions])
+
+
+@everywhere
+def attention_for(conditions: Sequence[Condition], leading: int, start: int, stop: int) -> Attend:
     first, tokens = conditions[0].prefix, len(conditions[0].turn)
     length = max(condition.prefix.shape[3] for condition in conditions) + tokens
     per_position = first[:, :, :, 0].nbytes + tokens * first.itemsize  # the state and the mask
-    if len(conditions) * length * per_position <= _PADDED_BYTES:
-        return _padded(conditions, leading, layers, length)
+    if first.is_cpu and len(conditions) * length * per_position <= _PADDED_BYTES:
+        return _padded(conditions, leading, range(start, stop), length)
     return partial(_row_by_row, conditions, leading)
 
 

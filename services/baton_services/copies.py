@@ -1,0 +1,48 @@
+"""Copies between a GPU and the host, through pinned memory and beside the compute stream. On a CPU there are none."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+
+@cache
+def _stream(device: torch.device, direction: str) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+class Download:
+    def __init__(self, tensor: Tensor) -> None:
+        """Nothing may write to the tensor afterwards."""
+        self.host = tensor  # its values are there after `wait`
+        self.arrival: torch.cuda.Event | None = None
+        if tensor.is_cuda:
+            stream = _stream(tensor.device, "down")
+            stream.wait_stream(torch.cuda.current_stream(tensor.device))
+            with torch.cuda.stream(stream):
+                self.host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+                self.host.copy_(tensor, non_blocking=True)
+            tensor.record_stream(stream)
+            self.arrival = stream.record_event()
+
+    @property
+    def done(self) -> bool:
+        return self.arrival is None or self.arrival.query()
+
+    def wait(self) -> Tensor:
+        if self.arrival:
+            self.arrival.synchronize()
+        return self.host
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """The copy overlaps the work that is already queued, and later work waits for it. The host waits for neither."""
+    if device.type != "cuda":
+        return tensor
+    stream, compute = _stream(device, "up"), torch.cuda.current_stream(device)
+    with torch.cuda.stream(stream):
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+        moved = pinned.to(device, non_blocking=True)
+    compute.wait_stream(stream)
+    moved.record_stream(compute)
+    return moved

@@ -1,0 +1,33 @@
+"""The memory behind a store: one rank's KV heads of every slot."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from baton_services.models.interfaces import SequenceModel
+from baton_services.parallel.ranks import everywhere
+
+
+@everywhere
+class Pages:
+    def __init__(self, model: SequenceModel, slots: int) -> None:
+        kv = model.kv_shape
+        shape = (kv.layers, 2, slots, len(model.ranks.share(kv.heads)), kv.head_dim)
+        self.state = torch.empty(shape, device=model.device, dtype=model.dtype)
+        self.scorings = model.scorings
+
+    @everywhere
+    def read(self, slots: Sequence[int]) -> Tensor:
+        """A copy, as [layers, 2, tokens, kv heads, d]."""
+        return self.state.index_select(2, torch.tensor(slots).to(self.state.device, non_blocking=True))
+
+    @everywhere
+    def write(self, pieces: Sequence[tuple[int, Tensor]]) -> None:
+        """Each piece lies in neighbouring slots, from the one that is given."""
+        for slot, piece in pieces:
+            self.state.narrow(2, slot, piece.shape[2]).copy_(piece)
+
+    @everywhere
+    def copy(self, source: int, target: int, count: int) -> None:
+        self.write([(target, self.state.narrow(2, source, count))])

@@ -1,0 +1,72 @@
+"""The real model's configuration, in processes that could not allocate a hundredth of it."""
+
+import re
+import resource
+
+import pytest
+
+from baton.settings import read_stack
+from tests.support.cases import ROOT
+from tests.support.processes import baton
+from tests.support.real_size import write_real_config
+
+GIB = 2**30
+BLOCKS = 32 * (4096 * (6144 + 4096) + 65 * 3 * 4096 * 3072)  # the weights that the ranks divide
+
+
+@pytest.fixture
+def capped(tmp_path):
+    def run(*arguments):
+        env = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "2"}
+        limit = lambda: resource.setrlimit(resource.RLIMIT_AS, (12 * GIB, 12 * GIB))  # noqa: E731
+        return baton(*arguments, env=env, preexec_fn=limit, cwd=tmp_path)
+
+    write_real_config(tmp_path / "real")
+    return run
+
+
+def rows_of(run):
+    assert (run.returncode, run.stderr) == (0, "")
+    headings, *rows = (re.split(" {2,}", line) for line in run.stdout.partition("\n\n")[0].splitlines())
+    return [dict(zip(headings, row, strict=True)) for row in rows]
+
+
+def gib(text):
+    return float(text.split()[0])
+
+
+def test_a_dry_run_of_the_example_stack_gives_each_rank_its_gpu_weights_and_state(capped, tmp_path):
+    example = ROOT / "deploy/hunyuan-image-3/one-machine.yaml"
+    [model] = read_stack(example).models.values()
+    (tmp_path / "stack.yaml").write_text(example.read_text().replace(model.model, "./real"))
+    rows = rows_of(run := capped("serve", "--config", "stack.yaml", "--dry-run"))
+    assert [(row["STAGE"], row["DEVICE"]) for row in rows] == [
+        ("ar" if i < 4 else "dit", f"cuda:{i}") for i in range(8)
+    ]
+    assert [gib(rows[i]["WEIGHTS"]) for i in (1, 3, 5, 7)] == pytest.approx([2 * BLOCKS / 4 / GIB] * 4, abs=0.1)
+    assert gib(rows[0]["WEIGHTS"]) > gib(rows[1]["WEIGHTS"]) + 2 * 2 * 133_120 * 4096 / GIB
+    size, tokens = re.fullmatch(r"(.*) GiB, (.*) tokens", rows[0]["KV BUDGET"]).groups()
+    assert float(size) == pytest.approx((80e9 / GIB - gib(rows[0]["WEIGHTS"])) / 2, abs=0.1)
+    assert int(tokens.replace(",", "")) == pytest.approx(float(size) * GIB / (128 * 1024 / 4), rel=0.01)
+    assert run.stdout.endswith("the plan gives each 80 GB.\nThe weights fit.\n")
+
+
+def test_a_dry_run_that_does_not_fit_says_what_would(capped):
+    run = capped("serve", "real", "--dry-run", "--device=cuda", "--tensor-parallel=2", "--pipeline=hunyuan_image3_dit")
+    assert len(rows_of(run)) == 2
+    assert "cuda:0 has 74.5 GiB free, too little for" in run.stdout
+    assert run.stdout.endswith("would fit with --tensor-parallel 4, or with --tensor-parallel 2 --quantize int8.\n")
+
+
+def test_a_worker_refuses_before_it_looks_for_weights(capped):
+    run = capped("worker", "dit", "real", "--port=0", "--dtype=bfloat16", "--log-level=error")
+    assert run.returncode == 1
+    assert re.fullmatch(
+        r"error: the dit worker needs 15\d.\d GiB .* On GPUs of 80 GB .* --tensor-parallel 4.*\n", run.stderr
+    )
+
+
+def test_a_degree_that_does_not_divide_is_refused_with_those_that_do(capped):
+    run = capped("worker", "dit", "real", "--port=0", "--tensor-parallel=3", "--log-level=error")
+    problem = "tensor_parallel: 3 does not divide model 'real', which takes 1, 2, 4, 8, 16, 32"
+    assert (run.returncode, run.stderr) == (1, f"error: {problem} [FAILED_PRECONDITION]\n")

@@ -1,0 +1,26 @@
+"""`baton`, whose rank 1 has no memory for more than $TOKENS tokens in its second layer.
+
+It notes in $HELD how many objects it holds for the leader.
+"""
+
+import os
+from pathlib import Path
+
+import torch
+
+from baton.cli.main import main
+from baton_services.models.hunyuan_image3.backbone import Layer
+
+real = Layer.forward
+
+
+def forward(layer, x, turn, attend, ranks):
+    if ranks.rank == 1 and layer.number == 1:
+        Path(os.environ["HELD"]).write_text(str(len(ranks._held)))
+        if len(x) > int(os.environ["TOKENS"]):
+            raise torch.OutOfMemoryError
+    return real(layer, x, turn, attend, ranks)
+
+
+Layer.forward = forward
+main()
