@@ -21,7 +21,13 @@ COPY gateway gateway
 COPY services/baton_services services/baton_services
 RUN pip install .
 
-FROM base
+FROM base AS runtime-cpu
+
+# --compile builds Triton's launchers with the C compiler.
+FROM base AS runtime-cuda
+RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
+
+FROM runtime-${DEVICE}
 RUN useradd --uid 10001 --create-home baton && install -d -o baton /home/baton/.cache
 COPY --from=build /opt/baton /opt/baton
 USER 10001

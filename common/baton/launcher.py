@@ -115,7 +115,7 @@ def local_workers(stack: Stack) -> list[tuple[str, str, WorkerSettings]]:
             raise unusable(f"adapters: would do nothing, since no worker of model {alias!r} is started here")
         for stage in model.open()[1].chain:
             settings = model.stages.get(stage.id, StageSettings())
-            own = {"kind": stage.kind, "own_prefix": stage.kind == "dit" and not stage.inputs}
+            own: dict[str, object] = {"kind": stage.kind, "own_prefix": stage.kind == "dit" and not stage.inputs}
             own |= model.model_dump(include={"model", "adapters"})
             own |= settings.model_dump(include=set(EngineSettings.model_fields))
             own |= stack.model_dump(include={*_INHERITED, *CacheSettings.model_fields})

@@ -3,8 +3,9 @@ import yaml
 
 from baton.cli.options import build_stack
 from baton.launcher import local_workers
-from baton.settings import ModelSettings, read_stack
-from tests.support.cases import CHECKPOINT, checkpoint_copy, raises
+from baton.settings import ModelSettings, listed_gpus, read_stack
+from baton_services.device import local_devices
+from tests.support.cases import CHECKPOINT, ROOT, checkpoint_copy, raises
 
 AR = {"id": "ar", "kind": "ar"}
 DIT = {"id": "dit", "kind": "dit", "inputs": ["ar"], "bridge": "ar2diffusion", "final_output": "image"}
@@ -116,6 +117,37 @@ def test_the_cache_size_is_the_whole_servers(tmp_path, kind, each):
     models = "models: {a: {stages: {ar: {replicas: 2}}}, b: {pipeline: hunyuan_image3_dit}}"
     workers = workers_of(tmp_path, f"cache_type: {kind}\ncache_size: 900\n{models}")
     assert [worker.cache_size for worker in workers if worker.reads_tokens] == [each] * 3
+
+
+@pytest.mark.parametrize(
+    ("stages", "gpus", "expected"),
+    [
+        ("ar: {tensor_parallel: 2}, dit: {tensor_parallel: 2, replicas: 3}", 8, [[0, 1], [2, 3], [4, 5], [6, 7]]),
+        ("dit: {replicas: 2}", 2, [[0], [1], [0]]),
+        ("dit: {replicas: 2}", 0, [[None]] * 3),
+        ("dit: {device: 'cuda:0', replicas: 2}", 2, [[1], [0], [0]]),
+        (
+            "ar: {device: cpu}, dit: {device: 'cuda:3,1, cuda:0,2', tensor_parallel: 2, replicas: 2}",
+            4,
+            [[None], [3, 1], [0, 2]],
+        ),
+    ],
+)
+def test_gpus_are_dealt_out_or_listed(tmp_path, stages, gpus, expected):
+    workers = workers_of(tmp_path, f"models: {{m: {{stages: {{{stages}}}}}}}")
+    assert [[device.index for device in local_devices(worker, gpus)] for worker in workers] == expected
+
+
+@pytest.mark.parametrize("device", ["cuda:0", "cuda:0,0", "cuda:0,1,2"])
+def test_a_list_of_gpus_must_fit_the_ranks(tmp_path, device):
+    with pytest.raises(ValueError, match="a GPU of its own for each of 2 ranks"):
+        workers_of(tmp_path, "models: {m: {}}", stages={"device": device, "tensor_parallel": 2})
+
+
+@pytest.mark.parametrize("name", ["one-machine", "two-machines"])
+def test_the_real_models_examples_name_each_of_their_machines_gpus_once(name):
+    [model] = read_stack(ROOT / f"deploy/hunyuan-image-3/{name}.yaml").models.values()
+    assert sorted(gpu for stage in model.stages.values() for gpu in listed_gpus(stage.device)) == list(range(8))
 
 
 def test_a_relative_cache_folder_is_beside_the_file(tmp_path):

@@ -7,6 +7,7 @@ import pytest
 import trustme
 import yaml
 
+from baton.cli.options import CACHE_FLAGS, ENGINE_FLAGS
 from baton.cli.service_flags import GATEWAY_FLAGS, SERVICE_FLAGS
 from tests.support.cases import ROOT
 from tests.support.processes import free_port, started, wait_for
@@ -45,7 +46,7 @@ def apply(tmp_path_factory):
         yield lambda items: run(items, "--dry-run=server", "--validate=strict")
 
 
-@pytest.mark.parametrize("name", ["base", "istio"])
+@pytest.mark.parametrize("name", ["base", "istio", "one-machine", "two-machines"])
 def test_the_api_server_takes_them_under_the_restricted_pod_standard(apply, name):
     items = [item for item in render(name) if "istio.io" not in item["apiVersion"]]  # Istio's own kinds are not there
     run = apply(items)
@@ -82,3 +83,17 @@ def test_their_parts_fit_together(name, scheme):
             assert (service.get("clusterIP") == "None") == bool(scheme)
             workers.append(f"{role}={scheme}baton-{role}:{port}")
     assert (env["BATON_WORKERS"], "BATON_MESH" in env) == (" ".join(workers), not scheme)
+
+
+@pytest.mark.parametrize(("name", "gpus"), [("one-machine", 8), ("two-machines", 16)])
+def test_the_real_models_workers_take_every_gpu_and_one_for_each_rank(name, gpus):
+    items, taken = {(item["kind"], item["metadata"]["name"]): item for item in render(name)}, 0
+    for role in ("ar", "dit"):
+        deployment = items["Deployment", f"baton-{role}"]["spec"]
+        [container] = deployment["template"]["spec"]["containers"]
+        env = {entry["name"]: entry.get("value") for entry in container["env"]}
+        assert set(env) <= {f"BATON_{flag.upper()}" for flag in (*SERVICE_FLAGS, *ENGINE_FLAGS, *CACHE_FLAGS)}
+        assert int(env["BATON_TENSOR_PARALLEL"]) == container["resources"]["limits"]["nvidia.com/gpu"]
+        assert ("HorizontalPodAutoscaler", f"baton-{role}") not in items
+        taken += deployment["replicas"] * int(env["BATON_TENSOR_PARALLEL"])
+    assert taken == gpus

@@ -18,7 +18,7 @@ from tests.support.processes import running
 DEVICE = os.environ.get("DEVICE", "cuda")
 FOX = {"prompt": "a fox in the snow", "mode": "recaption", "temperature": 0, "size": "64x64", "seed": 1}
 # Random weights magnify rounding, and a near tie in a router sends a token to another expert.
-LEAST_PSNR, MOST_LOGIT_ERROR = 25, 0.1
+LEAST_PSNR, MOST_LOGIT_ERROR = 30, 0.05
 
 
 def on_the_device(folder, pipeline=None):
@@ -37,15 +37,12 @@ def test_case(name, tmp_path):
         logits, wanted = [], cases.tensors_of(name)["first_logits"]
         stack.ar.lm_head.register_forward_hook(lambda module, inputs, output: logits.extend(output.float().cpu()))
         stack.write(work)
-        print("LOGITS", name, (logits[0] - wanted).std() / wanted.std())
         assert (logits[0] - wanted).std() <= MOST_LOGIT_ERROR * wanted.std()
         work.ar.replay[:] = expected["appended_ids"]
     if "width" in expected:
         written = stack.write(work)
         written.handoff.last_token = expected.get("appended_ids", [None])[-1]
-        value = psnr(stack.draw(stack.dit_job(work, written)), cases.picture_of(name))
-        print("PSNR", name, value)
-        assert value >= LEAST_PSNR
+        assert psnr(stack.draw(stack.dit_job(work, written)), cases.picture_of(name)) >= LEAST_PSNR
 
 
 @pytest.mark.parametrize("flags", [[], ["--compile"], ["--quantize=int8"]], ids=str)
@@ -59,7 +56,6 @@ def test_the_served_miniature_draws_as_in_float32_and_reuses_its_state(flags):
             results = [client.generate(**FOX), *pool.map(lambda _: client.generate(**FOX), range(4))]
     for result in results:
         assert result.token_ids == written.token_ids
-        print("SERVED", flags, psnr(result.images[0].to_pil(), wanted))
         assert psnr(result.images[0].to_pil(), wanted) >= 35
     assert all(result.usage.cached_tokens for result in results[1:])
 

@@ -151,3 +151,30 @@ def test_busy_workers_divide_the_cores():
             shares.append(torch.get_num_threads())
     torch.set_num_threads(before)
     assert shares == [4, 2, 2, 4]
+
+
+def test_a_device_that_has_failed_for_good_ends_the_engine_before_its_requests_hear(monkeypatch):
+    def broken(*arguments):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    async def main():
+        engine = Engine(broken, Cores(1, None, 0))
+        reading = asyncio.create_task(read(engine, Counting(1)))
+        with raises("INTERNAL", "failed for good"):
+            await asyncio.to_thread(engine.run)
+        await asyncio.sleep(0.05)
+        assert reading.cancel()
+
+    monkeypatch.setattr(torch.cpu, "synchronize", broken)
+    with capture_logs():
+        asyncio.run(main())
+
+
+def test_an_allocation_that_fails_costs_only_its_request():
+    def allocate(jobs):
+        torch.empty(max(job.limit for job in jobs), dtype=torch.uint8)
+
+    jobs = [Counting(1), Counting(2**60), Counting(1)]
+    with capture_logs():
+        isolating(jobs, allocate)
+    assert [job.error and job.error.code.name for job in jobs] == [None, "RESOURCE_EXHAUSTED", None]

@@ -1,5 +1,6 @@
 """What a CPU can show of the code that a GPU runs."""
 
+import io
 from functools import partial
 
 import pytest
@@ -102,6 +103,14 @@ def test_compiled_blocks_equal_eager_ones_in_whole_graphs_that_the_warm_up_made(
         for batch in (texts, texts[:1]):
             actual, expected = last_logits(compiled.ar, batch), last_logits(eager.ar, batch)
             assert (actual - expected).std() < 0.03 * expected.std()
+
+
+def test_an_input_image_is_read_in_bfloat16():
+    image = io.BytesIO()
+    picture(exact := InProcess(MINIATURE)).save(image, "png")
+    stacks = exact, InProcess(MINIATURE, dtype=torch.bfloat16)
+    edit = FOX | {"prompt": "make it night", "images": [image.getvalue()]}
+    assert psnr(*(stack.draw(stack.dit_job(stack.work(**edit))) for stack in stacks)) >= 35
 
 
 def test_int8_weights_draw_nearly_the_same_picture():

@@ -50,7 +50,7 @@ def test_each_stage_holds_only_what_it_needs():
 
 
 def test_routers_and_the_vae_stay_in_float32():
-    for name, tensor in load(CHECKPOINT, "dit", dtype=torch.bfloat16).model.state_dict().items():
+    for name, tensor in load(CHECKPOINT, "dit", True, torch.bfloat16).model.state_dict().items():
         assert tensor.dtype == (torch.float32 if "gate.wg" in name or name.startswith("vae.") else torch.bfloat16)
 
 

@@ -30,7 +30,7 @@ def scaled(run: range, by: int, offset: int = 0) -> range:
 
 def sliced_linear(width_in: int, width_out: int, dim: int, *runs: range) -> nn.Linear:
     cut = Cut((width_out, width_in), dim, runs)
-    layer: Any = nn.Linear(*reversed(cut.own_shape), bias=False)  # type: ignore[misc]
+    layer: Any = nn.Linear(cut.own_shape[1], cut.own_shape[0], bias=False)
     layer.cut = cut if cut.own_shape != cut.shape else None
     return layer
 

@@ -99,4 +99,6 @@ class Team:
 
     def _end(self, error: BatonError) -> None:
         time.sleep(_LAST_WORDS_S)
-        self.ended.get_loop().call_soon_threadsafe(lambda: self.ended.done() or self.ended.set_exception(error))
+        self.ended.get_loop().call_soon_threadsafe(
+            lambda: None if self.ended.done() else self.ended.set_exception(error)
+        )

@@ -52,7 +52,7 @@ def load(checkpoint: Checkpoint, build: Build) -> Loaded:
         count = sum(weight.numel() for weight in network.parameters())
         if build.int8:
             _quantize(network, build.device)
-        return Loaded(adapt(network.to(build.device)), count, weights_id, weights_id, weights_id)  # type: ignore[arg-type]
+        return Loaded(adapt(network.to(build.device)), count, weights_id, weights_id, weights_id)
 
 
 @contextmanager

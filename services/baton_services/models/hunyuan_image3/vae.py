@@ -156,6 +156,8 @@ class Decoder(nn.Module):
 
 
 class Encoder(nn.Module):
+    keeps_float32 = True
+
     def __init__(self, config: VaeConfig) -> None:
         super().__init__()
         self.config = config
