@@ -5,13 +5,16 @@ PROMPT ?= a fox in the snow
 # The tested release. `make TORCH=torch ...` takes the newest.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test test-gpu lint bench bench-gpu chaos protos miniature calibration
+.PHONY: demo test test-all test-gpu lint bench bench-gpu chaos protos miniature calibration
 
 demo: $(VENV)/.runtime
 	$(BIN)/baton generate "$$PROMPT" -o demo.png
 export PROMPT
 
 test: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
+test-all: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # DEVICE=cpu runs the same code, for a machine with no GPU.

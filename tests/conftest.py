@@ -1,4 +1,5 @@
 import os
+from functools import cache
 
 import pytest
 import torch
@@ -21,6 +22,15 @@ os.environ["XDG_DATA_HOME"] = os.devnull  # so that the user's own calibrations 
 @pytest.fixture(scope="session")
 def tiny():
     return InProcess(CHECKPOINT)
+
+
+@pytest.fixture(scope="session")
+def pipelines(tmp_path_factory):
+    """By a family's name: its tiny diffusers pipeline, and the folder that it is saved in."""
+    from tests.support.pipelines import saved
+
+    root = tmp_path_factory.mktemp("pipelines")
+    return cache(lambda name: (saved(name, root / name), root / name))
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,14 +15,15 @@ from pydantic import BaseModel, ValidationError
 from baton.errors import BatonError, explain, summary, unusable
 
 MINIATURE = Path(__file__).parent / "miniature"
+INDEX = "model_index.json"  # marks diffusers' layout, which has a folder for each part
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
 
 class Checkpoint:
-    def __init__(self, name: str | None, kind: str = "model", config_file: str = "config.json") -> None:
-        """`name` is a folder or a hub name. None is the bundled miniature."""
+    def __init__(self, name: str | None, kind: str = "model", config_file: str | None = None) -> None:
+        """`name` is a folder or a hub name. None is the bundled miniature. `config_file` is one that it must have."""
         self.name = str(MINIATURE) if name is None else name
         self._title = f"{kind} {self.name!r}"
         self._kind = kind
@@ -30,9 +32,25 @@ class Checkpoint:
         self._on_hub = not self._folder.is_dir()
         if not self.name or (self._on_hub and not _HUB_NAME.fullmatch(self.name)):
             raise BatonError(grpc.StatusCode.NOT_FOUND, f"{self._title}: no such folder")
-        config = self.file(config_file)
+        config = self.file(config_file) if config_file else self._model_config()
+        self.has_parts = config.name == INDEX
         if self._on_hub:
             self._revision = config.parent.name  # the commit, so that all the files belong together
+
+    def _model_config(self) -> Path:
+        """Offline, the hub's client cannot tell a file that does not exist from one that was never fetched."""
+        config, failure = None, None
+        try:
+            config = self.file("config.json")
+            if b'"architectures"' in config.read_bytes():
+                return config
+        except BatonError as error:
+            failure = error
+        with suppress(BatonError):
+            config = self.file(INDEX)
+        if config is None:
+            raise failure or AssertionError
+        return config
 
     @property
     def folder(self) -> Path | None:
@@ -82,5 +100,10 @@ class Checkpoint:
     @cached_property
     def fingerprint(self) -> str:
         """Equal in two processes when they agree on the network's shape and on what the token ids mean."""
-        content = [self.json("config.json"), self.find("tokenizer.json") and self.json("tokenizer.json")]
+        if self.has_parts:
+            index = self.json(INDEX)
+            networks = (name for name in sorted(index) if re.search("encoder|transformer|vae", name))
+            content = [index, *(self.json(f"{name}/config.json") for name in networks if all(index[name]))]
+        else:
+            content = [self.json("config.json"), self.find("tokenizer.json") and self.json("tokenizer.json")]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]

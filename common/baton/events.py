@@ -17,11 +17,12 @@ from baton.limits import MAX_INT
 from baton.tensors import Decoder
 from baton.v1 import gateway_pb2 as pb
 
-Part = Literal["thought", "caption", "answer"]
+Part = Literal["thought", "caption", "answer", "prior"]
 _PARTS: dict[int, Part] = {
     pb.TEXT_PART_THOUGHT: "thought",
     pb.TEXT_PART_CAPTION: "caption",
     pb.TEXT_PART_ANSWER: "answer",
+    pb.TEXT_PART_PRIOR: "prior",
 }
 
 

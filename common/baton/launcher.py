@@ -110,13 +110,13 @@ def local_workers(stack: Stack) -> list[tuple[str, str, WorkerSettings]]:
     next_gpu = 1 + max((index for stage in stages for index in listed_gpus(stage.device)), default=-1)
     for alias, model in stack.models.items():
         if model.adapters and all(
-            model.stages.get(stage.id, StageSettings()).addresses for stage in model.open()[1].chain
+            model.stages.get(stage.id, StageSettings()).addresses for stage in model.open()[1].split()[1].chain
         ):
             raise unusable(f"adapters: would do nothing, since no worker of model {alias!r} is started here")
         for stage in model.open()[1].chain:
             settings = model.stages.get(stage.id, StageSettings())
-            own: dict[str, object] = {"kind": stage.kind, "own_prefix": stage.kind == "dit" and not stage.inputs}
-            own |= model.model_dump(include={"model", "adapters"})
+            own: dict[str, object] = {"kind": stage.kind, "own_prefix": stage.kind == "dit" and stage.reads_prompt}
+            own |= {"model": stage.model} if stage.model else model.model_dump(include={"model", "adapters"})
             own |= settings.model_dump(include=set(EngineSettings.model_fields))
             own |= stack.model_dump(include={*_INHERITED, *CacheSettings.model_fields})
             for replica in range(0 if settings.addresses else settings.replicas):

@@ -17,6 +17,7 @@ MAX_INT = 2**31 - 1
 RANGES = {
     "steps": (1, 1000),
     "guidance": (0, 100),
+    "true_cfg_scale": (0, 100),
     "temperature": (0, 100),
     "max_tokens": (1, MAX_INT),
     "top_k": (0, MAX_INT),

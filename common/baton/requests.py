@@ -58,6 +58,7 @@ class Options(_Shared, total=False):
     size: str | None
     steps: int | None
     guidance: float | None
+    true_cfg_scale: float | None
     temperature: float | None
     max_tokens: int | None
     messages: Sequence[Mapping[str, Any]] | None  # each with a role, a content and any images

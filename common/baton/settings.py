@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PositiveI
 from baton.checkpoint import Checkpoint
 from baton.errors import explain, unusable
 from baton.logs import LogLevel
-from baton.topology import Kind, Pipeline, Strict, resolve_pipeline
+from baton.topology import Kind, Pipeline, Strict, detect_family, resolve_pipeline
 
 DEFAULT_PORT = 50051
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
@@ -27,7 +27,7 @@ _FILE_KEYS = ("cache_dir", "cluster_cert", "cluster_key", "cluster_ca", "tls_cer
 # The settings for one kind of stage.
 STAGE_KINDS = {"kv_size": "ar", "resume_seconds": "ar", "request_memory": "dit", "vae_tile": "dit"}
 STEP_CACHE_KEYS = ("cache_backend", "cache_config", "calibration")
-_MAX_BATCH = {"ar": 64, "dit": 8}
+_MAX_BATCH = {"ar": 64, "encoder": 8, "dit": 8}
 Content = TypeVar("Content", bound=Strict)
 
 
@@ -152,6 +152,9 @@ class ModelSettings(Strict):
             raise unusable(f"pipeline {pipeline.name} has no stage {unknown[0]!r}; its stages are {', '.join(ids)}")
         if not pipeline.draws and (idle := [key for key in STEP_CACHE_KEYS if getattr(self, key)]):
             raise unusable(f"{idle[0]}: would do nothing, since pipeline {pipeline.name} writes only text")
+        for stage in pipeline.stages:
+            if stage.model and detect_family(Checkpoint(stage.model)).name != "causal_lm":
+                raise unusable(f"stage {stage.id!r} rewrites the prompt, and {stage.model!r} is no language model")
         return checkpoint, pipeline
 
 
@@ -209,7 +212,7 @@ class WorkerSettings(ServiceSettings, EngineSettings, CacheSettings):
 
     @property
     def reads_tokens(self) -> bool:
-        return self.kind == "ar" or self.own_prefix
+        return self.kind != "dit" or self.own_prefix
 
     @model_validator(mode="after")
     def _fits_its_kind(self) -> Self:
@@ -240,12 +243,18 @@ def read_stack(path: Path) -> Stack:
         return str(path.parent.absolute() / os.path.expanduser(folder))
 
     def folder_or_hub_name(name: str) -> str:
-        return beside(name) if os.path.isdir(beside(name)) else name
+        return beside(name) if os.path.exists(beside(name)) else name
 
     for alias, entry in stack.models.items():
         folders: dict[str, Any] = {"model": folder_or_hub_name(entry.model)} if entry.model else {}
         if entry.adapters:
             folders["adapters"] = {name: folder_or_hub_name(source) for name, source in entry.adapters.items()}
+        if isinstance(entry.pipeline, Pipeline):
+            stages = [
+                stage.model_copy(update={"model": folder_or_hub_name(stage.model)}) if stage.model else stage
+                for stage in entry.pipeline.stages
+            ]
+            folders["pipeline"] = entry.pipeline.model_copy(update={"stages": tuple(stages)})
         folders |= {"calibration": beside(entry.calibration)} if entry.calibration else {}
         stack.models[alias] = entry.model_copy(update=folders)
     return stack.model_copy(update={key: beside(getattr(stack, key)) for key in _FILE_KEYS if getattr(stack, key)})

@@ -2,17 +2,23 @@
 
 import graphlib
 from fnmatch import fnmatchcase
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import grpc
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
-from baton.checkpoint import Checkpoint
+from baton.checkpoint import INDEX, Checkpoint
 from baton.errors import BatonError, unusable
 
-Kind = Literal["ar", "dit"]
+Kind = Literal["ar", "encoder", "dit"]
 
-BRIDGES: dict[str, tuple[Kind, Kind]] = {"ar2diffusion": ("ar", "dit")}  # the kinds that each joins
+REWRITE = "text2prompt"  # the gateway itself turns the upstream's text into the prompt of the stages after it
+BRIDGES: dict[str, tuple[Kind, Kind | None]] = {  # the kinds that each joins. None is any
+    "ar2diffusion": ("ar", "dit"),  # key/value state
+    "tokens2diffusion": ("ar", "dit"),
+    "hidden2diffusion": ("encoder", "dit"),
+    REWRITE: ("ar", None),
+}
 _FINAL_OUTPUTS = {"ar": "text", "dit": "image"}
 
 
@@ -26,6 +32,14 @@ class Stage(Strict):
     inputs: tuple[str, ...] = ()  # upstream stages; with none, the stage reads the prompt
     bridge: str | None = None  # turns the upstream's output into this stage's input
     final_output: Literal["text", "image"] | None = None
+    # Only for a stage that rewrites the prompt.
+    model: Annotated[str, Field(min_length=1)] | None = None
+    system: str | None = None
+    max_tokens: PositiveInt | None = None
+
+    @property
+    def reads_prompt(self) -> bool:
+        return not self.inputs or self.bridge == REWRITE
 
 
 class Pipeline(Strict):
@@ -45,6 +59,15 @@ class Pipeline(Strict):
             chain.insert(0, by_id[chain[0].inputs[0]])
         return chain
 
+    def split(self) -> tuple["Pipeline | None", "Pipeline"]:
+        """The stage that rewrites the prompt, if there is one, and the rest. Each is a pipeline of one model."""
+        writer, *rest = self.chain
+        if not (rest and rest[0].bridge == REWRITE):
+            return None, self
+        rest[0] = rest[0].model_copy(update={"inputs": (), "bridge": None})
+        writing = (writer.model_copy(update={"final_output": "text"}),)
+        return self.model_copy(update={"stages": writing}), self.model_copy(update={"stages": tuple(rest)})
+
     @model_validator(mode="after")
     def _can_run(self) -> Self:
         kinds = {stage.id: stage.kind for stage in self.stages}
@@ -59,13 +82,26 @@ class Pipeline(Strict):
         finals = [stage for stage in self.stages if stage.final_output]
         if len(finals) != 1:
             raise ValueError(f"{'more than one' if finals else 'no'} final stage: give exactly one a final_output")
-        if finals[0].final_output != _FINAL_OUTPUTS[finals[0].kind]:
+        if finals[0].final_output != _FINAL_OUTPUTS.get(finals[0].kind):
             raise ValueError(
                 f"stage {finals[0].id!r} is of kind {finals[0].kind} and cannot give {finals[0].final_output}"
             )
         if unused := [stage.id for stage in self.stages if stage not in self.chain]:
             raise ValueError(f"stage {unused[0]!r} does not lead to the final stage")
+        self._check_writer()
         return self
+
+    def _check_writer(self) -> None:
+        writing, rest = self.split()
+        if writing and not (writing.stages[0].model and rest.draws):
+            raise ValueError(
+                f"stage {writing.stages[0].id!r} rewrites the prompt, so it needs a model, and a DiT to follow"
+            )
+        for stage in rest.stages:
+            if stage.bridge == REWRITE:
+                raise ValueError(f"stage {stage.id!r}: bridge {REWRITE!r} must follow the first stage")
+            if key := next((key for key in ("model", "system", "max_tokens") if getattr(stage, key) is not None), None):
+                raise ValueError(f"stage {stage.id!r}: {key} is for a first stage that the bridge {REWRITE!r} follows")
 
 
 def _check_inputs(stage: Stage, kinds: dict[str, Kind]) -> None:
@@ -78,30 +114,33 @@ def _check_inputs(stage: Stage, kinds: dict[str, Kind]) -> None:
             f"stage {stage.id!r} has the unknown bridge {stage.bridge!r}; the bridges are {', '.join(BRIDGES)}"
         )
     source, target = BRIDGES[stage.bridge]
-    if [kinds[name] for name in stage.inputs] != [source] or stage.kind != target:
-        raise ValueError(f"stage {stage.id!r}: bridge {stage.bridge!r} joins one {source} stage to a {target} stage")
+    if [kinds[name] for name in stage.inputs] != [source] or target not in (None, stage.kind):
+        raise ValueError(
+            f"stage {stage.id!r}: bridge {stage.bridge!r} joins one {source} stage to a {target or 'later'} stage"
+        )
+
+
+def _before_a_dit(name: str, kind: Kind, bridge: str) -> Pipeline:
+    dit = Stage(id="dit", kind="dit", inputs=(kind,), bridge=bridge, final_output="image")
+    return Pipeline(name=name, stages=(Stage(id=kind, kind=kind), dit))
 
 
 PIPELINES = {
     pipeline.name: pipeline
     for pipeline in (
-        Pipeline(
-            name="hunyuan_image_3_moe",
-            stages=(
-                Stage(id="ar", kind="ar"),
-                Stage(id="dit", kind="dit", inputs=("ar",), bridge="ar2diffusion", final_output="image"),
-            ),
-        ),
+        _before_a_dit("hunyuan_image_3_moe", "ar", "ar2diffusion"),
         Pipeline(name="hunyuan_image3_ar", stages=(Stage(id="ar", kind="ar", final_output="text"),)),
         Pipeline(name="hunyuan_image3_dit", stages=(Stage(id="dit", kind="dit", final_output="image"),)),
         Pipeline(name="causal_lm", stages=(Stage(id="ar", kind="ar", final_output="text"),)),
+        _before_a_dit("glm_image", "ar", "tokens2diffusion"),
+        *(_before_a_dit(name, "encoder", "hidden2diffusion") for name in ("qwen_image", "z_image", "flux")),
     )
 }
 
 
 class Family(Strict):
     name: str  # of its package under `baton_services.models` and of its module under `baton_gateway.prompts`
-    architectures: tuple[str, ...]  # patterns. The first family that matches has the model
+    architectures: tuple[str, ...]  # patterns, or diffusers' pipelines. The first family that matches has the model
     pipelines: tuple[str, ...]  # the default first
 
 
@@ -111,6 +150,10 @@ FAMILIES = (
         architectures=("HunyuanImage3ForCausalMM", "HunyuanImage3ForConditionalGeneration"),
         pipelines=("hunyuan_image_3_moe", "hunyuan_image3_ar", "hunyuan_image3_dit"),
     ),
+    Family(name="glm_image", architectures=("GlmImagePipeline",), pipelines=("glm_image",)),
+    Family(name="qwen_image", architectures=("QwenImagePipeline",), pipelines=("qwen_image",)),
+    Family(name="z_image", architectures=("ZImagePipeline",), pipelines=("z_image",)),
+    Family(name="flux", architectures=("FluxPipeline",), pipelines=("flux",)),
     Family(  # its worker then tries the model, and refuses one that it cannot serve
         name="causal_lm",
         architectures=("*ForCausalLM", "*LMHeadModel", "*ForConditionalGeneration"),
@@ -123,8 +166,15 @@ class _Identity(BaseModel):
     architectures: list[str]
 
 
+class _Index(BaseModel):
+    name: str = Field(alias="_class_name")
+
+
 def detect_family(checkpoint: Checkpoint) -> Family:
-    named = checkpoint.parse("config.json", _Identity).architectures
+    if checkpoint.has_parts:
+        named = [checkpoint.parse(INDEX, _Index).name]
+    else:
+        named = checkpoint.parse("config.json", _Identity).architectures
     for family in FAMILIES:
         if any(fnmatchcase(name, pattern) for name in named for pattern in family.architectures):
             return family
@@ -132,12 +182,26 @@ def detect_family(checkpoint: Checkpoint) -> Family:
     raise unusable(f"model {checkpoint.name!r} has the architectures {named}; Baton serves {supported}")
 
 
+def check_kind(kind: Kind, own_prefix: bool, checkpoint: Checkpoint) -> None:
+    """For a worker, which knows no pipeline."""
+    stages = [stage for name in detect_family(checkpoint).pipelines for stage in PIPELINES[name].stages]
+    if not any(stage.kind == kind and (stage.reads_prompt or not own_prefix) for stage in stages):
+        wanted, kinds = kind + " stage that reads prompts" * own_prefix, dict.fromkeys(stage.kind for stage in stages)
+        raise unusable(
+            f"model {checkpoint.name!r} has no {wanted}{' stage' * (not own_prefix)}; it has {' and '.join(kinds)}"
+        )
+
+
+def _shape(pipeline: Pipeline) -> str:
+    return " then ".join(stage.kind + f" (bridge {stage.bridge})" * bool(stage.bridge) for stage in pipeline.chain)
+
+
 def resolve_pipeline(choice: str | Pipeline | None, checkpoint: Checkpoint) -> Pipeline:
     family = detect_family(checkpoint)
     if isinstance(choice, Pipeline):
-        kinds = {stage.kind for name in family.pipelines for stage in PIPELINES[name].stages}
-        if lacking := [stage.kind for stage in choice.stages if stage.kind not in kinds]:
-            raise unusable(f"pipeline {choice.name} has a {lacking[0]} stage, and model {checkpoint.name!r} has none")
+        shape, known = _shape(choice.split()[1]), [_shape(PIPELINES[name]) for name in family.pipelines]
+        if shape not in known:
+            raise unusable(f"pipeline {choice.name} runs {shape}; model {checkpoint.name!r} runs {', or '.join(known)}")
         return choice
     name = family.pipelines[0] if choice is None else choice
     if name not in family.pipelines:

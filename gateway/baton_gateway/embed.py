@@ -29,7 +29,7 @@ async def embed(call: Call, message: pb.EmbedRequest) -> pb.EmbedResponse:
     async def run_inputs(route: Route, waiting: Iterator[tuple[int, ArWork]]) -> None:
         for number, work in waiting:
             decoder, cached = tensors.Decoder("output", MAX_REQUEST_BYTES), 0
-            async with call.events(route, model.plan(work, None, route, message.priority, scales)) as events:
+            async with call.events(route, model.plan({"ar": work}, route, message.priority, scales)) as events:
                 async for event in events:
                     cached += event.report.cached_tokens
                     if event.HasField("output") and (tensor := decoder.feed(event.output.tensor)):

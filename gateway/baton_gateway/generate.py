@@ -4,19 +4,20 @@ import asyncio
 import secrets
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import structlog
 
 from baton import metrics, tracing
 from baton.v1 import gateway_pb2 as pb
+from baton_gateway import rewriting
 from baton_gateway.call import Call
 from baton_gateway.failover import Route
 from baton_gateway.fleet import Wish
 from baton_gateway.prompts import Work
 from baton_gateway.request import Request, check_request
 from baton_gateway.responses import Responses
-from baton_gateway.served_model import Scales
+from baton_gateway.served_model import Scales, ServedModel
 
 log = structlog.get_logger()
 
@@ -25,52 +26,86 @@ _DECODERS = ThreadPoolExecutor(2, "images")
 _MOST_WAITED_S = 600  # in the metrics, which one wrong `arrival_time` must not swamp
 
 
+@dataclass(frozen=True)
+class _Prepared:
+    model: ServedModel
+    request: Request
+    scales: Scales
+    work: Work
+    wish: Wish
+
+
 async def generate(call: Call, message: pb.GenerateRequest, arrived: float) -> None:
-    model, caller = call.model, call.caller
+    model, written = call.model, None
     waited = max(0, time.time() - message.arrival_time) if message.HasField("arrival_time") else 0
-    # In threads, so that a long prompt or a large image stalls no other stream.
-    threads = _DECODERS if message.images or any(turn.images for turn in message.messages) else None
-    request, scales, work, wish = await asyncio.get_running_loop().run_in_executor(threads, _prepare, call, message)
-    tracing.phase("prepare", arrived, time.perf_counter())
+    if model.writer and message.mode != pb.MODE_DIRECT:
+        writing, drawing = rewriting.divide(message, model.writer, model.pipeline)
+        await _prepare(call, model, drawing, arrived)  # so that a bad option is refused before anything is written
+        prepared = await _prepare(call, model.writer, writing, arrived)
+        prepared = replace(prepared, work=rewriting.as_caption(prepared.work, model.writer, writing))
+        responses = await _run(call, prepared, message, arrived, waited)
+        written = responses.done().done
+        notices = rewriting.set_prompt(drawing, writing, responses.text, model.writer)
+        prepared = await _prepare(call, model, drawing, time.perf_counter())
+        prepared = replace(prepared, work=replace(prepared.work, notices=notices + prepared.work.notices))
+    else:
+        prepared = await _prepare(call, model, message, arrived)
+    last = (await _run(call, prepared, message, arrived, waited)).done()
+    if written:
+        rewriting.merge(last.done, written, waited)
+    excess = max(0, waited - _MOST_WAITED_S)
+    metrics.QUEUE_WAIT.observe(last.done.timings.queue_s - excess)
+    if last.done.usage.completion_tokens:
+        metrics.FIRST_TOKEN.labels(model.alias).observe(last.done.timings.first_token_s - excess)
+    await call.caller.write(last)
+
+
+async def _run(
+    call: Call, prepared: _Prepared, message: pb.GenerateRequest, arrived: float, waited: float
+) -> Responses:
+    """Sends all the events but the last."""
+    model, request, work, wish = prepared.model, prepared.request, prepared.work, prepared.wish
     log.info("request started", model=model.alias, seed=request.seed, prompt_tokens=work.prompt_tokens)
-    responses = Responses(request, work, model.prompter.part_after, caller.request_id, arrived, waited)
+    responses = Responses(request, work, model.prompter.part_after, call.caller.request_id, arrived, waited)
 
     async def attempt(route: Route) -> None:
         if work.ar:
             work.ar.replay[:] = responses.token_ids
             work.ar.hold_as = secrets.token_hex(16) if request.resumable else ""
         responses.begin_attempt(route)
-        async with call.events(route, model.plan(work.ar, work.dit, route, message.priority, scales)) as events:
+        async with call.events(route, model.plan(vars(work), route, message.priority, prepared.scales)) as events:
             async for event in events:
                 if event.HasField("report"):
                     route.release(event.report.timing.stage)
                 for response in responses.translate(event):
-                    await caller.write(response)
+                    await call.caller.write(response)
                 if responses.stopped:
                     break
 
     if wish.holder and not model.fleet.find(wish.holder):
         await model.fleet.refresh()  # another gateway may have heard of that worker sooner
     await call.failover.run(model.fleet, wish, message, attempt)
-    last = responses.done()
-    excess = max(0, waited - _MOST_WAITED_S)
-    metrics.QUEUE_WAIT.observe(last.done.timings.queue_s - excess)
-    if responses.token_ids:
-        metrics.FIRST_TOKEN.labels(model.alias).observe(last.done.timings.first_token_s - excess)
-    await caller.write(last)
+    return responses
 
 
-def _prepare(call: Call, message: pb.GenerateRequest) -> tuple[Request, Scales, Work, Wish]:
-    model, tenant = call.model, call.tenant
+async def _prepare(call: Call, model: ServedModel, message: pb.GenerateRequest, since: float) -> _Prepared:
+    """In threads, so that a long prompt or a large image stalls no other stream."""
+    threads = _DECODERS if message.images or any(turn.images for turn in message.messages) else None
+    prepared = await asyncio.get_running_loop().run_in_executor(threads, _plan, call, model, message)
+    tracing.phase("prepare", since, time.perf_counter())
+    return prepared
+
+
+def _plan(call: Call, model: ServedModel, message: pb.GenerateRequest) -> _Prepared:
+    tenant = call.tenant
     request = replace(check_request(message, model.pipeline), cache_salt=tenant.salt(message.cache_salt))
     tenant.check_images(request)
     scales = model.scales(message.adapters)
     work = model.work(request, scales)
-    first = work.ar or work.dit
-    assert first
     tenant.check_prompt(request.longest_field(work.prompt_tokens), work.prompt_tokens)
-    tenant.check_prompt("negative_prompt", len(first.prompt.unconditional_ids))
+    tenant.check_prompt("negative_prompt", work.negative_tokens)
     if work.dit:
         tenant.check_drawing(work.dit)
-    wish = model.wish(message, first.prompt, scales)
-    return request, scales, work, replace(wish, prefix=None, holder=request.resume.holder) if request.resume else wish
+    wish = model.wish(message, work.prompt, scales)
+    wish = replace(wish, prefix=None, holder=request.resume.holder) if request.resume else wish
+    return _Prepared(model, request, scales, work, wish)

@@ -22,7 +22,7 @@ log = structlog.get_logger()
 _LOOK_UP_S = 2
 # Missing 32 tokens costs as much as one more request in flight, and 2,000 as much as six.
 _TOKENS_PER_REQUEST = 32
-_PREFIX_WEIGHT = {"ar": 1, "dit": 0.1}  # beside denoising, a prefix is little work
+_PREFIX_WEIGHT = {"ar": 1, "encoder": 1, "dit": 0.1}  # beside denoising, a prefix is little work
 
 
 class Pool:

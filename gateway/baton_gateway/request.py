@@ -21,7 +21,18 @@ Tokens = list[int] | NDArray[np.float32]  # ids, or embeddings [tokens, width]
 
 _MODE_NAMES = {number: name for name, number in MODES.items()}
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "logprobs")
-_IMAGE_OPTIONS = ("mode", "size", "steps", "guidance", "n", "negative_prompt", "format", "quality", "previews")
+_IMAGE_OPTIONS = (
+    "mode",
+    "size",
+    "steps",
+    "guidance",
+    "true_cfg_scale",
+    "n",
+    "negative_prompt",
+    "format",
+    "quality",
+    "previews",
+)
 _OUTPUTS = {"ar": "hidden_states", "dit": "latents"}
 
 
@@ -60,12 +71,14 @@ class Request:
     size: tuple[int, int] | None  # width, height
     steps: int | None
     guidance: float | None
+    true_cfg_scale: float | None
     sampling: dict[str, Any]  # the given fields of `Sampling`
     max_tokens: int | None
     stop_token_ids: list[int]
     stop: list[str]
     cache_salt: str
-    negative_prompt: str
+    negative_prompt: str  # empty for one that is only white space
+    given_negative: str
     output: dict[str, Any]  # the fields of `DitWork` that pass through as they are
     latent_shape: tuple[int, ...] | None  # of the given initial latents: channels, h, w
     cache_backend: str
@@ -113,6 +126,8 @@ def check_request(message: pb.GenerateRequest, pipeline: Pipeline) -> Request:
         size=parse_size(message.size),
         steps=steps,
         guidance=given.get("guidance"),
+        true_cfg_scale=given.get("true_cfg_scale"),
+        given_negative=message.negative_prompt,
         sampling={name: given[name] for name in _SAMPLING if name in given},
         max_tokens=given.get("max_tokens"),
         stop_token_ids=list(message.stop_token_ids),
@@ -151,7 +166,7 @@ def _check_against(pipeline: Pipeline, message: pb.GenerateRequest, given: dict[
     if "ar" not in kinds:
         for name, needs_ar in (
             ("mode", message.mode in (pb.MODE_RECAPTION, pb.MODE_THINK)),
-            ("size", "size" in given and parse_size(message.size) is None),
+            ("size", "encoder" not in kinds and "size" in given and parse_size(message.size) is None),
             ("temperature", message.temperature > 0),
             *((name, name in given) for name in ("max_tokens", "stop_token_ids", *_SAMPLING[1:])),
         ):

@@ -26,6 +26,7 @@ class Responses:
         """`waited` is the request's time before it reached the gateway, at `arrived`."""
         self._work = work
         self.token_ids: list[int] = []  # those sent so far
+        self._pieces: list[str] = []
         self._repeats = Repeats()
         self._text = work.text
         self._stops = StopStrings(request.stop)
@@ -45,6 +46,10 @@ class Responses:
         self._repeats.begin_attempt()
 
     @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    @property
     def stopped(self) -> bool:
         """A stop string has come, so the stages' further events are not wanted."""
         return self._stops.found
@@ -58,9 +63,12 @@ class Responses:
                 if event.tokens.HasField("report"):
                     self._early_report = event.tokens.report, self._elapsed()
                     self._done.timings.first_token_s = self._done.timings.first_token_s or self._elapsed()
-                yield from (pb.GenerateResponse(text=delta) for delta in self._deltas(event.tokens))
+                for delta in self._deltas(event.tokens):
+                    self._pieces.append(delta.text)
+                    yield pb.GenerateResponse(text=delta)
             case "report":
-                if rest := self._stops.add(self._text.flush()) + self._stops.flush():
+                if rest := self._stops.add(self._text.flush() if self._text else "") + self._stops.flush():
+                    self._pieces.append(rest)
                     yield pb.GenerateResponse(text=pb.TextDelta(text=rest, part=self._part))
                 self._reports.append(event.report)
             case _:
@@ -91,7 +99,7 @@ class Responses:
         self._done.usage.cached_tokens += report.cached_tokens
         if report.HasField("step_cache"):
             self._done.step_cache.CopyFrom(report.step_cache)
-        if report.truncated and not self.stopped:
+        if report.truncated and self._text and not self.stopped:  # image tokens always run to their count
             self._done.finish_reason = pb.FINISH_REASON_LENGTH
 
     def _deltas(self, tokens: Tokens) -> Iterator[pb.TextDelta]:
@@ -99,11 +107,12 @@ class Responses:
         if tokens.HasField("logprob"):
             delta.logprobs.append(tokens.logprob)
             for entry in (delta.logprobs[0], *delta.logprobs[0].top):
-                entry.text = self._text.spell(entry.token_id)
+                entry.text = self._text.spell(entry.token_id) if self._text else ""
         for token in tokens.ids:
             delta.token_ids.append(token)
             self.token_ids.append(token)
-            delta.text += "" if token in self._silent_ids else self._stops.add(self._text.add(token))
+            if self._text and token not in self._silent_ids:
+                delta.text += self._stops.add(self._text.add(token))
             if token in self._part_after:
                 delta.text += self._stops.flush()
                 yield delta

@@ -1,13 +1,16 @@
 """One model behind the gateway: what it can do, and a request's plan for it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
+from baton.checkpoint import Checkpoint
 from baton.errors import check_range, invalid
 from baton.limits import MAX_TEXT_BYTES, RANGES
 from baton.settings import GatewaySettings
+from baton.topology import Pipeline
 from baton.v1 import gateway_pb2 as pb
-from baton.v1.stage_pb2 import HIDDEN_ALL, ArWork, DitWork, InfoResponse, Prompt, Resumption, RunRequest
+from baton.v1.stage_pb2 import HIDDEN_ALL, InfoResponse, Prompt, Resumption, RunRequest
 from baton_gateway.adapters import scales_by_stage
 from baton_gateway.failover import Message, Route
 from baton_gateway.fleet import Fleet, Wish
@@ -19,13 +22,19 @@ Scales = dict[str, dict[str, float]]  # by stage, then by adapter
 
 
 class ServedModel:
-    def __init__(self, alias: str, settings: GatewaySettings) -> None:
+    def __init__(self, alias: str, settings: GatewaySettings, checkpoint: Checkpoint, pipeline: Pipeline) -> None:
         self.alias = alias
-        checkpoint, self.pipeline = settings.models[alias].open()
+        writing, self.pipeline = pipeline.split()
+        self.writer = writing and ServedModel(alias, settings, Checkpoint(writing.stages[0].model), writing)
         self.prompter = load_prompter(checkpoint, self.pipeline)
         self.fleet = Fleet(alias, self.pipeline, checkpoint.fingerprint, settings)
         self._fingerprint, self._silence_s = checkpoint.fingerprint, settings.worker_timeout
         self._step_caches = StepCaches(settings.models[alias], checkpoint) if self.pipeline.draws else None
+
+    @property
+    def fleets(self) -> list[Fleet]:
+        """With that of the model that rewrites its prompts."""
+        return [self.writer.fleet, self.fleet] if self.writer else [self.fleet]
 
     @property
     def _infos(self) -> list[InfoResponse]:
@@ -115,8 +124,8 @@ class ServedModel:
         prefix = self.fleet.prefix(prompt, scales[self.pipeline.chain[0].id])
         return Wish(prefix, message.data_parallel_rank if message.HasField("data_parallel_rank") else None)
 
-    def plan(self, ar: ArWork | None, dit: DitWork | None, route: Route, priority: int, scales: Scales) -> RunRequest:
-        """The last stage's work, with the plan of the stage before it nested inside."""
+    def plan(self, works: Mapping[str, Any], route: Route, priority: int, scales: Scales) -> RunRequest:
+        """The last stage's work, with the plan of the stage before it nested inside. `works` are by kind."""
         plan = inner = RunRequest()
         # Filled in place, since nesting a finished plan would copy its tensors again.
         for stage, replica in reversed(route.replicas.items()):
@@ -126,19 +135,23 @@ class ServedModel:
             inner.stage, inner.fingerprint, inner.priority = stage, self._fingerprint, priority
             inner.silence_s, inner.retry = self._silence_s, route.retries > 0
             inner.adapters.update(scales[stage])
-            getattr(inner, replica.stage.kind).CopyFrom({"ar": ar, "dit": dit}[replica.stage.kind])
+            getattr(inner, replica.stage.kind).CopyFrom(works[replica.stage.kind])
         return plan
 
     def describe(self) -> pb.Model:
         sizes = [f"{width}x{height}" for width, height in self.prompter.sizes]
-        steps = int(RANGES["steps"][1]) if sizes else 0
+        steps = int(RANGES["steps"][1]) if self.pipeline.draws else 0
         return pb.Model(
             alias=self.alias,
             pipeline=self.pipeline.name,
-            ready=not self.fleet.problem,
-            replicas=[replica for pool in self.fleet.pools for replica in pool.describe()],
+            ready=not any(fleet.problem for fleet in self.fleets),
+            replicas=[replica for fleet in self.fleets for pool in fleet.pools for replica in pool.describe()],
             identity=self._identity,
-            tasks=self.prompter.tasks,
+            tasks=list(
+                dict.fromkeys(
+                    self.prompter.tasks + ["chat"] * bool(self.writer and "chat" in self.writer.prompter.tasks)
+                )
+            ),
             adapters=sorted(set().union(*self._adapters.values())),
             limits=pb.Limits(
                 context_tokens=self.context_tokens,

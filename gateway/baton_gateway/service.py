@@ -32,7 +32,7 @@ class Gateway:
     def __init__(self, settings: GatewaySettings) -> None:
         self._settings = settings
         self._keys, self._failover = Keys(settings), Failover(settings)
-        self._models = {alias: ServedModel(alias, settings) for alias in settings.models}
+        self._models = {alias: ServedModel(alias, settings, *entry.open()) for alias, entry in settings.models.items()}
         options = [("grpc.max_receive_message_length", MAX_REQUEST_BYTES)]
         if age := settings.max_connection_age:  # streams go on; the client's next call finds the newer gateways
             options.append(("grpc.max_connection_age_ms", int(age * 1000)))
@@ -41,7 +41,7 @@ class Gateway:
         add_GatewayServicer_to_server(self, self.server.grpc)
 
     async def serve(self, report: Report) -> None:
-        fleets = [model.fleet for model in self._models.values()]
+        fleets = [fleet for model in self._models.values() for fleet in model.fleets]
         following = [asyncio.create_task(pool.follow_dns()) for fleet in fleets for pool in fleet.pools]
         report(address=await self.server.start())
         reported, launched = False, set(self._settings.launched)
@@ -50,7 +50,7 @@ class Gateway:
                 task.result()
             for fleet in fleets:
                 fleet.tick()
-            ready = [not fleet.problem for fleet in fleets]
+            ready = [not any(fleet.problem for fleet in model.fleets) for model in self._models.values()]
             await self.server.set_ready(any(ready))
             if not reported and all(ready):
                 reported = not any(r.problem and r.address in launched for fleet in fleets for r in fleet.replicas)
@@ -71,7 +71,7 @@ class Gateway:
             return await embed(call, message)
 
     async def ListModels(self, message: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
-        await asyncio.gather(*(model.fleet.refresh() for model in self._models.values()))
+        await asyncio.gather(*(fleet.refresh() for model in self._models.values() for fleet in model.fleets))
         return pb.ListModelsResponse(models=[model.describe() for model in self._models.values()])
 
     @asynccontextmanager
@@ -90,8 +90,9 @@ class Gateway:
                 self._check_mesh(message)
                 if self._settings.log_prompts:
                     log.info("prompt", **_texts(message))
-                if model.fleet.problem:
-                    await model.fleet.refresh()
+                for fleet in model.fleets:
+                    if fleet.problem:
+                        await fleet.refresh()
                 yield Call(model, tenant, caller, self._failover)
 
     def _find(self, alias: str) -> ServedModel:

@@ -13,6 +13,18 @@ _WEIGHTS_PER_THREAD = 8_000_000  # a smaller model's operations are too short to
 CPU = torch.device("cpu")
 
 
+def count_gpus() -> int:
+    """torch also counts those whose driver is too old for it."""
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def use(device: torch.device) -> None:
+    """For each thread that touches it, or that thread would open a context on GPU 0."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every length, and a decode step has a new one
+
+
 def local_devices(settings: WorkerSettings, gpus: int) -> list[torch.device]:
     """For each of the worker's ranks on a machine with so many GPUs. With too few, it names some that are not there."""
     ranks = settings.local_ranks
@@ -24,7 +36,7 @@ def local_devices(settings: WorkerSettings, gpus: int) -> list[torch.device]:
 
 
 def pick_device(settings: WorkerSettings) -> torch.device:
-    devices = local_devices(settings, gpus := torch.cuda.device_count())
+    devices = local_devices(settings, gpus := count_gpus())
     if any(device.type == "cuda" and device.index >= gpus for device in devices):
         raise unusable(f"device: this worker needs {', '.join(map(str, devices))}, and torch finds {gpus} CUDA devices")
     return devices[settings.place.local_rank]

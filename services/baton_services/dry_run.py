@@ -8,12 +8,12 @@ import torch
 from baton.checkpoint import Checkpoint
 from baton.logs import printable
 from baton.settings import WorkerSettings
-from baton_services.device import local_devices
+from baton_services.device import count_gpus, local_devices
 from baton_services.memory import free_memory, state_budget
 from baton_services.models import family_of
 from baton_services.models.build import Build, Outline
 from baton_services.parallel.ranks import Ranks
-from baton_services.plan import LARGE_GPU, advice, build_for, check_degree, in_units
+from baton_services.plan import LARGE_GPU, advice, build_for, check_degree, demanded_state, in_units
 from baton_services.tensors import dtype_name
 
 _HEADINGS = ("MODEL", "STAGE", "REPLICA", "RANK", "DEVICE", "DTYPE", "WEIGHTS", "KV BUDGET")
@@ -28,13 +28,16 @@ class _Worker:
 
 
 def print_plan(wanted: list[tuple[str, str, WorkerSettings]]) -> None:
-    gpus, workers = torch.cuda.device_count(), list[_Worker]()
+    gpus, workers = count_gpus(), list[_Worker]()
     for alias, stage, settings in wanted:
         replica = sum(worker.name[:2] == (alias, stage) for worker in workers)
         workers.append(_plan((alias, stage, replica), settings, gpus))
     weights = Counter[torch.device]()
-    for build, outline in (rank for worker in workers for rank in worker.ranks):
-        weights[build.device] += outline.weight_bytes
+    state = Counter[torch.device]()
+    for worker in workers:
+        for build, outline in worker.ranks:
+            weights[build.device] += outline.weight_bytes
+            state[build.device] += demanded_state(worker.settings, build)
     absent = [device for device in weights if device.type == "cuda" and device.index >= gpus]
     room = {device: LARGE_GPU if device in absent else free_memory(device) for device in weights}
     left = {device: room[device] - weights[device] for device in room}
@@ -48,12 +51,16 @@ def print_plan(wanted: list[tuple[str, str, WorkerSettings]]) -> None:
         lines.append(
             f"{device} has {in_units(room[device])} free, too little for {in_units(weights[device])} of weights."
         )
+    crowded = [device for device in left if 0 <= left[device] < state[device]]
+    for device in crowded:
+        has, needs = in_units(left[device]), in_units(state[device])
+        lines.append(f"{device} has {has} after the weights, too little for {needs} of state.")
     short = {worker.name[:2]: worker for worker in workers if min(left[own.device] for own, _ in worker.ranks) < 0}
     for (alias, stage), worker in short.items():
         build = worker.ranks[0][0]
         sharing = sum(any(own.device == build.device for own, _ in other.ranks) for other in workers)
         lines.append(f"{alias}: {stage}: {advice(worker.checkpoint, build, room[build.device] // sharing)}.")
-    print(printable("\n".join(lines + ["The weights fit."] * (not short))))
+    print(printable("\n".join(lines + ["It fits."] * (not short and not crowded))))
 
 
 def _plan(name: tuple[str, str, int], settings: WorkerSettings, gpus: int) -> _Worker:
@@ -69,9 +76,9 @@ def _rows(worker: _Worker, left: dict[torch.device, int]) -> list[tuple[str, ...
     leader, outline = worker.ranks[0]
     free = max(0, min(left[build.device] for build, _ in worker.ranks))
     budget, size = state_budget(worker.settings, leader.device, outline, free), len(worker.ranks)
-    state = f"{in_units(budget)}, {budget // outline.token_bytes:,} tokens"
-    if leader.kind == "dit":
-        state = f"{in_units(budget)} for requests"
+    state = f"{in_units(budget)} for requests" if budget else "none"
+    if leader.kind == "ar":
+        state = f"{in_units(budget)}, {budget // outline.token_bytes:,} tokens"
     dtype = dtype_name(leader.dtype) + "+int8" * leader.int8
     return [
         (*map(str, worker.name), f"{rank} of {size}", str(build.device), dtype, in_units(own.weight_bytes), state)

@@ -1,5 +1,7 @@
 """Tells a device that is full, which costs a request, from one that is broken, which ends the worker."""
 
+import re
+
 import grpc
 import torch
 
@@ -7,7 +9,9 @@ from baton.errors import BatonError, summary
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    """The CPU's allocator, pinned memory and cuBLAS say so only in words."""
+    said = re.search("can't allocate memory|out of memory|ALLOC_FAILED", str(error))
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(said)
 
 
 def out_of_memory() -> BatonError:

@@ -12,12 +12,13 @@ from baton.errors import unusable
 from baton.process import Report
 from baton.settings import WorkerSettings
 from baton.stage_calls import Cluster
+from baton.topology import check_kind
 from baton.v1.stage_pb2 import InfoResponse
 from baton_services.ar.holds import DEFAULT_SECONDS
 from baton_services.ar.stage import ArStage
-from baton_services.device import Cores, pick_device
-from baton_services.dit.pictures import DEFAULT_TILE
+from baton_services.device import Cores, pick_device, use
 from baton_services.dit.stage import DitStage
+from baton_services.encoder.stage import EncoderStage
 from baton_services.kv.store import PromptCache
 from baton_services.memory import free_memory, open_cache, open_store, state_budget
 from baton_services.models import load_model
@@ -29,6 +30,7 @@ from baton_services.watchdog import beat_in_layers
 
 log = structlog.get_logger()
 
+Stage = ArStage | EncoderStage | DitStage
 _PROGRESS_REPORTS = 50  # a launcher does not read those of a worker that it restarts, so they must fit its socket
 
 
@@ -43,17 +45,18 @@ class LoadedRank:
 
 @dataclass(frozen=True)
 class LoadedStage:
-    stage: ArStage | DitStage
+    stage: Stage
     info: InfoResponse
     cores: Cores
     cache: PromptCache | None
+    device: torch.device
 
 
 def load_rank(settings: WorkerSettings, team: Team, progress: Callable[[float], None] = lambda _: None) -> LoadedRank:
     checkpoint = Checkpoint(settings.model)
+    check_kind(settings.kind, settings.own_prefix, checkpoint)
     check_degree(checkpoint, settings.tensor_parallel)
-    if (device := pick_device(settings)).type == "cuda":
-        torch.cuda.set_device(device)
+    use(device := pick_device(settings))
     build = replace(build_for(settings, device), ranks=team.connect(device), progress=progress)
     _check_alike(settings, checkpoint, build)
     outline = check_fit(checkpoint, settings, build)
@@ -91,10 +94,12 @@ def load_stage(settings: WorkerSettings, team: Team, report: Report) -> LoadedSt
         rounding = f" over {settings.tensor_parallel}" * rank.build.int8  # each slice has scales of its own
         cache = open_cache(settings, model, f"{info.fingerprint} {rank.loaded.whole_id} {info.dtype}{rounding}")
     info.caches = cache is not None
-    stage: ArStage | DitStage
+    stage: Stage
     if settings.kind == "ar":
         info.resume_seconds = settings.resume_seconds or DEFAULT_SECONDS
         stage = ArStage(model, open_store(rank.budget, model, cache), info.max_batch, cores, info.resume_seconds)
+    elif settings.kind == "encoder":
+        stage = EncoderStage(model, info.max_batch, cores, cache)
     else:
         stage = DitStage(
             model,
@@ -103,12 +108,12 @@ def load_stage(settings: WorkerSettings, team: Team, report: Report) -> LoadedSt
             own_prefix=settings.own_prefix,
             cache=cache,
             memory=rank.budget,
-            tile=settings.vae_tile or DEFAULT_TILE,
+            tile=settings.vae_tile or model.tile,
             cluster=Cluster(settings),
         )
     info.context_tokens = stage.context_tokens
     log.info("model loaded", device=info.device, dtype=info.dtype, seconds=round(time.perf_counter() - started, 2))
-    return LoadedStage(stage, info, cores, cache)
+    return LoadedStage(stage, info, cores, cache, model.device)
 
 
 def _describe(settings: WorkerSettings, rank: LoadedRank) -> InfoResponse:

@@ -14,7 +14,7 @@ from baton_services.kv.ram_cache import RamCache
 from baton_services.kv.row import BLOCK, blocks_for
 from baton_services.kv.store import KvStore, PromptCache, block_bytes
 from baton_services.models.build import Outline
-from baton_services.models.interfaces import SequenceModel
+from baton_services.models.interfaces import SequenceModel, Stateful
 
 _CPU_KV_BYTES = 2 << 30
 _LEAST_REQUEST_MEMORY = 512 << 20
@@ -40,6 +40,8 @@ def state_budget(settings: WorkerSettings, device: torch.device, outline: Outlin
     On a GPU, the rest is for a pass's activations and the decoder's.
     """
     on_gpu = device.type == "cuda"
+    if settings.kind == "encoder":
+        return 0
     if settings.kind == "dit":
         default = free // 3 if on_gpu else max(_LEAST_REQUEST_MEMORY, outline.weight_bytes // 8)
         return settings.request_memory or default
@@ -47,7 +49,7 @@ def state_budget(settings: WorkerSettings, device: torch.device, outline: Outlin
     return settings.kv_size or min(free // 2 if on_gpu else _CPU_KV_BYTES, full_batch)
 
 
-def open_cache(settings: CacheSettings, model: SequenceModel, identity: str) -> PromptCache | None:
+def open_cache(settings: CacheSettings, model: Stateful, identity: str) -> PromptCache | None:
     if not settings.cache:
         return None
     cache: PromptCache

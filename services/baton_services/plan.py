@@ -33,13 +33,18 @@ def check_degree(checkpoint: Checkpoint, degree: int) -> None:
         raise unusable(f"tensor_parallel: {degree} does not divide model {checkpoint.name!r}, which takes {listed}")
 
 
+def demanded_state(settings: WorkerSettings, build: Build) -> int:
+    """A default shrinks to what is left, and on a CPU what is unused takes no memory."""
+    return (settings.kv_size or settings.request_memory or 0) * (build.device.type == "cuda")
+
+
 def check_fit(checkpoint: Checkpoint, settings: WorkerSettings, build: Build) -> Outline:
     """Every rank calls it, before any reads a weight."""
     outline, free = family_of(checkpoint).outline(checkpoint, build), free_memory(build.device)
     sizes, on_gpu = build.ranks.together(lambda: outline.weight_bytes), build.device.type == "cuda"
     first = settings.place.rank - settings.place.local_rank
     weights = outline.weight_bytes if on_gpu else sum(sizes[first : first + settings.local_ranks])
-    state = (settings.kv_size or settings.request_memory or 0) * on_gpu  # on a CPU, what is unused takes no memory
+    state = demanded_state(settings, build)
 
     def check() -> None:
         if weights + state > free:

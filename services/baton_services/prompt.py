@@ -39,6 +39,11 @@ def rows_of(prompt: Prompt, model: SequenceModel, tuning: Tuning = UNTUNED, befo
     features = [(message, _feature(message, model)) for message in prompt.features]
     placed = [*start_features, *(Placed(len(start_ids) + message.start, own) for message, own in features)]
     rows = [Row([*start_ids, *prompt.ids], prompt.cache_salt, placed, tuning)]
+    if prompt.HasField("places"):
+        places = from_raw(from_message("places", prompt.places))
+        if places.ndim != 2 or places.is_floating_point() or len(places) < len(rows[0].ids):
+            raise invalid("places", f"must be integers [{len(rows[0].ids)} or more, axes], got {list(places.shape)}")
+        rows[0].places = places.tolist()
     if prompt.unconditional_ids:
         placed = [Placed(m.unconditional_start, own) for m, own in features if m.HasField("unconditional_start")]
         rows.append(Row(list(prompt.unconditional_ids), prompt.cache_salt, placed, tuning))

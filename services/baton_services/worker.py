@@ -18,6 +18,7 @@ from baton.settings import WorkerSettings
 from baton.stage_calls import BEATS_PER_SILENCE, HEARTBEAT
 from baton.v1.stage_pb2 import InfoRequest, InfoResponse, RunRequest
 from baton_services import state_wire
+from baton_services.device import use
 from baton_services.faults import is_out_of_memory, out_of_memory
 from baton_services.loading import LoadedStage, load_stage
 from baton_services.parallel.team import Team
@@ -77,6 +78,7 @@ class Worker:
     async def _run(self, team: Team, report: Report) -> None:
         loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "engine")
         self._loaded = loaded = await loop.run_in_executor(thread, load_stage, self._settings, team, report)
+        use(loaded.device)
         await self.server.set_ready(True)
         try:
             await asyncio.gather(loop.run_in_executor(thread, loaded.stage.engine.run), self._watch(loaded))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from baton_services.models.hunyuan_image3.config import Config
 from baton_services.models.hunyuan_image3.model import HunyuanImage3
 from baton_services.models.hunyuan_image3.moe import Router
-from baton_services.models.interfaces import StepInputs
+from baton_services.models.interfaces import Rows, StepInputs
 from miniature import language, scenes
 from miniature.autoencoder import Autoencoder
 from miniature.optimize import Losses, train
@@ -96,15 +96,17 @@ def text_to_image(
 def batch_losses(model: HunyuanImage3, rows: list[Row], clean: Tensor) -> Losses:
     grid, router_scores = (clean.shape[2], clean.shape[3]), []
     noise, sigma = torch.randn_like(clean), torch.sigmoid(0.7 + 1.2 * torch.randn(len(clean)))
-    step = StepInputs(sigma, sigma, torch.ones_like(sigma))
+    step = StepInputs(sigma, sigma, torch.ones_like(sigma), 1000 * sigma)
     with ExitStack() as hooks:
         for router in (module for module in model.modules() if isinstance(module, Router)):
             hooks.enter_context(router.register_forward_hook(lambda _, inputs, scores: router_scores.append(scores)))
-        text, images = run_rows(model, rows, model.embed(clean.lerp(noise, sigma[:, None, None, None]), step), grid)
+        text, images = run_rows(
+            model, rows, model.embed_latents(clean.lerp(noise, sigma[:, None, None, None]), step), grid
+        )
     targets = torch.tensor([target for row in rows for target in [*row.targets[1:], NO_TARGET]])
     learned = targets != NO_TARGET
     return {
-        "flow": F.mse_loss(model.output(images, step, grid), noise - clean),
+        "flow": F.mse_loss(model.output(images[:, model.leading :], Rows((), step, (), grid)), noise - clean),
         "text": 0.15 * F.cross_entropy(model.lm_head(model.model.ln_f(text[learned])), targets[learned]),
         "balance": 0.002 * torch.stack([_imbalance(scores) for scores in router_scores]).mean(),
     }

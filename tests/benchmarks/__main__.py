@@ -6,7 +6,7 @@ import sys
 from tests.benchmarks.common import hardware
 
 NAMES = ["denoise", "serving", "transfer", "handoff", "loading", "text", "scheduling", "prefix", "memory"]
-NAMES += ["step_caches", "skipping", "batching", "editing", "adapters", "ranks", "int8"]
+NAMES += ["step_caches", "skipping", "batching", "editing", "adapters", "ranks", "int8", "pipelines"]
 
 
 print(hardware(), "", "| Measure | Ratio | Target | Met | From |", "|---|---|---|---|---|", sep="\n", flush=True)

@@ -7,6 +7,7 @@ import os
 
 import torch
 
+from baton_services.device import use
 from baton_services.kv.forward import Span, forward
 from baton_services.kv.row import Row, blocks_for
 from baton_services.kv.store import KvStore
@@ -15,6 +16,7 @@ from baton_services.models.hunyuan_image3.model import HunyuanImage3
 from tests.benchmarks.common import MID_SIZE, median_seconds
 from tests.benchmarks.common import Row as Figure
 from tests.benchmarks.denoise import block_flops
+from tests.support.in_process import rows_on
 from tests.support.random_model import SMALL_VAE
 from tests.support.real_size import REAL
 
@@ -46,9 +48,9 @@ def seconds(*actions):
 def denoise(model, label):
     kv, like = model.kv_shape, model.lm_head.weight
     prefix = like.new_empty(kv.layers, 2, kv.heads, PREFIX, kv.head_dim).normal_()
-    conditions, hidden = [model.condition(prefix, GRID)] * 2, like.new_empty(2, *model.hidden_shape(GRID)).normal_()
+    rows, hidden = rows_on(model, [prefix] * 2, GRID), like.new_empty(2, 1 + GRID[0] * GRID[1], model.width).normal_()
     a, b = like.new_empty(2, SIDE, SIDE).normal_()
-    step_s, matmul_s = seconds(lambda: model.blocks(hidden, conditions), lambda: [a @ b for _ in range(8)])
+    step_s, matmul_s = seconds(lambda: model.blocks(hidden, rows), lambda: [a @ b for _ in range(8)])
     rate, limit = block_flops(model.config, PREFIX, GRID[0] * GRID[1]) / step_s, 8 * 2 * SIDE**3 / matmul_s
     detail = f"{1000 * step_s / LAYERS:.1f} ms a block: {rate / 1e12:.3g} against {limit / 1e12:.3g} TFLOP/s"
     return Figure(f"Denoise step / plain matmul, {label}", rate / limit, detail, at_least=TARGET)
@@ -85,6 +87,7 @@ def decode(model, label, rows):
 
 def measure():
     print(f"| On {torch.cuda.get_device_name(DEVICE) if ON_GPU else 'the CPU'} | | | | |")
+    use(torch.device(DEVICE.type, 0))
     model = random_model()
     for label in ("eager", "compiled"):
         if label == "compiled":

@@ -157,6 +157,7 @@ def test_the_servers_default_holds_until_a_request_overrides_it():
     assert [result.steps.computed for result in results] == [4, 2, 10, 10]
 
 
+@pytest.mark.slow
 def test_calibration_belongs_to_the_weights_that_it_was_made_on(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     tuned = shutil.copytree(MINIATURE, tmp_path / "tuned")
@@ -219,6 +220,7 @@ def test_a_flood_is_served_within_the_memory_or_refused_up_front():
             client.generate("a cat", n=16, cache_backend="cache_dit")
 
 
+@pytest.mark.slow
 def test_a_large_image_is_decoded_in_tiles(client):
     options = {"prompt": "a wide whale by the sea", "seed": 0, "steps": 10}
     with running("serve", "--dtype", "float32", "--vae-tile", 64) as served, Client(served.address) as tiling:

@@ -51,7 +51,12 @@ def assert_same(events, twin):
 
 @pytest.mark.parametrize(
     ("fault", "stage", "during"),
-    [("freeze", "ar", TextDelta), ("freeze", "dit", TextDelta), ("kill", "dit", Progress), ("kill", "ar", TextDelta)],
+    [
+        ("freeze", "ar", TextDelta),
+        pytest.param("freeze", "dit", TextDelta, marks=pytest.mark.slow),
+        ("kill", "dit", Progress),
+        ("kill", "ar", TextDelta),
+    ],
 )
 def test_a_request_goes_on_at_another_replica(fleet, fault, stage, during):
     served, client, twin = fleet

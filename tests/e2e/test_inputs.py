@@ -14,7 +14,7 @@ from PIL import ExifTags, Image
 from baton.v1 import gateway_pb2 as pb
 from baton.v1 import tensor_pb2
 from baton.v1.gateway_pb2_grpc import GatewayStub
-from baton_services.dit import flow
+from baton_services.models import flow
 from tests.support import cases
 from tests.support.adapters import HUNYUAN_LAYERS, checkpoint_with, linear_layers, merged, with_adapter
 from tests.support.cases import CASES, CHECKPOINT, assert_close, psnr, raises
@@ -69,6 +69,7 @@ def test_text_ids_and_embeddings_draw_the_same(client, tiny):
         assert_close(latents_of(result), latents_of(expected))
 
 
+@pytest.mark.slow
 def test_truncation_and_the_template(client, tiny):
     ids = tiny.prompter.encode(prompt := "a red fox in the snow")
     for side, kept in ((None, ids[-3:]), ("right", ids[:3])):
@@ -107,6 +108,7 @@ def test_hidden_states_reach_the_client_through_the_dit_stage(client, tiny):
     )
 
 
+@pytest.mark.slow
 def test_adapters_share_a_batch_and_equal_the_merged_models(client, tmp_path, tiny):
     def merged_stack(seed, scale):
         network = merged(tuned(tmp_path / "adapter", seed), scale)
@@ -131,6 +133,7 @@ def test_adapters_share_a_batch_and_equal_the_merged_models(client, tmp_path, ti
     assert client.models()[0].adapters == ["ink", "oil"]
 
 
+@pytest.mark.slow
 def test_an_adapter_from_the_command_line(client, folder, tmp_path):
     flags = ["--mode=direct", "--size=256x256", "--steps=2", "--seed=1", "--adapter-scale=2", "-o", tmp_path / "a.png"]
     local = ["--model", CHECKPOINT, "--pipeline=hunyuan_image3_dit", "--dtype=float32", "--adapter", folder / "ink"]

@@ -46,6 +46,7 @@ def font():
 
 
 @pytest.mark.usefixtures("font")
+@pytest.mark.slow
 def test_it_draws_what_was_asked_for(client):
     subjects = scenes.HELD_OUT + scenes.SEEN[::7]
     with ThreadPoolExecutor(16) as pool:
@@ -57,6 +58,7 @@ def test_it_draws_what_was_asked_for(client):
 
 
 @pytest.mark.usefixtures("font")
+@pytest.mark.slow
 def test_it_edits_a_picture_and_says_what_it_shows(client):
     rng = random.Random(0)
     pictures = {s: scenes.render(s, scenes.random_shape(rng), rng, scenes.ANYWHERE) for s in scenes.SUBJECTS[::5]}
@@ -76,6 +78,7 @@ def test_the_readmes_edit_and_question(address, tmp_path):
 
 
 @pytest.mark.usefixtures("font")
+@pytest.mark.slow
 def test_bfloat16_draws_the_same_picture(client, tmp_path):
     baton("generate", "an owl at night", "--dtype=bfloat16", "--seed=3", "--steps=20", "-o", tmp_path / "owl.png")
     picture = Image.open(tmp_path / "owl.png")
@@ -125,7 +128,7 @@ def test_bench(address):
     assert len({bench_prompt(number) for number in range(500)}) == 500
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_it_works_installed_outside_the_checkout(tmp_path, source):
     def run(*command, cwd=tmp_path):
         return subprocess.run(list(map(str, command)), cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout

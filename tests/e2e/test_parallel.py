@@ -17,7 +17,7 @@ from baton_services.models.build import Build
 from tests.support.adapters import HUNYUAN_LAYERS, linear_layers, with_adapter
 from tests.support.cases import ROOT, assert_close, raises
 from tests.support.in_process import InProcess
-from tests.support.processes import alive, free_port, frozen, running, serving, started, wait_for, wait_for_replicas
+from tests.support.processes import alive, free_port, running, serving, started, wait_for, wait_for_replicas
 from tests.support.step_caches import SKIPPING
 
 WRITE = {"mode": "recaption", "temperature": 0, "max_tokens": 20, "size": "256x256", "seed": 1, "steps": 8}
@@ -115,8 +115,8 @@ def test_a_rank_that_falls_silent_ends_an_idle_worker(endless):
     command = ["worker", "ar", endless, "--tensor-parallel=2", "--stuck-seconds=2"]
     with running(*command) as worker:
         worker.wait_for_record("model loaded")
-        with frozen(follower := follower_of(psutil.Process(worker.process.pid))):
-            assert worker.process.wait(20) == 1
+        (follower := follower_of(psutil.Process(worker.process.pid))).suspend()
+        assert worker.process.wait(20) == 1
         wait_for(lambda: not alive(follower), seconds=5)
         assert re.search("error: the ar worker has lost one of its ranks", worker.log.read_text())
 

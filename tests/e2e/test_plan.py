@@ -48,7 +48,7 @@ def test_a_dry_run_of_the_example_stack_gives_each_rank_its_gpu_weights_and_stat
     size, tokens = re.fullmatch(r"(.*) GiB, (.*) tokens", rows[0]["KV BUDGET"]).groups()
     assert float(size) == pytest.approx((80e9 / GIB - gib(rows[0]["WEIGHTS"])) / 2, abs=0.1)
     assert int(tokens.replace(",", "")) == pytest.approx(float(size) * GIB / (128 * 1024 / 4), rel=0.01)
-    assert run.stdout.endswith("the plan gives each 80 GB.\nThe weights fit.\n")
+    assert run.stdout.endswith("the plan gives each 80 GB.\nIt fits.\n")
 
 
 def test_a_dry_run_that_does_not_fit_says_what_would(capped):
@@ -56,6 +56,19 @@ def test_a_dry_run_that_does_not_fit_says_what_would(capped):
     assert len(rows_of(run)) == 2
     assert "cuda:0 has 74.5 GiB free, too little for" in run.stdout
     assert run.stdout.endswith("would fit with --tensor-parallel 4, or with --tensor-parallel 2 --quantize int8.\n")
+
+
+def test_a_dry_run_counts_the_state_that_is_asked_for(capped):
+    run = capped(
+        "serve",
+        "real",
+        "--dry-run",
+        "--device=cuda",
+        "--tensor-parallel=4",
+        "--request-memory=60GiB",
+        "--pipeline=hunyuan_image3_dit",
+    )
+    assert run.stdout.endswith("cuda:3 has 37.3 GiB after the weights, too little for 60.0 GiB of state.\n")
 
 
 def test_a_worker_refuses_before_it_looks_for_weights(capped):

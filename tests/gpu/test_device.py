@@ -8,11 +8,12 @@ import torch
 
 from baton import Client
 from baton.checkpoint import MINIATURE
+from baton_services.device import use
 from baton_services.kv.forward import Span, forward
 from baton_services.kv.row import Row
 from tests.support import cases
 from tests.support.cases import CASES, CHECKPOINT, psnr
-from tests.support.in_process import InProcess, prefix_state
+from tests.support.in_process import InProcess, prefix_state, rows_on
 from tests.support.processes import running
 
 DEVICE = os.environ.get("DEVICE", "cuda")
@@ -22,6 +23,7 @@ LEAST_PSNR, MOST_LOGIT_ERROR = 30, 0.05
 
 
 def on_the_device(folder, pipeline=None):
+    use(torch.device(DEVICE, 0))
     stack = InProcess(folder, pipeline, torch.bfloat16, DEVICE)
     for model in (stack.ar, stack.dit):
         model.group_experts()
@@ -41,7 +43,7 @@ def test_case(name, tmp_path):
         work.ar.replay[:] = expected["appended_ids"]
     if "width" in expected:
         written = stack.write(work)
-        written.handoff.last_token = expected.get("appended_ids", [None])[-1]
+        written.handoff.tokens = expected.get("appended_ids", [])
         assert psnr(stack.draw(stack.dit_job(work, written)), cases.picture_of(name)) >= LEAST_PSNR
 
 
@@ -69,7 +71,9 @@ def test_two_ranks_draw_the_reference_picture():
             assert psnr(picture, cases.picture_of("direct")) >= LEAST_PSNR
 
 
-@pytest.mark.skipif(DEVICE == "cpu", reason="only CUDA can tell")
+@pytest.mark.skipif(
+    DEVICE == "cpu" or torch.cuda.get_device_capability()[0] not in (9, 10), reason="needs the grouped kernel"
+)
 @torch.inference_mode()
 def test_no_layer_makes_the_host_wait():
     stack, row = on_the_device(CHECKPOINT), Row(list(range(40)))
@@ -80,5 +84,5 @@ def test_no_layer_makes_the_host_wait():
     stack.store.reserve(row)
     outputs = [forward(stack.ar, stack.store, [Span(row, *span)]) for span in ((0, 20), (20, 39), (39, 40))]
     assert outputs[-1].logits[row].isfinite().all()
-    condition = stack.dit.condition(prefix_state(stack.dit, row.ids), (4, 4))
-    assert stack.dit.blocks(torch.randn(1, 17, 64).to(DEVICE, torch.bfloat16), [condition]).isfinite().all()
+    rows = rows_on(stack.dit, [prefix_state(stack.dit, row.ids)], (4, 4))
+    assert stack.dit.blocks(torch.randn(1, 17, 64).to(DEVICE, torch.bfloat16), rows).isfinite().all()

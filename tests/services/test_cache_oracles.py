@@ -1,6 +1,7 @@
 """The step caches against cache-dit's and diffusers' own, on a tiny random Wan transformer."""
 
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import cache_dit
 import pytest
@@ -8,11 +9,11 @@ import torch
 from diffusers import FirstBlockCacheConfig, MagCacheConfig, SeaCacheConfig, WanTransformer3DModel
 
 from baton.step_caches import parse_config
-from baton_services.dit import flow
 from baton_services.dit.caches import new_cache
 from baton_services.dit.caches.step_masks import step_mask
 from baton_services.dit.canvas import Canvas, Track
 from baton_services.dit.denoise import predict
+from baton_services.models import flow
 from tests.support.cases import assert_close
 
 STEPS, GRID = 28, (6, 4)
@@ -29,33 +30,37 @@ def wan():
 class AsDitModel:
     """One row. The timestep, which Wan's blocks take beside the tokens, is kept from `embed`."""
 
-    depth, leading, device = 5, 0, torch.device("cpu")
+    depth, device, guide = 5, torch.device("cpu"), staticmethod(flow.guide)
 
     def __init__(self, network):
         self.network = network
 
-    def hidden_shape(self, grid):
-        return grid[0] * grid[1], self.network.proj_out.in_features
+    def image_tokens(self, grid):
+        return grid[0] * grid[1]
 
-    def embed(self, latents, step):
-        self.time, modulation, text, _ = self.network.condition_embedder(1000 * step.sigma, TEXT)
+    def times(self, sigmas):
+        return sigmas
+
+    def embed(self, latents, rows):
+        self.time, modulation, text, _ = self.network.condition_embedder(1000 * rows.step.sigma, TEXT)
         self.inputs = text, modulation.unflatten(1, (6, -1)), self.network.rope(latents[:, :, None])
         return self.network.patch_embedding(latents[:, :, None]).flatten(2).mT
 
-    def blocks(self, hidden, conditions, start, stop):
+    def blocks(self, hidden, rows, start, stop):
         for block in self.network.blocks[start:stop]:
             hidden = block(hidden, *self.inputs)
         return hidden
 
-    def output(self, hidden, step, grid):
+    def output(self, hidden, rows):
         shift, scale = (self.network.scale_shift_table + self.time[:, None]).chunk(2, dim=1)
-        return self.network.proj_out(self.network.norm_out(hidden) * (1 + scale) + shift).mT.unflatten(2, grid)
+        return self.network.proj_out(self.network.norm_out(hidden) * (1 + scale) + shift).mT.unflatten(2, rows.grid)
 
 
 @torch.no_grad()
 def ours(backend, keys):
     model = AsDitModel(wan())
-    canvas = Canvas(NOISE, SIGMAS, 1, [Track([None], new_cache(parse_config(backend, keys), model))])
+    rows = [SimpleNamespace(leading=0)]
+    canvas = Canvas(NOISE, SIGMAS, 1, [Track(rows, new_cache(parse_config(backend, keys), model, rows))], model)
     while not canvas.done:
         canvas.advance(predict(model, [canvas], GRID)[0])
     return canvas

@@ -11,15 +11,14 @@ from baton_services.dit.handoff import Handoff
 from baton_services.dit.pictures import image_chunks
 from baton_services.dit.tiles import decode_in_tiles
 from baton_services.models.hunyuan_image3 import step_attention
-from baton_services.models.interfaces import StepInputs
 from tests.support.cases import CHECKPOINT, assert_close, checkpoint_copy, raises
-from tests.support.in_process import InProcess, prefix_state
+from tests.support.in_process import InProcess, prefix_state, rows_on
 
 
 @torch.inference_mode()
 def test_blocks_give_the_same_in_parts_and_with_either_attention(tiny, monkeypatch):
-    conditions = [tiny.dit.condition(prefix_state(tiny.dit, list(range(length))), (3, 5)) for length in (4, 30, 9)]
-    hidden = tiny.dit.embed(torch.randn(3, *tiny.dit.latent_shape(80, 48)), StepInputs(*torch.ones(3, 3)))
+    conditions = rows_on(tiny.dit, [prefix_state(tiny.dit, list(range(length))) for length in (4, 30, 9)], (3, 5))
+    hidden = tiny.dit.embed(torch.randn(3, *tiny.dit.latent_shape(80, 48)), conditions)
     first, whole = tiny.dit.blocks(hidden, conditions, 0, 1), tiny.dit.blocks(hidden, conditions)
     assert not torch.equal(first, hidden)
     assert torch.equal(tiny.dit.blocks(first, conditions, 1), whole)

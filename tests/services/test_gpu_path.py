@@ -17,7 +17,7 @@ from baton_services.models.build import Build
 from baton_services.models.hunyuan_image3 import moe, step_attention
 from baton_services.parallel.ranks import Ranks
 from tests.support.cases import CHECKPOINT, psnr
-from tests.support.in_process import InProcess, last_logits, prefix_state
+from tests.support.in_process import InProcess, last_logits, prefix_state, rows_on
 
 CPU = torch.device("cpu")
 FOX = {"prompt": "a fox in the snow", "mode": "direct", "size": "64x64", "seed": 1, "steps": 6}
@@ -69,11 +69,11 @@ def waits(stack, layers, grouped):
     for row in rows:
         row.needs_logits = True
         store.reserve(row)
-    conditions = [stack.dit.condition(prefix_state(stack.dit, row.ids), (2, 2)) for row in rows]
+    drawing = rows_on(stack.dit, [prefix_state(stack.dit, row.ids) for row in rows], (2, 2))
     for work in (
         lambda: forward(stack.ar, store, [Span(row, 0, len(row.ids) - 1) for row in rows]),
         lambda: forward(stack.ar, store, [Span(row, row.computed, len(row.ids)) for row in rows]),
-        lambda: stack.dit.blocks(torch.ones(2, 5, 64, dtype=torch.bfloat16), conditions),
+        lambda: stack.dit.blocks(torch.ones(2, 5, 64, dtype=torch.bfloat16), drawing),
     ):
         with HostWaits() as seen:
             work()

@@ -8,7 +8,7 @@ from diffusers import FlowMatchEulerDiscreteScheduler
 from safetensors.torch import load_file, save_file
 from transformers import HunYuanMoEV1Config, HunYuanMoEV1ForCausalLM
 
-from baton_services.dit import flow
+from baton_services.models import flow
 from baton_services.models.hunyuan_image3 import rope
 from tests.support import cases
 from tests.support.cases import CASES, assert_close, psnr

@@ -11,6 +11,7 @@ from baton_services.dit.caches import new_cache
 from baton_services.dit.caches.base import Step
 from baton_services.dit.canvas import Canvas, Outcome, Track
 from baton_services.dit.checks import check_work
+from baton_services.models import flow
 from tests.support.cases import assert_close, raises
 from tests.support.in_process import InProcess
 from tests.support.step_caches import SKIPPING
@@ -29,14 +30,15 @@ def miniature():
     return InProcess(MINIATURE)
 
 
-def by_hand(backend, keys, predictions, model=None, guidance=1):
+def by_hand(backend, keys, predictions, watched=None, guidance=1):
     """Feeds a cache that reuses predictions. Each is [rows, any], and its step's sigma is minus its index."""
-    cache = new_cache(parse_config(backend, keys), model)
+    model = SimpleNamespace(watched=watched, watches_input=False, guide=flow.guide, times=list)
+    cache = new_cache(parse_config(backend, keys), model, [None])
     sigmas = [-float(index) for index in range(len(predictions) + 1)]
-    canvas = Canvas(torch.zeros(len(predictions[0][0])), sigmas, guidance, [Track([None], cache)])
+    canvas = Canvas(torch.zeros(len(predictions[0][0]), 1, 1), sigmas, guidance, [Track([None], cache)], model)
     for prediction in predictions:
         if canvas.needs_model:
-            canvas.advance([Outcome(torch.tensor(prediction, dtype=torch.float), False, 1)])
+            canvas.advance([Outcome(torch.tensor(prediction, dtype=torch.float)[..., None, None], False, 1)])
         else:
             canvas.replay()
     return canvas
@@ -45,11 +47,14 @@ def by_hand(backend, keys, predictions, model=None, guidance=1):
 def test_tea_cache_adds_up_the_polynomial_of_each_steps_change():
     # The changes are 0.12, 0.3, 0.3, 0.12, 0.54, 0.12; the published quartic makes them 0.0485, 0.0846 and 0.4992.
     signals = torch.tensor([1, 1.12, 1.3, 1.3, 1.12, 1.54, 1.12]).cumprod(0)
-    model = SimpleNamespace(timestep_embedding=lambda sigma: signals[int(-sigma)].view(1, 1))
+
+    def model(latents, rows):
+        return signals[int(-rows.step.sigma)].view(1, 1)
+
     keys = {"coefficients": [104.117826, -126.848482, 56.8168652, -10.4182570, 0.678098549]}
     canvas = by_hand("tea_cache", keys, [[[10**index]] for index in range(7)], model)
     assert canvas.computed == [1, 0, 0, 1, 0, 1, 0]
-    assert canvas.latents.tolist() == [-(3 + 2_000 + 200_000)]
+    assert canvas.latents.flatten().tolist() == [-(3 + 2_000 + 200_000)]
 
     negative = by_hand("tea_cache", {"coefficients": [0, 0, 0, -1, 0], "rel_l1_thresh": 0.4}, [[[1]]] * 7, model)
     assert negative.computed == [1, 0, 1, 0, 1, 1, 0]

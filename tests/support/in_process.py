@@ -17,12 +17,14 @@ from baton_services.dit.handoff import Handoff
 from baton_services.dit.job import DitJob
 from baton_services.dit.own_prefix import OwnPrefix
 from baton_services.dit.pictures import decode
+from baton_services.encoder import job as encoder
 from baton_services.kv.forward import forward
 from baton_services.kv.prefill import StepBudget
 from baton_services.kv.row import Row, Tuning
 from baton_services.kv.store import KvStore
 from baton_services.models import load_model
 from baton_services.models.build import Build
+from baton_services.models.interfaces import Rows, Source, StepInputs
 from baton_services.state_wire import State
 from baton_services.tensors import from_raw
 
@@ -47,6 +49,12 @@ def last_logits(model, texts):
         row.ids, row.needs_logits = ids, True
     logits = forward(model, store, StepBudget(store).take(rows)).logits
     return torch.stack([logits[row] for row in rows])
+
+
+def rows_on(model, states, grid):
+    """A row of an image of its own for each prefix."""
+    step = StepInputs(*torch.ones(4, len(states), device=model.device))
+    return Rows([model.condition(Source(state), grid) for state in states], step, range(len(states)), grid)
 
 
 def tokens_of(job):
@@ -98,6 +106,10 @@ class InProcess:
         return load_model(self.checkpoint, replace(self._build, kind="dit", own_prefix=True), self._adapters).model
 
     @cached_property
+    def encoder(self):
+        return load_model(self.checkpoint, replace(self._build, kind="encoder"), self._adapters).model
+
+    @cached_property
     def store(self):
         return KvStore(self.ar, 256)
 
@@ -121,7 +133,12 @@ class InProcess:
 
     def dit_job(self, work, written=None, scales=None):
         tuning = Tuning(scales or {})
-        if work.ar:
+        if work.encoder:
+            job = encoder.EncoderJob(work.encoder, self.encoder, tuning=tuning)
+            with torch.inference_mode():
+                encoder.Scheduler(self.encoder, 1, None).step([job], [])
+            source = gather(job, self.dit).handoff
+        elif work.ar:
             source = (written or self.write(work, scales=scales)).handoff
         else:
             source = OwnPrefix(work.dit.prompt, self.dit, tuning=tuning)

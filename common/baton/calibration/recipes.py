@@ -19,7 +19,7 @@ class Recipe:
 
 
 def _fit_quartic(measured: Measured) -> Keys:
-    """The inputs are the same for every prompt, so a fit to the mean outputs is the fit to all of them."""
+    """To each step's means over the prompts."""
     return {"coefficients": np.polyfit(measured["inputs"], measured["outputs"], 4).tolist()}
 
 

@@ -31,8 +31,8 @@ for command in (
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC's own lines repeat our errors, and are not JSON
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    # Hidden until `models.int8` wants it, or transformers spends seconds on importing it.
-    sys.modules.setdefault("torchao", None)  # type: ignore[arg-type]
+    for unused in ("accelerate", "peft", "torchao"):  # transformers and diffusers would spend seconds importing them
+        sys.modules.setdefault(unused, None)  # type: ignore[arg-type]
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

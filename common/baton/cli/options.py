@@ -22,7 +22,7 @@ Command = TypeVar("Command", bound=Callable[..., None])
 _LOCAL_ADAPTER = "adapter"
 _MODEL_HELP = "A folder or a hub name. Default: the bundled miniature."
 ModelArgument = Annotated[str | None, Argument(envvar="BATON_MODEL", help=_MODEL_HELP, show_default=False)]
-Pipeline = Annotated[str | None, Option(envvar="BATON_PIPELINE", help="Default: the one that config.json implies.")]
+Pipeline = Annotated[str | None, Option(envvar="BATON_PIPELINE", help="Default: the model's own.")]
 Config = Annotated[Path | None, Option(envvar="BATON_CONFIG", help="A stack file (YAML), in place of MODEL.")]
 Dtype = Annotated[settings.Dtype | None, Option(envvar="BATON_DTYPE", help="Default: what is fast on the device.")]
 Device = Annotated[
@@ -31,7 +31,7 @@ Device = Annotated[
 ]
 LogLevel = Annotated[logs.LogLevel | None, Option(envvar="BATON_LOG_LEVEL", help="The least level to log.")]
 Adapters = Annotated[
-    list[str] | None, Option("--adapter", envvar="BATON_ADAPTERS", help="NAME=FOLDER of a PEFT LoRA; repeatable.")
+    list[str] | None, Option("--adapter", envvar="BATON_ADAPTERS", help="NAME=FOLDER of a LoRA; repeatable.")
 ]
 Supervised = Annotated[bool, Option("--supervised", hidden=True)]
 
@@ -52,6 +52,7 @@ REQUEST_FLAGS = {
     "mode": flag(requests.Mode, "What the model writes before it draws."),
     "steps": flag(int, "Denoise steps."),
     "guidance": flag(float, "Classifier-free guidance; 1 or less is none."),
+    "true_cfg_scale": flag(float, "For FLUX.1 with a negative prompt: the real guidance beside its built-in one."),
     "size": flag(str, "WIDTHxHEIGHT, or auto. The model takes its nearest ratio."),
     "temperature": flag(float, "For the text; 0 is greedy."),
     "max_tokens": flag(int, "The most tokens to sample."),
@@ -104,7 +105,7 @@ ENGINE_FLAGS = {
     **_BUILD_FLAGS,
     "compile": flag(bool, "Run torch.compile on the blocks at start-up. Default: off.", envvar="BATON_COMPILE"),
     "threads": flag(int, "A worker's threads. Default: a share of the cores.", envvar="BATON_THREADS"),
-    "max_batch": flag(int, "A batch's size. Default: 64 requests for ar, 8 images for dit.", envvar="BATON_MAX_BATCH"),
+    "max_batch": flag(int, "A batch's size. Default: 64 requests for ar, or else 8.", envvar="BATON_MAX_BATCH"),
     "max_queue": flag(int, "Requests that may wait beside those. Default: 256.", envvar="BATON_MAX_QUEUE"),
     "kv_size": flag(str, "An AR rank's memory for running requests, such as 4GiB.", envvar="BATON_KV_SIZE"),
     "resume_seconds": flag(float, "How long a resumable request is held. Default: 300.", envvar="BATON_RESUME_SECONDS"),

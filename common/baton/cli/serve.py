@@ -26,7 +26,7 @@ from baton.process import Lifeline, run_service
 from baton.settings import DEFAULT_PORT, GatewaySettings, Place, WorkerSettings
 from baton.topology import Kind
 
-_WORKER_PORTS = {"ar": DEFAULT_PORT + 1, "dit": DEFAULT_PORT + 2}
+_WORKER_PORTS = {"ar": DEFAULT_PORT + 1, "dit": DEFAULT_PORT + 2, "encoder": DEFAULT_PORT + 3}
 
 
 @with_flags(SERVICE_FLAGS, GATEWAY_FLAGS, STEP_CACHE_FLAGS, ENGINE_FLAGS, CACHE_FLAGS)
@@ -85,7 +85,7 @@ def worker(
     supervised: options.Supervised = False,
     **flags: Any,
 ) -> None:
-    """Run only one worker (on port 50052 for ar and 50053 for dit by default)."""
+    """Run only one worker (by default on port 50052 for ar, 50053 for dit and 50054 for encoder)."""
     if supervised:
         lifeline = Lifeline()
         run_service(WorkerSettings.model_validate_json(lifeline.settings), lifeline)
@@ -103,7 +103,7 @@ def worker(
         **server,
     )
     if cache and not settings.reads_tokens:
-        raise invalid(min(cache), "is for a worker that reads prompts: ar, or dit with --own-prefix")
+        raise invalid(min(cache), "is for a worker that reads prompts: ar, encoder, or dit with --own-prefix")
     settings.check_cache()
     run_service(settings)
 

@@ -22,6 +22,7 @@ class TextPart(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     TEXT_PART_THOUGHT: _ClassVar[TextPart]
     TEXT_PART_CAPTION: _ClassVar[TextPart]
     TEXT_PART_ANSWER: _ClassVar[TextPart]
+    TEXT_PART_PRIOR: _ClassVar[TextPart]
 
 class FinishReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -36,12 +37,13 @@ TEXT_PART_UNSPECIFIED: TextPart
 TEXT_PART_THOUGHT: TextPart
 TEXT_PART_CAPTION: TextPart
 TEXT_PART_ANSWER: TextPart
+TEXT_PART_PRIOR: TextPart
 FINISH_REASON_UNSPECIFIED: FinishReason
 FINISH_REASON_STOP: FinishReason
 FINISH_REASON_LENGTH: FinishReason
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompt", "model", "system", "mode", "seed", "size", "steps", "guidance", "temperature", "max_tokens", "messages", "top_k", "top_p", "min_p", "repetition_penalty", "stop_token_ids", "stop", "logprobs", "priority", "cache_salt", "n", "negative_prompt", "format", "quality", "previews", "cache_backend", "cache_config", "images", "prompt_token_ids", "prompt_embeds", "truncate_prompt_tokens", "truncation_side", "add_special_tokens", "additional_information", "outputs", "adapters", "request_id", "arrival_time", "data_parallel_rank", "resumable", "resume")
+    __slots__ = ("prompt", "model", "system", "mode", "seed", "size", "steps", "guidance", "temperature", "max_tokens", "messages", "top_k", "top_p", "min_p", "repetition_penalty", "stop_token_ids", "stop", "logprobs", "priority", "cache_salt", "n", "negative_prompt", "format", "quality", "previews", "cache_backend", "cache_config", "images", "prompt_token_ids", "prompt_embeds", "truncate_prompt_tokens", "truncation_side", "add_special_tokens", "additional_information", "outputs", "adapters", "request_id", "arrival_time", "data_parallel_rank", "resumable", "resume", "true_cfg_scale")
     class AdditionalInformationEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -90,6 +92,7 @@ class GenerateRequest(_message.Message):
     DATA_PARALLEL_RANK_FIELD_NUMBER: _ClassVar[int]
     RESUMABLE_FIELD_NUMBER: _ClassVar[int]
     RESUME_FIELD_NUMBER: _ClassVar[int]
+    TRUE_CFG_SCALE_FIELD_NUMBER: _ClassVar[int]
     prompt: str
     model: str
     system: str
@@ -131,7 +134,8 @@ class GenerateRequest(_message.Message):
     data_parallel_rank: int
     resumable: bool
     resume: str
-    def __init__(self, prompt: _Optional[str] = ..., model: _Optional[str] = ..., system: _Optional[str] = ..., mode: _Optional[_Union[Mode, str]] = ..., seed: _Optional[int] = ..., size: _Optional[str] = ..., steps: _Optional[int] = ..., guidance: _Optional[float] = ..., temperature: _Optional[float] = ..., max_tokens: _Optional[int] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., stop: _Optional[_Iterable[str]] = ..., logprobs: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., n: _Optional[int] = ..., negative_prompt: _Optional[str] = ..., format: _Optional[str] = ..., quality: _Optional[int] = ..., previews: _Optional[int] = ..., cache_backend: _Optional[str] = ..., cache_config: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., images: _Optional[_Iterable[_Union[InputImage, _Mapping]]] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., prompt_embeds: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., truncate_prompt_tokens: _Optional[int] = ..., truncation_side: _Optional[str] = ..., add_special_tokens: _Optional[bool] = ..., additional_information: _Optional[_Mapping[str, Information]] = ..., outputs: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[_Union[AdapterChoice, _Mapping]]] = ..., request_id: _Optional[str] = ..., arrival_time: _Optional[float] = ..., data_parallel_rank: _Optional[int] = ..., resumable: _Optional[bool] = ..., resume: _Optional[str] = ...) -> None: ...
+    true_cfg_scale: float
+    def __init__(self, prompt: _Optional[str] = ..., model: _Optional[str] = ..., system: _Optional[str] = ..., mode: _Optional[_Union[Mode, str]] = ..., seed: _Optional[int] = ..., size: _Optional[str] = ..., steps: _Optional[int] = ..., guidance: _Optional[float] = ..., temperature: _Optional[float] = ..., max_tokens: _Optional[int] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., stop: _Optional[_Iterable[str]] = ..., logprobs: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., n: _Optional[int] = ..., negative_prompt: _Optional[str] = ..., format: _Optional[str] = ..., quality: _Optional[int] = ..., previews: _Optional[int] = ..., cache_backend: _Optional[str] = ..., cache_config: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., images: _Optional[_Iterable[_Union[InputImage, _Mapping]]] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., prompt_embeds: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., truncate_prompt_tokens: _Optional[int] = ..., truncation_side: _Optional[str] = ..., add_special_tokens: _Optional[bool] = ..., additional_information: _Optional[_Mapping[str, Information]] = ..., outputs: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[_Union[AdapterChoice, _Mapping]]] = ..., request_id: _Optional[str] = ..., arrival_time: _Optional[float] = ..., data_parallel_rank: _Optional[int] = ..., resumable: _Optional[bool] = ..., resume: _Optional[str] = ..., true_cfg_scale: _Optional[float] = ...) -> None: ...
 
 class InputImage(_message.Message):
     __slots__ = ("data", "uuid")

@@ -73,7 +73,7 @@ class InfoResponse(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., fingerprint: _Optional[str] = ..., weights_id: _Optional[str] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., reads_tokens: _Optional[bool] = ..., max_batch: _Optional[int] = ..., max_queue: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., context_tokens: _Optional[int] = ..., stage_weights_id: _Optional[str] = ..., vocabulary: _Optional[int] = ..., embedding_width: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ..., resume_seconds: _Optional[float] = ..., instance: _Optional[str] = ..., caches: _Optional[bool] = ...) -> None: ...
 
 class RunRequest(_message.Message):
-    __slots__ = ("stage", "fingerprint", "ar", "dit", "upstream", "priority", "adapters", "silence_s", "retry")
+    __slots__ = ("stage", "fingerprint", "ar", "dit", "encoder", "upstream", "priority", "adapters", "silence_s", "retry")
     class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -85,6 +85,7 @@ class RunRequest(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     AR_FIELD_NUMBER: _ClassVar[int]
     DIT_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_FIELD_NUMBER: _ClassVar[int]
     UPSTREAM_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
@@ -94,12 +95,13 @@ class RunRequest(_message.Message):
     fingerprint: str
     ar: ArWork
     dit: DitWork
+    encoder: EncoderWork
     upstream: Upstream
     priority: int
     adapters: _containers.ScalarMap[str, float]
     silence_s: float
     retry: bool
-    def __init__(self, stage: _Optional[str] = ..., fingerprint: _Optional[str] = ..., ar: _Optional[_Union[ArWork, _Mapping]] = ..., dit: _Optional[_Union[DitWork, _Mapping]] = ..., upstream: _Optional[_Union[Upstream, _Mapping]] = ..., priority: _Optional[int] = ..., adapters: _Optional[_Mapping[str, float]] = ..., silence_s: _Optional[float] = ..., retry: _Optional[bool] = ...) -> None: ...
+    def __init__(self, stage: _Optional[str] = ..., fingerprint: _Optional[str] = ..., ar: _Optional[_Union[ArWork, _Mapping]] = ..., dit: _Optional[_Union[DitWork, _Mapping]] = ..., encoder: _Optional[_Union[EncoderWork, _Mapping]] = ..., upstream: _Optional[_Union[Upstream, _Mapping]] = ..., priority: _Optional[int] = ..., adapters: _Optional[_Mapping[str, float]] = ..., silence_s: _Optional[float] = ..., retry: _Optional[bool] = ...) -> None: ...
 
 class Upstream(_message.Message):
     __slots__ = ("address", "plan", "server_name")
@@ -112,16 +114,28 @@ class Upstream(_message.Message):
     def __init__(self, address: _Optional[str] = ..., plan: _Optional[_Union[RunRequest, _Mapping]] = ..., server_name: _Optional[str] = ...) -> None: ...
 
 class Prompt(_message.Message):
-    __slots__ = ("ids", "unconditional_ids", "cache_salt", "features")
+    __slots__ = ("ids", "unconditional_ids", "cache_salt", "features", "places")
     IDS_FIELD_NUMBER: _ClassVar[int]
     UNCONDITIONAL_IDS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
+    PLACES_FIELD_NUMBER: _ClassVar[int]
     ids: _containers.RepeatedScalarFieldContainer[int]
     unconditional_ids: _containers.RepeatedScalarFieldContainer[int]
     cache_salt: str
     features: _containers.RepeatedCompositeFieldContainer[PromptFeature]
-    def __init__(self, ids: _Optional[_Iterable[int]] = ..., unconditional_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., features: _Optional[_Iterable[_Union[PromptFeature, _Mapping]]] = ...) -> None: ...
+    places: _tensor_pb2.Tensor
+    def __init__(self, ids: _Optional[_Iterable[int]] = ..., unconditional_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., features: _Optional[_Iterable[_Union[PromptFeature, _Mapping]]] = ..., places: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+
+class EncoderWork(_message.Message):
+    __slots__ = ("prompt", "pooled", "drop")
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    POOLED_FIELD_NUMBER: _ClassVar[int]
+    DROP_FIELD_NUMBER: _ClassVar[int]
+    prompt: Prompt
+    pooled: Prompt
+    drop: int
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., pooled: _Optional[_Union[Prompt, _Mapping]] = ..., drop: _Optional[int] = ...) -> None: ...
 
 class PromptFeature(_message.Message):
     __slots__ = ("identity", "start", "unconditional_start", "length", "views", "embeddings")
@@ -220,7 +234,7 @@ class Cut(_message.Message):
     def __init__(self, start: _Optional[int] = ..., through_id: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("temperature", "top_k", "top_p", "seed", "min_p", "repetition_penalty", "logprobs")
+    __slots__ = ("temperature", "top_k", "top_p", "seed", "min_p", "repetition_penalty", "logprobs", "like_torch")
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
@@ -228,6 +242,7 @@ class Sampling(_message.Message):
     MIN_P_FIELD_NUMBER: _ClassVar[int]
     REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    LIKE_TORCH_FIELD_NUMBER: _ClassVar[int]
     temperature: float
     top_k: int
     top_p: float
@@ -235,10 +250,11 @@ class Sampling(_message.Message):
     min_p: float
     repetition_penalty: float
     logprobs: int
-    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logprobs: _Optional[int] = ...) -> None: ...
+    like_torch: bool
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logprobs: _Optional[int] = ..., like_torch: _Optional[bool] = ...) -> None: ...
 
 class DitWork(_message.Message):
-    __slots__ = ("prompt", "sizes", "steps", "guidance", "flow_shift", "seed", "n", "format", "quality", "previews", "cache_backend", "cache_config", "additional_information", "emit_latents")
+    __slots__ = ("prompt", "sizes", "steps", "guidance", "flow_shift", "seed", "n", "format", "quality", "previews", "cache_backend", "cache_config", "additional_information", "emit_latents", "embedded_guidance", "lettering")
     class AdditionalInformationEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -260,6 +276,8 @@ class DitWork(_message.Message):
     CACHE_CONFIG_FIELD_NUMBER: _ClassVar[int]
     ADDITIONAL_INFORMATION_FIELD_NUMBER: _ClassVar[int]
     EMIT_LATENTS_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDED_GUIDANCE_FIELD_NUMBER: _ClassVar[int]
+    LETTERING_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     sizes: _containers.RepeatedCompositeFieldContainer[SizeChoice]
     steps: int
@@ -274,7 +292,17 @@ class DitWork(_message.Message):
     cache_config: _struct_pb2.Struct
     additional_information: _containers.MessageMap[str, _gateway_pb2.Information]
     emit_latents: bool
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sizes: _Optional[_Iterable[_Union[SizeChoice, _Mapping]]] = ..., steps: _Optional[int] = ..., guidance: _Optional[float] = ..., flow_shift: _Optional[float] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., format: _Optional[str] = ..., quality: _Optional[int] = ..., previews: _Optional[int] = ..., cache_backend: _Optional[str] = ..., cache_config: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., additional_information: _Optional[_Mapping[str, _gateway_pb2.Information]] = ..., emit_latents: _Optional[bool] = ...) -> None: ...
+    embedded_guidance: float
+    lettering: _containers.RepeatedCompositeFieldContainer[Lettering]
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sizes: _Optional[_Iterable[_Union[SizeChoice, _Mapping]]] = ..., steps: _Optional[int] = ..., guidance: _Optional[float] = ..., flow_shift: _Optional[float] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., format: _Optional[str] = ..., quality: _Optional[int] = ..., previews: _Optional[int] = ..., cache_backend: _Optional[str] = ..., cache_config: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., additional_information: _Optional[_Mapping[str, _gateway_pb2.Information]] = ..., emit_latents: _Optional[bool] = ..., embedded_guidance: _Optional[float] = ..., lettering: _Optional[_Iterable[_Union[Lettering, _Mapping]]] = ...) -> None: ...
+
+class Lettering(_message.Message):
+    __slots__ = ("ids", "lengths")
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    lengths: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ids: _Optional[_Iterable[int]] = ..., lengths: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class SizeChoice(_message.Message):
     __slots__ = ("token_id", "width", "height")

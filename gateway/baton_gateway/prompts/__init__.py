@@ -7,7 +7,7 @@ from typing import Protocol
 from baton.checkpoint import Checkpoint
 from baton.topology import Pipeline, detect_family
 from baton.v1.gateway_pb2 import TextPart
-from baton.v1.stage_pb2 import ArWork, DitWork
+from baton.v1.stage_pb2 import ArWork, DitWork, EncoderWork, Prompt
 from baton_gateway.request import Request
 from baton_gateway.tokenizer import TextStream
 
@@ -17,9 +17,22 @@ class Work:
     ar: ArWork | None
     dit: DitWork | None
     prompt_tokens: int
-    text: TextStream  # for the generated tokens
+    text: TextStream | None  # for the generated tokens, if they have any
     first_part: TextPart  # what the first of them belong to
     notices: tuple[str, ...] = ()
+    encoder: EncoderWork | None = None
+    unpadded_negative: int | None = None  # the other row's tokens, where padding is among its ids
+
+    @property
+    def negative_tokens(self) -> int:
+        return len(self.prompt.unconditional_ids) if self.unpadded_negative is None else self.unpadded_negative
+
+    @property
+    def prompt(self) -> Prompt:
+        """That of the stage that reads it."""
+        first = self.ar or self.encoder or self.dit
+        assert first
+        return first.prompt
 
 
 class Prompter(Protocol):

@@ -1,21 +1,15 @@
 """Prompts for transformers' causal language models, with the model's own tokenizer class and chat template."""
 
-import json
-import logging
-import re
 import secrets
-from typing import Any
-
-import transformers
-from tokenizers import Tokenizer as Backend
 
 from baton.checkpoint import Checkpoint
-from baton.errors import invalid, summary, unusable
+from baton.errors import invalid, summary
 from baton.limits import MAX_INT, NO_ID
 from baton.topology import Pipeline
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import ArWork, Instruction, Sample
 from baton_gateway.prompts import Work
+from baton_gateway.prompts.pretrained import Escaper, load_tokenizer
 from baton_gateway.prompts.sequence import Sequence, truncated
 from baton_gateway.request import Request, Turn
 from baton_gateway.sampling import SamplingDefaults
@@ -27,58 +21,17 @@ class _Defaults(SamplingDefaults):
     suppress_tokens: tuple[int, ...] = ()
 
 
-class _Escaper:
-    """Keeps users' text from spelling a special token, in a template that is tokenized as a whole.
-
-    A secret mark goes inside each special token that the text spells. A tokenizer looks for special tokens before it
-    normalizes, and this one's normalizer takes the marks out again.
-    """
-
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._mark = f"\ufdd0{secrets.token_hex(8)}\ufdd1"
-        definition = json.loads(backend.to_str())
-        specials = [token for token in definition["added_tokens"] if token["special"]]
-        self.special_ids = frozenset(token["id"] for token in specials)
-        spellings = "|".join(re.escape(token["content"]) for token in specials)
-        self._starts = re.compile(f"(?={spellings or '(?!)'}).", re.DOTALL)  # a lookahead, since two may overlap
-        for token in specials:
-            token["normalized"] = False
-        unmark = {"type": "Replace", "pattern": {"String": self._mark}, "content": ""}
-        steps = [unmark, *filter(None, [definition["normalizer"]])]
-        self._unmarking = Backend.from_str(
-            json.dumps(definition | {"normalizer": {"type": "Sequence", "normalizers": steps}})
-        )
-
-    def escape(self, text: str) -> str:
-        return self._starts.sub(lambda first: first[0] + self._mark, text)
-
-    def encode(self, text: str) -> list[int]:
-        backend = self._unmarking if self._mark in text else self._backend
-        return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids  # it frees the GIL
-
-
 class Prompter:
     def __init__(self, checkpoint: Checkpoint, pipeline: Pipeline) -> None:
-        transformers.logging.set_verbosity(logging.CRITICAL)  # its lines are not JSON
-        try:
-            self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(**checkpoint.source)
-            self._backend: Backend = self._tokenizer.backend_tokenizer
-        except Exception as error:  # the library raises many kinds
-            raise unusable(f"the tokenizer of model {checkpoint.name!r} cannot be loaded: {summary(error)}") from error
-        if self._backend.get_vocab_size(with_added_tokens=False) <= len(self._tokenizer.all_special_ids):
-            raise unusable(f"model {checkpoint.name!r} has no tokenizer files")  # transformers made up an empty one
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self._escaper = _Escaper(self._backend)
+        self._tokenizer = load_tokenizer(checkpoint)
+        self._escaper = Escaper(self._tokenizer)
+        self._backend = self._tokenizer.backend_tokenizer
         file = "generation_config.json" if checkpoint.find("generation_config.json") else "config.json"
         self._defaults = checkpoint.parse(file, _Defaults)
         ends = self._tokenizer.eos_token_id if self._defaults.eos_token_id is None else self._defaults.eos_token_id
         self._stop_ids = [ends] if isinstance(ends, int) else ends or []
         self.tasks = ["text", *["chat"] * bool(self._tokenizer.chat_template), "embed"]
-        sample = self._backend.encode("a")
-        first, stop = sample.special_tokens_mask.index(0), len(sample) - sample.special_tokens_mask[::-1].index(0)
-        self.frame = sample.ids[:first], sample.ids[stop:]
+        self.frame = self._escaper.frame
         self.sizes: list[tuple[int, int]] = []
         self.part_after: dict[int, pb.TextPart] = {}
 

@@ -133,6 +133,8 @@ class Prompter:
 
     def _image(self, request: Request, pictures: dict[str, Picture]) -> Work:
         config, defaults = self._config, self._defaults
+        if request.true_cfg_scale is not None:
+            raise invalid("true_cfg_scale", "is for FLUX.1; give guidance")
         mode = request.mode or (_MODE_OF_TASK[defaults.bot_task] if "ar" in self._kinds else "direct")
         tags = _TAGS_OF_MODE[mode]
         guidance = defaults.diff_guidance_scale if request.guidance is None else request.guidance

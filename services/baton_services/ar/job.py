@@ -52,7 +52,7 @@ class ArJob(Job[Tokens | State | Tensor]):
         self.truncated = False
         self._work = work
         self._store = store
-        self._sampler = Sampler(work.sampling)
+        self._sampler = Sampler(work.sampling, len(self.rows[0].ids))
         self._script = deque(work.script)
         self._tokens = Tokens()  # the next event
         self._replay = deque(work.replay)
@@ -204,4 +204,4 @@ class ArJob(Job[Tokens | State | Tensor]):
                 row.delete(cut.start, stop)
                 self._store.rewind(row, cut.start - 1)  # the next pass needs a token
                 self._sent[number] = min(self._sent[number], cut.start - 1)
-            self._sampler = Sampler(self._work.sampling)
+            self._sampler = Sampler(self._work.sampling, cut.start)

@@ -4,8 +4,10 @@ It works on one row at a time, which stays in the processor's cache, and never s
 """
 
 import math
+from functools import partial
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from baton.limits import NO_ID
@@ -18,7 +20,10 @@ _COLDEST = 1e-30  # a lower temperature would be 0 in float32
 
 
 class Sampler:
-    def __init__(self, settings: Sampling) -> None:
+    def __init__(self, settings: Sampling, start: int = 0) -> None:
+        """`start` is the position of its first pick."""
+        self._generator = torch.Generator().manual_seed(settings.seed) if settings.like_torch else None
+        self._drawn_to = start
         self._settings = settings
         self._penalty = settings.repetition_penalty if settings.HasField("repetition_penalty") else 1
         self._seen = np.empty(0, np.intp)
@@ -28,7 +33,7 @@ class Sampler:
         """Overwrites `logits`, which has -inf for the tokens that may not be picked. `ids` are the tokens so far."""
         settings = self._settings
         if self._penalty != 1:
-            new = [id_ for id_ in ids[self._seen_count :] if id_ != NO_ID]
+            new = [id_ for id_ in ids[self._seen_count :] if NO_ID < id_ < len(logits)]
             self._seen, self._seen_count = np.append(self._seen, new).astype(np.intp), len(ids)
             seen = logits[self._seen]
             logits[self._seen] = np.where(seen > 0, seen / self._penalty, seen * self._penalty)
@@ -52,13 +57,28 @@ class Sampler:
     def _draw(self, weights: Floats, nonzero: Floats, nucleus: float, position: int) -> int:
         """Draws until a token is inside top-p and min-p. A miss rules out all the tokens that are no likelier."""
         settings = self._settings
-        random = np.random.default_rng([settings.seed, position])
+        if self._generator:
+            race = partial(_race_against, clocks=self._torch_clocks(position, len(weights)))
+        else:
+            race = partial(_race, random=np.random.default_rng([settings.seed, position]))
         pool = weights * (weights >= settings.min_p) if settings.min_p else weights
         while True:
-            token = _race(pool, random)
+            token = race(pool)
             if settings.top_p == 1 or (nonzero * (nonzero > weights[token])).sum() <= nucleus:
                 return token
             pool = weights * (weights > weights[token])
+
+    def _torch_clocks(self, position: int, count: int) -> Floats:
+        """The generator goes through the positions that were replayed, so the result depends on the position alone."""
+        clocks = torch.empty(count)
+        for _ in range(self._drawn_to, position + 1):
+            clocks.exponential_(generator=self._generator)
+        self._drawn_to = position + 1
+        return clocks.numpy()
+
+
+def _race_against(weights: Floats, clocks: Floats) -> int:
+    return int((weights / clocks).argmax())
 
 
 def _race(weights: Floats, random: np.random.Generator) -> int:

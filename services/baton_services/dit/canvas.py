@@ -1,23 +1,21 @@
 """One image on its way from noise: its latents, its place in the schedule and its step caches."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from baton_services.dit import flow
 from baton_services.dit.caches.base import Reuses, Step, StepCache
-from baton_services.models.adapters import Scales
+from baton_services.models.interfaces import Condition, DitModel
 
 
 @dataclass
 class Track:
     """The guidance rows that skip together."""
 
-    conditions: Sequence[Any]  # one for each row
+    conditions: Sequence[Condition]  # one for each row
     cache: StepCache[Any]
-    scales: Scales = field(default_factory=dict)
     skips: bool | None = False  # the cache's word on the coming step
 
 
@@ -33,11 +31,14 @@ class Outcome:
 
 
 class Canvas:
-    def __init__(self, noise: Tensor, sigmas: list[float], guidance: float, tracks: list[Track]) -> None:
+    def __init__(
+        self, noise: Tensor, sigmas: list[float], guidance: float, tracks: list[Track], model: DitModel
+    ) -> None:
         self.latents = noise  # [channels, h, w], float32. Never changed in place, so others may keep it
         self.tracks = tracks
         self.computed: list[float] = []  # the share of each step so far
-        self._sigmas = sigmas
+        self._sigmas, self._times = sigmas, model.times(sigmas)
+        self._guide = model.guide
         self._guidance = guidance
         self._ask_caches()
 
@@ -46,8 +47,8 @@ class Canvas:
         return len(self.computed) == len(self._sigmas) - 1
 
     @property
-    def step_inputs(self) -> tuple[float, float, float]:
-        return self.step.sigma, self._sigmas[self.step.index + 1], self._guidance
+    def step_inputs(self) -> tuple[float, float, float, float]:
+        return self.step.sigma, self._sigmas[self.step.index + 1], self._guidance, self.step.time
 
     @property
     def will_skip(self) -> bool:
@@ -74,8 +75,8 @@ class Canvas:
             if not outcome.skipped and cache.reuses is not Reuses.NOTHING:
                 value = outcome.velocities.clone() if outcome.residual is None else outcome.residual
                 cache.store(self.step, value, outcome.probe)
-        sigma, next_sigma, guidance = self.step_inputs
-        self._velocity = flow.guide([row for outcome in outcomes for row in outcome.velocities], guidance)
+        sigma, next_sigma, guidance, _ = self.step_inputs
+        self._velocity = self._guide([row for outcome in outcomes for row in outcome.velocities], guidance)
         self.latents = self.latents + (next_sigma - sigma) * self._velocity
         self.computed.append(sum(outcome.share for outcome in outcomes) / len(outcomes))
         if not self.done:
@@ -83,6 +84,8 @@ class Canvas:
 
     def _ask_caches(self) -> None:
         index = len(self.computed)
-        self.step = Step(index, len(self._sigmas) - 1, self._sigmas[index], self._guidance, self.latents)
+        self.step = Step(
+            index, len(self._sigmas) - 1, self._sigmas[index], self._guidance, self.latents, self._times[index]
+        )
         for track in self.tracks:
             track.skips = track.cache.skips(self.step)

@@ -27,7 +27,8 @@ def cache_config(work: DitWork) -> CacheConfig | None:
 def check_work(work: DitWork, model: DitModel) -> None:
     check_range("steps", work.steps, 1, 10_000)
     check_range("guidance", work.guidance, 0, sys.float_info.max)
-    check_range("flow_shift", work.flow_shift, 1e-3, 1e3)
+    if work.HasField("flow_shift"):
+        check_range("flow_shift", work.flow_shift, 1e-3, 1e3)
     for name in ("n", "quality", "previews"):
         check_range(name, getattr(work, name), *RANGES[name])
     parse_format(work.format)
@@ -36,7 +37,7 @@ def check_work(work: DitWork, model: DitModel) -> None:
         raise invalid("sizes", "is empty")
     for size in work.sizes:
         _, h, w = model.latent_shape(size.width, size.height)
-        if min(h, w) < 1 or h * w > model.context_length:
+        if min(h, w) < 1 or model.image_tokens((h, w)) > model.most_image_tokens:
             raise invalid("sizes", f"the model cannot draw {size.width}x{size.height}")
     if (sigmas := sigmas_of(work.additional_information)) and len(sigmas) != work.steps + 1:
         raise invalid("steps", f"is {work.steps}, and the sigmas make {len(sigmas) - 1}")
@@ -48,19 +49,20 @@ def check_work(work: DitWork, model: DitModel) -> None:
 
 def longest_prefixes(plan: RunRequest, model: DitModel) -> list[int]:
     """The most tokens that each row can have once the upstream has written."""
-    ar = plan.upstream.plan.ar
-    prompt = ar.prompt if plan.HasField("upstream") else plan.dit.prompt
+    ar, encoder = plan.upstream.plan.ar, plan.upstream.plan.encoder
+    prompt = next(work.prompt for work in (ar, encoder, plan.dit) if work.HasField("prompt") or work is plan.dit)
     added = ar.max_tokens + sum(len(step.force.ids) + 1 for step in ar.script)
     return [min(len(ids) + added, model.context_length) for ids in (prompt.ids, prompt.unconditional_ids) if ids]
 
 
 def memory_needed(work: DitWork, prefixes: list[int], sizes: list[SizeChoice], model: DitModel) -> int:
     """The bytes that a request holds between steps, with rows of these lengths, at the largest of these sizes."""
-    residuals = len(prefixes) * new_cache(cache_config(work), model).residuals_kept
+    residuals = max(len(prefixes), len(work.lettering)) * new_cache(cache_config(work), model).residuals_kept
 
     def per_image(size: SizeChoice) -> int:
         shape = model.latent_shape(size.width, size.height)
-        floats = _LATENT_COPIES * math.prod(shape) + residuals * math.prod(model.hidden_shape(shape[1:]))
+        tokens = model.most_leading + model.image_tokens(shape[1:])
+        floats = _LATENT_COPIES * math.prod(shape) + residuals * tokens * model.width
         return 4 * floats + _FILE_BYTES_PER_PIXEL * size.width * size.height
 
     return sum(prefixes) * block_bytes(model) // BLOCK + work.n * max(map(per_image, sizes))

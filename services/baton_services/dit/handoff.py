@@ -1,4 +1,4 @@
-"""The receiving side of the `ar2diffusion` bridge: the AR stage's state, gathered while it decodes."""
+"""The receiving side of a bridge: the upstream's state and tokens, gathered as they come."""
 
 import time
 
@@ -9,20 +9,20 @@ from baton import metrics
 from baton.errors import invalid
 from baton.v1.stage_pb2 import Tokens
 from baton_services.copies import upload
-from baton_services.models.interfaces import SequenceModel
+from baton_services.models.interfaces import Stateful
 from baton_services.state_wire import Message, StateReader
 from baton_services.tensors import from_raw
 
 
 class Handoff:
-    def __init__(self, model: SequenceModel) -> None:
+    def __init__(self, model: Stateful) -> None:
         self._model = model
         kv = model.kv_shape
-        largest = kv.layers * 2 * kv.heads * model.context_length * kv.head_dim * 4
+        largest = kv.layers * kv.parts * kv.heads * model.context_length * kv.head_dim * 4
         self._reader = StateReader(largest)
         self._pieces: tuple[list[Tensor], list[Tensor]] = ([], [])  # by row; each [layers, 2, kv heads, tokens, d]
         self._lengths = [0, 0]
-        self.last_token: int | None = None
+        self.tokens: list[int] = []
         self.started_at = time.perf_counter()  # when the last token came or, with no tokens, the last state
 
     @property
@@ -31,7 +31,8 @@ class Handoff:
 
     def add_tokens(self, tokens: Tokens) -> None:
         if tokens.ids:
-            self.last_token, self.started_at = tokens.ids[-1], time.perf_counter()
+            self.tokens += tokens.ids
+            self.started_at = time.perf_counter()
 
     def add_state(self, message: Message) -> None:
         if state := self._reader.feed(message):
@@ -48,12 +49,12 @@ class Handoff:
                 pieces.append(replaced[..., : start - length, :])
         pieces.append(upload(piece, self._model.device))
         self._lengths[row] = start + piece.shape[3]
-        if self.last_token is None:
+        if not self.tokens:
             self.started_at = time.perf_counter()
 
-    def close(self) -> None:
+    def close(self, needs_state: bool = True) -> None:
         self._reader.close()
-        if not self._lengths[0]:
+        if needs_state and not self._lengths[0]:
             raise invalid("state", "the upstream sent none")
 
     def take(self) -> list[Tensor]:
@@ -64,9 +65,11 @@ class Handoff:
     def _check(self, row: int, start: int, piece: Tensor) -> None:
         kv, shape = self._model.kv_shape, list(piece.shape)
         if not (
-            shape[:3] + shape[4:] == [kv.layers, 2, kv.heads, kv.head_dim] and shape[3] and piece.is_floating_point()
+            shape[:3] + shape[4:] == [kv.layers, kv.parts, kv.heads, kv.head_dim]
+            and shape[3]
+            and piece.is_floating_point()
         ):
-            wanted = f"[{kv.layers}, 2, {kv.heads}, tokens, {kv.head_dim}]"
+            wanted = f"[{kv.layers}, {kv.parts}, {kv.heads}, tokens, {kv.head_dim}]"
             raise invalid("state", f"must be floats of shape {wanted}, got {piece.dtype} of shape {shape}")
         if row not in (0, 1) or not 0 <= start <= self._lengths[row] or start + shape[3] > self._model.context_length:
             raise invalid("state", f"{shape[3]} tokens at {start} in row {row} leave a gap or pass the context")

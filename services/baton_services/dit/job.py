@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise, zip_longest
 from statistics import fmean
 
 import grpc
@@ -14,7 +15,6 @@ from baton.errors import BatonError, invalid
 from baton.information import initial_latents, sigmas_of
 from baton.v1.gateway_pb2 import Progress, StepCacheReport, Steps
 from baton.v1.stage_pb2 import DitWork, Report
-from baton_services.dit import flow
 from baton_services.dit.caches import new_cache
 from baton_services.dit.canvas import Canvas, Outcome, Track
 from baton_services.dit.checks import cache_config
@@ -22,7 +22,8 @@ from baton_services.dit.handoff import Handoff
 from baton_services.dit.own_prefix import OwnPrefix
 from baton_services.engine import Job
 from baton_services.kv.row import UNTUNED, Tuning
-from baton_services.models.interfaces import DitModel
+from baton_services.models import flow
+from baton_services.models.interfaces import DitModel, Source
 
 PROGRESS_INTERVAL_S = 0.05  # an event wakes three processes, which would slow a small model's steps
 
@@ -43,7 +44,8 @@ class DitJob(Job[Progress | Draft]):
         self, work: DitWork, source: Handoff | OwnPrefix, model: DitModel, priority: int = 0, tuning: Tuning = UNTUNED
     ) -> None:
         super().__init__(priority)
-        last_token = source.last_token if isinstance(source, Handoff) else None
+        self._tokens = source.tokens if isinstance(source, Handoff) else []
+        last_token = self._tokens[-1] if self._tokens else None
         sizes = [size for size in work.sizes if len(work.sizes) == 1 or size.token_id == last_token]
         if not sizes:
             raise invalid("sizes", f"none stands for the upstream's last token, {last_token}")
@@ -63,16 +65,22 @@ class DitJob(Job[Progress | Draft]):
     def begin(self, prefix: Sequence[Tensor], model: DitModel) -> None:
         """prefix: each row's state. All the images share it."""
         work, config = self._work, cache_config(self._work)
-        rows = [model.condition(state, self.grid) for state in prefix]
+        rows = [model.condition(source, self.grid) for source in self._sources(prefix)]
         groups = [[row] for row in rows] if new_cache(config, model).row_by_row else [rows]
-        sigmas = sigmas_of(work.additional_information) or flow.schedule(work.steps, work.flow_shift)
+        sigmas = sigmas_of(work.additional_information) or model.schedule(work.steps, self.grid, work.flow_shift)
         given = initial_latents(work.additional_information)
         for index in range(work.n):
             seed = (work.seed + index) % 2**64
             noise = flow.noise(self._shape, seed) if given is None else torch.from_numpy(given[index])
-            tracks = [Track(group, new_cache(config, model), self._scales) for group in groups]
-            self.canvases.append(Canvas(noise.to(model.device), sigmas, work.guidance, tracks))
+            tracks = [Track(group, new_cache(config, model, group)) for group in groups]
+            self.canvases.append(Canvas(noise.to(model.device), sigmas, work.guidance, tracks, model))
         self.source = None
+
+    def _sources(self, prefix: Sequence[Tensor]) -> Iterator[Source]:
+        work = self._work
+        for row, (state, own) in enumerate(zip_longest(prefix, work.lettering)):
+            texts = [own.ids[start:stop] for start, stop in pairwise(accumulate(own.lengths, initial=0))] if own else []
+            yield Source(state, self._scales, row == 0, self._tokens, texts, work.embedded_guidance)
 
     def advance(self, canvas: Canvas, outcomes: list[Outcome]) -> None:
         """Takes the step that the model has run, and those after it that do not need the model."""

@@ -15,17 +15,17 @@ from baton.limits import parse_format
 from baton.tensors import CHUNK_BYTES
 from baton.v1.gateway_pb2 import ImageChunk, Preview
 from baton.v1.stage_pb2 import DitWork
-from baton_services.device import Cores
+from baton_services.device import Cores, use
 from baton_services.dit.job import Draft
 from baton_services.dit.tiles import decode_in_tiles
 from baton_services.models.interfaces import DitModel
 
-DEFAULT_TILE = 1024
 _PREVIEW_SIDE, _PREVIEW_QUALITY = 512, 80
 
 
 @torch.inference_mode()
-def decode(model: DitModel, latents: Tensor, tile: int = DEFAULT_TILE) -> PIL.Image.Image:
+def decode(model: DitModel, latents: Tensor, tile: int | None = None) -> PIL.Image.Image:
+    tile = tile or model.tile
     pixels = decode_in_tiles(model.decode, latents, model.latent_shape(tile, tile)[1])
     if not pixels.isfinite().all():
         raise BatonError(grpc.StatusCode.INTERNAL, "the image's values are not finite")
@@ -53,7 +53,7 @@ class Pictures:
         self._model = model
         self._tile = tile
         self._cores = cores
-        self._decoder = ThreadPoolExecutor(1, "decoder")  # one at a time, since activations are large
+        self._decoder = ThreadPoolExecutor(1, "decoder", use, (model.device,))  # one, since activations are large
 
     async def file(self, latents: Tensor, work: DitWork) -> ImageChunk:
         """The whole file, which may be too large for one message."""

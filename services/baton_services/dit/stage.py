@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from typing import cast
 
 from baton import metrics, tracing
 from baton.errors import unusable
@@ -22,7 +23,7 @@ from baton_services.dit.upstreams import Upstreams
 from baton_services.engine import Engine, rank
 from baton_services.kv.row import Tuning
 from baton_services.kv.store import PromptCache
-from baton_services.models.interfaces import DitModel
+from baton_services.models.interfaces import DitModel, SequenceModel
 from baton_services.tensors import output_messages
 
 
@@ -81,7 +82,7 @@ class DitStage:
         self, plan: RunRequest, tuning: Tuning, caller: Caller, place: float, hold_only: Callable[[int], None]
     ) -> DitJob:
         handoff = await self._receive(plan.upstream, caller) if plan.HasField("upstream") else None
-        source = handoff or OwnPrefix(plan.dit.prompt, self._model, self._cache, tuning)
+        source = handoff or OwnPrefix(plan.dit.prompt, cast(SequenceModel, self._model), self._cache, tuning)
         job = DitJob(plan.dit, source, self._model, plan.priority, tuning)
         job.rank = place
         hold_only(memory_needed(plan.dit, source.lengths, [job.size], self._model))
@@ -120,7 +121,7 @@ class DitStage:
     async def _receive(self, upstream: Upstream, caller: Caller) -> Handoff:
         """Keeps the upstream's state and relays its other events."""
         handoff = Handoff(self._model)
-        handoff.add_tokens(Tokens(ids=upstream.plan.ar.replay[-1:]))  # it may have chosen the size
+        handoff.add_tokens(Tokens(ids=upstream.plan.ar.replay))  # an earlier attempt wrote them
         async with self._upstreams.run(upstream, caller) as events:
             async for event in events:
                 if isinstance(event, memoryview) or event.HasField("state"):
@@ -128,7 +129,7 @@ class DitStage:
                 else:
                     handoff.add_tokens(event.tokens)
                     await caller.write(event)
-        handoff.close()
+        handoff.close(needs_state=upstream.plan.ar.emit_state or upstream.plan.HasField("encoder"))
         return handoff
 
 

@@ -21,7 +21,7 @@ from torch import Tensor
 from baton.errors import summary, unusable
 from baton_services.kv.folder import OVERHEAD, Folder, charge
 from baton_services.kv.store import block_bytes
-from baton_services.models.interfaces import SequenceModel
+from baton_services.models.interfaces import Stateful
 
 log = structlog.get_logger()
 
@@ -40,7 +40,7 @@ def _metadata(name: str, state: Tensor) -> dict[str, str]:
 
 
 class DiskCache:
-    def __init__(self, model: SequenceModel, size: int, path: Path, identity: str) -> None:
+    def __init__(self, model: Stateful, size: int, path: Path, identity: str) -> None:
         """`identity` stands for all that the state depends on beside the tokens and the salt."""
         self.capacity = max(0, size - OVERHEAD) // charge(block_bytes(model) + _HEADER_BYTES)
         self._path = path

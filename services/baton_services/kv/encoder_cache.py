@@ -1,4 +1,4 @@
-"""Encoded images in the prompt cache. They are cut into pieces of a block's size, so they count towards its ceiling."""
+"""What encoders made, in the prompt cache. It is cut into pieces of a block's size, and counts like them."""
 
 import hashlib
 import math
@@ -10,26 +10,38 @@ from torch import Tensor
 from baton_services.kv.features import Placed
 from baton_services.kv.row import BLOCK, Row
 from baton_services.kv.store import PromptCache
-from baton_services.models.interfaces import SequenceModel
+from baton_services.models.interfaces import SequenceModel, Stateful
+
+
+class Entry:
+    """One tensor [tokens, width]."""
+
+    def __init__(self, name: bytes, shape: tuple[int, int], model: Stateful, cache: PromptCache | None) -> None:
+        kv, self._shape, self._cache = model.kv_shape, shape, cache
+        self._piece = (kv.layers, kv.parts, BLOCK, kv.heads, kv.head_dim)
+        count = math.ceil(math.prod(shape) / math.prod(self._piece))
+        self._keys = [hashlib.sha256(b"encoded %d " % piece + name).digest() for piece in range(count)]
+
+    def get(self) -> Tensor | None:
+        found = [piece for key in self._keys if self._cache and (piece := self._cache.get(key)) is not None]
+        if len(found) < len(self._keys):
+            return None
+        return torch.stack(found).flatten()[: math.prod(self._shape)].view(self._shape)
+
+    def put(self, encoded: Tensor) -> None:
+        if self._cache and (count := len(self._keys)) <= self._cache.capacity:
+            pieces = F.pad(encoded.flatten(), (0, count * math.prod(self._piece) - encoded.numel())).cpu()
+            for key, piece in zip(self._keys, pieces.view(count, *self._piece), strict=True):
+                self._cache.put(key, piece)
 
 
 def embeddings_of(row: Row, placed: Placed, model: SequenceModel, cache: PromptCache | None) -> Tensor:
     """[tokens, width]."""
-    feature, kv = placed.feature, model.kv_shape
-    if feature.embeddings is not None:
-        return feature.embeddings
-    shape, size = (kv.layers, 2, BLOCK, kv.heads, kv.head_dim), feature.length * model.width
-    count = math.ceil(size / math.prod(shape))
-    keys = [hashlib.sha256(b"encoded %d " % piece + row.root + feature.identity).digest() for piece in range(count)]
-    found = [piece for key in keys if cache and (piece := cache.get(key)) is not None]
-    if len(found) == count:
-        encoded = torch.stack(found).flatten()[:size].view(feature.length, -1).to(model.device)
-    else:
-        ids = torch.tensor(row.ids[placed.start : placed.stop], device=model.device)
-        encoded = model.encode_image(ids, feature.views)
-        if cache and count <= cache.capacity:
-            pieces = F.pad(encoded.flatten(), (0, count * math.prod(shape) - size)).view(count, *shape)
-            for key, piece in zip(keys, pieces, strict=True):
-                cache.put(key, piece)
-    feature.embeddings = encoded
-    return encoded
+    feature = placed.feature
+    if feature.embeddings is None:
+        entry = Entry(row.root + feature.identity, (feature.length, model.width), model, cache)
+        if (encoded := entry.get()) is None:
+            ids = torch.tensor(row.ids[placed.start : placed.stop], device=model.device)
+            entry.put(encoded := model.encode_image(ids, feature.views))
+        feature.embeddings = encoded.to(model.device)
+    return feature.embeddings

@@ -86,7 +86,9 @@ def _flatten(model: SequenceModel, store: KvStore, spans: Sequence[Span]) -> tup
     ids_in, positions_in, wanted_in, scored_in = numbers.split([len(ids), len(ids), len(wanted), len(scored)])
     if inserts:
         ids_in = ids_in.clamp(min=0)  # for `NO_ID`
-    return Batch(ids_in, positions_in, inserts, wanted_in, scored_in, bool(hidden)), list(scored), hidden
+    places = [place for span in spans if span.row.places for place in span.row.places[span.start : span.stop]]
+    places_in = numbers.new_tensor(places) if places else None
+    return Batch(ids_in, positions_in, inserts, wanted_in, scored_in, bool(hidden), places_in), list(scored), hidden
 
 
 def _grouped(store: KvStore, spans: Sequence[Span]) -> Iterator[list[Span]]:

@@ -32,6 +32,7 @@ class Row:
         self.ids = ids
         self.features = features  # in order
         self.scales = tuning.scales
+        self.places: list[list[int]] | None = None  # see `Prompt.places`
         self.source: Row | None = None  # a row that it continues, and whose state it may take over
         self.inherits = 0  # the tokens that it has in common with that
         self.hidden_from: int | None = None  # the first token whose hidden state is still wanted, so that it must run

@@ -16,7 +16,7 @@ from baton_services.copies import Download, upload
 from baton_services.faults import is_out_of_memory
 from baton_services.kv.pages import Pages
 from baton_services.kv.row import BLOCK, Row, blocks_for
-from baton_services.models.interfaces import SequenceModel
+from baton_services.models.interfaces import SequenceModel, Stateful
 
 
 class PromptCache(Protocol):
@@ -36,9 +36,9 @@ class PromptCache(Protocol):
     def close(self) -> None: ...
 
 
-def block_bytes(model: SequenceModel) -> int:
+def block_bytes(model: Stateful) -> int:
     kv = model.kv_shape
-    return kv.layers * 2 * BLOCK * kv.heads * kv.head_dim * model.dtype.itemsize
+    return kv.layers * kv.parts * BLOCK * kv.heads * kv.head_dim * model.dtype.itemsize
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""One package for each model family. Nothing here knows gRPC."""
+"""One module or package for each model family. Nothing here knows gRPC."""
 
 import importlib
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from typing import Any, Protocol, cast
 
 from baton.checkpoint import Checkpoint
 from baton.topology import detect_family
+from baton_services.models.adapters import Factors
 from baton_services.models.build import Build, Loaded, Outline
 from baton_services.models.peft_files import Target, install_adapters
 
@@ -22,9 +23,13 @@ class Family(Protocol):
 
     def adapter_targets(self, model: Any) -> dict[str, Target]: ...
 
+    def read_adapter(self, source: str, targets: Mapping[str, Target]) -> tuple[dict[str, Factors], str]: ...
+
 
 def family_of(checkpoint: Checkpoint) -> Family:
-    return cast(Family, importlib.import_module(f"{__name__}.{detect_family(checkpoint).name}"))
+    """Its module's `FAMILY`, or else the module."""
+    module = importlib.import_module(f"{__name__}.{detect_family(checkpoint).name}")
+    return cast(Family, getattr(module, "FAMILY", module))
 
 
 def load_model(checkpoint: Checkpoint, build: Build, adapters: Mapping[str, str] | None = None) -> Loaded:
@@ -34,7 +39,9 @@ def load_model(checkpoint: Checkpoint, build: Build, adapters: Mapping[str, str]
     build.ranks.register(loaded.model)
     if adapters:
         targets = family.adapter_targets(loaded.model)
-        identities = build.ranks.together(lambda: install_adapters(adapters, targets, build.device))[0]
+        identities = build.ranks.together(
+            lambda: install_adapters(adapters, family.read_adapter, targets, build.device)
+        )[0]
         loaded = replace(loaded, adapters=identities)
     if build.compile:
         loaded.model.compile_blocks()

@@ -1,7 +1,7 @@
 """Low-rank updates of a model's linear layers, which each token of a batch applies with its own scales."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from itertools import groupby
 from typing import Any
@@ -17,8 +17,8 @@ _Layout = tuple[tuple[str, int], ...]  # the adapters of a stack, and their rank
 class _Selection:
     """Who uses what in one pass."""
 
-    def __init__(self, runs: list[tuple[Scales, int]], narrowed: Tensor | None) -> None:
-        self.narrowed = narrowed
+    def __init__(self, runs: list[tuple[Scales, int]], narrowed: Tensor | None, by_row: bool) -> None:
+        self.narrowed, self.by_row = narrowed, by_row
         self.runs = runs
         self._names = {name for scales, _ in runs for name in scales}
         self._parts: dict[_Layout, list[tuple[slice, Tensor]]] = {}
@@ -42,14 +42,19 @@ _selection: ContextVar[_Selection | None] = ContextVar("adapters", default=None)
 
 
 @contextmanager
-def using(runs: Iterable[tuple[Scales, int]], narrowed: Tensor | None = None) -> Iterator[None]:
+def using(runs: Iterable[tuple[Scales, int]], narrowed: Tensor | None = None, by_row: bool = False) -> Iterator[None]:
     """`runs` cover a flat batch in order, each with its tokens. A layer that gets fewer has those at `narrowed`."""
     runs = list(runs)
-    before = _selection.set(_Selection(runs, narrowed) if any(scales for scales, _ in runs) else None)
+    before = _selection.set(_Selection(runs, narrowed, by_row) if any(scales for scales, _ in runs) else None)
     try:
         yield
     finally:
         _selection.reset(before)
+
+
+def using_rows(rows: Iterable[Scales]) -> AbstractContextManager[None]:
+    """For a batch whose layers all get [rows, ..., in]."""
+    return using(((scales, 1) for scales in rows), by_row=True)
 
 
 def runs_in_use() -> list[tuple[Scales, int]]:
@@ -70,7 +75,9 @@ class Update:
             return y
         flat_x, flat_y = x.reshape(-1, x.shape[-1]), y.view(-1, y.shape[-1])
         for ranks, scales in selection.parts(self._layout, x):
-            if tokens is not None or len(flat_x) != len(scales):
+            if selection.by_row:
+                scales = scales[:, None].expand(-1, len(flat_x) // len(scales), -1).flatten(0, 1)
+            elif tokens is not None or len(flat_x) != len(scales):
                 scales = scales[selection.narrowed if tokens is None else tokens]
             if (key := (ranks.start, ranks.stop)) not in self._views:
                 self._views[key] = self._down[ranks].T, self._up[ranks]

@@ -1,12 +1,13 @@
 """What the schedulers ask of a model family. Models take and return tensors, and keep no state between calls."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from baton_services.models.adapters import Scales
 from baton_services.parallel.ranks import Ranks
 
 # (layer, queries [tokens, heads, d], keys, values [tokens, kv heads, d]) -> [tokens, heads, d].
@@ -19,6 +20,7 @@ class KvShape:
     layers: int
     heads: int
     head_dim: int
+    parts: int = 2  # keys and values. Hidden states are one part of one head of one layer
 
 
 @dataclass(frozen=True)
@@ -54,22 +56,28 @@ class Batch:
     wanted: Tensor  # the indexes, ascending, whose outputs are needed
     scored: Tensor  # which of `wanted` need logits
     needs_hidden: bool
+    places: Tensor | None = None  # [tokens, axes], in place of `positions`
 
 
-class SequenceModel(Protocol):
-    ranks: Ranks
+class Stateful(Protocol):
+    """A model that makes or takes state for each token."""
+
     kv_shape: KvShape  # of all the ranks together
-    scorings: Sequence[Scoring]  # one for each layer
-    vocab_size: int
     context_length: int
-    width: int  # of a token's embedding
-    takes_embeddings: bool  # they can stand in for their ids
 
     @property
     def device(self) -> torch.device: ...
 
     @property
     def dtype(self) -> torch.dtype: ...
+
+
+class SequenceModel(Stateful, Protocol):
+    ranks: Ranks
+    scorings: Sequence[Scoring]  # one for each layer
+    vocab_size: int
+    width: int  # of a token's embedding
+    takes_embeddings: bool  # they can stand in for their ids
 
     def read(self, batch: Batch, attend: Attend) -> tuple[Tensor, Tensor | None]:
         """Gives float32 logits [scored, vocabulary] and, if needed, hidden states [wanted, any] after the last norm.
@@ -81,6 +89,16 @@ class SequenceModel(Protocol):
         """[ids, width]: the embeddings of an input image's tokens. Each view is uint8 [height, width, 3]."""
 
 
+class EncoderModel(Stateful, Protocol):
+    """Its state is its hidden states."""
+
+    vocab_size: int
+    pooled_vocab_size: int  # 0 when it has no second encoder
+
+    def encode(self, texts: Sequence[Sequence[int]], pooled: Sequence[Sequence[int]]) -> list[Tensor]:
+        """[tokens, width] for each text."""
+
+
 @dataclass(frozen=True)
 class StepInputs:
     """One value for each entry of a batch, so that requests at different steps can share it."""
@@ -88,37 +106,92 @@ class StepInputs:
     sigma: Tensor
     next_sigma: Tensor
     guidance: Tensor
+    time: Tensor  # from `DitModel.times`
 
-    def select(self, index: Tensor) -> "StepInputs":
-        return StepInputs(self.sigma[index], self.next_sigma[index], self.guidance[index])
+    def select(self, index: Sequence[int]) -> "StepInputs":
+        chosen = torch.tensor(index).to(self.sigma.device, non_blocking=True)
+        return StepInputs(self.sigma[chosen], self.next_sigma[chosen], self.guidance[chosen], self.time[chosen])
 
 
-class DitModel(SequenceModel, Protocol):
-    """A denoise step is `output(blocks(embed(latents)))`. A row is one guidance branch of one image."""
+@dataclass(frozen=True)
+class Source:
+    """What one guidance row of a request draws from."""
+
+    state: Tensor | None  # [layers, parts, heads, tokens, d]
+    scales: Scales = field(default_factory=dict)
+    conditional: bool = True
+    tokens: Sequence[int] = ()  # those that the upstream wrote
+    lettering: Sequence[Sequence[int]] = ()
+    embedded_guidance: float = 0
+
+
+class Condition(Protocol):
+    """All that stays the same across a row's steps."""
+
+    @property
+    def leading(self) -> int:
+        """The row's tokens before its image's."""
+
+    @property
+    def scales(self) -> Scales: ...
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows of a pass. A row is one guidance branch of one image."""
+
+    conditions: Sequence[Any]
+    step: StepInputs
+    images: Sequence[int]  # where each one's latents are in the pass
+    grid: tuple[int, int]  # the latents' h and w
+
+    def select(self, index: Sequence[int]) -> "Rows":
+        if len(index) == len(self.images):
+            return self
+        conditions, images = [self.conditions[i] for i in index], [self.images[i] for i in index]
+        return Rows(conditions, self.step.select(index), images, self.grid)
+
+
+class DitModel(Stateful, Protocol):
+    """A denoise step is `output(blocks(embed(latents)))`.
+
+    Between those, a row is its leading tokens, then padding up to the batch's longest, then its image's tokens.
+    """
 
     depth: int  # its blocks
-    leading: int  # the tokens in a row before the image's
+    width: int
+    most_leading: int
+    most_image_tokens: int
+    tile: int  # the default `vae_tile`
+    watches_input: bool  # `watched` depends on the latents
 
     def latent_shape(self, width: int, height: int) -> tuple[int, int, int]:
         """(channels, h, w) for a picture of this size in pixels."""
 
-    def hidden_shape(self, grid: tuple[int, int]) -> tuple[int, int]:
-        """A row's (tokens, width)."""
+    def image_tokens(self, grid: tuple[int, int]) -> int: ...
 
-    def condition(self, prefix: Tensor, grid: tuple[int, int]) -> Any:
-        """All that stays the same across a row's steps, from its state [layers, 2, kv heads, tokens, d]."""
+    def schedule(self, steps: int, grid: tuple[int, int], shift: float) -> list[float]:
+        """steps + 1 noise levels, down to 0."""
 
-    def timestep_embedding(self, sigma: Tensor) -> Tensor:
-        """[images] to [images, width]: what TeaCache watches."""
+    def times(self, sigmas: list[float]) -> list[float]:
+        """The timestep that the model is told in each step."""
 
-    def embed(self, latents: Tensor, step: StepInputs) -> Tensor:
-        """[images, channels, h, w] to [images, tokens, width]. An image's rows all start from this."""
+    def condition(self, source: Source, grid: tuple[int, int]) -> Condition: ...
 
-    def blocks(self, hidden: Tensor, conditions: Sequence[Any], start: int = 0, stop: int | None = None) -> Tensor:
-        """Runs blocks[start:stop] on [rows, tokens, width], with a condition for each row."""
+    def embed(self, latents: Tensor, rows: Rows) -> Tensor:
+        """[images, channels, h, w] to [rows, tokens, width]."""
 
-    def output(self, hidden: Tensor, step: StepInputs, grid: tuple[int, int]) -> Tensor:
-        """[rows, tokens, width] to float32 velocities [rows, channels, h, w]."""
+    def blocks(self, hidden: Tensor, rows: Rows, start: int = 0, stop: int | None = None) -> Tensor:
+        """Runs blocks[start:stop] on [rows, tokens, width]."""
+
+    def output(self, hidden: Tensor, rows: Rows) -> Tensor:
+        """The image's tokens [rows, tokens, width] to float32 velocities [rows, channels, h, w]."""
+
+    def guide(self, velocities: Sequence[Tensor], guidance: float) -> Tensor:
+        """Mixes an image's rows, the conditional one first."""
+
+    def watched(self, latents: Tensor, rows: Rows) -> Tensor:
+        """[rows, ...]: the first block's modulated input, or else the timestep's embedding."""
 
     def decode(self, latents: Tensor) -> Tensor:
         """[images, channels, h, w] to pixels [images, 3, height, width], nominally in [-1, 1]."""

@@ -5,12 +5,12 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from pydantic import BaseModel, ConfigDict
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
 
 from baton.checkpoint import Checkpoint
 from baton.errors import unusable
@@ -34,11 +34,11 @@ class Target:
     cut: Cut | None = None
 
 
-class _Config(BaseModel):
+class LoraConfig(BaseModel):
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
     peft_type: Literal["LORA"]
-    lora_alpha: float = 8
+    lora_alpha: float | None = 8  # None is the rank
     alpha_pattern: dict[str, float] | None = None
     use_rslora: bool = False
     init_lora_weights: Any = True
@@ -46,18 +46,20 @@ class _Config(BaseModel):
     def scaling(self, layer: str, rank: int) -> float:
         patterns = (self.alpha_pattern or {}).items()
         alpha = next((value for key, value in patterns if re.fullmatch(rf"(.*\.)?({key})", layer)), self.lora_alpha)
-        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+        return (rank if alpha is None else alpha) / (math.sqrt(rank) if self.use_rslora else rank)
 
 
-def install_adapters(sources: Mapping[str, str], targets: Mapping[str, Target], device: torch.device) -> dict[str, str]:
-    """`sources` are folders or hub names. For each adapter it gives a hash of what it does."""
+Reader = Callable[[str, Mapping[str, Target]], tuple[dict[str, Factors], str]]  # gives a hash of what it does too
+
+
+def install_adapters(
+    sources: Mapping[str, str], read: Reader, targets: Mapping[str, Target], device: torch.device
+) -> dict[str, str]:
+    """Gives each adapter's hash."""
     stacks: dict[str, dict[str, Factors]] = defaultdict(dict)
     identities = {}
     for name, source in sources.items():
-        factors = _read(source, targets)
-        identities[name] = combine(
-            {layer: layer.encode() + digest(down) + digest(up) for layer, (down, up) in factors.items()}
-        )
+        factors, identities[name] = read(source, targets)
         for layer, (down, up) in factors.items():
             target = targets[layer]
             if cut := target.cut:
@@ -71,26 +73,41 @@ def install_adapters(sources: Mapping[str, str], targets: Mapping[str, Target], 
     return identities
 
 
-def _read(source: str, targets: Mapping[str, Target]) -> dict[str, Factors]:
+def read_adapter(source: str, targets: Mapping[str, Target]) -> tuple[dict[str, Factors], str]:
+    """`source` is a folder or a hub name."""
     files = Checkpoint(source, "adapter", "adapter_config.json")
-    config, path = files.parse("adapter_config.json", _Config), files.file("adapter_model.safetensors")
-    if variant := next((key for key in _VARIANTS if getattr(config, key, None)), None):
-        raise unusable(f"adapter {source!r} sets {variant}; Baton serves plain LoRA")
-    if str(config.init_lora_weights).lower().startswith(_CHANGES_THE_BASE):
-        raise unusable(f"adapter {source!r} belongs to weights that {config.init_lora_weights} changed; convert it")
+    config, path = files.parse("adapter_config.json", LoraConfig), files.file("adapter_model.safetensors")
+    factors = fit_factors(read_tensors(path)[0], config, targets, path)
+    if not factors:
+        raise unusable(f"{path} has no tensors")
+    return factors, combine(
+        {layer: layer.encode() + digest(down) + digest(up) for layer, (down, up) in factors.items()}
+    )
+
+
+def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """With the file's metadata."""
     try:
-        tensors = load_file(path)
+        with safe_open(path, "pt") as file:
+            return {key: file.get_tensor(key) for key in file.keys()}, file.metadata() or {}  # noqa: SIM118
     except (SafetensorError, OSError) as error:
         raise unusable(f"{path} is truncated or damaged: {error}") from error
+
+
+def fit_factors(
+    tensors: Mapping[str, torch.Tensor], config: LoraConfig, targets: Mapping[str, Target], path: Path
+) -> dict[str, Factors]:
+    if variant := next((key for key in _VARIANTS if getattr(config, key, None)), None):
+        raise unusable(f"adapter {path} sets {variant}; Baton serves plain LoRA")
+    if str(config.init_lora_weights).lower().startswith(_CHANGES_THE_BASE):
+        raise unusable(f"adapter {path} belongs to weights that {config.init_lora_weights} changed; convert it")
     pairs: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
         if not (match := _FACTOR.fullmatch(key)) or match[1] not in targets:
-            raise unusable(f"{path}: {key} is not a LoRA factor of a linear layer in this model's transformer blocks")
+            raise unusable(f"{path}: {key} is not a LoRA factor of a linear layer that Baton can adapt in this model")
         if not tensor.isfinite().all():
             raise unusable(f"{path}: {key} is not finite")
         pairs[match[1]][match[2]] = tensor.float()
-    if not pairs:
-        raise unusable(f"{path} has no tensors")
     factors = {}
     for layer, pair in pairs.items():
         (width_out, width_in), shapes = targets[layer].shape, [list(pair[key].shape) for key in sorted(pair)]

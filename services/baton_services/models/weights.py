@@ -1,5 +1,6 @@
 """Fills a model from safetensors shards, one tensor at a time."""
 
+import posixpath
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,21 +18,25 @@ from baton_services.models.build import Build, Loaded
 from baton_services.models.identity import combine, digests_from, note
 from baton_services.models.slices import Cut, cut_of
 
-_INDEX = "model.safetensors.index.json"
-
 
 class _Index(BaseModel):
     weight_map: dict[str, str]
 
 
 def load_weights(
-    model: nn.Module, checkpoint: Checkpoint, build: Build, shared: str, optional: tuple[str, ...] = ()
+    model: nn.Module,
+    checkpoint: Checkpoint,
+    build: Build,
+    shared: str,
+    optional: tuple[str, ...] = (),
+    stem: str = "model",
 ) -> Loaded:
     """Fills a model that was built on the meta device, from only the shards that hold its tensors.
 
     All the stages hold the tensors whose names start with `shared`. Some of this kind lack the `optional` ones.
+    `stem` is what the files' names start with.
     """
-    digests = digests_from(build.ranks.together(lambda: _fill(model, checkpoint, build)))
+    digests = digests_from(build.ranks.together(lambda: _fill(model, checkpoint, build, stem)))
     shared_id = combine({name: value for name, value in digests.items() if name.startswith(shared)})
     stage_id = combine({name: value for name, value in digests.items() if not name.startswith(optional)})
     return Loaded(model, sum(weight.numel() for weight in model.parameters()), shared_id, stage_id, combine(digests))
@@ -44,10 +49,10 @@ def weight_bytes(model: nn.Module, build: Build) -> int:
     )
 
 
-def _fill(model: nn.Module, checkpoint: Checkpoint, build: Build) -> dict[str, Any]:
+def _fill(model: nn.Module, checkpoint: Checkpoint, build: Build, stem: str) -> dict[str, Any]:
     cuts = {f"{name}.weight": cut for name, layer in model.named_modules() if (cut := cut_of(layer))}
     shapes = {name: cuts[name].shape if name in cuts else own.shape for name, own in model.state_dict().items()}
-    shards = _locate(checkpoint, list(shapes))
+    shards = _locate(checkpoint, list(shapes), stem)
     for path, names in shards.items():  # a fault in the last shard should not wait for all the others to load
         with _open(path) as shard:
             for name in names:
@@ -83,15 +88,16 @@ def _put(target: Tensor, tensor: Tensor) -> None:
         int8.fill(target, tensor)
 
 
-def _locate(checkpoint: Checkpoint, names: list[str]) -> dict[Path, list[str]]:
-    if checkpoint.find(_INDEX) is None and (single := checkpoint.find("model.safetensors")):
+def _locate(checkpoint: Checkpoint, names: list[str], stem: str) -> dict[Path, list[str]]:
+    listing = f"{stem}.safetensors.index.json"
+    if checkpoint.find(listing) is None and (single := checkpoint.find(f"{stem}.safetensors")):
         return {single: names}
-    index = checkpoint.parse(_INDEX, _Index).weight_map
+    index = checkpoint.parse(listing, _Index).weight_map
     shards = defaultdict(list)
     for name in names:
         if name not in index:
-            raise unusable(f"{checkpoint.file(_INDEX)} lists no tensor {name}")
-        shards[index[name]].append(name)
+            raise unusable(f"{checkpoint.file(listing)} lists no tensor {name}")
+        shards[posixpath.join(posixpath.dirname(stem), index[name])].append(name)
     return {checkpoint.file(filename): members for filename, members in shards.items()}
 
 

@@ -99,6 +99,8 @@ class Team:
 
     def _end(self, error: BatonError) -> None:
         time.sleep(_LAST_WORDS_S)
+        for follower in self._followers:  # one that hangs would keep its device from the next worker
+            follower.process.kill()
         self.ended.get_loop().call_soon_threadsafe(
             lambda: None if self.ended.done() else self.ended.set_exception(error)
         )

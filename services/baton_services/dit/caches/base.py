@@ -4,13 +4,14 @@ One object serves the guidance rows of one image that decide together. Its tenso
 branch has its own state. It lives as long as its image.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Generic, TypeVar
 
 from torch import Tensor
 
-from baton_services.models.interfaces import DitModel
+from baton_services.models.interfaces import Condition, DitModel
 
 Config = TypeVar("Config")
 
@@ -28,6 +29,7 @@ class Step:
     sigma: float
     guidance: float
     latents: Tensor  # [channels, h, w]
+    time: float = 0
 
 
 def relative_change(new: Tensor, old: Tensor, epsilon: float) -> float:
@@ -44,7 +46,8 @@ class StepCache(Generic[Config]):
     residuals_kept = 0  # the most, for admission
     row_by_row = False  # each guidance row gets an object of its own
 
-    def __init__(self, config: Config, model: DitModel) -> None:
+    def __init__(self, config: Config, model: DitModel, conditions: Sequence[Condition] = ()) -> None:
+        self.conditions = conditions
         self.config = config
         self.model = model
         self.measured: dict[str, list[float]] = {}
@@ -53,6 +56,9 @@ class StepCache(Generic[Config]):
 
     def setup(self) -> None:
         pass
+
+    def of_the_image(self, residual: Tensor) -> Tensor:
+        return residual[:, max(row.leading for row in self.conditions) :]
 
     def skips(self, step: Step) -> bool | None:
         """Called once before each step. None leaves it to `is_close`."""

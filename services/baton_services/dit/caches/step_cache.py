@@ -4,7 +4,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.step_caches import StepCacheConfig
-from baton_services.dit import flow
 from baton_services.dit.caches.base import Reuses, Step, StepCache
 
 
@@ -25,7 +24,7 @@ class Cache(StepCache[StepCacheConfig]):
         config = self.config
         self._computed += 1
         if config.step_cache_dit_enabled and self._computed >= config.step_cache_dit_min_history:
-            new, old = (flow.guide(rows, step.guidance).flatten() for rows in (value, self._prediction))
+            new, old = (self.model.guide(list(rows), step.guidance).flatten() for rows in (value, self._prediction))
             cosine = float(F.cosine_similarity(new, old, dim=0))
             pairs = zip(config.velocity_sim_thresholds, config.velocity_skip_countdowns, strict=True)
             self._may_skip = next((count for least, count in pairs if cosine > least), 0)

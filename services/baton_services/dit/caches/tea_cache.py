@@ -1,4 +1,8 @@
-"""TeaCache: a fitted polynomial turns the change of the timestep embedding into the change that it expects."""
+"""TeaCache: a fitted polynomial turns the change of what it watches into the change that it expects.
+
+Where it watches the first block's input, a skip reuses the blocks' residual. Where it has only the timestep to watch,
+it reuses the prediction.
+"""
 
 from functools import reduce
 
@@ -6,21 +10,24 @@ from torch import Tensor
 
 from baton.step_caches import TeaCacheConfig
 from baton_services.dit.caches.base import Reuses, Step, StepCache, relative_change
+from baton_services.models.interfaces import Rows, StepInputs
 
 _EPSILON = 1e-8
 _THRESHOLD = 0.2
 
 
 class Cache(StepCache[TeaCacheConfig]):
-    reuses = Reuses.PREDICTION
-
     def setup(self) -> None:
+        self.reuses = Reuses.RESIDUAL if self.model.watches_input else Reuses.PREDICTION
+        self.residuals_kept = 2 * self.model.watches_input  # the signal is as large
         self._expected = 0.0  # since the last computed step
         if self.config.tea_calibrate:
             self.measured = {"inputs": [], "outputs": []}
 
     def skips(self, step: Step) -> bool:
-        signal = self.model.timestep_embedding(step.latents.new_tensor([step.sigma]))
+        rows, grid = len(self.conditions), (step.latents.shape[1], step.latents.shape[2])
+        inputs = StepInputs(*step.latents.new_tensor([[step.sigma, step.sigma, step.guidance, step.time]] * rows).T)
+        signal = self.model.watched(step.latents[None], Rows(self.conditions, inputs, [0] * rows, grid))
         change = relative_change(signal, self._signal, _EPSILON) if step.index else None
         self._signal: Tensor = signal
         if change is None:
@@ -32,12 +39,13 @@ class Cache(StepCache[TeaCacheConfig]):
         return self._expected < (self.config.rel_l1_thresh or _THRESHOLD)
 
     def reuse(self, step: Step) -> Tensor:
-        return self._prediction
+        return self._value
 
     def store(self, step: Step, value: Tensor, probe: Tensor | None) -> None:
         if self.measured and step.index:
-            rows = zip(value, self._prediction, strict=True)
+            pair = (self.of_the_image(own) if self.model.watches_input else own for own in (value, self._value))
+            rows = zip(*pair, strict=True)
             changes = [relative_change(new[None], old[None], _EPSILON) for new, old in rows]
             self.measured["outputs"].append(sum(changes) / len(changes))
-        self._prediction: Tensor = value
+        self._value: Tensor = value
         self._expected = 0.0

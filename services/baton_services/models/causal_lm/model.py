@@ -67,7 +67,7 @@ class CausalLm:
                 hooks.enter_context(head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, batch.scored]))
             output = self.network(
                 input_ids=ids[None],
-                position_ids=batch.positions[None],
+                position_ids=batch.positions[None] if batch.places is None else batch.places.T[:, None],
                 use_cache=False,
                 logits_to_keep=wanted,
                 output_hidden_states=batch.needs_hidden,

@@ -13,8 +13,9 @@ from baton_services.kv.forward import Span, forward
 from baton_services.kv.row import Row
 from baton_services.kv.store import KvStore
 from baton_services.models.causal_lm.model import ATTENTION, CausalLm, through_caller
-from baton_services.models.causal_lm.packing import packing_what_runs
 from baton_services.models.interfaces import KvShape, Scoring
+from baton_services.models.packing import packing_what_runs
+from baton_services.models.pretrained import Unservable
 
 _SURVEY = "baton_survey"
 _LENGTHS = (11, 7)  # of the trial texts, which take a block each
@@ -25,10 +26,6 @@ _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 AttentionInterface.register(_SURVEY, through_caller)
 # In the survey, a layer gets the width of its window (0 for none) in place of its mask.
 AttentionMaskInterface.register(_SURVEY, lambda local_size=None, **_: torch.full((1, 1, 1, 1), local_size or 0))
-
-
-class Unservable(Exception):
-    pass
 
 
 def check_config(config: PreTrainedConfig) -> None:

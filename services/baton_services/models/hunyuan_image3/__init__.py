@@ -13,6 +13,7 @@ from baton_services.models.hunyuan_image3.config import Config, at_layer
 from baton_services.models.hunyuan_image3.model import HunyuanImage3
 from baton_services.models.hunyuan_image3.moe import Experts
 from baton_services.models.peft_files import Target
+from baton_services.models.peft_files import read_adapter as read_adapter
 from baton_services.models.slices import cut_of
 from baton_services.models.weights import load_weights, weight_bytes
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from baton_services.models import flow
 from baton_services.models.adapters import Scales, runs_in_use, using
 from baton_services.models.hunyuan_image3 import rope, vision
 from baton_services.models.hunyuan_image3.backbone import Backbone
@@ -13,7 +14,7 @@ from baton_services.models.hunyuan_image3.image_layers import FinalLayer, PatchE
 from baton_services.models.hunyuan_image3.moe import Experts
 from baton_services.models.hunyuan_image3.step_attention import Condition, attention_for, rotation_for
 from baton_services.models.hunyuan_image3.vae import Decoder, Encoder
-from baton_services.models.interfaces import Attend, Batch, Insert, KvShape, Scoring, StepInputs
+from baton_services.models.interfaces import Attend, Batch, Insert, KvShape, Rows, Scoring, Source, StepInputs
 from baton_services.parallel.ranks import ALONE, Ranks, everywhere
 
 _WARM_UP_TOKENS = {"cpu": (256, 1), "cuda": (4096, 1)}  # code for any number of tokens is tuned for the first
@@ -28,6 +29,10 @@ def _run_layers(
 
 
 class HunyuanImage3(nn.Module):
+    tile = 1024
+    watches_input = False
+    guide = staticmethod(flow.guide)
+
     def __init__(
         self, config: Config, *, reads_tokens: bool, writes_tokens: bool, draws: bool, ranks: Ranks = ALONE
     ) -> None:
@@ -39,6 +44,7 @@ class HunyuanImage3(nn.Module):
         self.context_length = config.max_position_embeddings
         self.depth = config.num_hidden_layers
         self.leading = 1 + config.cfg_distilled + config.use_meanflow  # a step's tokens before the image's
+        self.most_leading, self.most_image_tokens = self.leading, self.context_length
         self.width = width = config.hidden_size
         self.takes_embeddings = True
         self.model = Backbone(config, reads_tokens, writes_tokens, ranks)
@@ -137,17 +143,30 @@ class HunyuanImage3(nn.Module):
         vae = self.config.vae
         return vae.latent_channels, height // vae.ffactor_spatial, width // vae.ffactor_spatial
 
-    def hidden_shape(self, grid: tuple[int, int]) -> tuple[int, int]:
-        return self.leading + grid[0] * grid[1], self.config.hidden_size
+    def image_tokens(self, grid: tuple[int, int]) -> int:
+        return grid[0] * grid[1]
 
-    def condition(self, prefix: Tensor, grid: tuple[int, int]) -> Condition:
-        positions = rope.image_positions(prefix.shape[3], self.leading, grid).to(prefix.device)
-        return self.ranks.hold(Condition, self.ranks.split(prefix, 2), self.rotation(positions))
+    def schedule(self, steps: int, grid: tuple[int, int], shift: float) -> list[float]:
+        return flow.schedule(steps, shift or 1)
 
-    def timestep_embedding(self, sigma: Tensor) -> Tensor:
-        return self.time_embed(1000 * sigma)
+    def times(self, sigmas: list[float]) -> list[float]:
+        return [1000 * sigma for sigma in sigmas]
 
-    def embed(self, latents: Tensor, step: StepInputs) -> Tensor:
+    def condition(self, source: Source, grid: tuple[int, int]) -> Condition:
+        prefix = source.state
+        assert prefix is not None
+        turn = self.rotation(rope.image_positions(prefix.shape[3], self.leading, grid).to(prefix.device))
+        return self.ranks.hold(Condition, self.ranks.split(prefix, 2), turn, self.leading, source.scales)
+
+    def watched(self, latents: Tensor, rows: Rows) -> Tensor:
+        return self.time_embed(1000 * rows.step.sigma[:1])
+
+    def embed(self, latents: Tensor, rows: Rows) -> Tensor:
+        """An image's rows all start alike."""
+        embedded = self.embed_latents(latents, rows.step.select([rows.images.index(i) for i in range(len(latents))]))
+        return torch.stack([embedded[image] for image in rows.images])
+
+    def embed_latents(self, latents: Tensor, step: StepInputs) -> Tensor:
         t = 1000 * step.sigma
         leading = [self.timestep_emb(t)]
         if self.config.cfg_distilled:
@@ -156,15 +175,14 @@ class HunyuanImage3(nn.Module):
             leading.append(self.timestep_r_emb(1000 * step.next_sigma))
         return torch.cat([torch.stack(leading, dim=1), self.patch_embed(latents, self.time_embed(t))], dim=1)
 
-    def blocks(
-        self, hidden: Tensor, conditions: Sequence[Condition], start: int = 0, stop: int | None = None
-    ) -> Tensor:
-        layers, each = range(self.depth)[start:stop], self.ranks.each
+    def blocks(self, hidden: Tensor, rows: Rows, start: int = 0, stop: int | None = None) -> Tensor:
+        layers, each, conditions = range(self.depth)[start:stop], self.ranks.each, rows.conditions
         attend = each(attention_for, conditions, self.leading, layers.start, layers.stop)
-        return self._through(layers, hidden.flatten(0, 1), each(rotation_for, conditions), attend).view_as(hidden)
+        with using((condition.scales, hidden.shape[1]) for condition in conditions):
+            return self._through(layers, hidden.flatten(0, 1), each(rotation_for, conditions), attend).view_as(hidden)
 
-    def output(self, hidden: Tensor, step: StepInputs, grid: tuple[int, int]) -> Tensor:
-        return self.final_layer(hidden[:, self.leading :], self.time_embed_2(1000 * step.sigma), grid).float()
+    def output(self, hidden: Tensor, rows: Rows) -> Tensor:
+        return self.final_layer(hidden, self.time_embed_2(1000 * rows.step.sigma), rows.grid).float()
 
     def decode(self, latents: Tensor) -> Tensor:
         with torch.autocast("cuda", torch.float16, enabled=latents.is_cuda):

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from baton_services.models.adapters import Scales
 from baton_services.models.interfaces import Attend
 from baton_services.parallel.ranks import everywhere
 
@@ -21,6 +22,8 @@ _PADDED_BYTES = 8 << 20
 class Condition:
     prefix: Tensor  # [layers, 2, this rank's kv heads, prefix tokens, d]
     turn: Tensor  # the rotation of a step's tokens
+    leading: int
+    scales: Scales
 
 
 @everywhere

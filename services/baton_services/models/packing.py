@@ -6,7 +6,7 @@ torch's usual product lays them out again at every call, which takes most of a d
 import ctypes
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -22,8 +22,8 @@ class Packed(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, shared: bool) -> None:
         """weight: [out, in]. A shared one stays as it is, or it would be in memory twice."""
         super().__init__()
-        pack = torch.ops.mkldnn._reorder_linear_weight
-        self.weight = weight if shared else pack(weight.detach().contiguous(), _TYPICAL_ROWS)
+        reorder = torch.ops.mkldnn._reorder_linear_weight
+        self.weight = weight if shared else reorder(weight.detach().contiguous(), _TYPICAL_ROWS)
         self.bias = bias
 
     def forward(self, x: Tensor) -> Tensor:
@@ -35,16 +35,25 @@ class Packed(nn.Module):
 @contextmanager
 def packing_what_runs(network: nn.Module) -> Iterator[None]:
     """Packs the linear layers that the block calls. The weight of any other may be read by the model's own code."""
-    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(variable, _KERNELS_KEPT)
+    _limit_kernels()
     called: dict[str, None] = {}
     with ExitStack() as hooks:
         for name, module in network.named_modules():
             if type(module) in (nn.Linear, Conv1D):
                 hooks.enter_context(module.register_forward_hook(lambda *_, name=name: called.setdefault(name)))
         yield
+    pack(network, called)
+
+
+def _limit_kernels() -> None:
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, _KERNELS_KEPT)
+
+
+def pack(network: nn.Module, names: Iterable[str]) -> None:
+    _limit_kernels()
     uses = Counter(id(weight) for _, weight in network.named_parameters(remove_duplicate=False))
-    for name in called:
+    for name in names:
         layer: Any = network.get_submodule(name)
         weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
         if _supported(weight):

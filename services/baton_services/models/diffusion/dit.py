@@ -1,0 +1,198 @@
+"""A `DitModel` around one of diffusers' transformers, whose blocks take a text and an image."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from baton_services.models import flow
+from baton_services.models.adapters import Scales, using_rows
+from baton_services.models.build import Build
+from baton_services.models.diffusion.parts import Parts
+from baton_services.models.interfaces import KvShape, Rows, Source
+from baton_services.models.packing import pack
+
+PATCH = 2  # latents, along each side of an image's token
+
+
+@dataclass(frozen=True)
+class Text:
+    """A row's condition."""
+
+    tokens: Tensor  # [leading, width], as the first block takes them
+    extra: Any  # the family's own
+    scales: Scales
+
+    @property
+    def leading(self) -> int:
+        return len(self.tokens)
+
+
+class Dit(nn.Module):
+    """A family fills in the methods that raise."""
+
+    context_length = 4096
+    most_leading = 512
+    most_image_tokens = 256 * 256
+    tile = 2048
+    watches_input = True
+    takes_embeddings, vocab_size = False, 0
+    masks = True  # `run` can hide the padding after a text
+    guide = staticmethod(flow.guide)
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__()
+        self.transformer, self.vae, self.scheduler = (
+            parts.network("transformer"),
+            parts.network("vae"),
+            parts.scheduler(),
+        )
+        self.adaptable = {"transformer": self.transformer}
+        self.channels, self.scale = self.latent_space()
+        self.width, text_width = self.widths()
+        self.kv_shape = KvShape(1, 1, text_width, parts=1)
+        self.depth = len(self.stack())
+        for block in self.stack():
+            block.takes_int8 = True  # type: ignore[assignment]
+
+    def ready(self, build: Build) -> Self:
+        self.device, self.dtype = build.device, build.dtype
+        inside = {layer for block in self.stack() for layer in block.modules() if type(layer) is nn.Linear}
+        names = [name for name, layer in self.transformer.named_modules() if layer in inside]
+        del inside  # so that each weight goes as soon as it is packed
+        pack(self.transformer, names)
+        return self
+
+    def widths(self) -> tuple[int, int]:
+        """The blocks', and that of the first stage's hidden states."""
+        raise NotImplementedError
+
+    def stack(self) -> Sequence[nn.Module]:
+        """The blocks, in order."""
+        raise NotImplementedError
+
+    def read(self, source: Source, grid: tuple[int, int]) -> tuple[Tensor, Any]:
+        """A `Text`'s tokens, as [1, leading, width], and its extra."""
+        raise NotImplementedError
+
+    def embed_image(self, latents: Tensor, rows: Rows) -> Tensor:
+        """[rows, channels, h, w] to [rows, image tokens, width]."""
+        raise NotImplementedError
+
+    def modulation(self, rows: Rows) -> Tensor:
+        """[rows, any]: the step's embedding, which steers every block."""
+        raise NotImplementedError
+
+    def run(self, blocks: range, text: Tensor, image: Tensor, mask: Tensor | None, rows: Rows) -> tuple[Tensor, Tensor]:
+        """Gives the text and the image after these blocks. mask: [rows, text tokens], False for padding."""
+        raise NotImplementedError
+
+    def modulated(self, image: Tensor, modulation: Tensor) -> Tensor:
+        """The image as the first block's attention takes it."""
+        raise NotImplementedError
+
+    def latent_space(self) -> tuple[int, int]:
+        """The channels, and the pixels along a latent's side."""
+        return self.vae.config.latent_channels, 2 ** (len(self.vae.config.block_out_channels) - 1)
+
+    def velocities(self, image: Tensor, rows: Rows) -> Tensor:
+        patches = self.transformer.proj_out(self.transformer.norm_out(image, self.modulation(rows)))
+        return F.pixel_shuffle(patches.mT.unflatten(2, token_grid(rows.grid)), PATCH)
+
+    def decode(self, latents: Tensor) -> Tensor:
+        config = self.vae.config
+        return self.vae.decode((latents / config.scaling_factor + config.shift_factor).to(self.dtype)).sample.float()
+
+    def schedule(self, steps: int, grid: tuple[int, int], shift: float) -> list[float]:
+        """It bends further for a larger image, along a line through two sizes."""
+        config = self.scheduler.config
+        along = (self.image_tokens(grid) - config.base_image_seq_len) / (
+            config.max_image_seq_len - config.base_image_seq_len
+        )
+        return self.shifted(
+            np.linspace(1, 1 / steps, steps), config.base_shift + along * (config.max_shift - config.base_shift)
+        )
+
+    def shifted(self, sigmas: Any, mu: float) -> list[float]:
+        if len(sigmas) == 1:  # a scheduler that stretches its levels to a last one divides by zero
+            return [float(sigmas[0]), 0]
+        self.scheduler.set_timesteps(sigmas=sigmas, mu=mu)
+        return self.scheduler.sigmas.tolist()
+
+    def times(self, sigmas: list[float]) -> list[float]:
+        return [sigma * self.scheduler.config.num_train_timesteps for sigma in sigmas]
+
+    def latent_shape(self, width: int, height: int) -> tuple[int, int, int]:
+        return self.channels, height // (self.scale * PATCH) * PATCH, width // (self.scale * PATCH) * PATCH
+
+    def image_tokens(self, grid: tuple[int, int]) -> int:
+        return grid[0] * grid[1] // PATCH**2
+
+    def condition(self, source: Source, grid: tuple[int, int]) -> Text:
+        with using_rows([source.scales]):
+            tokens, extra = self.read(source, grid)
+        return Text(tokens[0], extra, source.scales)
+
+    def embed(self, latents: Tensor, rows: Rows) -> Tensor:
+        texts = nn.utils.rnn.pad_sequence([row.tokens for row in rows.conditions], batch_first=True)
+        with _adapted(rows):
+            return torch.cat([texts, self._image(latents, rows)], dim=1)
+
+    def watched(self, latents: Tensor, rows: Rows) -> Tensor:
+        with _adapted(rows):
+            return self.modulated(self._image(latents, rows), self.modulation(rows))
+
+    def blocks(self, hidden: Tensor, rows: Rows, start: int = 0, stop: int | None = None) -> Tensor:
+        """On a GPU, only rows whose texts are equally long run together, since a mask rules flash attention out."""
+        lengths, tokens, out = [row.leading for row in rows.conditions], self.image_tokens(rows.grid), hidden.clone()
+        key = (lambda row: 0) if self.masks and hidden.is_cpu else lengths.__getitem__
+        for _, members in groupby(sorted(range(len(lengths)), key=key), key):
+            group = list(members)
+            own, mask = [lengths[row] for row in group], None
+            if min(own) < max(own):
+                mask = torch.arange(max(own)) < torch.tensor(own)[:, None]
+            text, image = (
+                torch.stack([hidden[row, part] for row in group]) for part in (slice(max(own)), slice(-tokens, None))
+            )
+            with _adapted(chosen := rows.select(group)):
+                text, image = self.run(range(self.depth)[start:stop], text, image, mask, chosen)
+            for place, row in enumerate(group):
+                out[row, : own[place]], out[row, -tokens:] = text[place, : own[place]], image[place]
+        return out
+
+    def output(self, hidden: Tensor, rows: Rows) -> Tensor:
+        with _adapted(rows):
+            return self.velocities(hidden, rows).float()
+
+    def _image(self, latents: Tensor, rows: Rows) -> Tensor:
+        return self.embed_image(torch.stack([latents[image] for image in rows.images]).to(self.dtype), rows)
+
+
+def token_grid(grid: tuple[int, int]) -> tuple[int, int]:
+    return grid[0] // PATCH, grid[1] // PATCH
+
+
+def patches(latents: Tensor) -> Tensor:
+    """[rows, channels, h, w] to [rows, image tokens, channels * 4]."""
+    return F.pixel_unshuffle(latents, PATCH).flatten(2).mT.contiguous()
+
+
+def hidden_states(source: Source) -> Tensor:
+    """The first stage's, as [1, tokens, width]."""
+    assert source.state is not None
+    return source.state[0, 0]
+
+
+def denormalized(latents: Tensor, config: Any) -> Tensor:
+    """For an autoencoder that lists each channel's mean and spread."""
+    mean, spread = (latents.new_tensor(values)[:, None, None] for values in (config.latents_mean, config.latents_std))
+    return latents * spread + mean
+
+
+def _adapted(rows: Rows) -> Any:
+    return using_rows(row.scales for row in rows.conditions)

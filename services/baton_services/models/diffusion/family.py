@@ -1,0 +1,60 @@
+"""A `models.Family` from a first stage and a `Dit`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from baton.checkpoint import Checkpoint
+from baton_services.models import pretrained
+from baton_services.models.adapters import Factors, Update
+from baton_services.models.build import Build, Loaded, Outline
+from baton_services.models.diffusion import lora
+from baton_services.models.diffusion.parts import Parts
+from baton_services.models.identity import combine
+from baton_services.models.packing import Packed
+from baton_services.models.peft_files import Target
+
+
+@dataclass(frozen=True)
+class Family:
+    first: Callable[[Parts], Any]  # each makes a model with `ready` and `adaptable`
+    dit: Callable[[Parts], Any]
+    converter: str | None = None  # diffusers' class that knows other trainers' LoRA files
+
+    def degrees(self, checkpoint: Checkpoint) -> list[int]:
+        return [1]
+
+    def outline(self, checkpoint: Checkpoint, build: Build) -> Outline:
+        with pretrained.loading(checkpoint, build):
+            model = self._maker(build)(parts := Parts(checkpoint, build, reading=False))
+            kv = model.kv_shape
+            token_bytes = kv.layers * kv.parts * kv.heads * kv.head_dim * build.dtype.itemsize
+            return Outline(parts.weight_bytes(), token_bytes, model.context_length)
+
+    @torch.inference_mode()
+    def load(self, checkpoint: Checkpoint, build: Build) -> Loaded:
+        with pretrained.loading(checkpoint, build):
+            model = self._maker(build)(parts := Parts(checkpoint, build, reading=True))
+            filled = parts.fill()
+            weights_id = combine({str(number): part.whole_id.encode() for number, part in enumerate(filled)})
+            # The stages have no weights in common.
+            return Loaded(model.ready(build), sum(part.weights for part in filled), "", weights_id, weights_id)
+
+    def adapter_targets(self, model: Any) -> dict[str, Target]:
+        targets = {}
+        for prefix, network in model.adaptable.items():
+            for name, layer in network.named_modules(prefix=prefix):
+                if isinstance(layer, nn.Linear | Packed):
+                    shape = layer.weight.shape[0], layer.weight.shape[1]
+                    targets[name] = Target(shape, layer.weight.dtype, partial(Update.attach, layer=layer))
+        return targets
+
+    def read_adapter(self, source: str, targets: Mapping[str, Target]) -> tuple[dict[str, Factors], str]:
+        return lora.read(source, targets, self.converter)
+
+    def _maker(self, build: Build) -> Callable[[Parts], Any]:
+        return self.dit if build.kind == "dit" else self.first

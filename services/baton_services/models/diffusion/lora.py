@@ -1,0 +1,71 @@
+"""LoRA files as diffusers loads them. One file serves all the stages, and each takes its own networks' part."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import diffusers.loaders
+from pydantic import ValidationError
+
+from baton.checkpoint import Checkpoint
+from baton.errors import explain, summary, unusable
+from baton_services.models.adapters import Factors
+from baton_services.models.identity import combine, digest
+from baton_services.models.peft_files import LoraConfig, Target, fit_factors, read_tensors
+
+_FILE = "pytorch_lora_weights.safetensors"
+
+
+def read(source: str, targets: Mapping[str, Target], converter: str | None) -> tuple[dict[str, Factors], str]:
+    path = _find(source)
+    tensors, metadata = read_tensors(path)
+    described = metadata.get("lora_adapter_metadata", "{}")
+    identity = combine(
+        {key: key.encode() + digest(tensor) for key, tensor in tensors.items()} | {"": described.encode()}
+    )
+    try:
+        tensors, settings = _converted(tensors, converter), json.loads(described)
+    except Exception as error:  # the converters raise many kinds
+        raise unusable(f"{path} is no LoRA that diffusers loads for this model: {summary(error)}") from error
+    known = ("transformer.", "text_encoder.") if converter == "FluxLoraLoaderMixin" else ("transformer.",)
+    if not tensors or (stray := next((key for key in tensors if not key.startswith(known)), None)):
+        raise unusable(
+            f"{path}: {stray if tensors else 'nothing'} is for none of this model's networks: {', '.join(known)}"
+        )
+    factors = {}
+    for prefix in {name.partition(".")[0] + "." for name in targets}:
+        own = {key.replace(".text_model.", "."): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
+        keys = {key.removeprefix(prefix): value for key, value in settings.items() if key.startswith(prefix)}
+        alphas = {key.removesuffix(".alpha"): float(own.pop(key)) for key in list(own) if key.endswith(".alpha")}
+        try:
+            config = LoraConfig.model_validate(
+                {"lora_alpha": None, "alpha_pattern": alphas} | keys | {"peft_type": "LORA"}
+            )
+        except ValidationError as error:
+            raise explain(path, error) from error
+        factors |= fit_factors(own, config, targets, path)
+    return factors, identity
+
+
+def _converted(tensors: dict[str, Any], converter: str | None) -> dict[str, Any]:
+    if any("dora_scale" in key for key in tensors):  # diffusers would leave them out
+        raise ValueError("it is a DoRA")
+    if converter == "FluxLoraLoaderMixin":  # the others work the alphas into the factors
+        tensors, alphas = diffusers.loaders.FluxLoraLoaderMixin.lora_state_dict(tensors, return_alphas=True)
+        return tensors | (alphas or {})
+    return getattr(diffusers.loaders, converter).lora_state_dict(tensors) if converter else tensors
+
+
+def _find(source: str) -> Path:
+    """A file, a folder, or on the hub OWNER/NAME or OWNER/NAME/FILE."""
+    local = Path(source).expanduser()
+    if local.is_file():
+        return local
+    if local.is_dir() and len(found := list(local.glob("*.safetensors"))) == 1:
+        return found[0]
+    name, filename = source, _FILE
+    if source.endswith(".safetensors") and source.count("/") > 1 and not source.startswith(("/", ".")):
+        owner, repository, filename = source.split("/", 2)
+        name = f"{owner}/{repository}"
+    return Checkpoint(name, "adapter", filename).file(filename)

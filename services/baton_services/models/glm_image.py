@@ -1,0 +1,98 @@
+"""GLM-Image: a language model writes a coarse grid of image tokens, and a transformer draws from those.
+
+The DiT stage has the small encoder for the words that the picture is to show.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from baton_services.models.build import Build
+from baton_services.models.causal_lm.model import CausalLm
+from baton_services.models.causal_lm.probe import adapt
+from baton_services.models.diffusion.dit import Dit, denormalized, token_grid
+from baton_services.models.diffusion.family import Family
+from baton_services.models.diffusion.parts import Parts
+from baton_services.models.interfaces import KvShape, Rows, Source
+
+
+class _Prior:
+    def __init__(self, parts: Parts) -> None:
+        for_images = ("model.visual", "model.vqmodel")
+        self._network = parts.encoder("vision_language_encoder", without=for_images, attn_implementation="eager")
+        text = self._network.config.text_config
+        head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        self.kv_shape = KvShape(text.num_hidden_layers, text.num_key_value_heads, head_dim)
+        self.context_length: int = text.max_position_embeddings
+
+    def ready(self, build: Build) -> CausalLm:
+        model: Any = adapt(self._network)
+        model.takes_embeddings, model.adaptable = False, {}
+        return model
+
+
+class _Dit(Dit):
+    most_leading = 2048
+    masks = False  # its attention adds a mask's 0 and 1 to the scores, which hides nothing
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self.letters = parts.encoder("text_encoder")
+
+    def widths(self) -> tuple[int, int]:
+        return self.transformer.proj_out.in_features, self.transformer.config.text_embed_dim
+
+    def stack(self) -> Sequence[nn.Module]:
+        return self.transformer.transformer_blocks
+
+    def read(self, source: Source, grid: tuple[int, int]) -> tuple[Tensor, Any]:
+        """The extra is what the prior adds to the image's tokens, and their rotation."""
+        network, (h, w) = self.transformer, token_grid(grid)
+        words = [
+            self.letters(torch.tensor([list(ids)], device=self.device)).last_hidden_state for ids in source.lettering
+        ]
+        coarse = torch.tensor(source.tokens[-(h * w // 4) :], device=self.device).view(
+            h // 2, w // 2
+        )  # after a preview
+        prior = network.prior_token_embedding(coarse.repeat_interleave(2, 0).repeat_interleave(2, 1).view(1, -1))
+        turn = tuple(part.to(self.device) for part in network.rope(torch.empty(1, 1, *grid)))
+        text = network.glyph_projector(torch.cat(words, dim=1).to(self.dtype))
+        return text, (network.prior_projector(prior * source.conditional), turn)
+
+    def embed_image(self, latents: Tensor, rows: Rows) -> Tensor:
+        return self.transformer.image_projector(latents) + torch.cat([row.extra[0] for row in rows.conditions])
+
+    def modulation(self, rows: Rows) -> Tensor:
+        time = rows.step.time - 1
+        size = torch.stack([torch.full_like(time, side * self.scale) for side in rows.grid], dim=1).to(self.dtype)
+        return self.transformer.time_condition_embed(time, size, torch.zeros_like(size), self.dtype)
+
+    def run(self, blocks: range, text: Tensor, image: Tensor, mask: Tensor | None, rows: Rows) -> tuple[Tensor, Tensor]:
+        modulation = self.modulation(rows)
+        for index in blocks:
+            image, text = self.stack()[index](image, text, modulation, rows.conditions[0].extra[1])
+        return text, image
+
+    def modulated(self, image: Tensor, modulation: Tensor) -> Tensor:
+        return self.transformer.transformer_blocks[0].norm1(image, image[:, :1], modulation)[0]
+
+    def schedule(self, steps: int, grid: tuple[int, int], shift: float) -> list[float]:
+        config = self.scheduler.config
+        mu = config.base_shift + config.max_shift * (self.image_tokens(grid) / config.base_image_seq_len) ** 0.5
+        return self.shifted(self._even_times(steps) / config.num_train_timesteps, mu)
+
+    def times(self, sigmas: list[float]) -> list[float]:
+        """They stay even, however the noise levels bend."""
+        return self._even_times(len(sigmas) - 1).tolist()
+
+    def _even_times(self, steps: int) -> Any:
+        return np.floor(np.linspace(self.scheduler.config.num_train_timesteps, 1, steps + 1)[:-1]).astype(np.float32)
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return self.vae.decode(denormalized(latents, self.vae.config).to(self.dtype)).sample.float()
+
+
+FAMILY = Family(_Prior, _Dit)

@@ -1,0 +1,76 @@
+"""Networks that transformers reads by itself."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import transformers
+from torch import nn
+
+from baton.checkpoint import INDEX, Checkpoint
+from baton.errors import BatonError, summary, unusable
+from baton_services.models.build import Build, Loaded
+from baton_services.models.identity import combine, digest
+
+
+class Unservable(Exception):
+    pass
+
+
+@contextmanager
+def loading(checkpoint: Checkpoint, build: Build) -> Iterator[None]:
+    """Turns the libraries' failures into one line."""
+    name = (
+        checkpoint.json(INDEX)["_class_name"]
+        if checkpoint.has_parts
+        else checkpoint.json("config.json")["architectures"][0]
+    )
+    if build.compile:
+        raise unusable(f"compile: would do nothing for {name}, since Baton runs its library's layers as they are")
+    transformers.logging.set_verbosity(logging.CRITICAL)  # its lines repeat our errors, and are not JSON
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except BatonError:
+        raise
+    except Unservable as reason:
+        raise unusable(f"the architecture {name} cannot be served: {reason}") from reason
+    except Exception as error:  # they raise many kinds
+        raise unusable(f"model {checkpoint.name!r} cannot be loaded: {summary(error)}") from error
+
+
+def read(kind: Any, checkpoint: Checkpoint, build: Build, **options: Any) -> Any:
+    """To the host's memory."""
+    network, report = kind.from_pretrained(
+        **checkpoint.source, dtype=build.dtype, use_safetensors=True, output_loading_info=True, **options
+    )
+    if report["missing_keys"]:  # transformers would fill them with noise
+        raise unusable(f"model {checkpoint.name!r} has no tensor {min(report['missing_keys'])}")
+    return network.requires_grad_(False)
+
+
+def place(network: nn.Module, build: Build) -> Loaded:
+    """Moves it to its device, in 8 bits if that is asked for."""
+    weights_id = combine({name: digest(weight) for name, weight in network.named_parameters()})
+    count = sum(weight.numel() for weight in network.parameters())
+    if build.int8:
+        from baton_services.models import int8  # slow to import
+
+        for layer in _block_linears(network):
+            layer.weight = nn.Parameter(int8.quantized(layer.weight.to(build.device)), requires_grad=False)
+    return Loaded(network.to(build.device), count, weights_id, weights_id, weights_id)
+
+
+def weight_bytes(network: nn.Module, build: Build) -> int:
+    size = build.dtype.itemsize * sum(weight.numel() for weight in network.parameters())
+    for layer in _block_linears(network) if build.int8 else ():
+        size -= layer.weight.numel() * (build.dtype.itemsize - 1) - 4 * layer.out_features
+    return size
+
+
+def _block_linears(network: nn.Module) -> list[nn.Linear]:
+    lists = [stack for stack in network.modules() if isinstance(stack, nn.ModuleList)]
+    if not (layers := {layer: None for stack in lists for layer in stack.modules() if type(layer) is nn.Linear}):
+        raise unusable("quantize: would do nothing, since this model's blocks have none of torch's linear layers")
+    return list(layers)

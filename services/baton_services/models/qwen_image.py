@@ -1,0 +1,76 @@
+"""Qwen-Image: Qwen2.5-VL's language model reads the prompt for a transformer of two streams."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from baton_services.models import flow
+from baton_services.models.diffusion.dit import PATCH, Dit, denormalized, hidden_states, patches, token_grid
+from baton_services.models.diffusion.encoder import Encoder
+from baton_services.models.diffusion.family import Family
+from baton_services.models.diffusion.parts import Parts
+from baton_services.models.interfaces import Rows, Source
+from baton_services.models.pretrained import Unservable
+
+_OTHER_MODELS = ("guidance_embeds", "zero_cond_t", "use_additional_t_cond", "use_layer3d_rope")
+
+
+def _encoder(parts: Parts) -> Encoder:
+    network = parts.encoder("text_encoder", kept="model.language_model")
+    return Encoder(network, network.config.hidden_size)
+
+
+class _Dit(Dit):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        if key := next((key for key in _OTHER_MODELS if self.transformer.config[key]), None):
+            raise Unservable(f"its transformer sets {key}")
+
+    def widths(self) -> tuple[int, int]:
+        return self.transformer.inner_dim, self.transformer.config.joint_attention_dim
+
+    def stack(self) -> Sequence[nn.Module]:
+        return self.transformer.transformer_blocks
+
+    def latent_space(self) -> tuple[int, int]:
+        return self.vae.config.z_dim, 2 ** len(self.vae.config.temperal_downsample)
+
+    def read(self, source: Source, grid: tuple[int, int]) -> tuple[Tensor, Any]:
+        return self.transformer.txt_in(self.transformer.txt_norm(hidden_states(source))), None
+
+    def embed_image(self, latents: Tensor, rows: Rows) -> Tensor:
+        return self.transformer.img_in(patches(latents))
+
+    def modulation(self, rows: Rows) -> Tensor:
+        time = rows.step.time.to(self.dtype) / 1000  # rounded as in the pipeline
+        return self.transformer.time_text_embed(time, time)
+
+    def run(self, blocks: range, text: Tensor, image: Tensor, mask: Tensor | None, rows: Rows) -> tuple[Tensor, Tensor]:
+        modulation = self.modulation(rows)
+        turn = self.transformer.pos_embed([(1, *token_grid(rows.grid))], self.device, text.shape[1])
+        for index in blocks:
+            text, image = self.stack()[index](image, text, mask, modulation, turn)
+        return text, image
+
+    def modulated(self, image: Tensor, modulation: Tensor) -> Tensor:
+        first: Any = self.stack()[0]
+        shift, scale, *_ = first.img_mod(modulation)[:, None].chunk(6, dim=-1)
+        return first.img_norm1(image) * (1 + scale) + shift
+
+    @staticmethod
+    def guide(velocities: Tensor | Sequence[Tensor], guidance: float) -> Tensor:
+        """Each token keeps the conditional row's length."""
+        if len(velocities) == 1:
+            return velocities[0]
+        own, mixed = F.pixel_unshuffle(torch.stack([velocities[0], flow.guide(velocities, guidance)]), PATCH)
+        return F.pixel_shuffle(mixed * (own.norm(dim=0) / mixed.norm(dim=0)), PATCH)
+
+    def decode(self, latents: Tensor) -> Tensor:
+        frames = denormalized(latents, self.vae.config).to(self.dtype)[:, :, None]
+        return self.vae.decode(frames).sample[:, :, 0].float()
+
+
+FAMILY = Family(_encoder, _Dit, "QwenImageLoraLoaderMixin")
