@@ -35,7 +35,9 @@ class Checkpoint:
         config = self.file(config_file) if config_file else self._model_config()
         self.has_parts = config.name == INDEX
         if self._on_hub:
-            self._revision = config.parent.name  # the commit, so that all the files belong together
+            self._revision = config.parents[
+                (config_file or "").count("/")
+            ].name  # the commit, so that all the files belong together
 
     def _model_config(self) -> Path:
         """Offline, the hub's client cannot tell a file that does not exist from one that was never fetched."""
@@ -65,7 +67,7 @@ class Checkpoint:
     def find(self, filename: str) -> Path | None:
         if not self._on_hub:
             return self._folder / filename if (self._folder / filename).is_file() else None
-        from huggingface_hub import errors, hf_hub_download  # slow to import, and a folder does not need it
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache  # slow to import
 
         try:
             return Path(hf_hub_download(self.name, filename, revision=self._revision))
@@ -75,6 +77,8 @@ class Checkpoint:
             message = f"{self._title}: no such folder, and the hub has no such {self._kind} or does not let you read it"
             raise BatonError(grpc.StatusCode.NOT_FOUND, message) from error
         except Exception as error:  # the HTTP client's errors have no common base with the library's
+            if not isinstance(try_to_load_from_cache(self.name, filename, revision=self._revision), str | None):
+                return None  # it was found missing before
             message = f"{self._title}: no such folder, and fetching {filename} from the hub failed: {summary(error)}"
             raise BatonError(grpc.StatusCode.UNAVAILABLE, message) from error
 
@@ -103,7 +107,11 @@ class Checkpoint:
         if self.has_parts:
             index = self.json(INDEX)
             networks = (name for name in sorted(index) if re.search("encoder|transformer|vae", name))
-            content = [index, *(self.json(f"{name}/config.json") for name in networks if all(index[name]))]
+            content = [
+                index,
+                self.json("scheduler/scheduler_config.json"),
+                *(self.json(f"{name}/config.json") for name in networks if all(index[name])),
+            ]
         else:
             content = [self.json("config.json"), self.find("tokenizer.json") and self.json("tokenizer.json")]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]

@@ -28,6 +28,7 @@ from baton.settings import (
 
 log = structlog.get_logger()
 
+_WRITERS_KV_BYTES = 2 << 30
 _INHERITED = ("log_level", "drain_seconds", "cluster_token", "cluster_cert", "cluster_key", "cluster_ca")
 
 
@@ -118,6 +119,8 @@ def local_workers(stack: Stack) -> list[tuple[str, str, WorkerSettings]]:
             own: dict[str, object] = {"kind": stage.kind, "own_prefix": stage.kind == "dit" and stage.reads_prompt}
             own |= {"model": stage.model} if stage.model else model.model_dump(include={"model", "adapters"})
             own |= settings.model_dump(include=set(EngineSettings.model_fields))
+            if stage.model:  # it loads first, and would take half of a GPU that the others may need
+                own["kv_size"] = settings.kv_size or _WRITERS_KV_BYTES
             own |= stack.model_dump(include={*_INHERITED, *CacheSettings.model_fields})
             for replica in range(0 if settings.addresses else settings.replicas):
                 own |= {"device": settings.device_of(replica), "first_gpu": next_gpu}

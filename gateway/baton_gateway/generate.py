@@ -39,14 +39,14 @@ async def generate(call: Call, message: pb.GenerateRequest, arrived: float) -> N
     model, written = call.model, None
     waited = max(0, time.time() - message.arrival_time) if message.HasField("arrival_time") else 0
     if model.writer and message.mode != pb.MODE_DIRECT:
-        writing, drawing = rewriting.divide(message, model.writer, model.pipeline)
+        writing, drawing = rewriting.divide(message, model.writer, model)
         await _prepare(call, model, drawing, arrived)  # so that a bad option is refused before anything is written
         prepared = await _prepare(call, model.writer, writing, arrived)
         prepared = replace(prepared, work=rewriting.as_caption(prepared.work, model.writer, writing))
         responses = await _run(call, prepared, message, arrived, waited)
         written = responses.done().done
         notices = rewriting.set_prompt(drawing, writing, responses.text, model.writer)
-        prepared = await _prepare(call, model, drawing, time.perf_counter())
+        prepared = await _prepare(call, model, drawing, time.perf_counter(), rewritten=True)
         prepared = replace(prepared, work=replace(prepared.work, notices=notices + prepared.work.notices))
     else:
         prepared = await _prepare(call, model, message, arrived)
@@ -88,21 +88,24 @@ async def _run(
     return responses
 
 
-async def _prepare(call: Call, model: ServedModel, message: pb.GenerateRequest, since: float) -> _Prepared:
+async def _prepare(
+    call: Call, model: ServedModel, message: pb.GenerateRequest, since: float, rewritten: bool = False
+) -> _Prepared:
     """In threads, so that a long prompt or a large image stalls no other stream."""
     threads = _DECODERS if message.images or any(turn.images for turn in message.messages) else None
-    prepared = await asyncio.get_running_loop().run_in_executor(threads, _plan, call, model, message)
+    prepared = await asyncio.get_running_loop().run_in_executor(threads, _plan, call, model, message, rewritten)
     tracing.phase("prepare", since, time.perf_counter())
     return prepared
 
 
-def _plan(call: Call, model: ServedModel, message: pb.GenerateRequest) -> _Prepared:
+def _plan(call: Call, model: ServedModel, message: pb.GenerateRequest, rewritten: bool) -> _Prepared:
     tenant = call.tenant
     request = replace(check_request(message, model.pipeline), cache_salt=tenant.salt(message.cache_salt))
     tenant.check_images(request)
     scales = model.scales(message.adapters)
     work = model.work(request, scales)
-    tenant.check_prompt(request.longest_field(work.prompt_tokens), work.prompt_tokens)
+    if not rewritten:  # or the user would answer for a model's words
+        tenant.check_prompt(request.longest_field(work.prompt_tokens), work.prompt_tokens)
     tenant.check_prompt("negative_prompt", work.negative_tokens)
     if work.dit:
         tenant.check_drawing(work.dit)

@@ -2,12 +2,13 @@
 
 import secrets
 from dataclasses import replace
+from typing import Any
 
-from baton.errors import invalid
+from baton.errors import BatonError, check_range, invalid, unusable
 from baton.limits import PROMPT_FIELDS, check_limits
-from baton.topology import Pipeline
 from baton.v1 import gateway_pb2 as pb
 from baton_gateway.prompts import Work
+from baton_gateway.request import check_request
 from baton_gateway.served_model import ServedModel
 
 _SYSTEM = "Rewrite the user's request as one detailed description of a picture. Answer with the description alone."
@@ -25,22 +26,51 @@ _WRITING |= {
 _BOTH = {"seed", "priority", "cache_salt"}
 
 
+def check_writer(writer: ServedModel) -> None:
+    """At start-up, or every request would be refused for a system prompt that it never sent."""
+    trial = pb.GenerateRequest(prompt="a", system=_system(writer))
+    try:
+        writer.prompter.work(check_request(trial, writer.pipeline))
+    except BatonError as error:
+        raise unusable(f'stage {writer.pipeline.stages[0].id!r}: {error}; for none, set its system to ""') from error
+
+
+def _system(writer: ServedModel) -> str | None:
+    own = writer.pipeline.stages[0].system
+    return _SYSTEM if own is None and "chat" in writer.prompter.tasks else own or None
+
+
+def _continues(writing: pb.GenerateRequest, writer: ServedModel) -> bool:
+    """Rather than answers."""
+    return "chat" not in writer.prompter.tasks or (
+        writing.HasField("add_special_tokens") and not writing.add_special_tokens
+    )
+
+
 def divide(
-    message: pb.GenerateRequest, writer: ServedModel, rest: Pipeline
+    message: pb.GenerateRequest, writer: ServedModel, rest: ServedModel
 ) -> tuple[pb.GenerateRequest, pb.GenerateRequest]:
     """The second has a stand-in for its prompt."""
     check_limits(message)
     if message.mode == pb.MODE_THINK:
-        raise invalid("mode", f"pipeline {rest.name} has the modes recaption and direct")
-    given = {field.name: value for field, value in message.ListFields()} | {"mode": pb.MODE_DIRECT}
+        raise invalid("mode", f"pipeline {rest.pipeline.name} has the modes recaption and direct")
+    given: dict[str, Any] = {field.name: value for field, value in message.ListFields()} | {"mode": pb.MODE_DIRECT}
     given.setdefault("seed", secrets.randbits(31))
+    if field := next((name for name in ("prompt_token_ids", "prompt_embeds") if name in given), None):
+        raise invalid(field, "cannot be rewritten; give text, or the mode direct")
     writing = pb.GenerateRequest(**{name: value for name, value in given.items() if name in _WRITING | _BOTH})
     drawing = pb.GenerateRequest(prompt="a", **{name: value for name, value in given.items() if name not in _WRITING})
-    stage, templated = writer.pipeline.stages[0], writing.prompt or writing.messages or writing.add_special_tokens
     has_own = writing.HasField("system") or any(turn.role == "system" for turn in writing.messages[:1])
-    system = _SYSTEM if stage.system is None and "chat" in writer.prompter.tasks else stage.system
-    if system and templated and not has_own and given.get("add_special_tokens", True):
+    if _continues(writing, writer):
+        if writing.truncate_prompt_tokens:
+            raise invalid(
+                "truncate_prompt_tokens", "would do nothing: the whole prompt is drawn, with its continuation"
+            )
+    elif not has_own and (system := _system(writer)):
         writing.system = system
+    if (rank := given.get("data_parallel_rank")) is not None:
+        check_range("data_parallel_rank", rank, 0, max(1, *(len(pool.replicas) for pool in rest.fleet.pools)) - 1)
+        writing.data_parallel_rank = rank % max(1, len(writer.fleet.replicas))
     return writing, drawing
 
 
@@ -53,13 +83,14 @@ def as_caption(work: Work, writer: ServedModel, writing: pb.GenerateRequest) -> 
 def set_prompt(
     drawing: pb.GenerateRequest, writing: pb.GenerateRequest, text: str, writer: ServedModel
 ) -> tuple[str, ...]:
-    """Gives any notices. A model with no chat template has continued the prompt."""
-    own = writing.prompt or "".join(turn.content for turn in writing.messages[-1:])
-    drawing.prompt = (text if "chat" in writer.prompter.tasks else own + text).strip()
+    """Gives any notices."""
+    own = writing.prompt or writing.messages[-1].content
+    answer = text.rpartition("</think>")[2].partition("<think>")[0]
+    drawing.prompt = (own + text if _continues(writing, writer) else answer).strip()
     if drawing.prompt:
         return ()
     drawing.prompt = own
-    return ("The rewriting stage wrote nothing, so the prompt is drawn as it is.",)
+    return ("The rewriting stage wrote no answer, so the prompt is drawn as it is.",)
 
 
 def merge(done: pb.Done, written: pb.Done, waited: float) -> None:

@@ -25,7 +25,9 @@ class ServedModel:
     def __init__(self, alias: str, settings: GatewaySettings, checkpoint: Checkpoint, pipeline: Pipeline) -> None:
         self.alias = alias
         writing, self.pipeline = pipeline.split()
-        self.writer = writing and ServedModel(alias, settings, Checkpoint(writing.stages[0].model), writing)
+        self.writer: ServedModel | None = None
+        if writing:
+            self.writer = ServedModel(alias, settings, Checkpoint(writing.stages[0].model), writing)
         self.prompter = load_prompter(checkpoint, self.pipeline)
         self.fleet = Fleet(alias, self.pipeline, checkpoint.fingerprint, settings)
         self._fingerprint, self._silence_s = checkpoint.fingerprint, settings.worker_timeout

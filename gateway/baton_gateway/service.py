@@ -21,6 +21,7 @@ from baton_gateway.embed import embed
 from baton_gateway.failover import Failover, Message
 from baton_gateway.generate import generate
 from baton_gateway.keys import Keys
+from baton_gateway.rewriting import check_writer
 from baton_gateway.served_model import ServedModel
 
 log = structlog.get_logger()
@@ -33,6 +34,8 @@ class Gateway:
         self._settings = settings
         self._keys, self._failover = Keys(settings), Failover(settings)
         self._models = {alias: ServedModel(alias, settings, *entry.open()) for alias, entry in settings.models.items()}
+        for writer in filter(None, (model.writer for model in self._models.values())):
+            check_writer(writer)
         options = [("grpc.max_receive_message_length", MAX_REQUEST_BYTES)]
         if age := settings.max_connection_age:  # streams go on; the client's next call finds the newer gateways
             options.append(("grpc.max_connection_age_ms", int(age * 1000)))

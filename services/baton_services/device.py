@@ -2,6 +2,7 @@
 
 import mmap
 import threading
+from contextvars import ContextVar
 from itertools import count
 
 import torch
@@ -10,6 +11,7 @@ from baton.errors import unusable
 from baton.settings import Dtype, WorkerSettings, listed_gpus
 
 _WEIGHTS_PER_THREAD = 8_000_000  # a smaller model's operations are too short to gain from another thread
+_claimant = ContextVar("claimant", default=0)  # the busy thread, also for those that work for it
 CPU = torch.device("cpu")
 
 
@@ -74,6 +76,7 @@ class Cores:
 
     def claim(self) -> None:
         """For the calling thread, like torch's thread count."""
+        _claimant.set(threading.get_ident())
         with self._lock:
             self._busy[threading.get_ident()] = next(self._beats)
             self._table[self._slot] = len(self._busy) + self._followers
@@ -88,7 +91,7 @@ class Cores:
 
     def beat(self) -> None:
         """The calling thread is getting on."""
-        if (thread := threading.get_ident()) in self._busy:
+        if (thread := _claimant.get()) in self._busy:
             self._busy[thread] = next(self._beats)
 
     def beats(self) -> list[int]:

@@ -46,7 +46,7 @@ def state_budget(settings: WorkerSettings, device: torch.device, outline: Outlin
         default = free // 3 if on_gpu else max(_LEAST_REQUEST_MEMORY, outline.weight_bytes // 8)
         return settings.request_memory or default
     full_batch = 2 * settings.batch_size * blocks_for(outline.context_length) * BLOCK * outline.token_bytes
-    return settings.kv_size or min(free // 2 if on_gpu else _CPU_KV_BYTES, full_batch)
+    return settings.kv_size or min(free // 2 if on_gpu else _CPU_KV_BYTES, full_batch, outline.most_state or full_batch)
 
 
 def open_cache(settings: CacheSettings, model: Stateful, identity: str) -> PromptCache | None:

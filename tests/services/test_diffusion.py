@@ -1,6 +1,7 @@
 """The families in diffusers' layout, in this process, against diffusers' own pipelines."""
 
 import shutil
+import threading
 from functools import cache
 
 import cache_dit
@@ -162,11 +163,42 @@ def test_bfloat16_and_int8_draw_nearly_the_same_and_the_outline_is_right(tmp_pat
     assert family_of(checkpoint).outline(checkpoint, build).weight_bytes == 2 * count
 
 
-def test_flux_with_no_built_in_guidance_takes_guidance_as_the_real_one(tmp_path):
+def test_flux_with_no_built_in_guidance_says_so_and_takes_the_real_one(tmp_path):
     pipeline, stack = saved("flux", tmp_path, distilled=False), InProcess(tmp_path)
-    assert psnr(picture(stack, **CAT, guidance=0), draw(pipeline, **CAT, guidance=0)) >= 60
+    assert psnr(picture(stack, **CAT, guidance=3), draw(pipeline, **CAT, guidance=3)) >= 60
+    assert [len(stack.work(**CAT, guidance=guidance).notices) for guidance in (0, 3)] == [0, 1]
     wanted = draw(pipeline, **CAT, negative_prompt="fog", true_cfg_scale=3)
-    assert psnr(picture(stack, **CAT, negative_prompt="fog", guidance=3), wanted) >= 60
+    for scale in ("guidance", "true_cfg_scale"):
+        assert psnr(picture(stack, **CAT, negative_prompt="fog", **{scale: 3}), wanted) >= 60
+
+
+def test_a_kohya_lora_of_both_of_fluxs_networks(tmp_path):
+    pipeline, tensors = saved("flux", tmp_path / "base"), {}
+    for layer, width_in, width_out in [
+        ("lora_unet_double_blocks_0_img_attn_proj", 32, 32),
+        ("lora_te1_text_model_encoder_layers_0_self_attn_v_proj", 16, 16),
+        ("lora_te1_text_model_encoder_layers_0_self_attn_out_proj", 16, 16),
+        ("lora_te1_text_model_encoder_layers_0_mlp_fc1", 16, 32),
+    ]:
+        tensors |= {f"{layer}.lora_down.weight": torch.randn(2, width_in), f"{layer}.alpha": torch.tensor(1.0)}
+        tensors |= {f"{layer}.lora_up.weight": torch.randn(width_out, 2)}
+    save_file(tensors, file := tmp_path / "style.safetensors")
+    pipeline.load_lora_weights(file)
+    stack = InProcess(tmp_path / "base", adapters={"ink": str(file)})
+    assert psnr(picture(stack, {"ink": 1.0}, **CAT), draw(pipeline, **CAT)) >= 60
+
+
+def test_rows_on_threads_of_their_own_draw_the_same(stacks):
+    stack, cases = stacks("qwen_image"), cases_for("qwen_image")
+    alone = [stack.denoise(stack.dit_job(stack.work(**case))) for case in cases]
+    torch.set_num_threads(2)
+    try:
+        batch = together(stack, [stack.dit_job(stack.work(**case)) for case in cases])
+    finally:
+        torch.set_num_threads(1)
+    assert any(thread.name.startswith("rows") for thread in threading.enumerate())
+    for job, latents in zip(batch, alone, strict=True):
+        assert_close(job.latents[0], latents)
 
 
 @pytest.mark.parametrize("name", ["qwen_image", "z_image", "flux"])

@@ -31,6 +31,7 @@ class Prompter:
         ends = self._tokenizer.eos_token_id if self._defaults.eos_token_id is None else self._defaults.eos_token_id
         self._stop_ids = [ends] if isinstance(ends, int) else ends or []
         self.tasks = ["text", *["chat"] * bool(self._tokenizer.chat_template), "embed"]
+        self._options = {"enable_thinking": False} if pipeline.stages[0].model else {}  # when it rewrites prompts
         self.frame = self._escaper.frame
         self.sizes: list[tuple[int, int]] = []
         self.part_after: dict[int, pb.TextPart] = {}
@@ -74,7 +75,9 @@ class Prompter:
         pairs += [(t.role, self._escaper.escape(t.content) if isinstance(t.content, str) else given) for t in turns]
         messages = [{"role": role, "content": content} for role, content in pairs]
         try:
-            text = self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            text = self._tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True, **self._options
+            )
         except Exception as error:  # a template may raise anything
             field = "system" if request.field == "prompt" and request.system is not None else request.field
             raise invalid(field, f"the model's chat template refuses this: {summary(error)[:200]}") from error

@@ -117,7 +117,7 @@ class Prompter:
 def two_rows(request: Request, scale: float, least: float = 1, unsaid: str = "", field: str = "guidance") -> str | None:
     """The other row's text, when `scale` is above `least`. `unsaid` stands in for a negative prompt."""
     if request.true_cfg_scale is not None and field != "true_cfg_scale":
-        raise invalid("true_cfg_scale", "is for a FLUX.1 whose guidance is built in; give guidance")
+        raise invalid("true_cfg_scale", "is for FLUX.1; give guidance")
     if scale > least:
         return request.given_negative or unsaid
     if request.negative_prompt:

@@ -1,10 +1,14 @@
 """FLUX.1's prompts. Both encoders see their padding."""
 
+from dataclasses import replace
+
 from baton.checkpoint import Checkpoint
 from baton.topology import Pipeline
 from baton_gateway.prompts import Work, diffusion
 from baton_gateway.prompts.pretrained import Escaper, load_tokenizer
 from baton_gateway.request import Request
+
+_NO_GUIDANCE = "This FLUX.1 has no built-in guidance, so guidance has no effect. true_cfg_scale gives real guidance."
 
 
 def _exactly(length: int, ids: list[int], after: list[int], padding: int) -> list[int]:
@@ -23,7 +27,7 @@ class Prompter(diffusion.Prompter):
         self._distilled = checkpoint.json("transformer/config.json").get("guidance_embeds", False)
 
     def guidance(self, request: Request) -> diffusion.Guidance:
-        if not self._distilled:
+        if not self._distilled and request.negative_prompt and request.true_cfg_scale is None:
             return diffusion.Guidance(request.guidance or 1, diffusion.two_rows(request, request.guidance or 1))
         scale, embedded = request.true_cfg_scale or 1, 3.5 if request.guidance is None else request.guidance
         return diffusion.Guidance(scale, diffusion.two_rows(request, scale, field="true_cfg_scale"), embedded)
@@ -35,7 +39,10 @@ class Prompter(diffusion.Prompter):
         return _exactly(diffusion.TEXT_TOKENS, ids, self.frame[1], self.tokenizer.pad_token_id)
 
     def work(self, request: Request) -> Work:
-        work, negative = super().work(request), self.guidance(request).negative
+        work, guidance = super().work(request), self.guidance(request)
+        negative = guidance.negative
+        if not self._distilled and (request.guidance or 0) > 1 and request.guidance != guidance.scale:
+            work = replace(work, notices=(*work.notices, _NO_GUIDANCE))
         assert work.encoder
         work.encoder.pooled.ids[:] = self._for_clip(self.text(request))
         work.encoder.pooled.unconditional_ids[:] = [] if negative is None else self._for_clip(negative)

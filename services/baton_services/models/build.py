@@ -29,6 +29,7 @@ class Outline:
     weight_bytes: int
     token_bytes: int  # of key/value state
     context_length: int
+    most_state: int | None = None  # a ceiling for the default `kv_size`
 
 
 @dataclass(frozen=True)

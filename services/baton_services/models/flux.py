@@ -1,17 +1,19 @@
 """FLUX.1: T5 reads the prompt, and CLIP sums it up in one vector."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from baton_services.models.build import Build
 from baton_services.models.diffusion.dit import Dit, hidden_states, patches, token_grid
 from baton_services.models.diffusion.encoder import Encoder
 from baton_services.models.diffusion.family import Family
 from baton_services.models.diffusion.parts import Parts
 from baton_services.models.interfaces import Rows, Source
+from baton_services.models.packing import Packed
 
 
 def _state_width(config: dict[str, Any]) -> int:
@@ -39,6 +41,13 @@ class _Encoder(Encoder):
 
 class _Dit(Dit):
     masks = False  # every text has 512 tokens
+
+    def ready(self, build: Build) -> Self:
+        super().ready(build)
+        for block in self.transformer.single_transformer_blocks:
+            if isinstance(block.proj_mlp, Packed):
+                block.act_mlp.forward = block.proj_mlp.take_gelu()
+        return self
 
     def widths(self) -> tuple[int, int]:
         return self.transformer.inner_dim, _state_width(self.transformer.config)

@@ -146,7 +146,7 @@ class Rows:
     grid: tuple[int, int]  # the latents' h and w
 
     def select(self, index: Sequence[int]) -> "Rows":
-        if len(index) == len(self.images):
+        if list(index) == list(range(len(self.images))):
             return self
         conditions, images = [self.conditions[i] for i in index], [self.images[i] for i in index]
         return Rows(conditions, self.step.select(index), images, self.grid)

@@ -6,13 +6,16 @@ torch's usual product lays them out again at every call, which takes most of a d
 import ctypes
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
+
+from baton_services.models.adapters import runs_in_use
 
 _TYPICAL_ROWS = 16
 _KERNELS_KEPT = "64"  # each batch size has its own, and the default 1,024 would take some 200 MiB
@@ -25,11 +28,18 @@ class Packed(nn.Module):
         reorder = torch.ops.mkldnn._reorder_linear_weight
         self.weight = weight if shared else reorder(weight.detach().contiguous(), _TYPICAL_ROWS)
         self.bias = bias
+        self._has_gelu = False
 
     def forward(self, x: Tensor) -> Tensor:
         if not x.numel():
             return x.new_empty(*x.shape[:-1], self.weight.shape[0])
-        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+        after: Any = ("gelu", [], "tanh") if self._has_gelu and not runs_in_use() else ("none", [], "")
+        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, *after)
+
+    def take_gelu(self) -> Callable[[Tensor], Tensor]:
+        """Runs the tanh GELU that follows it within its product, unless adapters come between. Gives what is left."""
+        self._has_gelu = True
+        return lambda x: F.gelu(x, approximate="tanh") if runs_in_use() else x
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Qwen-Image: Qwen2.5-VL's language model reads the prompt for a transformer of two streams."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,11 +24,20 @@ def _encoder(parts: Parts) -> Encoder:
     return Encoder(network, network.config.hidden_size)
 
 
+def _on_one_frame(layer: Any, x: Tensor, earlier: None = None) -> Tensor:
+    """A video autoencoder's causal convolution. The frames before a picture are zeros, so one time slice counts."""
+    padding = tuple(side // 2 for side in layer.kernel_size[1:])
+    return F.conv2d(x.squeeze(2), layer.weight[:, :, -1], layer.bias, padding=padding)[:, :, None]
+
+
 class _Dit(Dit):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         if key := next((key for key in _OTHER_MODELS if self.transformer.config[key]), None):
             raise Unservable(f"its transformer sets {key}")
+        for layer in self.vae.modules():
+            if isinstance(layer, nn.Conv3d):
+                layer.forward = partial(_on_one_frame, layer)  # type: ignore[method-assign]
 
     def widths(self) -> tuple[int, int]:
         return self.transformer.inner_dim, self.transformer.config.joint_attention_dim

@@ -3,7 +3,7 @@
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from baton.checkpoint import Checkpoint
-from baton.errors import summary, unusable
+from baton.errors import BatonError, summary, unusable
 from baton_services.models.build import Build, Loaded
 from baton_services.models.identity import combine, digests_from, note
 from baton_services.models.slices import Cut, cut_of
@@ -90,7 +90,10 @@ def _put(target: Tensor, tensor: Tensor) -> None:
 
 def _locate(checkpoint: Checkpoint, names: list[str], stem: str) -> dict[Path, list[str]]:
     listing = f"{stem}.safetensors.index.json"
-    if checkpoint.find(listing) is None and (single := checkpoint.find(f"{stem}.safetensors")):
+    listed = None
+    with suppress(BatonError):  # offline, where the single file may be in the cache
+        listed = checkpoint.find(listing)
+    if not listed and (single := checkpoint.find(f"{stem}.safetensors")):
         return {single: names}
     index = checkpoint.parse(listing, _Index).weight_map
     shards = defaultdict(list)

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 import torch.nn.functional as F
+from diffusers.models.activations import GELU
 from torch import Tensor, nn
 
 from baton_services.models import flow
@@ -15,7 +16,8 @@ from baton_services.models.adapters import Scales, using_rows
 from baton_services.models.build import Build
 from baton_services.models.diffusion.parts import Parts
 from baton_services.models.interfaces import KvShape, Rows, Source
-from baton_services.models.packing import pack
+from baton_services.models.packing import Packed, pack
+from baton_services.models.threads import side_by_side
 
 PATCH = 2  # latents, along each side of an image's token
 
@@ -66,6 +68,9 @@ class Dit(nn.Module):
         names = [name for name, layer in self.transformer.named_modules() if layer in inside]
         del inside  # so that each weight goes as soon as it is packed
         pack(self.transformer, names)
+        for module in self.transformer.modules():
+            if isinstance(module, GELU) and module.approximate == "tanh" and isinstance(module.proj, Packed):
+                module.gelu = module.proj.take_gelu()
         return self
 
     def widths(self) -> tuple[int, int]:
@@ -148,21 +153,24 @@ class Dit(nn.Module):
             return self.modulated(self._image(latents, rows), self.modulation(rows))
 
     def blocks(self, hidden: Tensor, rows: Rows, start: int = 0, stop: int | None = None) -> Tensor:
-        """On a GPU, only rows whose texts are equally long run together, since a mask rules flash attention out."""
         lengths, tokens, out = [row.leading for row in rows.conditions], self.image_tokens(rows.grid), hidden.clone()
-        key = (lambda row: 0) if self.masks and hidden.is_cpu else lengths.__getitem__
-        for _, members in groupby(sorted(range(len(lengths)), key=key), key):
-            group = list(members)
-            own, mask = [lengths[row] for row in group], None
-            if min(own) < max(own):
-                mask = torch.arange(max(own)) < torch.tensor(own)[:, None]
-            text, image = (
-                torch.stack([hidden[row, part] for row in group]) for part in (slice(max(own)), slice(-tokens, None))
-            )
+
+        def run(group: list[int]) -> None:
+            own = [lengths[row] for row in group]
+            mask = torch.arange(max(own)) < torch.tensor(own)[:, None] if min(own) < max(own) else None
+            text = torch.stack([hidden[row, : max(own)] for row in group])
+            image = torch.stack([hidden[row, -tokens:] for row in group])
             with _adapted(chosen := rows.select(group)):
                 text, image = self.run(range(self.depth)[start:stop], text, image, mask, chosen)
             for place, row in enumerate(group):
                 out[row, : own[place]], out[row, -tokens:] = text[place, : own[place]], image[place]
+
+        def run_share(share: list[int]) -> None:
+            """On a GPU only texts of one length run together, since a mask rules flash attention out."""
+            for _, group in groupby(share, (lambda row: 0) if self.masks and hidden.is_cpu else lengths.__getitem__):
+                run(list(group))
+
+        side_by_side(run_share, sorted(range(len(lengths)), key=lengths.__getitem__), hidden.device)
         return out
 
     def output(self, hidden: Tensor, rows: Rows) -> Tensor:

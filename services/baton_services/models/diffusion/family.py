@@ -18,6 +18,8 @@ from baton_services.models.identity import combine
 from baton_services.models.packing import Packed
 from baton_services.models.peft_files import Target
 
+_MOST_STATE = 4 << 30  # some 80 of GLM-Image's priors. The DiT may have yet to load, onto the same GPU
+
 
 @dataclass(frozen=True)
 class Family:
@@ -33,7 +35,7 @@ class Family:
             model = self._maker(build)(parts := Parts(checkpoint, build, reading=False))
             kv = model.kv_shape
             token_bytes = kv.layers * kv.parts * kv.heads * kv.head_dim * build.dtype.itemsize
-            return Outline(parts.weight_bytes(), token_bytes, model.context_length)
+            return Outline(parts.weight_bytes(), token_bytes, model.context_length, _MOST_STATE)
 
     @torch.inference_mode()
     def load(self, checkpoint: Checkpoint, build: Build) -> Loaded:

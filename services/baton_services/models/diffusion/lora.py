@@ -1,6 +1,7 @@
 """LoRA files as diffusers loads them. One file serves all the stages, and each takes its own networks' part."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -33,9 +34,9 @@ def read(source: str, targets: Mapping[str, Target], converter: str | None) -> t
         raise unusable(
             f"{path}: {stray if tensors else 'nothing'} is for none of this model's networks: {', '.join(known)}"
         )
-    factors = {}
+    factors: dict[str, Factors] = {}
     for prefix in {name.partition(".")[0] + "." for name in targets}:
-        own = {key.replace(".text_model.", "."): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
+        own = {_as_in_peft(key): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
         keys = {key.removeprefix(prefix): value for key, value in settings.items() if key.startswith(prefix)}
         alphas = {key.removesuffix(".alpha"): float(own.pop(key)) for key in list(own) if key.endswith(".alpha")}
         try:
@@ -48,11 +49,17 @@ def read(source: str, targets: Mapping[str, Target], converter: str | None) -> t
     return factors, identity
 
 
+def _as_in_peft(key: str) -> str:
+    """diffusers' older spellings, which its converters still write."""
+    key = re.sub(r"\.to_(q|k|v|out)_lora\.", r".\1_proj.lora.", key.replace(".text_model.", "."))
+    return re.sub(r"\.lora(_linear_layer)?\.(down|up)\.", lambda match: f".lora_{'AB'[match[2] == 'up']}.", key)
+
+
 def _converted(tensors: dict[str, Any], converter: str | None) -> dict[str, Any]:
     if any("dora_scale" in key for key in tensors):  # diffusers would leave them out
         raise ValueError("it is a DoRA")
     if converter == "FluxLoraLoaderMixin":  # the others work the alphas into the factors
-        tensors, alphas = diffusers.loaders.FluxLoraLoaderMixin.lora_state_dict(tensors, return_alphas=True)
+        tensors, alphas = getattr(diffusers.loaders, converter).lora_state_dict(tensors, return_alphas=True)
         return tensors | (alphas or {})
     return getattr(diffusers.loaders, converter).lora_state_dict(tensors) if converter else tensors
 

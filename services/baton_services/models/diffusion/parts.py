@@ -14,7 +14,7 @@ from baton_services.models import pretrained
 from baton_services.models.build import Build, Loaded
 from baton_services.models.weights import load_weights, weight_bytes
 
-diffusers.utils.logging.set_verbosity(logging.CRITICAL)  # type: ignore[attr-defined]  # its lines are not JSON
+diffusers.utils.logging.set_verbosity(logging.CRITICAL)  # its lines are not JSON
 
 
 class Parts:
@@ -30,7 +30,7 @@ class Parts:
         _, name = self.checkpoint.json(INDEX).get(folder) or (None, None)
         if not hasattr(library, str(name)):
             raise unusable(f"{self.checkpoint.file(INDEX)} must name a class of {library.__name__} for {folder}")
-        return getattr(library, name)
+        return getattr(library, str(name))
 
     def scheduler(self) -> Any:
         kind, config = self._class_of("scheduler", diffusers), self.checkpoint.json("scheduler/scheduler_config.json")
@@ -77,5 +77,5 @@ class Parts:
         return loaded
 
 
-def _to_meta(module: nn.Module, name: str, weight: Any) -> nn.Parameter | None:
+def _to_meta(module: nn.Module, name: str, weight: Any) -> Any:
     return None if weight is None else nn.Parameter(weight.to("meta"), requires_grad=False)

@@ -1,0 +1,30 @@
+"""Rows on a CPU's threads. A thread with rows of its own gets more done than one that shares every operation."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextvars import copy_context
+from functools import cache
+
+import torch
+
+
+def _alone() -> None:
+    torch.get_num_threads()  # a thread's first call would undo the next
+    torch.set_num_threads(1)
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1024, "rows", _alone)  # it starts only as many as are needed at once
+
+
+def side_by_side(run: Callable[[list[int]], None], rows: list[int], device: torch.device) -> None:
+    """Gives each of the caller's threads a run of the rows, if there are enough. Otherwise the caller runs them all."""
+    threads = torch.get_num_threads()
+    if device.type != "cpu" or not 1 < threads <= len(rows):
+        return run(rows)
+    shares = (rows[len(rows) * i // threads : len(rows) * (i + 1) // threads] for i in range(threads))
+    calls = [_pool().submit(copy_context().run, torch.inference_mode()(run), share) for share in shares]
+    wait(calls)
+    for call in calls:
+        call.result()
