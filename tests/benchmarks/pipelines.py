@@ -32,7 +32,7 @@ def compare(name, pipeline, address, label, cache):
     def ours(amount):
         return lambda: concurrently(address, [request() | cache for _ in range(amount)], amount)
 
-    theirs_s, alone_s = median_seconds(lambda: draw(pipeline, **request()), ours(1), rounds=5)
+    theirs_s, alone_s = median_seconds(lambda: draw(pipeline, **request()), ours(1), rounds=9)
     detail = f"{alone_s:.2f} s against {theirs_s:.2f} s"
     yield Row(f"{name}: speed of one request / {label}", theirs_s / alone_s, detail, at_least=1.0)
     theirs_s, batch_s = median_seconds(lambda: [draw(pipeline, **request()) for _ in range(3)], ours(AT_ONCE), rounds=2)
