@@ -35,9 +35,8 @@ class Checkpoint:
         config = self.file(config_file) if config_file else self._model_config()
         self.has_parts = config.name == INDEX
         if self._on_hub:
-            self._revision = config.parents[
-                (config_file or "").count("/")
-            ].name  # the commit, so that all the files belong together
+            snapshot = config.parents[(config_file or "").count("/")]
+            self._revision = snapshot.name  # the commit, so that all the files belong together
 
     def _model_config(self) -> Path:
         """Offline, the hub's client cannot tell a file that does not exist from one that was never fetched."""

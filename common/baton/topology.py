@@ -170,11 +170,14 @@ class _Index(BaseModel):
     name: str = Field(alias="_class_name")
 
 
-def detect_family(checkpoint: Checkpoint) -> Family:
+def architectures_of(checkpoint: Checkpoint) -> list[str]:
     if checkpoint.has_parts:
-        named = [checkpoint.parse(INDEX, _Index).name]
-    else:
-        named = checkpoint.parse("config.json", _Identity).architectures
+        return [checkpoint.parse(INDEX, _Index).name]
+    return checkpoint.parse("config.json", _Identity).architectures
+
+
+def detect_family(checkpoint: Checkpoint) -> Family:
+    named = architectures_of(checkpoint)
     for family in FAMILIES:
         if any(fnmatchcase(name, pattern) for name in named for pattern in family.architectures):
             return family

@@ -14,10 +14,10 @@ from baton_services.models.interfaces import SequenceModel
 from baton_services.tensors import from_raw
 
 
-def check_ids(field: str, ids: Iterable[int], model: SequenceModel) -> None:
+def check_ids(field: str, ids: Iterable[int], vocab_size: int) -> None:
     ids = list(ids)
     for extreme in (min(ids, default=0), max(ids, default=0)):
-        check_range(field, extreme, 0, model.vocab_size - 1)
+        check_range(field, extreme, 0, vocab_size - 1)
 
 
 def tuning_of(scales: Mapping[str, float], held: Mapping[str, str]) -> Tuning:
@@ -67,7 +67,7 @@ def _check_row(row: Row, model: SequenceModel) -> None:
     for placed in row.features:
         if not end <= placed.start < placed.stop <= len(row.ids):
             raise invalid("features", "must lie within the prompt, in order")
-        check_ids("prompt", row.ids[end : placed.start], model)
-        check_ids("prompt", (id_ for id_ in row.ids[placed.start : placed.stop] if id_ != NO_ID), model)
+        check_ids("prompt", row.ids[end : placed.start], model.vocab_size)
+        check_ids("prompt", (id_ for id_ in row.ids[placed.start : placed.stop] if id_ != NO_ID), model.vocab_size)
         end = placed.stop
-    check_ids("prompt", row.ids[end:], model)
+    check_ids("prompt", row.ids[end:], model.vocab_size)

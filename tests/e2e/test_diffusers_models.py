@@ -8,7 +8,7 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from baton import Client, Preview, Progress, TextDelta
+from baton import Preview, Progress, TextDelta
 from baton.step_caches import CONFIGS
 from tests.support.cases import ROOT, psnr, raises
 from tests.support.causal_lms import SMOL
@@ -35,19 +35,13 @@ def example():
 
 
 @pytest.fixture(scope="module")
-def served(pipelines, folder, tuned, example):
+def stack(pipelines, folder, tuned, example):
     models = {name: {"model": str(pipelines(name)[1])} for name in FAMILIES}
     models["flux"]["adapters"] = {"ink": "lora"}
     models["qwen_image"] = example | models["qwen_image"]
     (folder / "stack.yaml").write_text(yaml.safe_dump({"version": 1, "models": models}))
-    with running("serve", "--config", folder / "stack.yaml", "--dtype=float32", "--failover-wait=120") as stack:
-        yield stack
-
-
-@pytest.fixture
-def client(served):
-    with Client(served.address) as connected:
-        yield connected
+    with running("serve", "--config", folder / "stack.yaml", "--dtype=float32", "--failover-wait=120") as served:
+        yield served
 
 
 def picture(result):
@@ -108,10 +102,10 @@ def test_a_language_model_rewrites_the_prompt(client, pipelines, example):
         client.generate(**CAT, model="qwen_image", mode="direct", max_tokens=8)
 
 
-def test_calibration_fits_all_five_caches(served, tmp_path):
+def test_calibration_fits_all_five_caches(stack, tmp_path):
     (tmp_path / "prompts").write_text("a cat\n")
     flags = ["--cache-backend=all", "--steps=8", "--size=32x32", "--psnr=30", "--prompts", tmp_path / "prompts"]
-    run = baton("calibrate", "z_image", "--target", served.address, *flags, "-o", tmp_path)
+    run = baton("calibrate", "z_image", "--target", stack.address, *flags, "-o", tmp_path)
     assert run.returncode == 0, run.stderr
     for backend in CONFIGS:
         trials = json.loads((tmp_path / f"{backend}.json").read_text())["trials"]
@@ -125,12 +119,12 @@ def test_calibration_fits_all_five_caches(served, tmp_path):
         ("glm_image", "ar", TextDelta, {"size": "256x256"}),
     ],
 )
-def test_a_request_outlives_its_worker(served, client, name, stage, during, options):
+def test_a_request_outlives_its_worker(stack, client, name, stage, during, options):
     request = CAT | {"model": name} | options
     twin, events = client.generate(**request), client.stream(**request)
     next(event for event in events if isinstance(event, during))
     candidates = replicas(client, name, stage)
-    served.worker_at(max(candidates, key=lambda replica: replica.running + replica.waiting).address).kill()
+    stack.worker_at(max(candidates, key=lambda replica: replica.running + replica.waiting).address).kill()
     result = list(events)[-1]
     assert (result.retries, result.token_ids) == (1, twin.token_ids)
     assert psnr(picture(result), picture(twin)) >= 50

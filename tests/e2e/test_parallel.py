@@ -31,17 +31,11 @@ def folder(endless, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def served(endless, folder):
+def stack(endless, folder):
     flags = ["--tensor-parallel=2", "--dtype=float32", f"--adapter=ink={folder}/ink", "--failover-wait=120"]
     flags += ["--cache-type=disk", f"--cache-dir={folder}/cache", "--kv-size=32KiB"]  # 256 tokens
-    with running("serve", endless, *flags) as stack:
-        yield stack
-
-
-@pytest.fixture
-def client(served):
-    with Client(served.address) as connected:
-        yield connected
+    with running("serve", endless, *flags) as served:
+        yield served
 
 
 def latents_of(result):
@@ -93,19 +87,19 @@ def test_the_prompt_cache_and_the_weights_ids_do_not_depend_on_the_degree(client
     assert_close(latents_of(third), latents_of(first))
 
 
-def test_the_loss_of_a_rank_ends_its_worker_and_the_request_goes_on(served, client):
+def test_the_loss_of_a_rank_ends_its_worker_and_the_request_goes_on(stack, client):
     request = WRITE | {"prompt": "a cat", "steps": 60, "outputs": ["latents"]}
     twin, events = client.generate(**request), client.stream(**request)
-    leader = served.worker_at(next(r.address for r in client.models()[0].replicas if r.stage == "dit"))
+    leader = stack.worker_at(next(r.address for r in client.models()[0].replicas if r.stage == "dit"))
     next(event for event in events if isinstance(event, Progress))
     follower_of(leader).kill()
     wait_for(lambda: not alive(leader), seconds=5)
     result = list(events)[-1]
     assert result.retries == 1
     assert_close(latents_of(result), latents_of(twin))
-    assert "rank" in served.records("worker died")[0]["cause"]
+    assert "rank" in stack.records("worker died")[0]["cause"]
 
-    leader = served.worker_at(next(r.address for r in client.models()[0].replicas if r.stage == "ar"))
+    leader = stack.worker_at(next(r.address for r in client.models()[0].replicas if r.stage == "ar"))
     follower = follower_of(leader)
     leader.kill()
     wait_for(lambda: not alive(follower), seconds=5)

@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 from tokenizers import Tokenizer as Backend
 
-from baton.checkpoint import Checkpoint
+from baton.checkpoint import INDEX, Checkpoint
 from baton.errors import summary, unusable
 
 
@@ -17,7 +17,7 @@ def load_tokenizer(checkpoint: Checkpoint, folder: str = "") -> Any:
     transformers.logging.set_verbosity(logging.CRITICAL)  # its lines are not JSON
     kind = transformers.AutoTokenizer
     if folder.startswith("tokenizer"):  # as diffusers does, since the folder has no config.json to go by
-        kind = getattr(transformers, checkpoint.json("model_index.json")[folder][1], kind)
+        kind = getattr(transformers, checkpoint.json(INDEX)[folder][1], kind)
     try:
         tokenizer: Any = kind.from_pretrained(**checkpoint.source, subfolder=folder)
     except Exception as error:  # the library raises many kinds

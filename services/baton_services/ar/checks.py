@@ -21,8 +21,8 @@ def token_budget(work: ArWork, model: SequenceModel, blocks: int) -> int:
     if sampling.HasField("repetition_penalty"):
         check_range("repetition_penalty", sampling.repetition_penalty, 1e-3, 1e3)
     check_range("max_tokens", work.max_tokens, 0, math.inf)
-    check_ids("blank_id", [work.blank_id], model)
-    check_ids("replay", work.replay, model)
+    check_ids("blank_id", [work.blank_id], model.vocab_size)
+    check_ids("replay", work.replay, model.vocab_size)
 
     known, other = (
         work.resume.length + len(work.prompt.ids) + _check_script(work, model),
@@ -52,15 +52,15 @@ def _check_script(work: ArWork, model: SequenceModel) -> int:
     for number, step in enumerate(work.script, 1):
         match step.WhichOneof("kind"):
             case "force":
-                check_ids("force.ids", step.force.ids, model)
+                check_ids("force.ids", step.force.ids, model.vocab_size)
                 added += len(step.force.ids)
             case "sample":
-                check_ids("stop_token_ids", step.sample.stop_ids, model)
-                check_ids("sample", [step.sample.closing_id, *step.sample.banned_ids], model)
+                check_ids("stop_token_ids", step.sample.stop_ids, model.vocab_size)
+                check_ids("sample", [step.sample.closing_id, *step.sample.banned_ids], model.vocab_size)
                 check_range("sample.id_limit", step.sample.id_limit, 0, model.vocab_size)
                 added += step.sample.HasField("closing_id") or number < len(work.script)
             case "choose" if step.choose.ids:
-                check_ids("choose.ids", step.choose.ids, model)
+                check_ids("choose.ids", step.choose.ids, model.vocab_size)
                 added += 1
             case "cut":
                 check_range("cut.start", step.cut.start, 1, model.context_length)

@@ -50,7 +50,7 @@ def check_work(work: DitWork, model: DitModel) -> None:
 def longest_prefixes(plan: RunRequest, model: DitModel) -> list[int]:
     """The most tokens that each row can have once the upstream has written."""
     ar, encoder = plan.upstream.plan.ar, plan.upstream.plan.encoder
-    prompt = next(work.prompt for work in (ar, encoder, plan.dit) if work.HasField("prompt") or work is plan.dit)
+    prompt = next((work.prompt for work in (ar, encoder) if work.HasField("prompt")), plan.dit.prompt)
     added = ar.max_tokens + sum(len(step.force.ids) + 1 for step in ar.script)
     return [min(len(ids) + added, model.context_length) for ids in (prompt.ids, prompt.unconditional_ids) if ids]
 

@@ -17,8 +17,7 @@ from baton_services.tensors import from_raw
 class Handoff:
     def __init__(self, model: Stateful) -> None:
         self._model = model
-        kv = model.kv_shape
-        largest = kv.layers * kv.parts * kv.heads * model.context_length * kv.head_dim * 4
+        largest = model.context_length * model.kv_shape.values * 4
         self._reader = StateReader(largest)
         self._pieces: tuple[list[Tensor], list[Tensor]] = ([], [])  # by row; each [layers, 2, kv heads, tokens, d]
         self._lengths = [0, 0]

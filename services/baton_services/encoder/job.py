@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from baton.errors import check_range, invalid
+from baton.errors import invalid
 from baton.v1.stage_pb2 import EncoderWork
 from baton_services.copies import Download
 from baton_services.engine import Job, isolating
@@ -15,6 +15,7 @@ from baton_services.kv.row import UNTUNED, Tuning
 from baton_services.kv.store import PromptCache
 from baton_services.models.adapters import using_rows
 from baton_services.models.interfaces import EncoderModel
+from baton_services.prompt import check_ids
 from baton_services.state_wire import State
 from baton_services.tensors import to_raw
 
@@ -50,12 +51,9 @@ class EncoderJob(Job[State]):
                 )
             if bool(text.pooled) != bool(model.pooled_vocab_size):
                 raise invalid("pooled", "must be given just when the model has a second encoder")
-            for field, ids, limit in (
-                ("prompt", text.ids, model.vocab_size),
-                ("pooled", text.pooled, model.pooled_vocab_size),
-            ):
-                for extreme in (min(ids), max(ids)) if ids else ():
-                    check_range(field, extreme, 0, limit - 1)
+            check_ids("prompt", text.ids, model.vocab_size)
+            if text.pooled:
+                check_ids("pooled", text.pooled, model.pooled_vocab_size)
 
     def release(self) -> None:
         pass

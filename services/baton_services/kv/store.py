@@ -37,8 +37,7 @@ class PromptCache(Protocol):
 
 
 def block_bytes(model: Stateful) -> int:
-    kv = model.kv_shape
-    return kv.layers * kv.parts * BLOCK * kv.heads * kv.head_dim * model.dtype.itemsize
+    return BLOCK * model.kv_shape.values * model.dtype.itemsize
 
 
 @contextmanager

@@ -54,9 +54,8 @@ class _Dit(Dit):
         words = [
             self.letters(torch.tensor([list(ids)], device=self.device)).last_hidden_state for ids in source.lettering
         ]
-        coarse = torch.tensor(source.tokens[-(h * w // 4) :], device=self.device).view(
-            h // 2, w // 2
-        )  # after a preview
+        after_preview = source.tokens[-(h * w // 4) :]
+        coarse = torch.tensor(after_preview, device=self.device).view(h // 2, w // 2)
         prior = network.prior_token_embedding(coarse.repeat_interleave(2, 0).repeat_interleave(2, 1).view(1, -1))
         turn = tuple(part.to(self.device) for part in network.rope(torch.empty(1, 1, *grid)))
         text = network.glyph_projector(torch.cat(words, dim=1).to(self.dtype))

@@ -22,6 +22,11 @@ class KvShape:
     head_dim: int
     parts: int = 2  # keys and values. Hidden states are one part of one head of one layer
 
+    @property
+    def values(self) -> int:
+        """In one token's state."""
+        return self.layers * self.parts * self.heads * self.head_dim
+
 
 @dataclass(frozen=True)
 class Scoring:

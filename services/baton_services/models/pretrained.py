@@ -8,8 +8,9 @@ from typing import Any
 import transformers
 from torch import nn
 
-from baton.checkpoint import INDEX, Checkpoint
+from baton.checkpoint import Checkpoint
 from baton.errors import BatonError, summary, unusable
+from baton.topology import architectures_of
 from baton_services.models.build import Build, Loaded
 from baton_services.models.identity import combine, digest
 
@@ -21,11 +22,7 @@ class Unservable(Exception):
 @contextmanager
 def loading(checkpoint: Checkpoint, build: Build) -> Iterator[None]:
     """Turns the libraries' failures into one line."""
-    name = (
-        checkpoint.json(INDEX)["_class_name"]
-        if checkpoint.has_parts
-        else checkpoint.json("config.json")["architectures"][0]
-    )
+    name = architectures_of(checkpoint)[0]
     if build.compile:
         raise unusable(f"compile: would do nothing for {name}, since Baton runs its library's layers as they are")
     transformers.logging.set_verbosity(logging.CRITICAL)  # its lines repeat our errors, and are not JSON

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from baton.checkpoint import INDEX
 from baton_services.models.diffusion.dit import PATCH, Dit, hidden_states, token_grid
 from baton_services.models.diffusion.encoder import Encoder
 from baton_services.models.diffusion.family import Family
@@ -23,7 +24,7 @@ _SIZE = f"{PATCH}-1"  # names its input and output layers
 
 class _Encoder(Encoder):
     def __init__(self, parts: Parts) -> None:
-        causal = parts.checkpoint.json("model_index.json")["text_encoder"][1].endswith("ForCausalLM")
+        causal = parts.checkpoint.json(INDEX)["text_encoder"][1].endswith("ForCausalLM")
         network = parts.encoder("text_encoder", kept="model" * causal)
         super().__init__(network, network.config.hidden_size)
 

@@ -33,8 +33,7 @@ class Family:
     def outline(self, checkpoint: Checkpoint, build: Build) -> Outline:
         with pretrained.loading(checkpoint, build):
             model = self._maker(build)(parts := Parts(checkpoint, build, reading=False))
-            kv = model.kv_shape
-            token_bytes = kv.layers * kv.parts * kv.heads * kv.head_dim * build.dtype.itemsize
+            token_bytes = model.kv_shape.values * build.dtype.itemsize
             return Outline(parts.weight_bytes(), token_bytes, model.context_length, _MOST_STATE)
 
     @torch.inference_mode()

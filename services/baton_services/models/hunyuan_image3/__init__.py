@@ -32,7 +32,7 @@ def degrees(checkpoint: Checkpoint) -> list[int]:
 def outline(checkpoint: Checkpoint, build: Build) -> Outline:
     model = _without_weights(checkpoint, build)
     kv = model.kv_shape
-    token_bytes = kv.layers * 2 * len(build.ranks.share(kv.heads)) * kv.head_dim * build.dtype.itemsize
+    token_bytes = kv.values // kv.heads * len(build.ranks.share(kv.heads)) * build.dtype.itemsize
     return Outline(weight_bytes(model, build), token_bytes, model.context_length)
 
 
