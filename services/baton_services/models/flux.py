@@ -11,6 +11,7 @@ from baton_services.models.build import Build
 from baton_services.models.diffusion.dit import Dit, hidden_states, patches, token_grid
 from baton_services.models.diffusion.encoder import Encoder
 from baton_services.models.diffusion.family import Family
+from baton_services.models.diffusion.lora import LoraFiles
 from baton_services.models.diffusion.parts import Parts
 from baton_services.models.interfaces import Rows, Source
 from baton_services.models.packing import Packed
@@ -81,4 +82,4 @@ class _Dit(Dit):
         return self.transformer.transformer_blocks[0].norm1(image, emb=modulation)[0]
 
 
-FAMILY = Family(_Encoder, _Dit, "FluxLoraLoaderMixin")
+FAMILY = Family(_Encoder, _Dit, LoraFiles("FluxLoraLoaderMixin", ("transformer", "text_encoder"), alphas_apart=True))

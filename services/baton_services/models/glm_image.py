@@ -15,6 +15,7 @@ from baton_services.models.causal_lm.model import CausalLm
 from baton_services.models.causal_lm.probe import adapt
 from baton_services.models.diffusion.dit import Dit, denormalized, token_grid
 from baton_services.models.diffusion.family import Family
+from baton_services.models.diffusion.lora import LoraFiles
 from baton_services.models.diffusion.parts import Parts
 from baton_services.models.interfaces import KvShape, Rows, Source
 
@@ -94,4 +95,4 @@ class _Dit(Dit):
         return self.vae.decode(denormalized(latents, self.vae.config).to(self.dtype)).sample.float()
 
 
-FAMILY = Family(_Prior, _Dit)
+FAMILY = Family(_Prior, _Dit, LoraFiles())

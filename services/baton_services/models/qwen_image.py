@@ -12,6 +12,7 @@ from baton_services.models import flow
 from baton_services.models.diffusion.dit import PATCH, Dit, denormalized, hidden_states, patches, token_grid
 from baton_services.models.diffusion.encoder import Encoder
 from baton_services.models.diffusion.family import Family
+from baton_services.models.diffusion.lora import LoraFiles
 from baton_services.models.diffusion.parts import Parts
 from baton_services.models.interfaces import Rows, Source
 from baton_services.models.pretrained import Unservable
@@ -83,4 +84,4 @@ class _Dit(Dit):
         return self.vae.decode(frames).sample[:, :, 0].float()
 
 
-FAMILY = Family(_encoder, _Dit, "QwenImageLoraLoaderMixin")
+FAMILY = Family(_encoder, _Dit, LoraFiles("QwenImageLoraLoaderMixin"))

@@ -15,6 +15,7 @@ from baton.checkpoint import INDEX
 from baton_services.models.diffusion.dit import PATCH, Dit, hidden_states, token_grid
 from baton_services.models.diffusion.encoder import Encoder
 from baton_services.models.diffusion.family import Family
+from baton_services.models.diffusion.lora import LoraFiles
 from baton_services.models.diffusion.parts import Parts
 from baton_services.models.interfaces import Rows, Source
 
@@ -90,4 +91,4 @@ class _Dit(Dit):
         return -self.image_tokens(grid) % _MULTIPLE
 
 
-FAMILY = Family(_Encoder, _Dit, "ZImageLoraLoaderMixin")
+FAMILY = Family(_Encoder, _Dit, LoraFiles("ZImageLoraLoaderMixin"))

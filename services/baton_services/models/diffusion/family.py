@@ -25,7 +25,7 @@ _MOST_STATE = 4 << 30  # some 80 of GLM-Image's priors. The DiT may have yet to 
 class Family:
     first: Callable[[Parts], Any]  # each makes a model with `ready` and `adaptable`
     dit: Callable[[Parts], Any]
-    converter: str | None = None  # diffusers' class that knows other trainers' LoRA files
+    lora_files: lora.LoraFiles
 
     def degrees(self, checkpoint: Checkpoint) -> list[int]:
         return [1]
@@ -55,7 +55,7 @@ class Family:
         return targets
 
     def read_adapter(self, source: str, targets: Mapping[str, Target]) -> tuple[dict[str, Factors], str]:
-        return lora.read(source, targets, self.converter)
+        return lora.read(source, targets, self.lora_files)
 
     def _maker(self, build: Build) -> Callable[[Parts], Any]:
         return self.dit if build.kind == "dit" else self.first

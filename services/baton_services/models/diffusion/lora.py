@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,16 @@ from baton_services.models.peft_files import LoraConfig, Target, fit_factors, re
 _FILE = "pytorch_lora_weights.safetensors"
 
 
-def read(source: str, targets: Mapping[str, Target], converter: str | None) -> tuple[dict[str, Factors], str]:
+@dataclass(frozen=True)
+class LoraFiles:
+    """What a family's files may hold."""
+
+    converter: str | None = None  # diffusers' class that knows other trainers' files
+    networks: tuple[str, ...] = ("transformer",)  # of all the stages, as in their `adaptable`
+    alphas_apart: bool = False  # the converter does not work the alphas into the factors
+
+
+def read(source: str, targets: Mapping[str, Target], files: LoraFiles) -> tuple[dict[str, Factors], str]:
     path = _find(source)
     tensors, metadata = read_tensors(path)
     described = metadata.get("lora_adapter_metadata", "{}")
@@ -26,10 +36,10 @@ def read(source: str, targets: Mapping[str, Target], converter: str | None) -> t
         {key: key.encode() + digest(tensor) for key, tensor in tensors.items()} | {"": described.encode()}
     )
     try:
-        tensors, settings = _converted(tensors, converter), json.loads(described)
+        tensors, settings = _converted(tensors, files), json.loads(described)
     except Exception as error:  # the converters raise many kinds
         raise unusable(f"{path} is no LoRA that diffusers loads for this model: {summary(error)}") from error
-    known = ("transformer.", "text_encoder.") if converter == "FluxLoraLoaderMixin" else ("transformer.",)
+    known = tuple(f"{network}." for network in files.networks)
     if not tensors or (stray := next((key for key in tensors if not key.startswith(known)), None)):
         raise unusable(
             f"{path}: {stray if tensors else 'nothing'} is for none of this model's networks: {', '.join(known)}"
@@ -55,13 +65,16 @@ def _as_in_peft(key: str) -> str:
     return re.sub(r"\.lora(_linear_layer)?\.(down|up)\.", lambda match: f".lora_{'AB'[match[2] == 'up']}.", key)
 
 
-def _converted(tensors: dict[str, Any], converter: str | None) -> dict[str, Any]:
+def _converted(tensors: dict[str, Any], files: LoraFiles) -> dict[str, Any]:
     if any("dora_scale" in key for key in tensors):  # diffusers would leave them out
         raise ValueError("it is a DoRA")
-    if converter == "FluxLoraLoaderMixin":  # the others work the alphas into the factors
-        tensors, alphas = getattr(diffusers.loaders, converter).lora_state_dict(tensors, return_alphas=True)
-        return tensors | (alphas or {})
-    return getattr(diffusers.loaders, converter).lora_state_dict(tensors) if converter else tensors
+    if not files.converter:
+        return tensors
+    convert = getattr(diffusers.loaders, files.converter).lora_state_dict
+    if not files.alphas_apart:
+        return convert(tensors)
+    tensors, alphas = convert(tensors, return_alphas=True)
+    return tensors | (alphas or {})
 
 
 def _find(source: str) -> Path:
