@@ -1,9 +1,27 @@
-"""Baton's Python client. These names and the messages in `baton.v1` are public; every other module is private."""
+"""Baton's Python client. These names and `baton.v1`'s gateway and tensor modules are public; all else is private."""
 
 from baton.client import AsyncClient, Client
 from baton.errors import BatonError
-from baton.events import Embeddings, Event, Image, Model, Notice, Preview, Progress, Result, TextDelta
-from baton.requests import Options
+from baton.events import (
+    Embeddings,
+    Event,
+    Image,
+    Limits,
+    Model,
+    Notice,
+    Preview,
+    Progress,
+    Replica,
+    Result,
+    StageTiming,
+    StepCacheReport,
+    Steps,
+    TextDelta,
+    Timings,
+    TokenLogprob,
+    Usage,
+)
+from baton.requests import EmbedOptions, Options
 from baton.step_caches import CacheDitConfig, MagCacheConfig, SeaCacheConfig, StepCacheConfig, TeaCacheConfig
 
 __all__ = [
@@ -11,18 +29,27 @@ __all__ = [
     "BatonError",
     "CacheDitConfig",
     "Client",
+    "EmbedOptions",
     "Embeddings",
     "Event",
     "Image",
+    "Limits",
     "MagCacheConfig",
     "Model",
     "Notice",
     "Options",
     "Preview",
     "Progress",
+    "Replica",
     "Result",
     "SeaCacheConfig",
+    "StageTiming",
     "StepCacheConfig",
+    "StepCacheReport",
+    "Steps",
     "TeaCacheConfig",
     "TextDelta",
+    "Timings",
+    "TokenLogprob",
+    "Usage",
 ]

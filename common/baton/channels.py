@@ -1,5 +1,8 @@
 """What every channel shares: its options, and the headers that it carries."""
 
+import re
+
+DEFAULT_PORT = 50051
 CHANNEL_OPTIONS = [
     # It takes all four to notice a frozen peer on a silent stream.
     ("grpc.keepalive_time_ms", 10_000),
@@ -15,6 +18,14 @@ CHANNEL_OPTIONS = [
 LIVENESS = "liveness"  # a name in the health service
 _B3 = ("b3", "x-b3-traceid", "x-b3-spanid", "x-b3-parentspanid", "x-b3-sampled", "x-b3-flags")
 TRACE_HEADERS = ("traceparent", "tracestate", "baggage", *_B3)
+HEADER_VALUE = re.compile(r"[ -~]{0,4096}")
+
+
+def check_secret(text: str) -> str:
+    """A secret from a file often ends in a line break."""
+    if not re.fullmatch(r"[!-~]{1,256}", text.strip()):
+        raise ValueError("must be 1 to 256 printable ASCII characters, with no spaces")
+    return text.strip()
 
 
 def bearer(secret: str | None) -> tuple[tuple[str, str], ...]:

@@ -2,16 +2,16 @@
 
 import os
 from collections.abc import AsyncGenerator, Generator, Sequence
-from typing import Any, Self, Unpack
+from typing import Any, Self, Unpack, cast
 
 import grpc
 
-from baton.channels import CHANNEL_OPTIONS, bearer
+from baton.channels import CHANNEL_OPTIONS, DEFAULT_PORT, bearer, check_secret
 from baton.credentials import trusting
-from baton.errors import BatonError, invalid
+from baton.errors import invalid
 from baton.events import Embeddings, Event, EventReader, Model, Result, read_embeddings, read_model
 from baton.requests import EmbedOptions, Options, build_embed_request, build_request, metadata_of
-from baton.settings import DEFAULT_PORT, check_secret
+from baton.statuses import from_call
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.gateway_pb2_grpc import GatewayStub
 
@@ -61,12 +61,13 @@ class Client(_Connection):
             for response in call:
                 yield from reader.read(response)
         except grpc.RpcError as error:
-            raise BatonError.from_call(error, self._peer) from None
+            raise from_call(error, self._peer) from None
         finally:
             call.cancel()
+        reader.check_ended()
 
     def generate(self, prompt: str = "", *, timeout: float | None = None, **options: Unpack[Options]) -> Result:
-        return _result(list(self.stream(prompt, timeout=timeout, **options)))
+        return cast(Result, list(self.stream(prompt, timeout=timeout, **options))[-1])
 
     def embed(
         self,
@@ -79,13 +80,13 @@ class Client(_Connection):
         try:
             return read_embeddings(self._embed(inputs, timeout, options))
         except grpc.RpcError as error:
-            raise BatonError.from_call(error, self._peer) from None
+            raise from_call(error, self._peer) from None
 
     def models(self, *, timeout: float | None = None) -> list[Model]:
         try:
             return [read_model(model) for model in self._list_models(timeout).models]
         except grpc.RpcError as error:
-            raise BatonError.from_call(error, self._peer) from None
+            raise from_call(error, self._peer) from None
 
     def close(self) -> None:
         self._channel.close()
@@ -112,12 +113,13 @@ class AsyncClient(_Connection):
                 for event in reader.read(response):
                     yield event
         except grpc.RpcError as error:
-            raise BatonError.from_call(error, self._peer) from None
+            raise from_call(error, self._peer) from None
         finally:
             call.cancel()
+        reader.check_ended()
 
     async def generate(self, prompt: str = "", *, timeout: float | None = None, **options: Unpack[Options]) -> Result:
-        return _result([event async for event in self.stream(prompt, timeout=timeout, **options)])
+        return cast(Result, [event async for event in self.stream(prompt, timeout=timeout, **options)][-1])
 
     async def embed(
         self,
@@ -130,13 +132,13 @@ class AsyncClient(_Connection):
         try:
             return read_embeddings(await self._embed(inputs, timeout, options))
         except grpc.RpcError as error:
-            raise BatonError.from_call(error, self._peer) from None
+            raise from_call(error, self._peer) from None
 
     async def models(self, *, timeout: float | None = None) -> list[Model]:
         try:
             response = await self._list_models(timeout)
         except grpc.RpcError as error:
-            raise BatonError.from_call(error, self._peer) from None
+            raise from_call(error, self._peer) from None
         return [read_model(model) for model in response.models]
 
     async def close(self) -> None:
@@ -147,9 +149,3 @@ class AsyncClient(_Connection):
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
-
-
-def _result(events: list[Event]) -> Result:
-    if events and isinstance(events[-1], Result):
-        return events[-1]
-    raise BatonError(grpc.StatusCode.INTERNAL, "the stream ended without a result")

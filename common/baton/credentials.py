@@ -9,7 +9,6 @@ from pathlib import Path
 import grpc
 
 from baton.errors import unusable
-from baton.settings import ServiceSettings
 
 Headers = Iterable[tuple[str, str | bytes]]
 
@@ -18,11 +17,10 @@ def trusting(authorities: str | os.PathLike[str] | None) -> grpc.ChannelCredenti
     return grpc.ssl_channel_credentials(_authorities(authorities) if authorities else None)
 
 
-def cluster_client(settings: ServiceSettings) -> grpc.ChannelCredentials | None:
-    if not (settings.cluster_cert and settings.cluster_key and settings.cluster_ca):
+def mutual(cert: str | None, key: str | None, authorities: str | None) -> grpc.ChannelCredentials | None:
+    if not (cert and key and authorities):
         return None
-    identity = _identity(settings.cluster_cert, settings.cluster_key)
-    return grpc.ssl_channel_credentials(_authorities(settings.cluster_ca), *identity)
+    return grpc.ssl_channel_credentials(_authorities(authorities), *_identity(cert, key))
 
 
 def serving(cert: str | None, key: str | None, authorities: str | None = None) -> grpc.ServerCredentials | None:

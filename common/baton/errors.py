@@ -1,17 +1,9 @@
-"""The one error type, and its way into and out of a gRPC status."""
+"""The one error type, and the errors that many modules raise."""
 
-import re
-from collections.abc import Iterator
-from datetime import timedelta
+from typing import Any
 
 import grpc
-from google.protobuf.message import Message
-from google.rpc import status_pb2
-from google.rpc.error_details_pb2 import BadRequest, ErrorInfo, RetryInfo
-from grpc_status import rpc_status
 from pydantic import ValidationError
-
-_MESSAGE_CHARACTERS = 1000  # a status travels in metadata, which receivers refuse from 8 KiB on
 
 
 class BatonError(Exception):
@@ -29,30 +21,9 @@ class BatonError(Exception):
         self.field = field
         self.retry_after = retry_after
 
-    def to_status(self) -> grpc.Status:
-        message = str(self).encode(errors="replace")[:_MESSAGE_CHARACTERS].decode(errors="ignore")
-        status = status_pb2.Status(code=self.code.value[0], message=message)
-        for detail in self._details(message):
-            status.details.add().Pack(detail)
-        return rpc_status.to_status(status)
-
-    def _details(self, message: str) -> Iterator[Message]:
-        if self.field:
-            yield BadRequest(field_violations=[BadRequest.FieldViolation(field=self.field, description=message)])
-        if self.retry_after is not None:
-            yield RetryInfo(retry_delay=timedelta(seconds=self.retry_after))
-
-    @staticmethod
-    def from_call(error: grpc.RpcError, peer: str) -> "BatonError":
-        """The error that `peer` raised or, when the transport failed, one that says so."""
-        if (status := rpc_status.from_call(error)) is None:
-            return _from_transport(error, peer)
-        bad, retry, origin = BadRequest(), RetryInfo(), ErrorInfo()
-        for detail in status.details:
-            any(map(detail.Unpack, (bad, retry, origin)))
-        delay = retry.retry_delay.ToTimedelta().total_seconds() if retry.HasField("retry_delay") else None
-        found = BatonError(error.code(), status.message, next((v.field for v in bad.field_violations), None), delay)
-        return StageFailure(found, origin.metadata["stage"], origin.reason == "LOST") if origin.reason else found
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So that it can come back from a caller's process pool."""
+        return BatonError, (self.code, str(self), self.field, self.retry_after)
 
 
 class StageFailure(BatonError):
@@ -65,22 +36,6 @@ class StageFailure(BatonError):
         super().__init__(error.code, str(error), error.field)
         self.stage = stage
         self.lost = lost
-
-    def _details(self, message: str) -> Iterator[Message]:
-        yield from super()._details(message)
-        yield ErrorInfo(domain="baton", reason="LOST" if self.lost else "REFUSED", metadata={"stage": self.stage})
-
-
-def _from_transport(error: grpc.RpcError, peer: str) -> BatonError:
-    details = error.details() or ""
-    match error.code():
-        case grpc.StatusCode.UNAVAILABLE if re.search(r"\b(tls|ssl)\b|verification|peer name", details, re.IGNORECASE):
-            return unavailable(f"{peer} is unavailable: the TLS handshake failed; check both sides' certificates")
-        case grpc.StatusCode.UNAVAILABLE | grpc.StatusCode.CANCELLED:  # a server that stops cancels its calls
-            return unavailable(f"{peer} is unavailable: it is not running, it went away, or it wants TLS")
-        case grpc.StatusCode.DEADLINE_EXCEEDED:
-            return BatonError(error.code(), f"the deadline passed while waiting for {peer}")
-    return BatonError(error.code(), f"{peer}: {details}")
 
 
 def unavailable(message: str) -> BatonError:

@@ -8,22 +8,25 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+import grpc
 import numpy as np
 import PIL.Image
 from google.protobuf.json_format import MessageToDict
 from numpy.typing import NDArray
 
+from baton.errors import BatonError
 from baton.limits import MAX_INT
 from baton.tensors import Decoder
 from baton.v1 import gateway_pb2 as pb
 
-Part = Literal["thought", "caption", "answer", "prior"]
+Part = Literal["thought", "caption", "answer", "prior", "unknown"]  # the last is for a later server's
 _PARTS: dict[int, Part] = {
     pb.TEXT_PART_THOUGHT: "thought",
     pb.TEXT_PART_CAPTION: "caption",
     pb.TEXT_PART_ANSWER: "answer",
     pb.TEXT_PART_PRIOR: "prior",
 }
+_FINISH_REASONS = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,7 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    image_tokens: int
 
 
 @dataclass(frozen=True)
@@ -122,7 +126,7 @@ class Result:
     logprobs: list[TokenLogprob]
     images: list[Image]
     seed: int
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "unknown"]
     usage: Usage
     steps: Steps
     step_cache: StepCacheReport | None
@@ -212,6 +216,7 @@ class EventReader:
         self._pieces: list[bytes] = []
         self._outputs: dict[str, list[NDArray[np.float32]]] = {}
         self._decoder = Decoder("output", MAX_INT)
+        self._ended = False
 
     def read(self, response: pb.GenerateResponse) -> Iterator[Event]:
         match response.WhichOneof("event"):
@@ -220,8 +225,8 @@ class EventReader:
                 yield Notice(response.notice.message)
             case "text":
                 delta = response.text
-                logprobs = _read_logprobs(delta.logprobs)
-                self._deltas.append(TextDelta(delta.text, list(delta.token_ids), _PARTS[delta.part], logprobs))
+                logprobs, part = _read_logprobs(delta.logprobs), _PARTS.get(delta.part, "unknown")
+                self._deltas.append(TextDelta(delta.text, list(delta.token_ids), part, logprobs))
                 yield self._deltas[-1]
             case "progress":
                 yield Progress(response.progress.step, response.progress.total)
@@ -236,7 +241,12 @@ class EventReader:
                 if tensor := self._decoder.feed(response.output.tensor):
                     self._outputs.setdefault(response.output.name, []).append(tensor.to_array())
             case "done":
+                self._ended = True
                 yield self._result(response.done)
+
+    def check_ended(self) -> None:
+        if not self._ended:
+            raise BatonError(grpc.StatusCode.INTERNAL, "the stream ended without a result")
 
     def _result(self, done: pb.Done) -> Result:
         parts = groupby((delta for delta in self._deltas if delta.text), key=lambda delta: delta.part)
@@ -249,7 +259,7 @@ class EventReader:
             token_ids=[token for delta in self._deltas for token in delta.token_ids],
             logprobs=[entry for delta in self._deltas for entry in delta.logprobs],
             images=self._images,
-            finish_reason="length" if done.finish_reason == pb.FINISH_REASON_LENGTH else "stop",
+            finish_reason=_FINISH_REASONS.get(done.finish_reason, "unknown"),
             usage=_copy(Usage, done.usage),
             steps=_copy(Steps, done.steps),
             step_cache=report if cache.backend else None,

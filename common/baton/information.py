@@ -47,8 +47,10 @@ def sigmas_of(values: Values) -> list[float] | None:
         sigmas = levels[: most + 2].tolist() if levels.ndim == 1 else []
     else:
         entries = given.list.values[: most + 2]
-        sigmas = [entry.number_value for entry in entries] * all(entry.HasField("number_value") for entry in entries)
-    sigmas += [0.0] * (sigmas[-1:] != [0])
+        numeric = all(entry.HasField("number_value") for entry in entries)
+        sigmas = [entry.number_value for entry in entries] if numeric else []
+    if sigmas[-1:] != [0]:
+        sigmas.append(0.0)
     if not (1 < len(sigmas) <= most + 1 and sigmas[0] <= 1 and all(a > b for a, b in pairwise(sigmas))):
         raise invalid(field, f"must be 1 to {most} numbers that fall, from 1 or less towards 0")
     return sigmas

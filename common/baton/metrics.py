@@ -13,7 +13,7 @@ log = structlog.get_logger()
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 _SHARED, _GATEWAY, _WORKER, _AR, _DIT = (CollectorRegistry() for _ in range(5))
-_BY_ROLE = {"gateway": (_SHARED, _GATEWAY), "ar": (_SHARED, _WORKER, _AR), "dit": (_SHARED, _WORKER, _DIT)}
+_BY_ROLE = {"gateway": [_GATEWAY], "ar": [_WORKER, _AR], "encoder": [_WORKER], "dit": [_WORKER, _DIT]}
 
 
 def _seconds(name: str, text: str, registry: CollectorRegistry, *labels: str) -> Histogram:
@@ -54,7 +54,7 @@ class _Role(Collector):
         self._role = role
 
     def collect(self) -> Iterator[Metric]:
-        for metric in (metric for registry in _BY_ROLE[self._role] for metric in registry.collect()):
+        for metric in (metric for registry in (_SHARED, *_BY_ROLE[self._role]) for metric in registry.collect()):
             metric.samples = [sample._replace(labels=sample.labels | {"role": self._role}) for sample in metric.samples]
             yield metric
 

@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,9 +9,10 @@ from typing import Any, Literal, TypedDict, TypeVar
 
 import numpy as np
 import PIL.Image
+from google.protobuf.message import DecodeError
 from google.protobuf.struct_pb2 import ListValue
 
-from baton.channels import TRACE_HEADERS
+from baton.channels import HEADER_VALUE, TRACE_HEADERS
 from baton.errors import invalid
 from baton.events import Image
 from baton.limits import MAX_IMAGE_BYTES, MODES
@@ -25,8 +25,6 @@ from baton.v1.tensor_pb2 import Tensor
 Mode = Literal["direct", "recaption", "think"]
 ImageData = bytes | str | os.PathLike[str] | Image | PIL.Image.Image  # a str is a path
 Message = TypeVar("Message", pb.GenerateRequest, pb.EmbedRequest)
-
-_HEADER_VALUE = re.compile(r"[ -~]{0,4096}")
 
 
 class _Shared(TypedDict, total=False):
@@ -104,7 +102,7 @@ def metadata_of(options: _Shared) -> tuple[tuple[str, str], ...]:
     for name, value in headers.items():
         if name not in TRACE_HEADERS:
             raise invalid("trace_headers", f"unknown header {name[:40]!r}; the headers are {', '.join(TRACE_HEADERS)}")
-        if not (isinstance(value, str) and _HEADER_VALUE.fullmatch(value)):
+        if not (isinstance(value, str) and HEADER_VALUE.fullmatch(value)):
             raise invalid("trace_headers", f"{name} must be at most 4096 printable ASCII characters")
     return tuple(headers.items())
 
@@ -120,7 +118,7 @@ def _fill(message: Message, fields: dict[str, Any], options: type) -> Message:
             message.MergeFrom(type(message)(**{name: _CONVERSIONS[name](value) if name in _CONVERSIONS else value}))
         except UnicodeError as error:
             raise invalid(name, "is not valid Unicode") from error
-        except (TypeError, ValueError, AttributeError, OverflowError) as error:
+        except (TypeError, ValueError, AttributeError, OverflowError, RecursionError, DecodeError) as error:
             raise invalid(name, f"is out of range or of the wrong type: {value!r:.60}") from error
     return message
 

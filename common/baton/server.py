@@ -6,7 +6,7 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Container, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import Any, Protocol
 
 import grpc
 import structlog
@@ -15,9 +15,10 @@ from grpc_reflection.v1alpha import reflection
 
 from baton import metrics, tracing
 from baton.channels import LIVENESS, TRACE_HEADERS
-from baton.credentials import presented
+from baton.credentials import Headers, presented
 from baton.errors import BatonError, invalid, unavailable, unusable
 from baton.settings import ServiceSettings
+from baton.statuses import to_status
 
 log = structlog.get_logger()
 
@@ -32,23 +33,43 @@ _OPTIONS = [
     ("grpc.server.max_pending_requests", 100_000),
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
 ]
-_REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
+REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-")
 _LAST_WRITES_S = 1
+
+
+class Link(Protocol):
+    """A caller's end of one call. gRPC's context is one, and the HTTP API has its own."""
+
+    def invocation_metadata(self) -> Any: ...
+
+    def time_remaining(self) -> float | None: ...
+
+    async def write(self, message: Any) -> None: ...
 
 
 class Caller:
     """One call, and what a nested call inherits from it. gRPC forwards neither headers nor deadlines by itself."""
 
-    def __init__(self, request_id: str, trace_headers: dict[str, str], context: Context) -> None:
+    def __init__(self, request_id: str, trace_headers: dict[str, str], link: Link) -> None:
         self.request_id = request_id
         self.trace_headers = tuple(trace_headers.items())
-        self.context = context
+        self.link = link
         self._writing = asyncio.Lock()  # gRPC takes one write at a time
 
     async def write(self, message: object) -> None:
         async with self._writing:
-            await self.context.write(message)
+            await self.link.write(message)
+
+
+@asynccontextmanager
+async def as_status(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+        return
+    except BatonError as error:
+        status = to_status(error)
+    await context.abort_with_status(status)  # out here, or its exception would hold on to the request's frames
 
 
 class Guard(grpc.aio.ServerInterceptor):
@@ -56,17 +77,23 @@ class Guard(grpc.aio.ServerInterceptor):
 
     def __init__(self, digests: Container[bytes | None], wanted: str) -> None:
         self._digests = digests
-        self._refusal = BatonError(grpc.StatusCode.UNAUTHENTICATED, f"this server wants {wanted}").to_status()
+        self._wanted = wanted
+
+    def refusal(self, headers: Headers | None) -> BatonError | None:
+        if presented(headers) in self._digests:
+            return None
+        return BatonError(grpc.StatusCode.UNAUTHENTICATED, f"this server wants {self._wanted}")
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:
         call = handler_call_details
-        if call.method.startswith("/grpc.") or presented(call.invocation_metadata) in self._digests:
+        if call.method.startswith("/grpc.") or not (refusal := self.refusal(call.invocation_metadata)):
             return await continuation(call)
-        return grpc.stream_stream_rpc_method_handler(self._refuse)
 
-    async def _refuse(self, unread: object, context: Context) -> None:
-        metrics.REQUESTS.labels(self._refusal.code.name).inc()
-        await context.abort_with_status(self._refusal)
+        async def refuse(unread: object, context: Context) -> None:
+            metrics.REQUESTS.labels(refusal.code.name).inc()
+            await context.abort_with_status(to_status(refusal))
+
+        return grpc.stream_stream_rpc_method_handler(refuse)
 
 
 class Server:
@@ -81,8 +108,9 @@ class Server:
         guard: Guard | None,
     ) -> None:
         self.grpc = grpc.aio.server(options=[*_OPTIONS, *options], interceptors=[guard] if guard else [])
-        self.draining = False
+        self.ready = self.draining = False
         self.in_flight = 0
+        self.port, self.is_secure = settings.port, bool(credentials)
         self._service, self._settings, self._credentials = service, settings, credentials
         self._health = health.aio.HealthServicer()
         self._probes: grpc.aio.Server | None = None
@@ -96,6 +124,7 @@ class Server:
         await self.set_alive(True)
         await self.set_ready(False)
         address = self._bind(self.grpc, self._settings.port, self._credentials)
+        self.port = int(address.rpartition(":")[2])
         if self._settings.health_port is not None:  # Kubernetes' probes know no TLS
             self._probes = grpc.aio.server(options=_OPTIONS)
             health_pb2_grpc.add_HealthServicer_to_server(self._health, self._probes)
@@ -120,8 +149,9 @@ class Server:
         await self._health.set(LIVENESS, "SERVING" if alive else "NOT_SERVING")
 
     async def set_ready(self, ready: bool) -> None:
+        self.ready = ready and not self.draining
         for name in ("", self._service):
-            await self._health.set(name, "SERVING" if ready and not self.draining else "NOT_SERVING")
+            await self._health.set(name, "SERVING" if self.ready else "NOT_SERVING")
 
     async def drain(self) -> None:
         """Takes no more requests, and gives those in flight `drain_seconds` to end."""
@@ -137,39 +167,32 @@ class Server:
         await asyncio.wait([closing or asyncio.create_task(self.grpc.stop(_LAST_WRITES_S))], timeout=_LAST_WRITES_S)
 
     @asynccontextmanager
-    async def request(self, method: str, context: Context, given_id: str = "") -> AsyncIterator[Caller]:
-        """Names the request in the log, records how it ended, and turns an exception into its status."""
-        headers = dict(tuple(context.invocation_metadata() or ()))
+    async def request(self, method: str, link: Link, given_id: str = "") -> AsyncIterator[Caller]:
+        """Names the request in the log, records how it ended, and turns any failure into a `BatonError`."""
+        headers = dict(tuple(link.invocation_metadata() or ()))
         request_id = given_id or str(headers.get("x-request-id") or uuid.uuid4().hex)
         trace_headers = {name: str(headers[name]) for name in TRACE_HEADERS if name in headers}
-        started, failure, code = time.perf_counter(), None, grpc.StatusCode.CANCELLED
+        started, code = time.perf_counter(), grpc.StatusCode.CANCELLED
         self.in_flight += 1
         with tracing.serving(f"{self._service}/{method}", trace_headers):
             try:
                 _name_in_logs(request_id, "request_id" if given_id else "x-request-id", trace_headers)
                 if self.draining:
                     raise unavailable("the server is shutting down")
-                yield Caller(request_id, trace_headers, context)
+                yield Caller(request_id, trace_headers, link)
                 code = grpc.StatusCode.OK
             except BatonError as error:
-                failure, code = self._status_of(error), error.code
+                if (code := error.code) in (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE):
+                    error.retry_after = round(min(max(self._request_s / 4, 0.5), 30), 2)  # by then, some have ended
+                raise
             except (grpc.aio.InternalError, asyncio.InvalidStateError):  # a write found that the caller has gone
                 pass
             except Exception:
-                log.exception("request crashed")
                 code = grpc.StatusCode.INTERNAL
-                problem = f"internal error; the server's log has the cause under request id {request_id}"
-                failure = BatonError(code, problem).to_status()
+                raise crashed(request_id) from None
             finally:
                 self.in_flight -= 1
                 self._record(code, time.perf_counter() - started)
-        if failure:
-            await context.abort_with_status(failure)
-
-    def _status_of(self, error: BatonError) -> grpc.Status:
-        if error.code in (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE):
-            error.retry_after = round(min(max(self._request_s / 4, 0.5), 30), 2)  # by then, some requests have ended
-        return error.to_status()
 
     def _record(self, code: grpc.StatusCode, seconds: float) -> None:
         log.info("request ended", code=code.name, seconds=round(seconds, 4))
@@ -180,8 +203,15 @@ class Server:
             self._request_s += (seconds - self._request_s) / (8 if self._request_s else 1)
 
 
+def crashed(request_id: str) -> BatonError:
+    """Logs the exception that is being handled. Its text stays out of the answer."""
+    log.exception("request crashed", request_id=request_id)
+    problem = f"internal error; the server's log has the cause under request id {request_id}"
+    return BatonError(grpc.StatusCode.INTERNAL, problem)
+
+
 def _name_in_logs(request_id: str, field: str, trace_headers: dict[str, str]) -> None:
-    if not _REQUEST_ID.fullmatch(request_id):
+    if not REQUEST_ID.fullmatch(request_id):
         raise invalid(field, "must be 1 to 128 of A-Z a-z 0-9 . _ : -")
     structlog.contextvars.bind_contextvars(request_id=request_id)  # each call has its own task, and so context
     tracing.describe(request_id=request_id)

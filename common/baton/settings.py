@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 import yaml
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PositiveInt, ValidationError, model_validator
 
+from baton.channels import DEFAULT_PORT, check_secret
 from baton.checkpoint import Checkpoint
 from baton.errors import explain, unusable
 from baton.logs import LogLevel
 from baton.topology import Kind, Pipeline, Strict, detect_family, resolve_pipeline
 
-DEFAULT_PORT = 50051
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Size = Annotated[ByteSize, Field(gt=0, lt=2**60)]  # bytes, or text such as 2GiB and 500 MB
@@ -29,13 +29,6 @@ STAGE_KINDS = {"kv_size": "ar", "resume_seconds": "ar", "request_memory": "dit",
 STEP_CACHE_KEYS = ("cache_backend", "cache_config", "calibration")
 _MAX_BATCH = {"ar": 64, "encoder": 8, "dit": 8}
 Content = TypeVar("Content", bound=Strict)
-
-
-def check_secret(text: str) -> str:
-    """A secret from a file often ends in a line break."""
-    if not re.fullmatch(r"[!-~]{1,256}", text.strip()):
-        raise ValueError("must be 1 to 256 printable ASCII characters, with no spaces")
-    return text.strip()
 
 
 def _check_address(text: str) -> str:
@@ -161,6 +154,7 @@ class ModelSettings(Strict):
 class Stack(ServiceSettings, CacheSettings):
     version: Literal[1]
     port: Port = DEFAULT_PORT
+    http_port: Port | None = None
     tls_cert: File | None = None
     tls_key: File | None = None
     api_key: Secret | None = Field(None, repr=False)

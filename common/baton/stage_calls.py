@@ -9,10 +9,11 @@ import grpc
 from grpc_status import rpc_status
 
 from baton.channels import CHANNEL_OPTIONS, bearer
-from baton.credentials import cluster_client
+from baton.credentials import mutual
 from baton.errors import BatonError, StageFailure, unavailable, unusable
 from baton.server import Caller
 from baton.settings import ServiceSettings
+from baton.statuses import from_call
 from baton.v1.stage_pb2 import InfoRequest, InfoResponse, RunRequest, RunResponse
 
 HEARTBEAT = RunResponse()
@@ -27,7 +28,7 @@ class Cluster:
 
     def __init__(self, settings: ServiceSettings) -> None:
         self.headers = bearer(settings.cluster_token)
-        self._certificates = cluster_client(settings)
+        self._certificates = mutual(settings.cluster_cert, settings.cluster_key, settings.cluster_ca)
 
     def channel(self, address: str, server_name: str) -> grpc.aio.Channel:
         target = f"dns:///{address}"  # or a host named `unix` would be read as a scheme
@@ -67,7 +68,7 @@ class Peer:
         """The stage's events, without heartbeats. Closing the generator cancels the call."""
         headers = (("x-request-id", caller.request_id), *caller.trace_headers, *self._headers)
         with self._in_use():
-            call = self._run(plan, timeout=caller.context.time_remaining(), metadata=headers)
+            call = self._run(plan, timeout=caller.link.time_remaining(), metadata=headers)
             silence, taken = _Silence(plan.silence_s, call.cancel), False
             try:
                 while (event := await silence.during(call.read())) is not grpc.aio.EOF:
@@ -141,7 +142,7 @@ def _silent(stage: str, seconds: float) -> BatonError:
 def _read_error(error: grpc.RpcError, stage: str) -> BatonError:
     if error.code() == grpc.StatusCode.UNAUTHENTICATED:  # a client would take that for a fault in its own key
         return unusable(f"stage {stage!r} wants another cluster_token than its caller has")
-    failure = BatonError.from_call(error, f"stage {stage!r}")
+    failure = from_call(error, f"stage {stage!r}")
     # A proxy resets the stream of a worker that has died, which gRPC reports under these codes, with no details.
     if error.code() in (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN) and rpc_status.from_call(error) is None:
         return unavailable(str(failure))

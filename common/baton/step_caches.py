@@ -29,11 +29,6 @@ class CacheConfig(BaseModel):
 
     num_inference_steps: Annotated[int, Field(ge=1, le=1000)] | None = None  # for a request that gives no steps
 
-    @property
-    def lacking(self) -> str | None:
-        """The key that calibration must fill in before it can run."""
-        return None
-
     def _needs(self, key: str, other: str) -> None:
         if getattr(self, key) != type(self).model_fields[key].default and not getattr(self, other):
             raise ValueError(f"{key} would do nothing without {other}")
@@ -83,10 +78,6 @@ class TeaCacheConfig(CacheConfig):
             self._ignored("tea_calibrate", "rel_l1_thresh", "coefficients")
         return self
 
-    @property
-    def lacking(self) -> str | None:
-        return None if self.coefficients or self.tea_calibrate else "coefficients"
-
 
 class MagCacheConfig(CacheConfig):
     backend = "mag_cache"
@@ -102,10 +93,6 @@ class MagCacheConfig(CacheConfig):
         if self.mag_calibrate:
             self._ignored("mag_calibrate", "mag_threshold", "mag_max_skip_steps", "mag_retention_ratio", "mag_ratios")
         return self
-
-    @property
-    def lacking(self) -> str | None:
-        return None if self.mag_ratios or self.mag_calibrate else "mag_ratios"
 
 
 class SeaCacheConfig(CacheConfig):
@@ -138,6 +125,16 @@ class StepCacheConfig(CacheConfig):
 _KINDS: list[type[CacheConfig]] = [CacheDitConfig, TeaCacheConfig, MagCacheConfig, SeaCacheConfig, StepCacheConfig]
 CONFIGS = {kind.backend: kind for kind in _KINDS}
 _SPELLINGS = {"stepcache": "step_cache", "step_cache_dit": "step_cache", "none": "", "": ""}
+
+
+def lacking(config: CacheConfig | None) -> str | None:
+    """The key that calibration must fill in before it can run."""
+    match config:
+        case TeaCacheConfig(coefficients=None, tea_calibrate=False):
+            return "coefficients"
+        case MagCacheConfig(mag_ratios=None, mag_calibrate=False):
+            return "mag_ratios"
+    return None
 
 
 def backend_name(given: str | None) -> str:

@@ -189,10 +189,9 @@ def check_kind(kind: Kind, own_prefix: bool, checkpoint: Checkpoint) -> None:
     """For a worker, which knows no pipeline."""
     stages = [stage for name in detect_family(checkpoint).pipelines for stage in PIPELINES[name].stages]
     if not any(stage.kind == kind and (stage.reads_prompt or not own_prefix) for stage in stages):
-        wanted, kinds = kind + " stage that reads prompts" * own_prefix, dict.fromkeys(stage.kind for stage in stages)
-        raise unusable(
-            f"model {checkpoint.name!r} has no {wanted}{' stage' * (not own_prefix)}; it has {' and '.join(kinds)}"
-        )
+        wanted = f"{kind} stage that reads prompts" if own_prefix else f"{kind} stage"
+        kinds = " and ".join(dict.fromkeys(stage.kind for stage in stages))
+        raise unusable(f"model {checkpoint.name!r} has no {wanted}; it has {kinds}")
 
 
 def _shape(pipeline: Pipeline) -> str:

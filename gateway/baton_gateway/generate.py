@@ -73,7 +73,7 @@ async def _run(
             work.ar.replay[:] = responses.token_ids
             work.ar.hold_as = secrets.token_hex(16) if request.resumable else ""
         responses.begin_attempt(route)
-        async with call.events(route, model.plan(vars(work), route, message.priority, prepared.scales)) as events:
+        async with call.events(route, model.plan(work.by_kind, route, message.priority, prepared.scales)) as events:
             async for event in events:
                 if event.HasField("report"):
                     route.release(event.report.timing.stage)
@@ -101,6 +101,8 @@ async def _prepare(
 def _plan(call: Call, model: ServedModel, message: pb.GenerateRequest, rewritten: bool) -> _Prepared:
     tenant = call.tenant
     request = replace(check_request(message, model.pipeline), cache_salt=tenant.salt(message.cache_salt))
+    if model is call.model:  # not the one that rewrites its prompts
+        request = replace(request, framing=call.framing)
     tenant.check_images(request)
     scales = model.scales(message.adapters)
     work = model.work(request, scales)

@@ -20,7 +20,7 @@ from baton_gateway.resume import ResumeToken
 Tokens = list[int] | NDArray[np.float32]  # ids, or embeddings [tokens, width]
 
 _MODE_NAMES = {number: name for name, number in MODES.items()}
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "logprobs")
+SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "logprobs")
 _IMAGE_OPTIONS = (
     "mode",
     "size",
@@ -58,6 +58,14 @@ class Truncation:
 
 
 @dataclass(frozen=True)
+class Framing:
+    """What the HTTP API can ask of a template, and `GenerateRequest` cannot."""
+
+    plain: bool = False  # the tokenizer's special tokens, and no chat template
+    system_name: str | None = None  # one of the checkpoint's own system prompts
+
+
+@dataclass(frozen=True)
 class Request:
     """A request that passed. None leaves the choice to the model."""
 
@@ -86,6 +94,7 @@ class Request:
     hidden_states: bool
     resumable: bool
     resume: ResumeToken | None
+    framing: Framing = Framing()
 
     def longest_field(self, prompt_tokens: int) -> str:
         """The one to blame for a prompt that is too long."""
@@ -103,6 +112,11 @@ class Request:
         return any(turn.images for turn in self.turns)
 
 
+def random_seed() -> int:
+    """Small enough for any language's integers."""
+    return secrets.randbits(31)
+
+
 def check_request(message: pb.GenerateRequest, pipeline: Pipeline) -> Request:
     given = {field.name: value for field, value in message.ListFields()}
     check_limits(message)
@@ -118,7 +132,7 @@ def check_request(message: pb.GenerateRequest, pipeline: Pipeline) -> Request:
     return Request(
         turns=turns,
         field=field,
-        seed=given.get("seed", secrets.randbits(31)),
+        seed=given.get("seed", random_seed()),
         system=system,
         truncation=Truncation.of(message),
         add_special_tokens=given.get("add_special_tokens"),
@@ -128,7 +142,7 @@ def check_request(message: pb.GenerateRequest, pipeline: Pipeline) -> Request:
         guidance=given.get("guidance"),
         true_cfg_scale=given.get("true_cfg_scale"),
         given_negative=message.negative_prompt,
-        sampling={name: given[name] for name in _SAMPLING if name in given},
+        sampling={name: given[name] for name in SAMPLING if name in given},
         max_tokens=given.get("max_tokens"),
         stop_token_ids=list(message.stop_token_ids),
         stop=list(message.stop),
@@ -168,7 +182,7 @@ def _check_against(pipeline: Pipeline, message: pb.GenerateRequest, given: dict[
             ("mode", message.mode in (pb.MODE_RECAPTION, pb.MODE_THINK)),
             ("size", "encoder" not in kinds and "size" in given and parse_size(message.size) is None),
             ("temperature", message.temperature > 0),
-            *((name, name in given) for name in ("max_tokens", "stop_token_ids", *_SAMPLING[1:])),
+            *((name, name in given) for name in ("max_tokens", "stop_token_ids", *SAMPLING[1:])),
         ):
             if needs_ar:
                 raise invalid(name, f"this value needs an AR stage, and pipeline {pipeline.name} has none")

@@ -37,6 +37,7 @@ class Responses:
         self._arrived = arrived - waited
         self._done = pb.Done(request_id=request_id, seed=request.seed, finish_reason=pb.FINISH_REASON_STOP)
         self._done.usage.prompt_tokens = work.prompt_tokens
+        self._done.usage.image_tokens = sum(feature.length for feature in work.prompt.features if feature.views)
         self._done.timings.queue_s = waited
 
     def begin_attempt(self, route: Route) -> None:

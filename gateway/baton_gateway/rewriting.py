@@ -1,6 +1,5 @@
 """The bridge `text2prompt`: one request becomes one for a language model, and one that draws what that has written."""
 
-import secrets
 from dataclasses import replace
 from typing import Any
 
@@ -8,21 +7,13 @@ from baton.errors import BatonError, check_range, invalid, unusable
 from baton.limits import PROMPT_FIELDS, check_limits
 from baton.v1 import gateway_pb2 as pb
 from baton_gateway.prompts import Work
-from baton_gateway.request import check_request
+from baton_gateway.request import SAMPLING, check_request, random_seed
 from baton_gateway.served_model import ServedModel
 
 _SYSTEM = "Rewrite the user's request as one detailed description of a picture. Answer with the description alone."
 _MAX_TOKENS = 256
-_WRITING = {*PROMPT_FIELDS, "system", "max_tokens", "stop", "stop_token_ids", "logprobs", "add_special_tokens"}
-_WRITING |= {
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "truncate_prompt_tokens",
-    "truncation_side",
-}
+_WRITING = {*PROMPT_FIELDS, *SAMPLING, "system", "max_tokens", "stop", "stop_token_ids", "add_special_tokens"}
+_WRITING |= {"truncate_prompt_tokens", "truncation_side"}
 _BOTH = {"seed", "priority", "cache_salt"}
 
 
@@ -55,7 +46,7 @@ def divide(
     if message.mode == pb.MODE_THINK:
         raise invalid("mode", f"pipeline {rest.pipeline.name} has the modes recaption and direct")
     given: dict[str, Any] = {field.name: value for field, value in message.ListFields()} | {"mode": pb.MODE_DIRECT}
-    given.setdefault("seed", secrets.randbits(31))
+    given.setdefault("seed", random_seed())
     if field := next((name for name in ("prompt_token_ids", "prompt_embeds") if name in given), None):
         raise invalid(field, "cannot be rewritten; give text, or the mode direct")
     writing = pb.GenerateRequest(**{name: value for name, value in given.items() if name in _WRITING | _BOTH})

@@ -15,7 +15,7 @@ from baton_gateway.adapters import scales_by_stage
 from baton_gateway.failover import Message, Route
 from baton_gateway.fleet import Fleet, Wish
 from baton_gateway.prompts import Work, load_prompter
-from baton_gateway.request import Request
+from baton_gateway.request import Framing, Request
 from baton_gateway.step_caches import StepCaches
 
 Scales = dict[str, dict[str, float]]  # by stage, then by adapter
@@ -37,6 +37,11 @@ class ServedModel:
     def fleets(self) -> list[Fleet]:
         """With that of the model that rewrites its prompts."""
         return [self.writer.fleet, self.fleet] if self.writer else [self.fleet]
+
+    @property
+    def tasks(self) -> list[str]:
+        own = self.prompter.tasks
+        return [*own, "chat"] if self.writer and "chat" in self.writer.prompter.tasks and "chat" not in own else own
 
     @property
     def _infos(self) -> list[InfoResponse]:
@@ -82,7 +87,7 @@ class ServedModel:
     def work(self, request: Request, scales: Scales) -> Work:
         """It may take a while, and any thread may call it."""
         self._check_prompt(request)
-        work, context = self._work(request, scales), self.context_tokens
+        work, context = self._with_known_system(request, scales), self.context_tokens
         if work.ar and request.hidden_states:
             work.ar.hidden = HIDDEN_ALL
         if work.ar and request.resume:
@@ -106,6 +111,14 @@ class ServedModel:
             raise invalid(request.field, f"model {self.alias!r} reads token ids in its layers, so it takes none")
         if content.shape[1] != width:
             raise invalid(request.field, f"has the width {content.shape[1]}, and this model's is {width}")
+
+    def _with_known_system(self, request: Request, scales: Scales) -> Work:
+        """vLLM-Omni's clients name a system prompt whatever the model, so one that is missing is no error."""
+        if (name := request.framing.system_name) in (None, *self.prompter.system_names):
+            return self._work(request, scales)
+        work = self._work(replace(request, framing=Framing()), scales)
+        notice = f"This model has no system prompt named {name}, so it goes by its own default."
+        return replace(work, notices=(*work.notices, notice))
 
     def _work(self, request: Request, scales: Scales) -> Work:
         if self._step_caches is None:
@@ -149,11 +162,7 @@ class ServedModel:
             ready=not any(fleet.problem for fleet in self.fleets),
             replicas=[replica for fleet in self.fleets for pool in fleet.pools for replica in pool.describe()],
             identity=self._identity,
-            tasks=list(
-                dict.fromkeys(
-                    self.prompter.tasks + ["chat"] * bool(self.writer and "chat" in self.writer.prompter.tasks)
-                )
-            ),
+            tasks=self.tasks,
             adapters=sorted(set().union(*self._adapters.values())),
             limits=pb.Limits(
                 context_tokens=self.context_tokens,

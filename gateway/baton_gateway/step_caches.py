@@ -9,7 +9,7 @@ from baton.calibration.files import Calibration, find_calibrations
 from baton.checkpoint import Checkpoint
 from baton.errors import unusable
 from baton.settings import ModelSettings
-from baton.step_caches import CacheConfig, backend_name, parse_config
+from baton.step_caches import CacheConfig, backend_name, lacking, parse_config
 from baton_gateway.request import Request
 
 log = structlog.get_logger()
@@ -60,11 +60,11 @@ class StepCaches:
 
     def _resolve(self, backend: str, keys: dict[str, Any], identity: str) -> Choice:
         config = parse_config(backend, keys)
-        if config is None or (keys and not config.lacking):
+        if config is None or (keys and not lacking(config)):
             return Choice(config)
         if own := next((found for found in self._of(backend) if found.model == identity), None):
             return Choice(parse_config(backend, (keys or own.recommended) | own.fitted), own)
-        if config.lacking:
+        if lacking(config):
             cause = "its calibration is another model's" if self._of(backend) else "it has no calibration"
-            raise unusable(f"{backend} needs {config.lacking} for this model, and {cause}; {_advice(backend)}")
+            raise unusable(f"{backend} needs {lacking(config)} for this model, and {cause}; {_advice(backend)}")
         return Choice(config, untuned=True)

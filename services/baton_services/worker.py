@@ -13,7 +13,7 @@ from baton import credentials, metrics, tracing
 from baton.errors import BatonError, invalid, overloaded, unavailable, unusable
 from baton.limits import MAX_REQUEST_BYTES
 from baton.process import Report
-from baton.server import Caller, Context, Guard, Server
+from baton.server import Caller, Context, Guard, Server, as_status
 from baton.settings import WorkerSettings
 from baton.stage_calls import BEATS_PER_SILENCE, HEARTBEAT
 from baton.v1.stage_pb2 import InfoRequest, InfoResponse, RunRequest
@@ -99,17 +99,15 @@ class Worker:
                 await self.server.set_ready(not self._stuck)
 
     async def Info(self, message: InfoRequest, context: Context) -> InfoResponse:
-        try:
+        async with as_status(context):
             facts = self._check_ready().info
-        except BatonError as error:
-            await context.abort_with_status(error.to_status())
         info = InfoResponse(instance=self._instance, running=self._running)
         info.waiting = self._admitted - info.running
         info.MergeFrom(facts)
         return info
 
     async def Run(self, plan: RunRequest, context: Context) -> None:
-        async with self.server.request("Run", context) as caller:
+        async with as_status(context), self.server.request("Run", context) as caller:
             loaded = self._admit(plan)
             tracing.describe(stage=plan.stage)
             self._admitted += 1

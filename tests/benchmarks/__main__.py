@@ -2,14 +2,22 @@
 
 import importlib
 import sys
+import traceback
 
 from tests.benchmarks.common import hardware
 
-NAMES = ["denoise", "serving", "transfer", "handoff", "loading", "text", "scheduling", "prefix", "memory"]
-NAMES += ["step_caches", "skipping", "batching", "editing", "adapters", "ranks", "int8", "pipelines"]
+NAMES = ["loading", "memory", "step_caches"]  # these time nothing
+NAMES += ["denoise", "serving", "http", "transfer", "handoff", "text", "scheduling", "prefix", "skipping", "batching"]
+NAMES += ["editing", "adapters", "ranks", "int8", "pipelines"]
 
 
 print(hardware(), "", "| Measure | Ratio | Target | Met | From |", "|---|---|---|---|---|", sep="\n", flush=True)
+failed = []
 for name in sys.argv[1:] or NAMES:
-    for row in importlib.import_module(f"tests.benchmarks.{name}").measure():
-        print(row, flush=True)
+    try:
+        for row in importlib.import_module(f"tests.benchmarks.{name}").measure():
+            print(row, flush=True)
+    except Exception:  # the other parts' hour is not lost
+        traceback.print_exc()
+        failed.append(name)
+sys.exit(f"these parts failed: {', '.join(failed)}" if failed else 0)

@@ -4,7 +4,7 @@ import psutil
 import torch
 
 from baton.checkpoint import MINIATURE
-from baton.cli.bench import prompt_for
+from baton.sample_prompts import prompt_for
 from baton.step_caches import CONFIGS
 from baton_services.dit.pictures import encode
 from tests.benchmarks.common import Row, concurrently, median_seconds, peak_memory, serve_miniature

@@ -101,8 +101,8 @@ def median_seconds(*actions, rounds):
     return [statistics.median(own[1:]) for own in times]  # the first round warms up
 
 
-def serve_miniature():
-    return running("serve", "--dtype", "float32", "--device", "cpu", "--no-cache")
+def serve_miniature(*flags):
+    return running("serve", "--dtype", "float32", "--device", "cpu", "--no-cache", *flags)
 
 
 def serve_smol(*flags):

@@ -10,8 +10,9 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from baton import AsyncClient, BatonError, Progress, Result, TextDelta
+from baton import AsyncClient, Progress, Result, TextDelta
 from baton.checkpoint import Checkpoint
+from baton.statuses import from_call
 from baton.v1 import gateway_pb2, gateway_pb2_grpc, stage_pb2, stage_pb2_grpc, tensor_pb2
 from tests.support.cases import psnr, raises
 from tests.support.in_process import InProcess
@@ -187,7 +188,7 @@ def run_plan(address, plan):
         try:
             return list(stage_pb2_grpc.StageServiceStub(channel).Run(plan))
         except grpc.RpcError as error:
-            raise BatonError.from_call(error, "the worker") from None
+            raise from_call(error, "the worker") from None
 
 
 @pytest.mark.parametrize(("shape", "size"), [([2, 2, 1, 3, 8], 7), ([2, 2, 1, 3, 8], 999), ([2**50], 0), ([2], 8)])

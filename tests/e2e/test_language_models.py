@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from baton import AsyncClient, Client
 from tests.support.cases import assert_close, raises
 from tests.support.causal_lms import GPT2, SMOL
+from tests.support.http import openai_client
 from tests.support.processes import baton, running, wait_for
 
 STORY = "The lighthouse keeper counted the ships that passed, and wrote each name in a book. "
@@ -18,14 +19,19 @@ PROMPTS = [("What is the capital of France?", 12), ("Hi", 5), (STORY * 17, 10), 
 
 
 @pytest.fixture(scope="module")
-def address(tmp_path_factory):
+def served(tmp_path_factory):
     small = {"kv_size": "32MiB", "max_batch": 3}  # 448 of GPT-2's tokens
     models = {"smol": {"model": SMOL}, "gpt2": {"model": GPT2, "stages": {"ar": small}}}
     (path := tmp_path_factory.mktemp("stack") / "stack.yaml").write_text(
         yaml.safe_dump({"version": 1, "models": models}, sort_keys=False)
     )
-    with running("serve", "--config", path, "--dtype", "float32", "--threads", 1) as served:
-        yield served.address
+    with running("serve", "--config", path, "--dtype", "float32", "--threads", 1, "--http-port", 0) as stack:
+        yield stack
+
+
+@pytest.fixture
+def address(served):
+    return served.address
 
 
 @pytest.fixture
@@ -191,3 +197,15 @@ def test_a_follow_up_after_a_stop_string_starts_where_the_client_stopped(client)
     first = client.generate("1, 2, 3,", model="gpt2", stop=" 6", resumable=True)
     second = client.generate(" and then", model="gpt2", resume=first.resume_token, max_tokens=4)
     assert second.token_ids == client.generate("1, 2, 3, 4, 5, 6 and then", model="gpt2", max_tokens=4).token_ids
+
+
+def test_an_openai_completion_continues_the_prompt_with_no_chat_template(served):
+    tokenizer, model = AutoTokenizer.from_pretrained(SMOL), AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32")
+    ids = tokenizer(prompt := "The capital of France is").input_ids
+    expected = tokenizer.decode(model.generate(torch.tensor([ids]), max_new_tokens=5)[0, len(ids) :])
+    with openai_client(served) as api:
+        answer = api.completions.create(model="smol", prompt=[prompt, ids], max_tokens=5, logprobs=1)
+        chunks = list(api.completions.create(model="smol", prompt=prompt, max_tokens=5, stream=True))
+    assert [(choice.text, choice.finish_reason) for choice in answer.choices] == [(expected, "length")] * 2
+    assert "".join(chunk.choices[0].text for chunk in chunks) == "".join(answer.choices[0].logprobs.tokens) == expected
+    assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (2 * len(ids), 10)

@@ -14,21 +14,16 @@ import pytest
 from PIL import Image
 
 from baton import Client
-from baton.cli.bench import prompt_for as bench_prompt
+from baton.sample_prompts import prompt_for as bench_prompt
 from miniature import language, scenes
 from miniature.score import MODES, edit_and_ask, prompt_for, recognise
 from tests.support.cases import ROOT, psnr
-from tests.support.processes import baton, running
+from tests.support.processes import baton
 
 
-@pytest.fixture(scope="module")
-def address(tmp_path_factory):
-    models = {"miniature": {}, "text": {"pipeline": "hunyuan_image3_ar"}}
-    (path := tmp_path_factory.mktemp("miniature") / "stack.yaml").write_text(
-        json.dumps({"version": 1, "models": models})
-    )
-    with running("serve", "--config", path, "--dtype", "float32") as served:
-        yield served.address
+@pytest.fixture
+def address(miniature):
+    return miniature.address
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """A stack with TLS and keys outside, and mutual TLS and a token inside."""
 
 import json
+import ssl
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ from baton.channels import CHANNEL_OPTIONS, bearer
 from baton.v1.stage_pb2 import InfoRequest, RunRequest
 from baton.v1.stage_pb2_grpc import StageServiceStub
 from tests.support.cases import raises
+from tests.support.http import openai_client
 from tests.support.processes import baton, free_port, running, serving, wait_for, wait_for_replicas
 from tests.support.tools import Names
 
@@ -42,7 +44,7 @@ def secured(tmp_path_factory):
     keys = {"admin": {"key": ADMIN}, "small": {"key": SMALL, **LIMITS}}
     (folder / "keys.yaml").write_text(json.dumps({"version": 1, "keys": keys}))
     flags = [*cluster_flags(inside), f"--tls-cert={outside[0]}", f"--tls-key={outside[1]}", "--health-port=0"]
-    flags += [f"--api-keys={folder}/keys.yaml", "--log-level=debug"]
+    flags += [f"--api-keys={folder}/keys.yaml", "--log-level=debug", "--http-port=0"]
     with (
         running("serve", *flags, env={"BATON_CLUSTER_TOKEN": f"{TOKEN}\n"}) as served,
         Client(served.address, api_key=ADMIN, tls=outside[2]) as admin,
@@ -63,6 +65,11 @@ def test_the_gateway_wants_tls_and_a_key(secured):
             client.models()
     assert serving(secured.served.records("serving health")[0]["address"])
     assert baton("status", "--target", address, "--tls-ca", authority, env={"BATON_API_KEY": ADMIN}).returncode == 0
+
+
+def test_the_http_port_has_the_same_certificate(secured):
+    with openai_client(secured.served, ADMIN, verify=ssl.create_default_context(cafile=secured.outside[2])) as api:
+        assert (api.base_url.scheme, api.models.list().data[0].id) == ("https", "miniature")
 
 
 @pytest.mark.parametrize("stage", [0, 1])

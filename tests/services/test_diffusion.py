@@ -220,11 +220,17 @@ def test_a_prompt_cannot_spell_a_special_token(stacks, name):
     assert counts[0] == counts[1] > 0
 
 
+def test_qwen_image_takes_its_guidance_under_the_pipelines_name_too(stacks):
+    one, other = (stacks("qwen_image").work(**CAT | {name: 3}) for name in ("guidance", "true_cfg_scale"))
+    assert (one.dit, one.encoder, one.dit.guidance) == (other.dit, other.encoder, 3)
+
+
 @pytest.mark.parametrize(
     ("name", "options", "field"),
     [
         ("qwen_image", {"negative_prompt": "fog", "guidance": 1}, "negative_prompt"),
-        ("qwen_image", {"true_cfg_scale": 2}, "true_cfg_scale"),
+        ("qwen_image", {"true_cfg_scale": 2, "guidance": 3}, "true_cfg_scale"),
+        ("z_image", {"true_cfg_scale": 2}, "true_cfg_scale"),
         ("qwen_image", {"temperature": 1}, "temperature"),
         ("qwen_image", {"system": "Be brief."}, "system"),
         ("qwen_image", {"size": "8000x8000"}, "size"),

@@ -101,6 +101,10 @@ class Running:
     def address(self):
         return self.wait_for_record("ready" if self.process.args[1] == "serve" else "listening")["address"]
 
+    @property
+    def url(self):
+        return self.address and self.wait_for_record("serving http")["url"]
+
     def children(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 

@@ -13,7 +13,7 @@ import numpy as np
 from baton import logs
 from baton.checkpoint import Checkpoint
 from baton.errors import overloaded
-from baton.server import Server
+from baton.server import Server, as_status
 from baton.settings import ServiceSettings
 from baton.stage_calls import HEARTBEAT, Cluster, Peer
 from baton.tensors import RawTensor, write_chunk
@@ -55,7 +55,7 @@ class StandIn:
         return self.info
 
     async def Run(self, plan, context):
-        async with self.server.request("Run", context) as caller:
+        async with as_status(context), self.server.request("Run", context) as caller:
             if self.admitted >= self.options.slots + self.options.queue:
                 raise overloaded("the stand-in is full")
             self.admitted += 1

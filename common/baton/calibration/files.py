@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError, model_validator
 
 from baton.checkpoint import Checkpoint
 from baton.errors import BatonError, explain, unusable
-from baton.step_caches import CONFIGS, parse_config
+from baton.step_caches import CONFIGS, lacking, parse_config
 
 
 class Trial(BaseModel):
@@ -37,8 +37,8 @@ class Calibration(BaseModel):
             config = parse_config(self.backend, self.recommended | self.fitted)
         except BatonError as error:
             raise ValueError(str(error)) from error
-        if config and config.lacking:
-            raise ValueError(f"fitted has no {config.lacking}")
+        if lacking(config):
+            raise ValueError(f"fitted has no {lacking(config)}")
         return self
 
     def write(self, folder: Path) -> Path:

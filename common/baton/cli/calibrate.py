@@ -9,14 +9,15 @@ import numpy as np
 import typer
 from typer import Option
 
+from baton.batch.prompts import PromptFile
 from baton.calibration import plot
 from baton.calibration.files import Calibration, Trial, read_folder, user_folder
 from baton.calibration.sweep import Trials, is_good
 from baton.cli import options
-from baton.cli.bench import prompt_for
 from baton.client import Client
-from baton.errors import invalid
+from baton.errors import BatonError, invalid
 from baton.requests import Options
+from baton.sample_prompts import prompt_for
 from baton.step_caches import CONFIGS, backend_name
 
 _PROMPTS, _MAX_PROMPTS = 32, 1000
@@ -60,12 +61,19 @@ def calibrate(
 
 
 def _read_prompts(path: Path) -> list[str]:
-    try:
-        texts = [line.strip() for line in path.read_text("utf-8-sig").split("\n") if line.strip()]
-    except UnicodeError as error:
-        raise invalid("--prompts", f"{path} is not UTF-8 text") from error
-    if not 1 <= len(texts) <= _MAX_PROMPTS:
-        raise invalid("--prompts", f"{path} has {len(texts)} prompts; it must have 1 to {_MAX_PROMPTS}")
+    file = PromptFile.read(path)
+    if len(file.lines) > _MAX_PROMPTS:
+        raise invalid("--prompts", f"{path} has {len(file.lines)} prompts; the limit is {_MAX_PROMPTS}")
+    texts = []
+    for number in file.lines:
+        try:
+            match file.request(number):
+                case {"prompt": str(text), **others} if not others:
+                    texts.append(text)
+                case _:
+                    raise invalid("the line", "must have a prompt and no options, since a calibration sets its own")
+        except BatonError as error:
+            raise invalid("--prompts", f"{path}, line {number}: {error}") from None
     return texts
 
 

@@ -1,11 +1,11 @@
 """`baton generate`."""
 
-import dataclasses
 import json
 import os
 import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,7 +15,8 @@ import rich.progress
 import typer
 from rich.console import Console
 
-from baton.cli import options
+from baton import records
+from baton.cli import batch, options
 from baton.client import Client
 from baton.errors import invalid
 from baton.events import Event, Notice, Progress, Result, TextDelta
@@ -23,35 +24,57 @@ from baton.limits import check_limits, parse_format
 from baton.logs import printable
 from baton.requests import Options, build_request
 
+_CONCURRENCY = 8  # fills a DiT worker's batch
+_OUTPUT_HELP = "Default: baton-SEED.png. Several images are numbered from 1. With --prompts, a folder."
+
 
 @options.with_flags(options.REQUEST_FLAGS, options.CLIENT_FLAGS)
 def generate(
     context: typer.Context,
-    prompt: Annotated[str, typer.Argument(help="What to draw or answer.")],
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Default: baton-SEED.png. Several images are numbered from 1.")
+    prompt: Annotated[str | None, typer.Argument(help="What to draw or answer.", show_default=False)] = None,
+    prompts: Annotated[Path | None, typer.Option(help="In place of PROMPT: a text or JSON Lines file of them.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help=_OUTPUT_HELP)] = None,
+    concurrency: Annotated[
+        int | None,
+        typer.Option(min=1, max=10_000, help=f"With --prompts: requests in flight. Default: {_CONCURRENCY}."),
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Default: a random one.")] = None,
     request_id: Annotated[str | None, typer.Option(help="Names the request in the logs.")] = None,
     as_json: options.Json = False,
     **flags: Any,
 ) -> None:
-    """Turn a prompt into a picture or, in a text pipeline, an answer."""
+    """Turn a prompt, or a file of them, into pictures or, in a text pipeline, answers."""
     request = options.request_options(flags)
     request["seed"], request["request_id"] = seed, request_id
+    if prompts is None:
+        if prompt is None:
+            raise invalid("PROMPT", "is missing; give one, or --prompts FILE")
+        if concurrency:
+            raise invalid("--concurrency", "would do nothing without --prompts")
+        return _one(context, prompt, request, output, as_json)
+    if prompt is not None or request_id:
+        raise invalid(
+            "--prompts", f"cannot go with {'--request-id' if request_id else 'PROMPT'}, which is for one request"
+        )
+    if output is None:
+        raise invalid("--output", "is missing; with --prompts it names the folder for the results")
+    batch.run_file(context, prompts, output, request, concurrency or _CONCURRENCY, as_json)
+
+
+def _one(context: typer.Context, prompt: str, request: Options, output: Path | None, as_json: bool) -> None:
     if output:
         _check_output(output, request)
-    if not flags["target"]:
+    if not context.params["target"]:
         check_limits(build_request(prompt, request))  # before a model is loaded for nothing
     with options.gateway_access(context) as access, Client(**access) as client:
         result = _show(client.stream(prompt, **request))
 
-    paths = []
-    for number, image in enumerate(result.images, 1):
+    paths, settings = [], records.settings_of(options.loaded(context.params) | request)
+    for index, image in enumerate(result.images):
         path = output or Path(f"baton-{result.seed}.{image.mime_type.removeprefix('image/')}")
-        path = path.with_stem(f"{path.stem}-{number}") if len(result.images) > 1 else path
+        path = path.with_stem(f"{path.stem}-{index + 1}") if len(result.images) > 1 else path
         paths.append(str(path if output else _free_name(path)))
-        image.save(paths[-1])
+        replace(image, data=records.labelled(image, prompt, settings, result, index)).save(paths[-1])
     if paths:
         facts = [f"{image.width}x{image.height}", f"seed {result.seed}", f"{result.timings.total_s:.2f} s"]
         if result.step_cache:
@@ -60,8 +83,7 @@ def generate(
     if output and not result.images:
         print(f"hint: this pipeline draws nothing, so {output} was not written", file=sys.stderr)
     if as_json:
-        sizes = [{"width": image.width, "height": image.height} for image in result.images]
-        print(json.dumps(dataclasses.asdict(result) | {"images": paths} | (sizes[0] if sizes else {})))
+        print(json.dumps(records.summary(result, paths)))
     elif paths:
         print(*paths, sep="\n")
     elif not (sys.stdout.isatty() and sys.stderr.isatty()):  # or the terminal has just shown it

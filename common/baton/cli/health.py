@@ -8,7 +8,8 @@ from typer import Option
 
 from baton.channels import CHANNEL_OPTIONS, LIVENESS
 from baton.client import DEFAULT_TARGET
-from baton.errors import BatonError, unavailable
+from baton.errors import unavailable
+from baton.statuses import from_call
 
 _TIMEOUT_S = 5
 
@@ -25,6 +26,6 @@ def health(
         try:
             answer = health_pb2_grpc.HealthStub(channel).Check(question, timeout=_TIMEOUT_S)
         except grpc.RpcError as error:
-            raise BatonError.from_call(error, target) from None
+            raise from_call(error, target) from None
     if answer.status != answer.SERVING:
         raise unavailable(f"{target} is {'stuck' if liveness else 'not ready'}")

@@ -1,8 +1,10 @@
 """The command's entry point. A failure is one line on stderr and a non-zero exit."""
 
+import importlib.metadata
 import os
 import signal
 import sys
+from typing import Annotated
 
 import grpc
 import typer
@@ -26,6 +28,19 @@ for command in (
     calibrate.calibrate,
 ):
     app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print("baton", importlib.metadata.version("baton-serve"))
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

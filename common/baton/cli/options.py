@@ -19,7 +19,7 @@ from baton.step_caches import CONFIGS, backend_name
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
-_LOCAL_ADAPTER = "adapter"
+_LOCAL_ADAPTER, _MINIATURE = "adapter", "miniature"
 _MODEL_HELP = "A folder or a hub name. Default: the bundled miniature."
 ModelArgument = Annotated[str | None, Argument(envvar="BATON_MODEL", help=_MODEL_HELP, show_default=False)]
 Pipeline = Annotated[str | None, Option(envvar="BATON_PIPELINE", help="Default: the model's own.")]
@@ -110,7 +110,7 @@ ENGINE_FLAGS = {
     "kv_size": flag(str, "An AR rank's memory for running requests, such as 4GiB.", envvar="BATON_KV_SIZE"),
     "resume_seconds": flag(float, "How long a resumable request is held. Default: 300.", envvar="BATON_RESUME_SECONDS"),
     "request_memory": flag(str, "A DiT worker's memory for admitted requests.", envvar="BATON_REQUEST_MEMORY"),
-    "vae_tile": flag(int, "Decode larger images in tiles of this side. Default: 1024.", envvar="BATON_VAE_TILE"),
+    "vae_tile": flag(int, "Decode larger images in tiles of this side. Default: the model's.", envvar="BATON_VAE_TILE"),
     "stuck_seconds": flag(float, "One layer that takes longer is stuck. Default: 60.", envvar="BATON_STUCK_SECONDS"),
 }
 
@@ -173,7 +173,7 @@ def build_stack(
     if config and adapters:
         raise invalid("--adapter", "belongs to one model, so with --config it goes under that model's `adapters`")
     if config is None:
-        alias = "miniature" if model is None else Path(model).resolve().name if Path(model).is_dir() else model
+        alias = _MINIATURE if model is None else _short_name(model)
         stack = Stack(version=1, models={alias: ModelSettings(model=model, pipeline=pipeline, adapters=adapters or {})})
     elif model or pipeline:
         raise invalid("--config", "names its own models and pipelines, so it cannot go with MODEL or --pipeline")
@@ -219,6 +219,18 @@ def request_options(flags: dict[str, Any]) -> requests.Options:
     if "images" in values:  # read once, since a pipe gives nothing a second time
         values["images"] = [requests.image_file(path) for path in values["images"]]
     return cast(requests.Options, values)
+
+
+def loaded(flags: dict[str, Any]) -> dict[str, Any]:
+    """What a local stack serves, for the record. Of a folder only the name, since its path may be private."""
+    if flags["target"]:
+        return {}
+    sources = {name: _short_name(source) for name in ("model", "adapter") if (source := flags[name])}
+    return {"model": _MINIATURE} | sources | given(**{name: flags[name] for name in ("pipeline", "quantize")})
+
+
+def _short_name(source: str) -> str:
+    return Path(source).resolve().name if Path(source).exists() else source
 
 
 def access(flags: dict[str, Any]) -> dict[str, Any]:

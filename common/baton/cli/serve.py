@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from baton import logs
+from baton.channels import DEFAULT_PORT
 from baton.cli import options
 from baton.cli.options import (
     CACHE_FLAGS,
@@ -23,7 +24,7 @@ from baton.cli.service_flags import GATEWAY_FLAGS, SERVICE_FLAGS
 from baton.errors import invalid
 from baton.launcher import launch, local_workers
 from baton.process import Lifeline, run_service
-from baton.settings import DEFAULT_PORT, GatewaySettings, Place, WorkerSettings
+from baton.settings import GatewaySettings, Place, WorkerSettings
 from baton.topology import Kind
 
 _WORKER_PORTS = {"ar": DEFAULT_PORT + 1, "dit": DEFAULT_PORT + 2, "encoder": DEFAULT_PORT + 3}

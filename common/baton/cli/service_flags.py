@@ -23,6 +23,7 @@ SERVICE_FLAGS = _flags(
     cluster_ca=(str, "The authority of all the services' certificates."),
 )
 GATEWAY_FLAGS = _flags(
+    http_port=(int, "Also serve the OpenAI API and the playground here; 0 takes a free port."),
     tls_cert=(str, "A PEM certificate. With it, clients must use TLS."),
     tls_key=(str, "That certificate's key."),
     api_key=(str, "A key that clients must give."),

@@ -5,23 +5,28 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from baton.checkpoint import Checkpoint
+from baton.errors import invalid
 from baton.topology import Pipeline, detect_family
-from baton.v1.gateway_pb2 import TextPart
+from baton.v1.gateway_pb2 import TEXT_PART_UNSPECIFIED, TextPart
 from baton.v1.stage_pb2 import ArWork, DitWork, EncoderWork, Prompt
 from baton_gateway.request import Request
 from baton_gateway.tokenizer import TextStream
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Work:
-    ar: ArWork | None
-    dit: DitWork | None
-    prompt_tokens: int
-    text: TextStream | None  # for the generated tokens, if they have any
-    first_part: TextPart  # what the first of them belong to
-    notices: tuple[str, ...] = ()
+    ar: ArWork | None = None
     encoder: EncoderWork | None = None
+    dit: DitWork | None = None
+    prompt_tokens: int
+    text: TextStream | None = None  # for the generated tokens, if they have any
+    first_part: TextPart = TEXT_PART_UNSPECIFIED  # what the first of them belong to
+    notices: tuple[str, ...] = ()
     unpadded_negative: int | None = None  # the other row's tokens, where padding is among its ids
+
+    @property
+    def by_kind(self) -> dict[str, ArWork | EncoderWork | DitWork | None]:
+        return {"ar": self.ar, "encoder": self.encoder, "dit": self.dit}
 
     @property
     def negative_tokens(self) -> int:
@@ -39,6 +44,7 @@ class Prompter(Protocol):
     tasks: list[str]
     sizes: list[tuple[int, int]]  # the (width, height) that it draws
     part_after: dict[int, TextPart]  # the tags that change what the following text belongs to
+    system_names: list[str]  # the checkpoint's own system prompts
     frame: tuple[list[int], list[int]]  # the tokenizer's special tokens, before and after a text
 
     def encode(self, text: str) -> list[int]:
@@ -46,6 +52,11 @@ class Prompter(Protocol):
 
     def work(self, request: Request) -> Work:
         """With `request.resume`, the prompt has only the new tokens, and `prompt_tokens` counts the held ones too."""
+
+
+def refuse_true_cfg_scale(request: Request) -> None:
+    if request.true_cfg_scale is not None:
+        raise invalid("true_cfg_scale", "is for FLUX.1 and Qwen-Image; this model has one scale of guidance")
 
 
 def load_prompter(checkpoint: Checkpoint, pipeline: Pipeline) -> Prompter:

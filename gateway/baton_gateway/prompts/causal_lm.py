@@ -34,6 +34,7 @@ class Prompter:
         self._options = {"enable_thinking": False} if pipeline.stages[0].model else {}  # when it rewrites prompts
         self.frame = self._escaper.frame
         self.sizes: list[tuple[int, int]] = []
+        self.system_names: list[str] = []
         self.part_after: dict[int, pb.TextPart] = {}
 
     def encode(self, text: str) -> list[int]:
@@ -42,7 +43,8 @@ class Prompter:
     def work(self, request: Request) -> Work:
         is_text = request.field in ("prompt", "messages")
         framed = is_text if request.add_special_tokens is None else request.add_special_tokens
-        chats, turns = framed and "chat" in self.tasks, truncated(request.turns, request.truncation, self.encode)
+        chats = framed and "chat" in self.tasks and not request.framing.plain
+        turns = truncated(request.turns, request.truncation, self.encode)
         sequence = self._chat(request, turns) if chats else self._plain(request, turns[0], framed)
         sample = Sample(stop_ids=self._stop_ids + request.stop_token_ids, banned_ids=self._defaults.suppress_tokens)
         ar = ArWork(
@@ -54,7 +56,7 @@ class Prompter:
         )
         continued = None if chats else [id_ for id_ in sequence.ids[-8:] if id_ != NO_ID] or self.encode("a")
         text = TextStream(self._backend, {*self._escaper.special_ids, *self._stop_ids}, continued)
-        return Work(ar, None, request.held_tokens + len(sequence), text, pb.TEXT_PART_ANSWER)
+        return Work(ar=ar, prompt_tokens=request.held_tokens + len(sequence), text=text, first_part=pb.TEXT_PART_ANSWER)
 
     def _plain(self, request: Request, turn: Turn, framed: bool) -> Sequence:
         if request.system and "chat" in self.tasks:

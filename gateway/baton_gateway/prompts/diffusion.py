@@ -7,7 +7,7 @@ from baton.errors import invalid
 from baton.topology import Pipeline
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import DitWork, EncoderWork, Prompt, SizeChoice
-from baton_gateway.prompts import Work
+from baton_gateway.prompts import Work, refuse_true_cfg_scale
 from baton_gateway.prompts.pretrained import Escaper, load_tokenizer
 from baton_gateway.request import Request
 
@@ -35,6 +35,7 @@ class Prompter:
         self.escaper = Escaper(self.tokenizer)
         self.frame = self.escaper.frame
         self.tasks, self.sizes, self.part_after = ["image"], list[tuple[int, int]](), dict[int, pb.TextPart]()
+        self.system_names: list[str] = []
         self._name = pipeline.name
         vae = checkpoint.json("vae/config.json")
         halvings = len(vae["temperal_downsample"]) if "z_dim" in vae else len(vae["block_out_channels"]) - 1
@@ -70,13 +71,13 @@ class Prompter:
         encoder, tokens = EncoderWork(prompt=prompt, drop=self.drop), min(len(rows["prompt"]), len(own))
         negative_tokens = min(len(rows.get("negative_prompt", ())), len(prompt.unconditional_ids))
         dit = self.drawing(request, guidance)
-        return Work(None, dit, tokens, None, pb.TEXT_PART_UNSPECIFIED, notices, encoder, negative_tokens)
+        return Work(encoder=encoder, dit=dit, prompt_tokens=tokens, notices=notices, unpadded_negative=negative_tokens)
 
     def text(self, request: Request) -> str:
         """The prompt, from a request that asks for nothing that these models lack."""
         for field, given in (
             (request.field, request.field != "prompt"),
-            ("system", request.system is not None),
+            ("system", request.system),
             ("mode", request.mode not in (None, "direct")),
             ("add_special_tokens", request.add_special_tokens is False),
             ("max_tokens", request.max_tokens),
@@ -116,8 +117,8 @@ class Prompter:
 
 def two_rows(request: Request, scale: float, least: float = 1, unsaid: str = "", field: str = "guidance") -> str | None:
     """The other row's text, when `scale` is above `least`. `unsaid` stands in for a negative prompt."""
-    if request.true_cfg_scale is not None and field != "true_cfg_scale":
-        raise invalid("true_cfg_scale", "is for FLUX.1; give guidance")
+    if field != "true_cfg_scale":
+        refuse_true_cfg_scale(request)
     if scale > least:
         return request.given_negative or unsaid
     if request.negative_prompt:

@@ -62,7 +62,7 @@ class Prompter(diffusion.Prompter):
             max_tokens=len(places) - len(ids),
         )
         ar.sampling.like_torch = True
-        return Work(ar, dit, len(ids), None, pb.TEXT_PART_PRIOR)
+        return Work(ar=ar, dit=dit, prompt_tokens=len(ids), first_part=pb.TEXT_PART_PRIOR)
 
     def _opening(self, text: str, grids: list[tuple[int, int]]) -> list[int]:
         tokenizer, turns = (

@@ -20,8 +20,9 @@ from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import ArWork, Choose, Cut, DitWork, Force, Instruction, Prompt, Sample, SizeChoice
 from baton_gateway.hints import KnownWords
 from baton_gateway.pictures import Picture
-from baton_gateway.prompts import Work
-from baton_gateway.prompts.hunyuan_template import ImageConfig, Template, read_system_prompt, size_of
+from baton_gateway.prompts import Work, refuse_true_cfg_scale
+from baton_gateway.prompts.hunyuan_system import SystemName, SystemPrompts
+from baton_gateway.prompts.hunyuan_template import ImageConfig, Template, size_of
 from baton_gateway.prompts.hunyuan_views import Size, nearest
 from baton_gateway.prompts.sequence import Sequence
 from baton_gateway.request import Request, Turn
@@ -31,7 +32,6 @@ from baton_gateway.tokenizer import Tokenizer
 _FIXED_SIZES = [(768, 1024), (720, 1280), (1024, 768), (1280, 720)]  # ratios 33 to 36, whatever the base size
 _MODE_OF_TASK = {"image": "direct", "recaption": "recaption", "think_recaption": "think"}
 _TAGS_OF_MODE = {"direct": [], "recaption": ["recaption"], "think": ["think", "recaption"]}
-_DYNAMIC_SYSTEM_PROMPTS = {"direct": "en_vanilla", "recaption": "en_recaption", "think": "en_think_recaption"}
 
 
 class _Vae(BaseModel):
@@ -49,9 +49,7 @@ class _Config(ImageConfig):
 class _Defaults(SamplingDefaults):
     sequence_template: Literal["pretrain", "instruct"] = "pretrain"
     bot_task: Literal["image", "recaption", "think_recaption"] = "image"
-    use_system_prompt: (
-        Literal["None", "dynamic", "en_unified", "en_vanilla", "en_recaption", "en_think_recaption"] | None
-    ) = None
+    use_system_prompt: Literal["None"] | SystemName | None = None
     drop_think: bool = False
     do_sample: bool = True
     temperature: NonNegativeFloat = 0.6
@@ -102,16 +100,8 @@ class Prompter:
         after_thought = pb.TEXT_PART_CAPTION if draws else pb.TEXT_PART_ANSWER
         parts = {"<think>": pb.TEXT_PART_THOUGHT, "</think>": after_thought, "<recaption>": pb.TEXT_PART_CAPTION}
         self.part_after = {tokenizer.specials[text]: part for text, part in parts.items() if text in tokenizer.specials}
-
-        named = defaults.use_system_prompt
-        names: dict[str, str] = {}
-        if named == "dynamic":
-            names = _DYNAMIC_SYSTEM_PROMPTS
-        elif named not in (None, "None"):
-            names = dict.fromkeys([*_TAGS_OF_MODE, "answer"], str(named))
-        self._system_prompts = {
-            mode: tokenizer.encode(read_system_prompt(checkpoint, name), trusted=True) for mode, name in names.items()
-        }
+        self._system_prompts = SystemPrompts(checkpoint, tokenizer, defaults.use_system_prompt)
+        self.system_names = self._system_prompts.names
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text)
@@ -121,7 +111,7 @@ class Prompter:
         return self._image(request, pictures) if "dit" in self._kinds else self._answer(request, pictures)
 
     def _opening(self, request: Request, pictures: dict[str, Picture], mode: str) -> Sequence:
-        return self._template.opening(request, pictures, self._system_prompts.get(mode, []))
+        return self._template.opening(request, pictures, self._system_prompts.ids(request.framing.system_name, mode))
 
     def _answer(self, request: Request, pictures: dict[str, Picture]) -> Work:
         sequence = self._opening(request, pictures, "answer")
@@ -129,12 +119,12 @@ class Prompter:
         sample = self._sample(request, "<|endoftext|>", also_allowed=("<think>", "</think>", "<answer>", "</answer>"))
         ar = self._ar(request, sequence.prompt(request.cache_salt), [Instruction(sample=sample)])
         ar.max_tokens = self._token_budget(request, length, reserved=0, samples=True)
-        return Work(ar, None, length, self.tokenizer.text_stream(), pb.TEXT_PART_ANSWER, self._hint(request))
+        text, hint = self.tokenizer.text_stream(), self._hint(request)
+        return Work(ar=ar, prompt_tokens=length, text=text, first_part=pb.TEXT_PART_ANSWER, notices=hint)
 
     def _image(self, request: Request, pictures: dict[str, Picture]) -> Work:
         config, defaults = self._config, self._defaults
-        if request.true_cfg_scale is not None:
-            raise invalid("true_cfg_scale", "is for FLUX.1; give guidance")
+        refuse_true_cfg_scale(request)
         mode = request.mode or (_MODE_OF_TASK[defaults.bot_task] if "ar" in self._kinds else "direct")
         tags = _TAGS_OF_MODE[mode]
         guidance = defaults.diff_guidance_scale if request.guidance is None else request.guidance
@@ -170,7 +160,8 @@ class Prompter:
         else:
             dit.prompt.CopyFrom(prompt)
         first_part = pb.TEXT_PART_THOUGHT if mode == "think" else pb.TEXT_PART_CAPTION
-        return Work(ar, dit, len(prompt.ids), self.tokenizer.text_stream(), first_part, self._hint(request))
+        text, hint = self.tokenizer.text_stream(), self._hint(request)
+        return Work(ar=ar, dit=dit, prompt_tokens=len(prompt.ids), text=text, first_part=first_part, notices=hint)
 
     def _negative_row(
         self, request: Request, pictures: dict[str, Picture], guidance: float, sizes: list[SizeChoice]

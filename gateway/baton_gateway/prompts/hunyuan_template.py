@@ -8,7 +8,6 @@
 Each piece is tokenized by itself. The blanked row has <cfg> for the turns' text.
 """
 
-import ast
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -16,8 +15,7 @@ from typing import Any
 from PIL import Image
 from pydantic import BaseModel, PositiveInt
 
-from baton.checkpoint import Checkpoint
-from baton.errors import invalid, unusable
+from baton.errors import invalid
 from baton_gateway.pictures import Picture, Pictures
 from baton_gateway.prompts import hunyuan_views
 from baton_gateway.prompts.hunyuan_views import Size
@@ -40,21 +38,6 @@ class ImageConfig(BaseModel):
 
     def grid(self, size: Size) -> tuple[int, int]:
         return size[1] // self.vae_downsample_factor[0], size[0] // self.vae_downsample_factor[1]
-
-
-def read_system_prompt(checkpoint: Checkpoint, name: str) -> str:
-    """Finds the text in the checkpoint's `system_prompt.py`, without running that file."""
-    constant = "unified_system_prompt_en" if name == "en_unified" else f"t2i_system_prompt_{name}"
-    path = checkpoint.file("system_prompt.py")
-    try:
-        statements = ast.parse(path.read_bytes()).body
-    except SyntaxError as error:
-        raise unusable(f"{path} cannot be read: {error}") from error
-    for statement in reversed(statements):
-        match statement:
-            case ast.Assign([ast.Name(target)], ast.Constant(str(text))) if target == constant:
-                return text.strip()
-    raise unusable(f"{path} has no string constant {constant}")
 
 
 def size_of(picture: Picture) -> Size:
@@ -80,9 +63,11 @@ class Template:
 
     def opening(self, request: Request, pictures: dict[str, Picture], usual_system: list[int]) -> Sequence:
         sequence, framed = Sequence(self._tag("<cfg>")), request.add_special_tokens is not False
-        chats = framed and self._instruct
+        chats = framed and self._instruct and not request.framing.plain
         if request.resume:
             sequence.add(self._encode("\n\n") * chats)
+        elif framed and request.framing.plain:
+            sequence.add([self._tag("<|startoftext|>")])
         elif framed:
             system = usual_system if request.system is None else self._encode(request.system)
             sequence.add([self._tag("<|startoftext|>"), *system, *self._encode("\n\n") * (chats and bool(system))])

@@ -1,5 +1,6 @@
 """Qwen-Image's prompts. Its encoder was trained with this instruction, whose tokens the DiT is not shown."""
 
+from baton.errors import invalid
 from baton_gateway.prompts import diffusion
 from baton_gateway.request import Request
 
@@ -14,8 +15,13 @@ class Prompter(diffusion.Prompter):
 
     def guidance(self, request: Request) -> diffusion.Guidance:
         """The pipeline's default scale applies only beside a negative prompt."""
-        scale = (4 if request.given_negative else 1) if request.guidance is None else request.guidance
-        return diffusion.Guidance(scale, diffusion.two_rows(request, scale, unsaid=" "))
+        field, given = "guidance", request.guidance
+        if request.true_cfg_scale is not None:  # the pipeline's own name for it
+            if given not in (None, 1):
+                raise invalid("true_cfg_scale", "is this model's one scale of guidance, and another is given too")
+            field, given = "true_cfg_scale", request.true_cfg_scale
+        scale = (4 if request.given_negative else 1) if given is None else given
+        return diffusion.Guidance(scale, diffusion.two_rows(request, scale, unsaid=" ", field=field))
 
     def row(self, text: str) -> list[int]:
         return self.framed(_TEMPLATE.format(self.escaper.escape(text)))

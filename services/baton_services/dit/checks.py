@@ -6,7 +6,7 @@ import sys
 from baton.errors import check_range, invalid
 from baton.information import initial_latents, sigmas_of
 from baton.limits import RANGES, parse_format
-from baton.step_caches import CacheConfig, backend_name, parse_config, read_struct
+from baton.step_caches import CacheConfig, backend_name, lacking, parse_config, read_struct
 from baton.v1.stage_pb2 import DitWork, RunRequest, SizeChoice
 from baton_services.dit.caches import new_cache
 from baton_services.kv.row import BLOCK
@@ -19,8 +19,8 @@ _FILE_BYTES_PER_PIXEL = 3
 
 def cache_config(work: DitWork) -> CacheConfig | None:
     config = parse_config(backend_name(work.cache_backend), read_struct(work.cache_config))
-    if config and config.lacking:
-        raise invalid("cache_config", f"has no {config.lacking}")
+    if lacking(config):
+        raise invalid("cache_config", f"has no {lacking(config)}")
     return config
 
 

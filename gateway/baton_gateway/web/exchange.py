@@ -1,0 +1,122 @@
+"""One HTTP request's calls to the gateway's endpoints, and its answer: whole, or as server-sent events."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import Depends, Request, Response
+from fastapi.responses import StreamingResponse
+from pydantic_core import to_json
+
+from baton.errors import BatonError
+from baton.events import Event, EventReader
+from baton.v1 import gateway_pb2 as pb
+from baton_gateway.endpoints import Endpoints
+from baton_gateway.request import Framing
+from baton_gateway.web import errors
+
+Chunk = dict[str, Any] | None  # None stands for an event that this API has no words for
+_Item = tuple[int, pb.GenerateResponse] | BatonError | None  # None ends one call
+_QUIET_S = 10
+_UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+
+
+@dataclass
+class _Link:
+    headers: dict[str, str]
+    outbox: asyncio.Queue[_Item]
+    index: int = 0
+
+    def invocation_metadata(self) -> Any:
+        return self.headers.items()
+
+    def time_remaining(self) -> None:
+        """HTTP has no deadlines. A caller who gives up closes the connection."""
+
+    async def write(self, message: pb.GenerateResponse) -> None:
+        await self.outbox.put((self.index, message))
+
+
+class Exchange:
+    def __init__(self, endpoints: Endpoints, request: Request, headers: dict[str, str]) -> None:
+        self.endpoints, self.request, self.id = endpoints, request, headers["x-request-id"]
+        self.params: dict[str, str] = {}  # the caller's names for the messages' fields
+        self.handed_on = False
+        self._headers = headers
+        self._outbox = asyncio.Queue[_Item](1)  # so a slow reader holds up its stages, as over gRPC
+        self._calls: list[asyncio.Task[None]] = []
+
+    def cancel(self) -> None:
+        for call in self._calls:
+            call.cancel()
+
+    async def embed(self, message: pb.EmbedRequest) -> pb.EmbedResponse:
+        self.handed_on = True
+        return await self.endpoints.embed(message, _Link(self._headers, self._outbox))
+
+    async def responses(
+        self, messages: Sequence[pb.GenerateRequest], framing: Framing
+    ) -> AsyncIterator[tuple[int, pb.GenerateResponse]]:
+        """Runs them side by side. Each response comes with its message's index, and the first failure ends all."""
+
+        async def call(index: int) -> None:
+            try:
+                await self.endpoints.generate(messages[index], _Link(self._headers, self._outbox, index), framing)
+                await self._outbox.put(None)
+            except BatonError as error:
+                await self._outbox.put(error)
+
+        self.handed_on = True
+        self._calls = [asyncio.create_task(call(index)) for index in range(len(messages))]
+        for _ in messages:
+            while item := await self._outbox.get():
+                if isinstance(item, BatonError):
+                    raise item
+                yield item
+
+    async def events(
+        self, messages: Sequence[pb.GenerateRequest], framing: Framing
+    ) -> AsyncIterator[tuple[int, Event]]:
+        readers = [EventReader() for _ in messages]
+        async for index, response in self.responses(messages, framing):
+            for event in readers[index].read(response):
+                yield index, event
+
+    async def stream(self, chunks: AsyncIterator[Chunk], ending: str = "") -> Response:
+        """It waits for the first chunk, so that a refusal still gets its status."""
+        first = await anext(chunks)
+
+        async def frames() -> AsyncIterator[str]:
+            yield _frame(first)
+            sent_at = time.monotonic()
+            try:
+                async for chunk in chunks:
+                    if chunk or time.monotonic() - sent_at > _QUIET_S:  # a proxy would drop a silent stream
+                        yield _frame(chunk)
+                        sent_at = time.monotonic()
+                yield ending
+            except BatonError as error:
+                yield _frame(errors.describe(error, self.params))
+
+        return StreamingResponse(frames(), media_type="text/event-stream", headers=_UNBUFFERED)
+
+
+def _frame(chunk: Chunk) -> str:
+    """All ASCII, so no character of a model's text can end a line."""
+    if chunk is None:
+        return ":\n\n"
+    return (f"event: {chunk['type']}\n" if "type" in chunk else "") + f"data: {json.dumps(chunk)}\n\n"
+
+
+def whole(answer: object) -> Response:
+    return Response(to_json(answer), media_type="application/json")
+
+
+async def _current(request: Request) -> Exchange:
+    return request.state.exchange
+
+
+Current = Annotated[Exchange, Depends(_current)]

@@ -1,0 +1,93 @@
+"""`baton generate --prompts`, and `baton bench`'s sweep."""
+
+import json
+import signal
+
+import pytest
+from PIL import Image
+
+from baton import Client
+from tests.support.cases import psnr
+from tests.support.processes import BATON, baton, started, wait_for, wait_for_replicas
+from tests.support.stand_in import text_fleet
+
+
+def records(folder):
+    lines = (folder / "results.jsonl").read_text().split("\n")[:-1]
+    return sorted((json.loads(line) for line in lines if line.endswith("}")), key=lambda record: record["line"])
+
+
+def test_bad_lines_cost_only_themselves_and_each_png_says_how_it_was_made(miniature, tmp_path):
+    Image.new("RGB", (64, 64), "red").save(tmp_path / "red.png")
+    lines = [
+        '{"prompt": "a fox in the snow", "seed": 5, "guidance": 2, "n": 2, "cache_salt": "private"}',
+        '{"prompt": "a cat", "steps": 0}',
+        "",
+        '{"prompt": "make it ../night 雪", "images": "red.png"}',
+        '{"prompt": "a cat"',
+        '{"prompt": "a cat", "mode": "direct", "max_tokens": 1, "adapters": "absent"}',
+        '{"prompt": "what is this?", "model": "text", "images": ["absent.png"]}',
+    ]
+    (prompts := tmp_path / "prompts.jsonl").write_text("\n".join(lines))
+    command = "generate", "--prompts", prompts, "-o", (out := tmp_path / "out"), "--steps=3", "--json"
+    done = baton(*command, "--target", miniature.address)
+    assert done.returncode == 1
+    assert [failure["line"] for failure in json.loads(done.stdout)["failures"]] == [2, 5, 6, 7]
+    assert "prompts.jsonl, line 2: steps: must be from 1" in done.stderr
+    fox, night = records(out)
+    assert sorted(path.name for path in out.iterdir()) == [*fox["images"], *night["images"], "results.jsonl"]
+    assert Image.open(out / night["images"][0]).text["Description"] == "make it ../night 雪"
+
+    second = Image.open(out / fox["images"][1])
+    made = json.loads(second.text["baton"])
+    assert (made["version"], made["seed"], made["index"], made["used"]["steps"]) == (1, 5, 1, 3)
+    assert made["settings"] == {"steps": 3, "seed": 5, "guidance": 2, "n": 2}
+    with Client(miniature.address) as client:
+        assert psnr(client.generate(made["prompt"], **made["settings"]).images[1].to_pil(), second) > 60
+
+    # Lines move, one is mended, a picture is deleted, and an input changes.
+    prompts.write_text("\n".join(['{"prompt": "a cat"}', lines[3], lines[0]]))
+    counts = json.loads(baton(*command, "--target", miniature.address).stdout)
+    assert (counts["done"], counts["before"], counts["failed"]) == (1, 2, 0)
+    (out / fox["images"][0]).unlink()
+    Image.new("RGB", (64, 64), "blue").save(tmp_path / "red.png")
+    counts = json.loads(baton(*command, "--target", miniature.address).stdout)
+    assert (counts["done"], counts["before"], counts["failed"]) == (2, 1, 0)
+
+
+@pytest.fixture(scope="module")
+def target():
+    with text_fleet(1, "--max-requests=6", sleep=0.02) as (gateway, _), Client(gateway.address) as client:
+        wait_for_replicas(client, 1)
+        yield "--target", gateway.address
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_run_goes_on_and_waits_for_a_full_server(target, tmp_path, stop):
+    (prompts := tmp_path / "prompts.txt").write_text("a cat\n" * 30)
+    command = "generate", "--prompts", prompts, "-o", (out := tmp_path / "out"), "--max-tokens=10", *target
+    with started(BATON, *command, "--concurrency=2") as first:
+        wait_for(lambda: (out / "results.jsonl").exists() and len(records(out)) >= 4)
+        first.process.send_signal(stop)
+        assert first.process.wait(10)
+        assert stop == signal.SIGKILL or "left; the same command goes on" in first.log.read_text()
+    before = records(out)
+    with open(out / "results.jsonl", "a") as file:
+        file.write('{"version": 1, "line"')
+    done = baton(*command, "--concurrency=8")
+    assert (done.returncode, f"{30 - len(before)} done, {len(before)} done before, 0 failed") == (
+        0,
+        done.stderr.split("\n")[-2],
+    )
+    assert [record["line"] for record in records(out)] == list(range(1, 31))
+    assert all(record in records(out) for record in before)
+
+
+def test_a_sweep_measures_each_concurrency_and_plots_them(target, tmp_path):
+    plot = tmp_path / "sweep.png"
+    done = baton("bench", *target, "--concurrency=1,4", "--requests=4", "--max-tokens=3", "--json", "--plot", plot)
+    assert [(one["concurrency"], one["requests"], one["failed"]) for one in json.loads(done.stdout)["sweep"]] == [
+        (1, 4, 0),
+        (4, 4, 0),
+    ]
+    assert Image.open(plot).size == (770, 495)
