@@ -32,8 +32,8 @@ RUN useradd --uid 10001 --create-home baton && install -d -o baton /home/baton/.
 COPY --from=build /opt/baton /opt/baton
 USER 10001
 WORKDIR /home/baton
-ENV BATON_HOST=0.0.0.0 BATON_HEALTH_PORT=8086 BATON_METRICS_PORT=9464
-EXPOSE 50051
+ENV BATON_HOST=0.0.0.0 BATON_HTTP_PORT=8000 BATON_HEALTH_PORT=8086 BATON_METRICS_PORT=9464
+EXPOSE 50051 8000
 HEALTHCHECK --interval=15s --timeout=10s --start-period=30m CMD ["baton", "health", "--target", "127.0.0.1:8086"]
 ENTRYPOINT ["baton"]
 CMD ["serve"]

@@ -22,7 +22,7 @@ services:
       <<: *environment
       BATON_WORKERS: ar=dns:///ar:50052 dit=dns:///dit:50053
       BATON_API_KEY: ${BATON_API_KEY:-}
-    ports: ["${BATON_PUBLISH:-127.0.0.1:50051}:50051"]
+    ports: ["${BATON_PUBLISH:-127.0.0.1:50051}:50051", "${BATON_PUBLISH_HTTP:-127.0.0.1:8000}:8000"]
     depends_on: [ar, dit] # so that it drains before they stop. Any order works at the start
 
   ar:

@@ -18,6 +18,7 @@ from PIL import Image
 
 from baton import Client
 from tests.support.cases import ROOT
+from tests.support.http import openai_client
 from tests.support.processes import BATON, baton, fetch, free_port, started, wait_for, wait_for_replicas
 from tests.support.tools import Names, require, tool
 
@@ -47,17 +48,19 @@ def composed(tmp_path_factory):
                 env = image_env | service["environment"] | names.env | {"BATON_HOST": host}
                 stack.enter_context(started(BATON, *service["command"], env=env))
             if name == "gateway":
-                address = f"{host}:{service['ports'][0]['target']}"
+                address, http = (f"{host}:{port['target']}" for port in service["ports"])
         assert baton("status", "--target", address, "--api-key", KEY, "--wait", 180).returncode == 0
         client = stack.enter_context(Client(address, api_key=KEY))
         wait_for_replicas(client, 3)
-        yield SimpleNamespace(address=address, client=client)
+        yield SimpleNamespace(address=address, client=client, url=f"http://{http}/")
 
 
 def test_the_stack_draws_and_every_container_is_healthy(composed):
     results = [composed.client.generate("a fox in the snow", size="64x64", steps=10) for _ in range(2)]
     assert [result.images[0].to_pil().size for result in results] == [(64, 64)] * 2
     assert {result.timings.stages[-1].replica for result in results} == {0, 1}
+    with openai_client(composed, KEY) as api:
+        assert api.images.generate(prompt="a fox", size="64x64", extra_body={"num_inference_steps": 2}).size == "64x64"
     _, *check = json.loads(instructions("HEALTHCHECK")[0].partition("CMD")[2])
     for host, *_ in HOSTS.values():
         assert baton(*(word.replace("127.0.0.1", host) for word in check)).returncode == 0
@@ -130,5 +133,5 @@ def test_the_files_that_the_dockerfile_copies_make_a_whole_wheel(tmp_path):
             (shutil.copytree if (ROOT / source).is_dir() else shutil.copy)(ROOT / source, tmp_path / target)
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel"], cwd=tmp_path, check=True)
     files = set(zipfile.ZipFile(*tmp_path.glob("dist/*.whl")).namelist())
-    assert files >= {"baton/miniature/config.json", "baton_gateway/service.py", "baton_services/worker.py"}
+    assert files >= {"baton/miniature/config.json", "baton_gateway/web/playground.html", "baton_services/worker.py"}
     assert int(*instructions("USER")) > 0

@@ -77,11 +77,12 @@ def test_their_parts_fit_together(name, scheme):
         for selector in (service["selector"], policy["podSelector"]["matchLabels"], budget["selector"]["matchLabels"]):
             assert selector.items() <= labels
             assert selector["app.kubernetes.io/component"] == role
-        [port] = [entry["port"] for entry in service["ports"]]
-        assert policy["ingress"][0]["ports"] == [{"port": port}]
+        ports = [entry["port"] for entry in service["ports"]]
+        assert policy["ingress"][0]["ports"] == [{"port": port} for port in ports]
         if role != "gateway":
             assert (service.get("clusterIP") == "None") == bool(scheme)
-            workers.append(f"{role}={scheme}baton-{role}:{port}")
+            workers.append(f"{role}={scheme}baton-{role}:{ports[0]}")
+    assert f"BATON_HTTP_PORT={ports[1]} " in (ROOT / "deploy/Dockerfile").read_text()
     assert (env["BATON_WORKERS"], "BATON_MESH" in env) == (" ".join(workers), not scheme)
 
 

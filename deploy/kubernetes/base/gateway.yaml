@@ -10,7 +10,7 @@ spec:
       containers:
         - name: baton
           args: [gateway]
-          ports: [{name: grpc, containerPort: 50051}]
+          ports: [{name: grpc, containerPort: 50051}, {name: http, containerPort: 8000}]
           resources: {requests: {cpu: "1", memory: 1Gi}}
           env:
             - {name: BATON_API_KEY, valueFrom: {secretKeyRef: {name: baton, key: api-key}}}
@@ -23,7 +23,7 @@ kind: Service
 metadata: {name: baton-gateway}
 spec:
   selector: {app.kubernetes.io/component: gateway}
-  ports: [{name: grpc, appProtocol: grpc, port: 50051}]
+  ports: [{name: grpc, appProtocol: grpc, port: 50051}, {name: http, appProtocol: http, port: 8000}]
 ---
 apiVersion: v1
 kind: ServiceAccount

@@ -14,7 +14,7 @@ metadata: {name: baton-gateway}
 spec:
   podSelector: {matchLabels: {app.kubernetes.io/component: gateway}}
   ingress:
-    - ports: [{port: 50051}]
+    - ports: [{port: 50051}, {port: 8000}]
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

@@ -5,7 +5,7 @@ kind: Kustomization
 namespace: baton
 resources: [../base]
 images:
-  - {name: baton, newTag: cuda}
+  - {name: baton, newName: baton, newTag: cuda} # name your image here, and not in the base
 configMapGenerator:
   - name: baton
     behavior: merge
