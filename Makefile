@@ -5,7 +5,7 @@ PROMPT ?= a fox in the snow
 # The tested release. `make TORCH=torch ...` takes the newest.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test test-all test-gpu lint bench bench-gpu chaos protos miniature calibration
+.PHONY: demo test test-all test-gpu lint bench bench-gpu chaos protos contract miniature calibration
 
 demo: $(VENV)/.runtime
 	$(BIN)/baton generate "$$PROMPT" -o demo.png
@@ -33,6 +33,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/buf lint
+	$(BIN)/buf breaking --against tests/data/contract/protos.binpb
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m tests.benchmarks $(ONLY)
@@ -42,6 +43,12 @@ chaos: $(VENV)/.dev
 
 protos: $(VENV)/.dev
 	$(BIN)/python -m grpc_tools.protoc -Iprotos --python_out=common --pyi_out=common --grpc_python_out=common protos/baton/v1/*.proto
+
+# Adds what is new to the promise. It refuses when something that was promised has gone.
+contract: $(VENV)/.dev
+	$(BIN)/buf breaking --against tests/data/contract/protos.binpb
+	$(BIN)/python -m tests.support.surface
+	$(BIN)/buf build --exclude-source-info --exclude-path protos/baton/v1/stage.proto -o tests/data/contract/protos.binpb
 
 # These keep freed activations in the heap, where the next step finds them with no page faults.
 miniature: export MALLOC_MMAP_THRESHOLD_ = 1000000000

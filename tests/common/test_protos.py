@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from pathlib import Path
 
 from baton import Options
 from baton.v1.gateway_pb2 import GenerateRequest
@@ -16,11 +15,6 @@ def test_the_stubs_are_fresh(tmp_path):
     protos = ROOT.glob("protos/baton/v1/*.proto")
     subprocess.run([sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT / 'protos'}", *outputs, *protos], check=True)
     assert stubs_in(tmp_path) == stubs_in(ROOT / "common"), "run `make protos`"
-
-
-def test_buf_finds_nothing():
-    lint = subprocess.run([Path(sys.executable).parent / "buf", "lint"], cwd=ROOT, capture_output=True, text=True)
-    assert (lint.returncode, lint.stdout) == (0, "")
 
 
 def test_the_client_offers_every_field_of_a_request():
