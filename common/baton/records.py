@@ -38,15 +38,15 @@ def summary(result: Result, paths: list[str]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if name not in _NEVER_SET} | {"images": paths} | size
 
 
-def labelled(image: Image, prompt: str, settings: dict[str, Any], result: Result, index: int) -> bytes:
-    """The image's file. A PNG also says how it was made."""
+def labelled(image: Image, asked: dict[str, Any], result: Result, index: int) -> bytes:
+    """The image's file. A PNG also says how it was made: `asked` has the prompt, the settings and what was served."""
     if image.mime_type != "image/png":
         return image.data
     used = {"size": f"{image.width}x{image.height}", "steps": result.steps.total}
     used["cache_backend"] = result.step_cache.backend if result.step_cache else "none"
-    facts = {"version": _VERSION, "prompt": prompt, "seed": result.seed, "index": index, "settings": settings}
+    facts = {"version": _VERSION, "seed": result.seed, "index": index} | asked
     info = PngInfo()
-    info.add_itxt("Description", prompt)
+    info.add_itxt("Description", asked["prompt"])
     info.add_itxt("baton", json.dumps(facts | {"used": used, "text": result.text}, ensure_ascii=False))
     image.to_pil().save(file := io.BytesIO(), "png", pnginfo=info)
     return file.getvalue()

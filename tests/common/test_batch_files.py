@@ -6,6 +6,7 @@ from baton.batch.folder import open_folder
 from baton.batch.prompts import PromptFile
 from baton.batch.run import Batch
 from tests.support.cases import ROOT, raises
+from tests.support.processes import baton
 
 
 def read(tmp_path, data, name="prompts.txt"):
@@ -31,18 +32,24 @@ def test_what_cannot_be_read_is_named(tmp_path):
         file.request(2)
     with raises("INVALID_ARGUMENT", "Prompt: unknown key"):
         read(tmp_path, b'{"Prompt": "a"}').request(1)
-    for data, cause in (("a cat".encode("utf-16"), "UTF-16"), (b" \n", "no prompts"), (b'[\n{"a": 1}]', "each line")):
+    for data, cause in (
+        ("雪地里的狐狸".encode("utf-16"), "UTF-16"),
+        (b" \n", "no prompts"),
+        (b'[\n{"a": 1}]', "each line"),
+    ):
         with raises("INVALID_ARGUMENT", cause):
             read(tmp_path, data, "prompts.json")
 
 
 def test_a_folder_of_version_1_is_continued(tmp_path):
     stored = shutil.copytree(ROOT / "tests/data/batch-v1", tmp_path / "stored")
-    with open_folder(stored) as folder:
-        batch = Batch(PromptFile.read(stored / "prompts.jsonl"), folder, {"steps": 4}, {"model": "miniature"})
-        assert [job.line for job in batch.plan(lambda *_: None)] == [3]
-        with raises("FAILED_PRECONDITION", "another run"), open_folder(stored):
+    done = baton("generate", "--prompts", stored / "prompts.jsonl", "-o", stored, "--steps=4")
+    assert (done.returncode, done.stderr) == (0, "0 done, 2 done before, 0 failed\n")
+    with open_folder(stored, {}) as folder:
+        batch = Batch(PromptFile.read(stored / "prompts.jsonl"), folder, {"steps": 4}, {"": "another model"}, print)
+        assert [job.line for job in batch.plan()] == [1, 2]
+        with raises("FAILED_PRECONDITION", "another run"), open_folder(stored, {}):
             pass
     (stored / "results.jsonl").write_text('{"version": 2}\n')
-    with raises("FAILED_PRECONDITION", "not from this version"), open_folder(stored):
+    with raises("FAILED_PRECONDITION", "not from this version"), open_folder(stored, {}):
         pass

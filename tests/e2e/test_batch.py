@@ -48,11 +48,17 @@ def test_bad_lines_cost_only_themselves_and_each_png_says_how_it_was_made(miniat
     # Lines move, one is mended, a picture is deleted, and an input changes.
     prompts.write_text("\n".join(['{"prompt": "a cat"}', lines[3], lines[0]]))
     counts = json.loads(baton(*command, "--target", miniature.address).stdout)
-    assert (counts["done"], counts["before"], counts["failed"]) == (1, 2, 0)
+    assert (counts["done"], counts["skipped"], counts["failed"]) == (1, 2, 0)
     (out / fox["images"][0]).unlink()
     Image.new("RGB", (64, 64), "blue").save(tmp_path / "red.png")
     counts = json.loads(baton(*command, "--target", miniature.address).stdout)
-    assert (counts["done"], counts["before"], counts["failed"]) == (2, 1, 0)
+    assert (counts["done"], counts["skipped"], counts["failed"]) == (2, 1, 0)
+
+
+def test_a_flag_that_the_server_refuses_ends_the_run(miniature, tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text("a cat\n" * 50)
+    done = baton("generate", "--prompts", prompts, "-o", tmp_path, "--adapter=absent", "--target", miniature.address)
+    assert (done.returncode, "0 failed, 50 left" in done.stderr, done.stderr.count("absent")) == (1, True, 1)
 
 
 @pytest.fixture(scope="module")

@@ -25,8 +25,8 @@ class Job:
 
 
 class Folder:
-    def __init__(self, path: Path, results: BinaryIO) -> None:
-        self._path, self._results = path, results
+    def __init__(self, path: Path, results: BinaryIO, served: dict[str, str]) -> None:
+        self._path, self._results, self._served = path, results, served
         self._files: dict[str, list[str]] = {}  # by key
         results.seek(0)
         line = b"\n"
@@ -49,26 +49,28 @@ class Folder:
     def add(self, job: Job, prompt: str, settings: dict[str, Any], result: Result) -> None:
         """The pictures are on disk before their record is. Threads may call it side by side."""
         words = "-".join(re.findall(r"[^\W_]+", prompt[:200].lower()))[:40].rstrip("-")
+        asked = {"prompt": prompt, "settings": settings, "served": self._served}
         stem, names = "-".join(filter(None, [f"{job.line:04}", words, job.key[:8]])), []
         for index, image in enumerate(result.images):
             number = f"-{index + 1}" if len(result.images) > 1 else ""
             names.append(f"{stem}{number}.{image.mime_type.removeprefix('image/')}")
             with open(partial := self._path / f".{names[-1]}.part", "wb") as file:
-                file.write(records.labelled(image, prompt, settings, result, index))
+                file.write(records.labelled(image, asked, result, index))
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(self._path / names[-1])
-        own = {"version": _VERSION, "line": job.line, "key": job.key, "prompt": prompt, "settings": settings}
+        own = {"version": _VERSION, "line": job.line, "key": job.key} | asked
         self._results.write(json.dumps(own | records.summary(result, names)).encode() + b"\n")
         self._results.flush()
 
 
 @contextmanager
-def open_folder(path: Path) -> Iterator[Folder]:
+def open_folder(path: Path, served: dict[str, str]) -> Iterator[Folder]:
+    """`served` goes into each record."""
     path.mkdir(parents=True, exist_ok=True)
     with open(path / RESULTS, "a+b") as results:
         try:
             fcntl.flock(results, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise unusable(f"another run is writing to {path}") from None
-        yield Folder(path, results)
+        yield Folder(path, results, served)

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from baton.errors import invalid
-from baton.requests import Options
+from baton.limits import MAX_IMAGES
+from baton.requests import Options, image_file
 
 _MAX_BYTES = 256 << 20
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -29,7 +30,7 @@ class PromptFile:
             text = file.read(_MAX_BYTES + 1)
         if len(text) > _MAX_BYTES:
             raise invalid("--prompts", f"{path} has more than the limit of {_MAX_BYTES} characters")
-        if "\0" in text[:8]:
+        if "\0" in text[:8] or text.startswith(("\udcff\udcfe", "\udcfe\udcff")):  # with its mark, or without
             raise invalid("--prompts", f"{path} is not UTF-8 text; if it is UTF-16, save it again as UTF-8")
         lines = {number: kept for number, line in enumerate(text.split("\n"), 1) if (kept := _trimmed(line))}
         if not lines:
@@ -40,7 +41,12 @@ class PromptFile:
         return cls(path, lines, named_json or bool(re.match(r'\{\s*"', first)))
 
     def request(self, number: int) -> dict[str, Any]:
-        """The line's prompt and options. Its images are paths, from the file's folder."""
+        """The line's options, with the images that it names by paths from the file's folder."""
+        self._read_images(given := self.options(number))
+        return given
+
+    def options(self, number: int) -> dict[str, Any]:
+        """With its prompt."""
         if re.search("[\udc80-\udcff]", line := self.lines[number]):
             raise invalid("the line", "is not UTF-8 text")
         if not self.is_json:
@@ -54,18 +60,19 @@ class PromptFile:
             raise invalid("the line", 'must be a JSON object, such as {"prompt": "a cat"}')
         if unknown := [key for key in given if key not in _KEYS]:
             raise invalid(unknown[0][:40], f"unknown key; the keys are {', '.join(_KEYS)}")
-        given = {key: value for key, value in given.items() if value is not None}
-        turns = given["messages"] if isinstance(given.get("messages"), list) else []
-        for holder in (given, *turns):
-            if isinstance(holder, dict) and holder.get("images"):
-                holder["images"] = self._paths(holder["images"])
-        return given
+        return {key: value for key, value in given.items() if value is not None}
 
-    def _paths(self, names: Any) -> list[Path]:
-        names = names if isinstance(names, list) else [names]
-        if not all(isinstance(name, str) and "\0" not in name for name in names):
-            raise invalid("images", "must be a path, or a list of paths")
-        return [self.path.parent / name for name in names]
+    def _read_images(self, given: dict[str, Any]) -> None:
+        turns, count = given["messages"] if isinstance(given.get("messages"), list) else [], 0
+        for holder in (given, *turns):
+            if not (isinstance(holder, dict) and (names := holder.get("images"))):
+                continue
+            names = names if isinstance(names, list) else [names]
+            if not all(isinstance(name, str) and "\0" not in name for name in names):
+                raise invalid("images", "must be a path, or a list of paths")
+            if (count := count + len(names)) > MAX_IMAGES:  # before they are all in memory
+                raise invalid("images", f"there are more than the limit of {MAX_IMAGES}")
+            holder["images"] = [image_file(self.path.parent / name) for name in names]
 
 
 def _trimmed(line: str) -> str:

@@ -3,8 +3,9 @@
 import asyncio
 import hashlib
 import json
+import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
 
 from grpc import StatusCode
@@ -13,39 +14,48 @@ from baton import records
 from baton.batch.folder import Folder, Job
 from baton.batch.prompts import PromptFile
 from baton.client import AsyncClient
-from baton.errors import BatonError, invalid
+from baton.errors import BatonError, unavailable
 from baton.events import Result
-from baton.limits import MAX_IMAGES, check_limits
-from baton.requests import Options, build_request, image_file
+from baton.limits import check_limits
+from baton.requests import Options, build_request
+from baton.step_caches import backend_name
 
-_TRIES = 10  # in a row, while no other line ends either
+_TRIES = 10  # while the server is unavailable
 _LONGEST_PAUSE_S = 30
-_FATAL = (StatusCode.UNAVAILABLE, StatusCode.UNAUTHENTICATED)  # every other line would fail too
+Report = Callable[[int, BatonError | None], None]  # hears of each line that is settled
 
 
 class Batch:
-    """`shared` are the options under each line's own. `loaded` names what a local stack serves."""
+    """`shared` are the options under each line's own.
 
-    def __init__(self, file: PromptFile, folder: Folder, shared: Options, loaded: dict[str, Any]) -> None:
-        self._file, self._folder, self._shared, self._loaded = file, folder, shared, loaded
-        self.counts = Counter[str]()  # of the lines that are "done", "failed", or were done "before"
+    `sources` tells the models apart, by alias and with "" for the default, so that another's pictures are not taken
+    for done. It is empty for a model that is not ready.
+    """
 
-    def plan(self, report: Callable[[int, BatonError | None], None]) -> list[Job]:
-        """The jobs that are left. `report` hears of each line that is settled, here and in `run`."""
-        self._report = report
+    def __init__(
+        self, file: PromptFile, folder: Folder, shared: Options, sources: Mapping[str, str], report: Report
+    ) -> None:
+        self._file, self._folder, self._shared, self._sources, self._report = file, folder, shared, sources, report
+        self._shared_settings = records.settings_of(shared)  # once, since it hashes images
+        self.counts = Counter[str]()  # of the lines that are "done", "skipped" as done before, or "failed"
+
+    def plan(self) -> list[Job]:
+        """The jobs that are left."""
         jobs, seen = [], Counter[str]()
         for number in self._file.lines:
             try:
-                prompt, options = self._request(number)
+                prompt, options, settings = self._request(number)
                 check_limits(build_request(prompt, options))
+                if not (source := self._sources.get(options.get("model") or "", self._sources[""])):
+                    raise unavailable("model: its workers are not ready")
             except BatonError as error:
                 self._settle(number, "failed", error)
                 continue
-            asked = json.dumps([prompt, self._settings(options)], sort_keys=True)
+            asked = json.dumps([source, prompt, settings], sort_keys=True)
             seen[asked] += 1  # a line that is written twice is drawn twice
             job = Job(number, hashlib.sha256(f"{seen[asked]} {asked}".encode()).hexdigest()[:32])
             if self._folder.has(job):
-                self._settle(number, "before")
+                self._settle(number, "skipped")
             else:
                 jobs.append(job)
         return jobs
@@ -62,45 +72,49 @@ class Batch:
 
     async def _call(self, client: AsyncClient, waiting: Iterator[Job]) -> None:
         for job in waiting:
-            try:
-                prompt, options = await asyncio.to_thread(self._request, job.line)  # again, or all images would be held
-                result = await self._with_patience(client, prompt, options)
+            try:  # it is read again, or all the images would be held
+                prompt, options, settings = await asyncio.to_thread(self._request, job.line)
+                result = await _with_patience(client, prompt, options)
             except BatonError as error:
-                if error.code in _FATAL or (error.field == "model" and "model" not in self._file.request(job.line)):
+                if self._would_fail_all(error, job.line):
                     raise
                 self._settle(job.line, "failed", error)
             else:
-                await asyncio.to_thread(self._folder.add, job, prompt, self._settings(options), result)
+                await asyncio.to_thread(self._folder.add, job, prompt, settings, result)
                 self._settle(job.line, "done")
 
-    async def _with_patience(self, client: AsyncClient, prompt: str, options: Options) -> Result:
-        """A server that is full says when to come back."""
-        tries, done = 0, self.counts["done"]
-        while True:
-            try:
-                return await client.generate(prompt, **options)
-            except BatonError as error:
-                tries, done = tries + 1 if done == self.counts["done"] else 1, self.counts["done"]
-                if error.retry_after is None or tries == _TRIES:
-                    raise
-                await asyncio.sleep(min(error.retry_after * 1.5 ** (tries - 1), _LONGEST_PAUSE_S))
+    def _would_fail_all(self, error: BatonError, number: int) -> bool:
+        if error.code == StatusCode.UNAUTHENTICATED:
+            return True
+        own = self._file.options(number).keys() - {"prompt", "seed"}
+        if error.code == StatusCode.UNAVAILABLE or error.field == "model":
+            return not own & {"model", "data_parallel_rank"}
+        is_a_flags = re.split(r"[.\[]", error.field or "")[0] in self._shared
+        return is_a_flags and not own and not self.counts["done"]
 
-    def _request(self, number: int) -> tuple[str, Options]:
-        own = self._file.request(number)
-        turns = own["messages"] if isinstance(own.get("messages"), list) else []
-        holders = [holder for holder in (own, *turns) if isinstance(holder, dict) and holder.get("images")]
-        if (count := sum(len(holder["images"]) for holder in holders)) > MAX_IMAGES:
-            raise invalid("images", f"there are {count}; the limit is {MAX_IMAGES}")
-        for holder in holders:
-            holder["images"] = list(map(image_file, holder["images"]))
-        shared = dict(self._shared)
-        if own.get("cache_backend", shared.get("cache_backend")) != shared.get("cache_backend"):
+    def _request(self, number: int) -> tuple[str, Options, dict[str, Any]]:
+        """Its prompt, its options, and those as the record has them."""
+        own, shared = self._file.request(number), dict(self._shared)
+        prompt, backend = own.pop("prompt", ""), self._shared.get("cache_backend")
+        if backend_name(str(own.get("cache_backend", backend or ""))) != backend_name(backend):
             shared.pop("cache_config", None)  # it was for the other backend
-        return own.pop("prompt", ""), cast(Options, shared | own)
-
-    def _settings(self, options: Options) -> dict[str, Any]:
-        return records.settings_of(self._loaded | options)
+        settings = {name: value for name, value in self._shared_settings.items() if name in shared}
+        return prompt, cast(Options, shared | own), settings | records.settings_of(own)
 
     def _settle(self, number: int, outcome: str, error: BatonError | None = None) -> None:
         self.counts[outcome] += 1
         self._report(number, error)
+
+
+async def _with_patience(client: AsyncClient, prompt: str, options: Options) -> Result:
+    """It waits without end for a server that is full, and for a while for one that has gone."""
+    pause, outages = 0.0, 0
+    while True:
+        try:
+            return await client.generate(prompt, **options)
+        except BatonError as error:
+            outages += error.code == StatusCode.UNAVAILABLE
+            if outages == _TRIES or not (error.retry_after or error.code == StatusCode.UNAVAILABLE):
+                raise
+            pause = min(max(1.5 * pause, error.retry_after or 0.5), _LONGEST_PAUSE_S)
+        await asyncio.sleep(pause)

@@ -15,7 +15,8 @@ from baton.batch.folder import RESULTS, open_folder
 from baton.batch.prompts import PromptFile
 from baton.batch.run import Batch
 from baton.cli import options
-from baton.errors import BatonError, invalid
+from baton.client import Client
+from baton.errors import BatonError, invalid, unavailable
 from baton.limits import check_limits
 from baton.logs import printable
 from baton.requests import Options, build_request
@@ -44,18 +45,19 @@ def run_file(
             failures.append({"line": number, "code": error.code.name, "message": str(error)})
             console.print(printable(f"{path}, line {number}: {' '.join(str(error).split())}"), style="red")
 
-    with open_folder(output) as folder:
-        batch = Batch(file, folder, shared, options.loaded(context.params))
+    sources = _sources(context, shared.get("model") or "")
+    with open_folder(output, options.served(context.params)) as folder:
+        batch = Batch(file, folder, shared, sources, report)
         try:
-            if jobs := batch.plan(report):
+            if jobs := batch.plan():
                 with options.gateway_access(context) as access:
                     bar.reset(task, completed=batch.counts.total())  # so that only real work sets the pace
                     with bar:
                         asyncio.run(batch.run(jobs, access, concurrency))
         finally:
-            counts = {name: batch.counts[name] for name in ("done", "before", "failed")}
+            counts = {name: batch.counts[name] for name in ("done", "skipped", "failed")}
             left = len(file.lines) - batch.counts.total()
-            said = "{done} done, {before} done before, {failed} failed".format(**counts)
+            said = "{done} done, {skipped} done before, {failed} failed".format(**counts)
             print(f"{said}, {left} left; the same command goes on from here" if left else said, file=sys.stderr)
     failures.sort(key=lambda failure: failure["line"])
     print(
@@ -64,3 +66,18 @@ def run_file(
     if failures:
         numbers = ", ".join(str(failure["line"]) for failure in failures[:20]) + (", …" if len(failures) > 20 else "")
         raise BatonError(grpc.StatusCode[failures[0]["code"]], f"these lines of {path} failed: {numbers}")
+
+
+def _sources(context: typer.Context, usual: str) -> dict[str, str]:
+    """A target's models go by their weights. A local one goes by its whole path, so it need not be loaded."""
+    flags = context.params
+    if not flags["target"]:
+        folders = (Path(source) for source in (flags["model"], flags["adapter"]) if source)
+        whole = [str(path.resolve() if path.exists() else path) for path in folders]
+        return {"": json.dumps([options.served(flags), whole], sort_keys=True)}
+    with options.gateway_access(context) as access, Client(**access) as client:
+        models = client.models()
+    sources = {model.alias: model.identity and f"{model.identity} {model.pipeline}" for model in models}
+    if sources.get(usual or models[0].alias) == "":
+        raise unavailable("the model's workers are not ready; `baton status --wait SECONDS` waits for them")
+    return sources | {"": sources[models[0].alias]}

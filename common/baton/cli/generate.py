@@ -69,12 +69,13 @@ def _one(context: typer.Context, prompt: str, request: Options, output: Path | N
     with options.gateway_access(context) as access, Client(**access) as client:
         result = _show(client.stream(prompt, **request))
 
-    paths, settings = [], records.settings_of(options.loaded(context.params) | request)
+    paths = []
+    asked = {"prompt": prompt, "settings": records.settings_of(request), "served": options.served(context.params)}
     for index, image in enumerate(result.images):
         path = output or Path(f"baton-{result.seed}.{image.mime_type.removeprefix('image/')}")
         path = path.with_stem(f"{path.stem}-{index + 1}") if len(result.images) > 1 else path
         paths.append(str(path if output else _free_name(path)))
-        replace(image, data=records.labelled(image, prompt, settings, result, index)).save(paths[-1])
+        replace(image, data=records.labelled(image, asked, result, index)).save(paths[-1])
     if paths:
         facts = [f"{image.width}x{image.height}", f"seed {result.seed}", f"{result.timings.total_s:.2f} s"]
         if result.step_cache:

@@ -221,7 +221,7 @@ def request_options(flags: dict[str, Any]) -> requests.Options:
     return cast(requests.Options, values)
 
 
-def loaded(flags: dict[str, Any]) -> dict[str, Any]:
+def served(flags: dict[str, Any]) -> dict[str, str]:
     """What a local stack serves, for the record. Of a folder only the name, since its path may be private."""
     if flags["target"]:
         return {}
