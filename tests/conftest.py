@@ -2,6 +2,7 @@ import os
 from functools import cache
 
 import pytest
+import structlog
 import torch
 from hypothesis import settings
 
@@ -13,6 +14,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 torch.set_num_threads(1)  # tests run side by side, and threads that wait for a busy core spin
+# Rich's tracebacks, the default, take seconds to print the tensors in each frame.
+structlog.configure([structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)])
 
 for name in [name for name in os.environ if name.startswith("BATON_")]:
     del os.environ[name]

@@ -31,7 +31,7 @@ RANGES = {
     "previews": (0, 100),
     "truncate_prompt_tokens": (1, MAX_INT),
 }
-_MAX_ENTRIES = {
+MAX_ENTRIES = {
     "messages": 10_000,
     "stop": 32,
     "stop_token_ids": 256,
@@ -59,8 +59,8 @@ _SIZE = re.compile(r"(\d{1,9})\s*[x\N{MULTIPLICATION SIGN}]\s*(\d{1,9})")
 def _check_fields(message: pb.GenerateRequest | pb.EmbedRequest) -> None:
     for field, value in message.ListFields():
         name = field.name
-        if name in _MAX_ENTRIES and len(value) > _MAX_ENTRIES[name]:
-            raise invalid(name, f"has {len(value)} entries; the limit is {_MAX_ENTRIES[name]}")
+        if name in MAX_ENTRIES and len(value) > MAX_ENTRIES[name]:
+            raise invalid(name, f"has {len(value)} entries; the limit is {MAX_ENTRIES[name]}")
         if isinstance(value, str):
             _check_bytes(name, len(value.encode()), _MAX_BYTES.get(name, _MAX_NAME_BYTES))
         if name in RANGES:

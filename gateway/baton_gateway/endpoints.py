@@ -10,7 +10,8 @@ import grpc
 import structlog
 
 from baton import tracing
-from baton.errors import BatonError, invalid, overloaded
+from baton.credentials import Headers
+from baton.errors import BatonError, invalid, overloaded, unavailable
 from baton.server import Link, Server
 from baton.settings import GatewaySettings
 from baton.v1 import gateway_pb2 as pb
@@ -29,6 +30,7 @@ class Endpoints:
     def __init__(self, settings: GatewaySettings, models: dict[str, ServedModel], keys: Keys, server: Server) -> None:
         self._settings, self._models, self._keys, self._server = settings, models, keys, server
         self._failover = Failover(settings)
+        self._clocks: set[asyncio.Timeout] = set()  # of the requests in flight
 
     async def generate(self, message: pb.GenerateRequest, link: Link, framing: Framing) -> None:
         arrived = time.perf_counter()
@@ -46,7 +48,7 @@ class Endpoints:
     @asynccontextmanager
     async def _serving(self, method: str, message: Message, link: Link) -> AsyncIterator[Call]:
         """Every refusal here comes before any work on the prompt."""
-        async with self._server.request(method, link, message.request_id) as caller:
+        async with self._server.request(method, link, message.request_id) as caller, self._until_stopped():
             tenant = self._keys.tenant(link.invocation_metadata())
             if tenant.name:
                 structlog.contextvars.bind_contextvars(key_name=tenant.name)
@@ -63,6 +65,29 @@ class Endpoints:
                     if fleet.problem:
                         await fleet.refresh()
                 yield Call(model, tenant, caller, self._failover)
+
+    @asynccontextmanager
+    async def _until_stopped(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(None) as clock:
+                self._clocks.add(clock)
+                yield
+        except TimeoutError:
+            if not clock.expired():
+                raise
+            raise unavailable("the server is shutting down") from None
+        finally:
+            self._clocks.discard(clock)
+
+    def stop(self) -> None:
+        """Fails the requests that have outlasted a drain."""
+        for clock in self._clocks:
+            clock.reschedule(0)
+
+    def room(self, alias: str, headers: Headers) -> int:
+        """How many requests this caller can have in flight at an idle gateway."""
+        limits = (self._keys.tenant(headers).max_requests, self._settings.max_requests, self.find(alias).least_room)
+        return min(filter(None, limits))
 
     def find(self, alias: str) -> ServedModel:
         model = self._models.get(alias or next(iter(self._models)))

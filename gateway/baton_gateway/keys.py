@@ -43,7 +43,7 @@ class Tenant:
     """The holder of one key. With no keys, everyone is the tenant with no name."""
 
     def __init__(self, name: str, allowance: Allowance) -> None:
-        self.name = name
+        self.name, self.max_requests = name, allowance.max_requests
         self._allowance = allowance
         self._in_flight = 0
         self._named: set[str] = set()  # the ids that it gave to requests in flight
@@ -61,7 +61,7 @@ class Tenant:
             raise BatonError(
                 grpc.StatusCode.ALREADY_EXISTS, f"request_id: a request named {name} is in flight", "request_id"
             )
-        if self._in_flight == self._allowance.max_requests:
+        if self._in_flight == self.max_requests:
             raise overloaded(f"this key has {self._in_flight} requests in flight, which is its limit")
         self._in_flight += 1
         self._named.update([name] if name else [])

@@ -63,6 +63,7 @@ class Framing:
 
     plain: bool = False  # the tokenizer's special tokens, and no chat template
     system_name: str | None = None  # one of the checkpoint's own system prompts
+    lenient: bool = False  # a true_cfg_scale that the model has no use for is no error
 
 
 @dataclass(frozen=True)

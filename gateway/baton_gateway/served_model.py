@@ -14,8 +14,8 @@ from baton.v1.stage_pb2 import HIDDEN_ALL, InfoResponse, Prompt, Resumption, Run
 from baton_gateway.adapters import scales_by_stage
 from baton_gateway.failover import Message, Route
 from baton_gateway.fleet import Fleet, Wish
-from baton_gateway.prompts import Work, load_prompter
-from baton_gateway.request import Framing, Request
+from baton_gateway.prompts import NoTrueCfg, Work, load_prompter
+from baton_gateway.request import Request
 from baton_gateway.step_caches import StepCaches
 
 Scales = dict[str, dict[str, float]]  # by stage, then by adapter
@@ -87,7 +87,7 @@ class ServedModel:
     def work(self, request: Request, scales: Scales) -> Work:
         """It may take a while, and any thread may call it."""
         self._check_prompt(request)
-        work, context = self._with_known_system(request, scales), self.context_tokens
+        work, context = self._leniently(request, scales), self.context_tokens
         if work.ar and request.hidden_states:
             work.ar.hidden = HIDDEN_ALL
         if work.ar and request.resume:
@@ -112,12 +112,20 @@ class ServedModel:
         if content.shape[1] != width:
             raise invalid(request.field, f"has the width {content.shape[1]}, and this model's is {width}")
 
-    def _with_known_system(self, request: Request, scales: Scales) -> Work:
-        """vLLM-Omni's clients name a system prompt whatever the model, so one that is missing is no error."""
-        if (name := request.framing.system_name) in (None, *self.prompter.system_names):
-            return self._work(request, scales)
-        work = self._work(replace(request, framing=Framing()), scales)
-        notice = f"This model has no system prompt named {name}, so it goes by its own default."
+    def _leniently(self, request: Request, scales: Scales) -> Work:
+        """vLLM-Omni's clients send these two whatever the model, so over HTTP each costs only a notice."""
+        if (name := request.framing.system_name) not in (None, *self.prompter.system_names):
+            request = replace(request, framing=replace(request.framing, system_name=None))
+            notice = f"This model has no system prompt named {name}, so it goes by its own default."
+        else:
+            try:
+                return self._work(request, scales)
+            except NoTrueCfg:
+                if not request.framing.lenient:
+                    raise
+            request = replace(request, true_cfg_scale=None)
+            notice = "This model has one scale of guidance, guidance_scale, so true_cfg_scale has no effect."
+        work = self._leniently(request, scales)
         return replace(work, notices=(*work.notices, notice))
 
     def _work(self, request: Request, scales: Scales) -> Work:

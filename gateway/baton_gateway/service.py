@@ -61,6 +61,7 @@ class Gateway:
     async def drain(self) -> None:
         await self.server.drain()
         if self._http:
+            self._endpoints.stop()
             await self._http.stop()
 
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:

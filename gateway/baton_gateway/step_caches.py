@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import structlog
+from grpc import StatusCode
 
 from baton.calibration.files import Calibration, find_calibrations
 from baton.checkpoint import Checkpoint
-from baton.errors import unusable
+from baton.errors import BatonError
 from baton.settings import ModelSettings
 from baton.step_caches import CacheConfig, backend_name, lacking, parse_config
 from baton_gateway.request import Request
@@ -66,5 +67,6 @@ class StepCaches:
             return Choice(parse_config(backend, (keys or own.recommended) | own.fitted), own)
         if lacking(config):
             cause = "its calibration is another model's" if self._of(backend) else "it has no calibration"
-            raise unusable(f"{backend} needs {lacking(config)} for this model, and {cause}; {_advice(backend)}")
+            problem = f"{backend} needs {lacking(config)} for this model, and {cause}; {_advice(backend)}"
+            raise BatonError(StatusCode.FAILED_PRECONDITION, problem, "cache_backend")
         return Choice(config, untuned=True)

@@ -4,7 +4,7 @@ import base64
 
 from baton import Client
 from tests.benchmarks.common import Row, median_seconds, serve_miniature
-from tests.support.http import openai_client
+from tests.support.web import openai_client
 
 PROMPT = "a fox in the snow"
 

@@ -18,9 +18,9 @@ from PIL import Image
 
 from baton import Client
 from tests.support.cases import ROOT
-from tests.support.http import openai_client
 from tests.support.processes import BATON, baton, fetch, free_port, started, wait_for, wait_for_replicas
 from tests.support.tools import Names, require, tool
+from tests.support.web import openai_client
 
 DEPLOY = ROOT / "deploy"
 KEY = "compose-key"

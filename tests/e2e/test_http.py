@@ -13,7 +13,7 @@ from PIL import Image
 
 from baton import Client
 from tests.support.cases import psnr
-from tests.support.http import openai_client, send
+from tests.support.web import openai_client, send
 
 FOX = "a fox in the snow"
 QUICK = {"seed": 3, "num_inference_steps": 4}
@@ -79,9 +79,20 @@ def test_an_image_is_that_of_grpc(api, client, extra, options):
     assert answer.usage.input_tokens == expected.usage.prompt_tokens
 
 
-def test_a_system_prompt_that_the_model_lacks_gets_a_notice(api):
-    answer = api.images.generate(prompt=FOX, extra_body=QUICK | {"use_system_prompt": "en_unified"})
-    assert "no system prompt named en_unified" in answer.notices[0]
+def test_what_vllm_omnis_clients_send_to_any_model_gets_a_notice(api, fox):
+    unused = {"sys_type": "en_unified", "true_cfg_scale": 4.0}
+    notices = api.images.edit(image=fox, prompt="make it night", extra_body=QUICK | unused).notices
+    assert "true_cfg_scale has no effect" in notices[0]
+    assert "no system prompt named en_unified" in notices[1]
+
+
+@pytest.mark.parametrize("encode", [list, json.dumps])
+def test_a_form_carries_a_list_of_adapters(api, fox, encode):
+    adapters = encode([{"name": "ink", "scale": 1}, {"name": "oil", "scale": 500}])
+    with pytest.raises(openai.BadRequestError, match=r"adapters.scale: must be from -100 to 100, got 500"):
+        api.images.edit(image=fox, prompt="a", extra_body={"adapters": adapters})
+    with pytest.raises(openai.BadRequestError, match="the same keys"):
+        api.images.edit(image=fox, prompt="a", extra_body={"adapters": [{"name": "ink"}, {"name": "oil", "scale": 2}]})
 
 
 def test_partial_images_sharpen_towards_the_last(api):
@@ -154,6 +165,15 @@ def test_chat_with_a_model_that_draws_is_as_in_vllm_omni(client, miniature):
     assert message["reasoning_content"] == expected.text
 
 
+def test_streamed_choices_gather_their_pictures_and_share_no_seed(api, client):
+    extra = {"num_inference_steps": 4, "num_outputs_per_prompt": 2, "logprobs": True}
+    with api.chat.completions.stream(model="", messages=user(FOX), n=2, seed=3, extra_body=extra) as stream:
+        stream.until_done()
+        _, second = stream.current_completion_snapshot.choices
+    for part, image in zip(second.message.content, client.generate(FOX, seed=5, n=2, steps=4).images, strict=True):
+        assert_same(part["image_url"]["url"], image)
+
+
 def test_embeddings_have_length_one_in_both_encodings(api, client):
     expected = client.embed(["a cat", FOX], model="text", normalize=True)
     for encoding in (openai.omit, "float"):  # the client asks for base64 by itself
@@ -199,6 +219,10 @@ def part(url):
         ("/v1/images/edits", {"prompt": FOX, "image": data_url(b"text")}, "image[0]"),
         ("/v1/images/edits", {"prompt": FOX, "image": "/etc/hostname"}, "image[0]"),
         (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": user("a") * 10_001}, "messages"),
+        (CHAT, {"messages": user(*[{"type": "text", "text": ""}] * 9000) * 3}, "messages"),
+        (CHAT, {"messages": part(data_url(b"text"))}, "messages[0].content[1]"),
+        (CHAT, {"messages": user("a"), "width": 8, "height": 8}, "width"),
         (CHAT, {"messages": part("https://example.invalid/a.png")}, "messages[0].content[1].image_url.url"),
         (CHAT, {"messages": user("a"), "model": "text", "frequency_penalty": 1}, "frequency_penalty"),
         (CHAT, {"messages": user("a"), "model": "text", "max_completion_tokens": 0}, "max_completion_tokens"),
@@ -229,6 +253,7 @@ def test_other_refusals_have_the_same_shape(miniature):
         (405, GENERATIONS),
         (400, "/v1/images/edits", b"no form", form),
         (403, GENERATIONS, {"prompt": FOX}, {"sec-fetch-site": "cross-site"}),
+        (403, GENERATIONS, {"prompt": FOX}, {"origin": "http://other.example"}),
         (413, GENERATIONS, b"", {"content-length": str(257 << 20)}),
         (413, GENERATIONS, (bytes(1 << 20) for _ in range(257))),
         (413, GENERATIONS, b"[" + b"0," * 5_000_000 + b"0]"),

@@ -10,9 +10,9 @@ import pytest
 
 from baton import Client
 from tests.support.cases import raises
-from tests.support.http import connect, openai_client, send
 from tests.support.processes import baton, metric, wait_for, wait_for_replicas
 from tests.support.stand_in import TEXT, text_fleet
+from tests.support.web import connect, openai_client, send
 
 KEY, SMALL = "key-4f1a", "small-77c0"
 LONG, SHORT = ({"model": "", "prompt": "a", "max_tokens": most} for most in (1900, 2))
@@ -22,7 +22,7 @@ LONG, SHORT = ({"model": "", "prompt": "a", "max_tokens": most} for most in (190
 def fleet(tmp_path_factory):
     keys = {"version": 1, "keys": {"all": {"key": KEY}, "small": {"key": SMALL, "max_requests": 1}}}
     (path := tmp_path_factory.mktemp("keys") / "keys.yaml").write_text(json.dumps(keys))
-    flags = "--http-port=0", "--metrics-port=0", f"--api-keys={path}", "--retries=0", "--drain-seconds=20"
+    flags = "--http-port=0", "--metrics-port=0", f"--api-keys={path}", "--retries=0", "--drain-seconds=6"
     with text_fleet(2, *flags, sleep=0.05) as (gateway, workers), Client(gateway.address, api_key=KEY) as client:
         wait_for_replicas(client, 2)
         yield gateway, workers, client
@@ -41,7 +41,7 @@ def test_every_route_but_the_page_and_health_wants_the_key(fleet):
     paths = ["/v1/models", "/v1/embeddings", "/playground/models", "/playground/generate", "/health/", "/other"]
     assert {send(gateway, path)[0] for path in paths} == {401}
     assert metric(port, "baton_requests_total", code="UNAUTHENTICATED") == 1 + len(paths)
-    assert send(gateway, "/health")[0] == 200
+    wait_for(lambda: send(gateway, "/health")[0] == 200, 10)
 
 
 def test_a_key_has_one_limit_for_both_ports(fleet):
@@ -54,6 +54,7 @@ def test_a_key_has_one_limit_for_both_ports(fleet):
             api.completions.create(**SHORT)
         assert int(caught.value.response.headers["retry-after"]) >= 1
     wait_for(lambda: not any(running(client)), 10)  # closing the stream has cancelled it
+    assert len(api.completions.create(**SHORT, n=3).choices) == 3  # they take turns
     answer = api.completions.create(**SHORT, extra_headers={"x-request-id": "mine", "traceparent": "odd"})
     assert answer._request_id == "mine"
     assert [
@@ -68,6 +69,15 @@ def test_a_caller_who_leaves_before_the_answer_cancels_every_choice(fleet):
     wait_for(lambda: sum(running(client)) == 3)
     connection.close()
     wait_for(lambda: not any(running(client)), 10)
+
+
+def test_a_silent_stream_is_kept_alive():
+    with text_fleet(1, "--http-port=0", sleep=60) as (gateway, _), Client(gateway.address) as client:
+        wait_for_replicas(client, 1)
+        connection = connect(gateway)
+        connection.request("POST", "/v1/completions", json.dumps(SHORT | {"stream": True}))
+        assert connection.getresponse().readline() == b":\n"
+        connection.close()
 
 
 def test_a_busy_port_is_named():
@@ -86,11 +96,15 @@ def test_a_stream_reports_a_lost_worker_and_outlasts_a_drain(fleet):
         list(stream)
     with ThreadPoolExecutor() as pool:
         slow = pool.submit(api.completions.create, **LONG | {"max_tokens": 40})
-        wait_for(lambda: any(running(client)))
+        endless = pool.submit(api.completions.create, **LONG)
+        wait_for(lambda: sum(running(client)) == 2)
         gateway.process.send_signal(signal.SIGTERM)
         gateway.wait_for_record("draining")
         assert send(gateway, "/health")[0] == 503
-        assert send(gateway, "/v1/completions", SHORT, {"authorization": f"Bearer {KEY}"})[0] == 503
+        with pytest.raises(openai.InternalServerError) as caught:
+            api.completions.create(**SHORT)
+        assert (caught.value.status_code, caught.value.response.headers["connection"]) == (503, "close")
         assert slow.result().usage.completion_tokens == 40
+        assert (endless.exception().status_code, endless.exception().code) == (503, "unavailable")
     assert gateway.process.wait(10) == 0
     assert not [record for record in gateway.records() if record["level"] == "error"]

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from baton import AsyncClient, Client
 from tests.support.cases import assert_close, raises
 from tests.support.causal_lms import GPT2, SMOL
-from tests.support.http import openai_client
 from tests.support.processes import baton, running, wait_for
+from tests.support.web import openai_client
 
 STORY = "The lighthouse keeper counted the ships that passed, and wrote each name in a book. "
 PROMPTS = [("What is the capital of France?", 12), ("Hi", 5), (STORY * 17, 10), ("雪 means snow, and 🦊 means", 14)]

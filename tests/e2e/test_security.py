@@ -15,9 +15,9 @@ from baton.channels import CHANNEL_OPTIONS, bearer
 from baton.v1.stage_pb2 import InfoRequest, RunRequest
 from baton.v1.stage_pb2_grpc import StageServiceStub
 from tests.support.cases import raises
-from tests.support.http import openai_client
 from tests.support.processes import baton, free_port, running, serving, wait_for, wait_for_replicas
 from tests.support.tools import Names
+from tests.support.web import openai_client
 
 TOKEN, ADMIN, SMALL = "token-5d1c", "admin-91be", "small-07aa"
 LIMITS = {"max_requests": 1, "max_request_bytes": "20kB", "max_prompt_tokens": 200, "max_steps": 500}

@@ -8,6 +8,7 @@ import typer
 from pydantic import BaseModel
 
 import baton
+from baton.batch import prompts
 from baton.cli.main import app
 from baton.settings import Stack
 from baton_gateway import keys
@@ -56,6 +57,7 @@ def _commands():
 
 def names():
     found = {*_python(), *_commands(), *_fields(Stack, "stack"), *_fields(keys._KeyFile, "keys")}
+    found |= {f"prompts {key}" for key in prompts._KEYS}
     return found | {name for route, body in _BODIES.items() for name in _fields(body, route)}
 
 

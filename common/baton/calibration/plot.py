@@ -7,7 +7,7 @@ from baton.calibration.files import Calibration, Trial
 
 def draw(calibrations: list[Calibration], path: Path) -> None:
     """They must share a model and a step count."""
-    from matplotlib.figure import Figure  # slow to import, and no other command needs it
+    from matplotlib.figure import Figure  # slow to import
 
     first = calibrations[0]
 

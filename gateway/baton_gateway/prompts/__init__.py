@@ -4,8 +4,10 @@ import importlib
 from dataclasses import dataclass
 from typing import Protocol
 
+from grpc import StatusCode
+
 from baton.checkpoint import Checkpoint
-from baton.errors import invalid
+from baton.errors import BatonError
 from baton.topology import Pipeline, detect_family
 from baton.v1.gateway_pb2 import TEXT_PART_UNSPECIFIED, TextPart
 from baton.v1.stage_pb2 import ArWork, DitWork, EncoderWork, Prompt
@@ -54,9 +56,15 @@ class Prompter(Protocol):
         """With `request.resume`, the prompt has only the new tokens, and `prompt_tokens` counts the held ones too."""
 
 
+class NoTrueCfg(BatonError):
+    def __init__(self) -> None:
+        problem = "true_cfg_scale: is for FLUX.1 and Qwen-Image; this model has one scale of guidance"
+        super().__init__(StatusCode.INVALID_ARGUMENT, problem, "true_cfg_scale")
+
+
 def refuse_true_cfg_scale(request: Request) -> None:
     if request.true_cfg_scale is not None:
-        raise invalid("true_cfg_scale", "is for FLUX.1 and Qwen-Image; this model has one scale of guidance")
+        raise NoTrueCfg
 
 
 def load_prompter(checkpoint: Checkpoint, pipeline: Pipeline) -> Prompter:

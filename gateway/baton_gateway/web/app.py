@@ -22,7 +22,7 @@ def create(endpoints: Endpoints, server: Server, guard: Guard | None) -> FastAPI
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},  # `Server` has its own
         exception_handlers={404: _no_route, 405: _no_route},
     )
-    app.add_middleware(Door, endpoints, guard)
+    app.add_middleware(Door, endpoints, server, guard)
     for routes in (images, chat, completions, embeddings, playground):
         app.include_router(routes.router)
     app.state.access = lambda: {"grpc_port": server.port, "tls": server.is_secure, "wants_key": bool(guard)}

@@ -14,14 +14,14 @@ from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 
 from baton.errors import BatonError, invalid
-from baton.limits import MAX_IMAGE_BYTES, MAX_IMAGES
+from baton.limits import MAX_ENTRIES, MAX_IMAGE_BYTES, MAX_IMAGES
 
 Entry = TypeVar("Entry")
-ListOf = Annotated[list[Entry], Field(fail_fast=True)]  # a million bad entries make one error
+ListOf = Annotated[list[Entry], Field(fail_fast=True, max_length=MAX_ENTRIES["messages"])]  # the longest of any list
 
 _MAX_VALUES = 1 << 22  # above the longest list of token ids. Parsed, each may take 30 times its bytes
 _MAX_FORM_FIELDS = 512
-_FORM_KEY = re.compile(r"(?P<name>.*?)(?:\[(?P<key>\w+)\])?(?P<listed>\[\])?", re.DOTALL)
+_FORM_KEY = re.compile(r"(?P<name>.*?)(?P<entry>\[\](?=\[\w))?(?:\[(?P<key>\w+)\])?(?P<listed>\[\])?", re.DOTALL)
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 
 
@@ -56,9 +56,9 @@ class Body(Fields):
 Kind = TypeVar("Kind", bound=Body)
 
 
-async def read(request: Request, kind: type[Kind]) -> Kind:
+async def read(request: Request, kind: type[Kind], or_form: bool = False) -> Kind:
     """In threads, like all that grows with the body."""
-    is_form = request.headers.get("content-type", "").lower().startswith("multipart/")
+    is_form = or_form and request.headers.get("content-type", "").lower().startswith("multipart/")
     given = await _read_form(request) if is_form else await read_json(request)
     body = await asyncio.to_thread(_validate, kind, given)
     if user := body.safety_identifier or body.user:
@@ -67,7 +67,8 @@ async def read(request: Request, kind: type[Kind]) -> Kind:
 
 
 async def read_json(request: Request) -> dict[str, Any]:
-    return await asyncio.to_thread(_parse, await request.body())
+    pieces = [piece async for piece in request.stream()]  # `body()` would keep them until the answer ends
+    return await asyncio.to_thread(lambda: _parse(b"".join(pieces)))
 
 
 def _parse(data: bytes) -> dict[str, Any]:
@@ -83,23 +84,36 @@ def _parse(data: bytes) -> dict[str, Any]:
 
 
 async def _read_form(request: Request) -> dict[str, Any]:
-    """OpenAI's clients write a list as `name[]`, and an object as `name[key]`."""
-    values: dict[str, list[Any]] = {}
+    given: dict[str, Any] = {}
     try:
         limits = {"max_files": 2 * MAX_IMAGES, "max_fields": _MAX_FORM_FIELDS, "max_part_size": 2 * MAX_IMAGE_BYTES}
         async with request.form(**limits) as form:
             for key, value in form.multi_items():
-                values.setdefault(key, []).append(await value.read() if isinstance(value, UploadFile) else value)
+                _put(given, key, await value.read() if isinstance(value, UploadFile) else value)
     except (HTTPException, ValueError) as error:
         raise bad_body(f"cannot be read as a form: {getattr(error, 'detail', error)}") from None
-    given: dict[str, Any] = {}
-    for key, entries in values.items():
-        name, inner, listed = _FORM_KEY.fullmatch(key).groups()  # type: ignore[union-attr]
-        if name in given and not (inner and isinstance(given[name], dict)):
-            raise invalid(name[:40], "is given in two forms")
-        found = entries if listed or len(entries) > 1 else entries[0]
-        given[name] = given.get(name, {}) | {inner: found} if inner else found
+    for name, entries in given.items():  # a form does not say which entry lacks a key
+        if len({frozenset(entry) for entry in listed(entries) if isinstance(entry, dict)}) > 1:
+            raise invalid(name[:40], "in a form, every entry must have the same keys")
     return given
+
+
+def _put(given: dict[str, Any], key: str, value: str | bytes) -> None:
+    """OpenAI's clients write a list as `name[]`, an object as `name[key]`, and a list of those as `name[][key]`."""
+    name, in_entry, inner, in_list = _FORM_KEY.fullmatch(key).groups()  # type: ignore[union-attr]
+    holder = given
+    if inner:
+        holder = given.setdefault(name, [] if in_entry else {})
+        if not isinstance(holder, list if in_entry else dict):
+            raise invalid(name[:40], "is given in two forms")
+        if isinstance(entries := holder, list):
+            holder = next((entry for entry in entries if isinstance(entry, dict) and inner not in entry), {})
+            entries += [] if holder else [holder]
+        name = inner
+    if name in holder:
+        holder[name] = [*listed(holder[name]), value]
+    else:
+        holder[name] = [value] if in_list else value
 
 
 def _validate(kind: type[Kind], given: dict[str, Any]) -> Kind:
@@ -139,6 +153,8 @@ def image_bytes(image: Any) -> bytes:
 def texts_or_ids(given: Any) -> list[str | list[int]]:
     """OpenAI's four forms: a text, a list of token ids, or a list of either."""
     entries = given if isinstance(given, list) and not (given and isinstance(given[0], int)) else [given]
+    if len(entries) > MAX_ENTRIES["inputs"]:
+        raise ValueError(f"has {len(entries)} entries; the limit is {MAX_ENTRIES['inputs']}")
     if not (entries and all(isinstance(entry, str | list) for entry in entries)):
         raise ValueError("must be a text, a list of token ids, or a list of one or more of those")
     return entries

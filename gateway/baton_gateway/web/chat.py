@@ -11,7 +11,7 @@ from baton.errors import invalid
 from baton.events import Result, TextDelta, TokenLogprob
 from baton.v1 import gateway_pb2 as pb
 from baton_gateway.web import bodies, choices
-from baton_gateway.web.bodies import Fields, ListOf, image_bytes
+from baton_gateway.web.bodies import Fields, ListOf, image_bytes, listed
 from baton_gateway.web.choices import Choices, finite
 from baton_gateway.web.exchange import Current
 from baton_gateway.web.images import encoded
@@ -20,6 +20,7 @@ from baton_gateway.web.options import PARAMS, Drawing
 router = APIRouter()
 
 _PARAMS = PARAMS | {"prompt": "messages", "images": "messages", "logprobs": "top_logprobs"}
+_MAX_PARTS = 20_000
 
 
 class _ImageUrl(Fields):
@@ -79,10 +80,13 @@ class _Chat(Choices, Drawing):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_extra_body(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def _unpacked(cls, given: dict[str, Any]) -> dict[str, Any]:
         """vLLM-Omni's examples for curl nest their fields under the name of the Python client's argument."""
         if isinstance(given.get("extra_body"), dict):
-            return given.pop("extra_body") | given
+            given = given.pop("extra_body") | given
+        contents = (turn.get("content") for turn in listed(given.get("messages")) if isinstance(turn, dict))
+        if sum(len(content) for content in contents if isinstance(content, list)) > _MAX_PARTS:
+            raise ValueError("messages", f"have more than the limit of {_MAX_PARTS} parts")
         return given
 
     @model_validator(mode="after")
@@ -100,6 +104,18 @@ class _Chat(Choices, Drawing):
                 "messages", "start with a system message, so use_system_prompt and system_prompt cannot apply"
             )
         return self
+
+    def params(self) -> dict[str, str]:
+        """What this caller wrote for each field of the messages."""
+        named = {"n": "num_outputs_per_prompt", "max_tokens": "max_completion_tokens", "size": "width"}
+        named = {ours: theirs for ours, theirs in named.items() if theirs in self.model_fields_set}
+        if self.messages[0].turn()["role"] == "system":
+            named["system"] = "messages[0]"
+        for i, message in enumerate(self.messages):
+            for number, j in enumerate(j for j, part in enumerate(message.content) if part.image_url):
+                for ours in (f"images[{number}]", f"messages[{i}].images[{number}]"):
+                    named[ours] = f"messages[{i}].content[{j}]"
+        return _PARAMS | named
 
     def requests(self, draws: bool) -> list[pb.GenerateRequest]:
         if self.modalities and ("image" in self.modalities) != draws:
@@ -121,9 +137,13 @@ class _Chat(Choices, Drawing):
 
 class _Wording:
     prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
-    opening: ClassVar[dict[str, Any]] = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
 
-    def __init__(self, logprobs: bool) -> None:
+    def __init__(self, logprobs: bool, draws: bool) -> None:
+        # OpenAI's clients cannot add a list of pictures to a text, even an empty one.
+        self.opening: dict[str, Any] = {
+            "delta": {"role": "assistant", "content": None if draws else ""},
+            "logprobs": None,
+        }
         self._logprobs = logprobs
         self._last_part: dict[int, str] = {}
 
@@ -147,7 +167,9 @@ class _Wording:
 
     def _text(self, index: int, delta: TextDelta) -> dict[str, str]:
         """The thought and the caption are both reasoning, with a blank line between them."""
-        if delta.part == "answer" or not delta.text:
+        if not delta.text:
+            return {}
+        if delta.part == "answer":
             return {"content": delta.text}
         gap = "" if self._last_part.setdefault(index, delta.part) == delta.part else "\n\n"
         self._last_part[index] = delta.part
@@ -175,8 +197,6 @@ def _pictures(result: Result) -> list[dict[str, Any]]:
 @router.post("/v1/chat/completions")
 async def chat(exchange: Current) -> Response:
     body = await bodies.read(exchange.request, _Chat)
-    exchange.params = _PARAMS | ({"n": "num_outputs_per_prompt"} if body.num_outputs_per_prompt is not None else {})
-    if body.max_completion_tokens is not None:
-        exchange.params["max_tokens"] = "max_completion_tokens"
-    messages = await asyncio.to_thread(body.requests, exchange.endpoints.find(body.model).pipeline.draws)
-    return await choices.answer(exchange, body, messages, body.framing, _Wording(body.logprobs))
+    exchange.params, draws = body.params(), exchange.endpoints.find(body.model).pipeline.draws
+    messages = await asyncio.to_thread(body.requests, draws)
+    return await choices.answer(exchange, body, messages, body.framing, _Wording(body.logprobs, draws))

@@ -1,5 +1,6 @@
 """What chat and completions share. Each choice is a request of its own, and they run side by side."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator, Iterable
 from typing import Annotated, Any, ClassVar, Protocol, Self
@@ -8,12 +9,12 @@ from fastapi import Response
 from pydantic import BeforeValidator, Field, model_validator
 
 from baton.errors import invalid
-from baton.events import Event, Result, TextDelta
+from baton.events import Result, TextDelta
 from baton.limits import MAX_REQUEST_BYTES
 from baton.v1 import gateway_pb2 as pb
-from baton_gateway.request import Framing, random_seed
+from baton_gateway.request import Framing
 from baton_gateway.web.bodies import Fields, ListOf, listed
-from baton_gateway.web.exchange import Chunk, Exchange, whole
+from baton_gateway.web.exchange import Chunk, Events, Exchange, whole
 from baton_gateway.web.options import Writing
 
 MAX_CHOICES = 64
@@ -46,12 +47,13 @@ class Choices(Writing):
         """`n` of each, whose seeds count up."""
         if self.n > 1 and self.n * sum(message.ByteSize() for message in messages) > MAX_REQUEST_BYTES:
             raise invalid("n", f"the choices' prompts together have more than the limit of {MAX_REQUEST_BYTES} bytes")
-        seed, copies = random_seed() if self.seed is None else self.seed, []
+        copies = []
         for message in messages:
             for number in range(self.n):
                 copies.append(own := pb.GenerateRequest())
                 own.CopyFrom(message)
-                own.seed = (seed + number) % 2**64
+                if self.seed is not None:  # a seed made up here would hide a request that the gateway has given up
+                    own.seed = (self.seed + number * max(message.n, 1)) % 2**64  # each image takes one
         return copies
 
 
@@ -61,7 +63,7 @@ class Wording(Protocol):
     prefix: str
     whole_kind: str
     chunk_kind: str
-    opening: ClassVar[dict[str, Any]]  # a streamed choice's first piece, if it has one
+    opening: dict[str, Any]  # a streamed choice's first piece, if it has one
 
     def whole(self, deltas: list[TextDelta], result: Result) -> dict[str, Any]: ...
 
@@ -84,13 +86,15 @@ async def answer(
             deltas[index].append(event)
         elif isinstance(event, Result):
             results[index] = event
-    choices = [{"index": i} | wording.whole(deltas[i], results[i]) | _ending(results[i]) for i in sorted(results)]
-    return whole(head | {"object": wording.whole_kind, "choices": choices, "usage": _usage(results, body.n)})
+
+    def worded() -> Response:
+        choices = [{"index": i} | wording.whole(deltas[i], results[i]) | _ending(results[i]) for i in sorted(results)]
+        return whole(head | {"object": wording.whole_kind, "choices": choices, "usage": _usage(results, body.n)})
+
+    return await asyncio.to_thread(worded)
 
 
-async def _chunks(
-    events: AsyncIterator[tuple[int, Event]], body: Choices, head: dict[str, Any], wording: Wording
-) -> AsyncIterator[Chunk]:
+async def _chunks(events: Events, body: Choices, head: dict[str, Any], wording: Wording) -> AsyncIterator[Chunk]:
     results: dict[int, Result] = {}
     unopened = list(range(body.n)) if wording.opening else []
     async for index, event in events:

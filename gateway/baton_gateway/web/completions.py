@@ -41,9 +41,9 @@ class _Completion(Choices):
 
 class _Wording:
     prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
-    opening: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, logprobs: bool) -> None:
+        self.opening: dict[str, Any] = {}
         self._logprobs = logprobs
         self._offsets = Counter[int]()
 

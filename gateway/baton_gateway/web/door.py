@@ -13,7 +13,7 @@ from baton import metrics
 from baton.channels import HEADER_VALUE, TRACE_HEADERS
 from baton.errors import BatonError
 from baton.limits import MAX_REQUEST_BYTES
-from baton.server import REQUEST_ID, Guard, crashed
+from baton.server import REQUEST_ID, Guard, Server, crashed
 from baton_gateway.endpoints import Endpoints
 from baton_gateway.web import errors
 from baton_gateway.web.exchange import Exchange
@@ -43,8 +43,8 @@ class _Upload:
 
 
 class Door:
-    def __init__(self, app: ASGIApp, endpoints: Endpoints, guard: Guard | None) -> None:
-        self._app, self._endpoints, self._guard = app, endpoints, guard
+    def __init__(self, app: ASGIApp, endpoints: Endpoints, server: Server, guard: Guard | None) -> None:
+        self._app, self._endpoints, self._server, self._guard = app, endpoints, server, guard
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         upload = _Upload(receive)
@@ -61,6 +61,8 @@ class Door:
         async def with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 MutableHeaders(scope=message)["x-request-id"] = exchange.id
+                if self._server.draining:  # so that the client's next try finds another gateway
+                    MutableHeaders(scope=message)["connection"] = "close"
             await send(message)
 
         request = exchange.request
@@ -85,10 +87,17 @@ class Door:
         if self._guard and (refusal := self._guard.refusal(request.headers.items())):
             raise refusal
         # Any page that a user opens may post a form to this machine. It cannot add a key.
-        if not self._guard and request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+        if not self._guard and _from_another_site(request.headers):
             problem = "a page from another site may call only a gateway that has API keys"
             raise BatonError(grpc.StatusCode.PERMISSION_DENIED, problem)
         _check_size(int(request.headers.get("content-length", 0)))
+
+
+def _from_another_site(headers: Headers) -> bool:
+    """Browsers send the first header only to HTTPS and localhost. The second needs a proxy to keep `Host`."""
+    if "sec-fetch-site" in headers:
+        return headers["sec-fetch-site"] in ("cross-site", "same-site")
+    return "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host")
 
 
 def _check_size(size: int) -> None:

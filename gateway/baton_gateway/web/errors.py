@@ -31,16 +31,21 @@ _CODES = {
 }
 
 
+def _kind(error: BatonError) -> tuple[int, str]:
+    is_the_servers = error.code == StatusCode.FAILED_PRECONDITION and not error.field  # its workers do not fit
+    return _KINDS.get(StatusCode.UNAVAILABLE if is_the_servers else error.code, _OTHER)
+
+
 def describe(error: BatonError, params: Mapping[str, str]) -> dict[str, object]:
     """`params` has the caller's names for the fields of Baton's messages."""
     message, param = str(error)[:_MESSAGE_CHARACTERS], error.field
-    if param and (head := re.split(r"[.\[]", param)[0]) in params:
+    if param and (head := param if param in params else re.split(r"[.\[]", param)[0]) in params:
         param = params[head] + param.removeprefix(head)
         message = params[head] + message.removeprefix(head) if message.startswith(head) else message
     code = _CODES.get(error.code, error.code.name.lower())
     if (error.code, param) == (StatusCode.NOT_FOUND, "model"):
         code = "model_not_found"
-    return {"error": {"message": message, "type": _KINDS.get(error.code, _OTHER)[1], "param": param, "code": code}}
+    return {"error": {"message": message, "type": _kind(error)[1], "param": param, "code": code}}
 
 
 def response(error: BatonError, params: Mapping[str, str]) -> Response:
@@ -52,4 +57,4 @@ def response(error: BatonError, params: Mapping[str, str]) -> Response:
         }
     if error.code == StatusCode.UNAUTHENTICATED:
         headers["www-authenticate"] = "Bearer"
-    return Response(json.dumps(describe(error, params)), _KINDS.get(error.code, _OTHER)[0], headers, "application/json")
+    return Response(json.dumps(describe(error, params)), _kind(error)[0], headers, "application/json")

@@ -20,7 +20,8 @@ from baton_gateway.web import errors
 
 Chunk = dict[str, Any] | None  # None stands for an event that this API has no words for
 _Item = tuple[int, pb.GenerateResponse] | BatonError | None  # None ends one call
-_QUIET_S = 10
+Events = AsyncIterator[tuple[int, Event | None]]  # with their message's index. None only says that time passes
+_QUIET_S = 10  # a proxy would drop a stream that is silent for long
 _UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
@@ -60,11 +61,13 @@ class Exchange:
     async def responses(
         self, messages: Sequence[pb.GenerateRequest], framing: Framing
     ) -> AsyncIterator[tuple[int, pb.GenerateResponse]]:
-        """Runs them side by side. Each response comes with its message's index, and the first failure ends all."""
+        """Runs them side by side, and the first failure ends all. A long silence gives an empty response."""
+        room = asyncio.Semaphore(self.endpoints.room(messages[0].model, self._headers.items()))
 
         async def call(index: int) -> None:
             try:
-                await self.endpoints.generate(messages[index], _Link(self._headers, self._outbox, index), framing)
+                async with room:
+                    await self.endpoints.generate(messages[index], _Link(self._headers, self._outbox, index), framing)
                 await self._outbox.put(None)
             except BatonError as error:
                 await self._outbox.put(error)
@@ -72,17 +75,23 @@ class Exchange:
         self.handed_on = True
         self._calls = [asyncio.create_task(call(index)) for index in range(len(messages))]
         for _ in messages:
-            while item := await self._outbox.get():
+            while item := await self._next():
                 if isinstance(item, BatonError):
                     raise item
                 yield item
 
-    async def events(
-        self, messages: Sequence[pb.GenerateRequest], framing: Framing
-    ) -> AsyncIterator[tuple[int, Event]]:
+    async def _next(self) -> _Item:
+        try:
+            async with asyncio.timeout(_QUIET_S):
+                return await self._outbox.get()
+        except TimeoutError:
+            return 0, pb.GenerateResponse()
+
+    async def events(self, messages: Sequence[pb.GenerateRequest], framing: Framing) -> Events:
         readers = [EventReader() for _ in messages]
         async for index, response in self.responses(messages, framing):
-            for event in readers[index].read(response):
+            said: list[Event | None] = [*readers[index].read(response)]
+            for event in said or [None]:
                 yield index, event
 
     async def stream(self, chunks: AsyncIterator[Chunk], ending: str = "") -> Response:
@@ -94,7 +103,7 @@ class Exchange:
             sent_at = time.monotonic()
             try:
                 async for chunk in chunks:
-                    if chunk or time.monotonic() - sent_at > _QUIET_S:  # a proxy would drop a silent stream
+                    if chunk or time.monotonic() - sent_at >= _QUIET_S:
                         yield _frame(chunk)
                         sent_at = time.monotonic()
                 yield ending
@@ -106,7 +115,7 @@ class Exchange:
 
 def _frame(chunk: Chunk) -> str:
     """All ASCII, so no character of a model's text can end a line."""
-    if chunk is None:
+    if not chunk:
         return ":\n\n"
     return (f"event: {chunk['type']}\n" if "type" in chunk else "") + f"data: {json.dumps(chunk)}\n\n"
 

@@ -7,14 +7,14 @@ from collections.abc import AsyncIterator
 from typing import Annotated, Any, ClassVar, cast
 
 from fastapi import APIRouter, Response
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from baton.errors import invalid
 from baton.events import Event, Image, Preview, Result, TextDelta
 from baton.limits import parse_format
 from baton_gateway.web import bodies
 from baton_gateway.web.bodies import Fields, ListOf, image_bytes, listed
-from baton_gateway.web.exchange import Chunk, Current, Exchange, whole
+from baton_gateway.web.exchange import Chunk, Current, Events, Exchange, whole
 from baton_gateway.web.options import PARAMS, Drawing
 
 router = APIRouter(prefix="/v1/images")
@@ -42,7 +42,7 @@ class _Generation(Drawing):
         if self.partial_images and not self.stream:
             raise invalid("partial_images", "would do nothing without stream")
         lossless = parse_format(self.output_format) == "png" and self.output_compression == 100
-        quality = None if lossless else self.output_compression or 1
+        quality = None if lossless else self.output_compression or 1  # OpenAI's scale starts at 0
         return super().options() | {
             "n": self.n,
             "format": self.output_format,
@@ -64,6 +64,14 @@ class _Edit(_Generation):
     url: Annotated[ListOf[_File], BeforeValidator(listed)] = Field(default_factory=list)  # vLLM-Omni's
     images: ListOf[_Reference] = Field(default_factory=list)  # OpenAI's, in JSON
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_sys_type(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """vLLM-Omni's name for it on this route."""
+        if "sys_type" in given and "use_system_prompt" not in given:
+            given["use_system_prompt"] = given.pop("sys_type")
+        return given
+
     def options(self) -> dict[str, Any]:
         if not (files := self.image + self.url + [reference.image_url for reference in self.images]):
             raise invalid("image", "is missing")
@@ -77,7 +85,7 @@ async def generations(exchange: Current) -> Response:
 
 @router.post("/edits")
 async def edits(exchange: Current) -> Response:
-    body = await bodies.read(exchange.request, _Edit)
+    body = await bodies.read(exchange.request, _Edit, or_form=True)
     return await _draw(exchange, body, "image_edit", {} if body.images else {"images": "url" if body.url else "image"})
 
 
@@ -87,13 +95,16 @@ async def _draw(exchange: Exchange, body: _Generation, kind: str, params: dict[s
     events = exchange.events([await asyncio.to_thread(body.message, body.prompt)], body.framing)
     if body.stream:
         return await exchange.stream(_chunks(events, kind))
-    seen = [event async for _, event in events]
+    return await asyncio.to_thread(_whole, [event async for _, event in events if event])
+
+
+def _whole(seen: list[Event]) -> Response:
     result = cast(Result, seen[-1])
     data = [_picture(image, seen) for image in result.images]
     return whole({"created": int(time.time()), "data": data} | _look(result.images[0]) | _summary(result))
 
 
-async def _chunks(events: AsyncIterator[tuple[int, Event]], kind: str) -> AsyncIterator[Chunk]:
+async def _chunks(events: Events, kind: str) -> AsyncIterator[Chunk]:
     seen: list[Event] = []
     partials: dict[int, int] = {}  # by image
     async for _, event in events:
@@ -108,7 +119,7 @@ async def _chunks(events: AsyncIterator[tuple[int, Event]], kind: str) -> AsyncI
                     own = _picture(image, seen) | {"index": index}
                     yield {"type": f"{kind}.completed"} | own | now | _look(image) | _summary(event)
             case _:
-                seen.append(event)
+                seen += [event] if event else []
                 yield None
 
 

@@ -32,19 +32,22 @@ def _named(adapter: Any) -> Any:
     return {"name": adapter} if isinstance(adapter, str) else adapter
 
 
-def _object(value: Any) -> Any:
+def _adapters(given: Any) -> Any:
+    return listed(_from_json(given) if isinstance(given, str) and given.startswith(("[", "{")) else given)
+
+
+def _from_json(value: Any) -> Any:
     """A form has only text."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
-        raise ValueError("must be a JSON object") from None
+        raise ValueError("is not JSON") from None
 
 
 class Common(Body):
     model: str = ""
-    priority: int | None = None
     cache_salt: str | None = None
-    adapters: Annotated[ListOf[Annotated[_Adapter, BeforeValidator(_named)]], BeforeValidator(listed)] | None = None
+    adapters: Annotated[ListOf[Annotated[_Adapter, BeforeValidator(_named)]], BeforeValidator(_adapters)] | None = None
     truncate_prompt_tokens: int | None = None
 
     def options(self) -> dict[str, Any]:
@@ -80,7 +83,7 @@ class Drawing(Writing):
     use_system_prompt: Literal["None", "custom", SystemName] | None = None
     system_prompt: str | None = None
     cache_backend: str | None = None
-    cache_config: Annotated[dict[str, Any], BeforeValidator(_object)] | None = None
+    cache_config: Annotated[dict[str, Any], BeforeValidator(_from_json)] | None = None
 
     @model_validator(mode="after")
     def _one_system_prompt(self) -> Self:
@@ -92,7 +95,8 @@ class Drawing(Writing):
 
     @property
     def framing(self) -> Framing:
-        return Framing(system_name=None if self.use_system_prompt in ("None", "custom") else self.use_system_prompt)
+        name = None if self.use_system_prompt in ("None", "custom") else self.use_system_prompt
+        return Framing(system_name=name, lenient=True)
 
     def options(self) -> dict[str, Any]:
         system = "" if self.use_system_prompt == "None" else None if self.framing.system_name else self.system_prompt

@@ -10,6 +10,7 @@ from fastapi import APIRouter, Response
 from fastapi.responses import HTMLResponse
 from google.protobuf.json_format import MessageToDict, ParseDict, ParseError
 
+from baton.step_caches import CONFIGS
 from baton.v1 import gateway_pb2 as pb
 from baton_gateway.request import Framing
 from baton_gateway.web import bodies
@@ -38,7 +39,7 @@ async def page() -> Response:
 @router.get("/playground/models")
 async def models(exchange: Current) -> Response:
     models = MessageToDict(await exchange.endpoints.list_models(), preserving_proto_field_name=True)
-    return whole(models | exchange.request.app.state.access())
+    return whole(models | {"backends": ["none", *CONFIGS]} | exchange.request.app.state.access())
 
 
 @router.post("/playground/generate")
