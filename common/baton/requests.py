@@ -123,9 +123,9 @@ def _fill(message: Message, fields: dict[str, Any], options: type) -> Message:
     return message
 
 
-def _mode(name: str) -> int:
-    if name not in MODES:
-        raise invalid("mode", f"must be one of {', '.join(MODES)}, got {name!r}")
+def _mode(given: str) -> int:
+    if (name := given.strip().lower()) not in MODES:
+        raise invalid("mode", f"must be one of {', '.join(MODES)}, got {given[:40]!r}")
     return MODES[name]
 
 

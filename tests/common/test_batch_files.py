@@ -5,6 +5,7 @@ import pytest
 from baton.batch.folder import open_folder
 from baton.batch.prompts import PromptFile
 from baton.batch.run import Batch
+from baton.requests import build_request
 from tests.support.cases import ROOT, raises
 from tests.support.processes import baton
 
@@ -23,6 +24,11 @@ def test_a_file_as_editors_save_it_reads_like_a_clean_one(tmp_path, ending, name
     text = ending.join([form % prompts[1] + " ", "", "\t", "\N{BYTE ORDER MARK}" + form % prompts[4], ""])
     file = read(tmp_path, text.encode("utf-8-sig"), name)
     assert {number: file.request(number)["prompt"] for number in file.lines} == prompts
+
+
+def test_values_as_tables_export_them_are_understood(tmp_path):
+    options = read(tmp_path, b'{"seed": 7.0, "guidance": 2.5, "mode": " Think", "steps": null}').request(1)
+    assert build_request("a", options) == build_request("a", {"seed": 7, "guidance": 2.5, "mode": "think"})
 
 
 def test_what_cannot_be_read_is_named(tmp_path):

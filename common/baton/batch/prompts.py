@@ -52,7 +52,7 @@ class PromptFile:
         if not self.is_json:
             return {"prompt": line}
         try:
-            given = json.loads(line)
+            given = json.loads(line, parse_float=_number)
         except (ValueError, RecursionError) as error:
             place = f" at column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
             raise invalid("the line", f"is not JSON: {getattr(error, 'msg', error)}{place}") from None
@@ -73,6 +73,12 @@ class PromptFile:
             if (count := count + len(names)) > MAX_IMAGES:  # before they are all in memory
                 raise invalid("images", f"there are more than the limit of {MAX_IMAGES}")
             holder["images"] = [image_file(self.path.parent / name) for name in names]
+
+
+def _number(text: str) -> float:
+    """pandas writes 7.0 for 7 in a column that has gaps. Past 2**53 the digits may be wrong, so it stays a float."""
+    number = float(text)
+    return int(number) if number.is_integer() and abs(number) < 2**53 else number
 
 
 def _trimmed(line: str) -> str:
