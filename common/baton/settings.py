@@ -12,7 +12,8 @@ from baton.channels import DEFAULT_PORT, check_secret
 from baton.checkpoint import Checkpoint
 from baton.errors import explain, unusable
 from baton.logs import LogLevel
-from baton.topology import Kind, Pipeline, Strict, detect_family, resolve_pipeline
+from baton.strict import Strict
+from baton.topology import Kind, Pipeline, detect_family, resolve_pipeline
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Port = Annotated[int, Field(ge=0, le=65535)]

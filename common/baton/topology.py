@@ -5,10 +5,11 @@ from fnmatch import fnmatchcase
 from typing import Annotated, Literal, Self
 
 import grpc
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+from pydantic import BaseModel, Field, PositiveInt, model_validator
 
 from baton.checkpoint import INDEX, Checkpoint
 from baton.errors import BatonError, unusable
+from baton.strict import Strict
 
 Kind = Literal["ar", "encoder", "dit"]
 
@@ -20,10 +21,6 @@ BRIDGES: dict[str, tuple[Kind, Kind | None]] = {  # the kinds that each joins. N
     REWRITE: ("ar", None),
 }
 _FINAL_OUTPUTS = {"ar": "text", "dit": "image"}
-
-
-class Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class Stage(Strict):

@@ -12,7 +12,7 @@ from baton.credentials import Headers, digest, presented
 from baton.errors import BatonError, invalid, overloaded, unusable
 from baton.server import Guard
 from baton.settings import GatewaySettings, Secret, Size, read_yaml
-from baton.topology import Strict
+from baton.strict import Strict
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import DitWork
 from baton_gateway.image_files import count_pixels
