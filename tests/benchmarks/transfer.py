@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import random
 import subprocess
 import sys
+import time
 
 import grpc
 import numpy as np
@@ -13,7 +15,7 @@ from baton import tensors
 from baton.channels import CHANNEL_OPTIONS
 from baton_services import state_wire
 from baton_services.tensors import from_raw, to_raw
-from tests.benchmarks.common import Row, median_seconds, peak_memory
+from tests.benchmarks.common import Row, peak_memory
 
 SIZE = 1 << 30
 
@@ -59,9 +61,15 @@ def receive(port):
                 filled += len(message)
         assert filled == SIZE
 
+    # A virtual machine may hand freed memory back every few seconds, and a pass that must fetch it again takes up to
+    # five times as long. Strict turns can fall in step with that, so the order is shuffled and the fastest counts.
+    times = {as_tensor: [], as_bytes: []}
     with asyncio.Runner() as runner:
-        seconds = median_seconds(lambda: runner.run(as_tensor()), lambda: runner.run(as_bytes()), rounds=7)
-    print(json.dumps([*seconds, peak_memory() - before]))
+        for way in random.Random(0).sample([*times] * 12, 24):
+            started = time.perf_counter()
+            runner.run(way())
+            times[way].append(time.perf_counter() - started)
+    print(json.dumps([*map(min, times.values()), peak_memory() - before]))
 
 
 def measure():
