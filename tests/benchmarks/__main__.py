@@ -1,6 +1,7 @@
 """`python -m tests.benchmarks [NAME]...` prints the table in docs/performance.md."""
 
 import importlib
+import os
 import sys
 import traceback
 
@@ -10,7 +11,7 @@ NAMES = ["loading", "memory", "step_caches"]  # these time nothing
 NAMES += ["denoise", "serving", "http", "transfer", "handoff", "text", "scheduling", "prefix", "skipping", "batching"]
 NAMES += ["editing", "adapters", "ranks", "int8", "pipelines"]
 
-
+os.environ["CACHE_DIT_LOG_LEVEL"] = "error"  # its log would go into the table
 print(hardware(), "", "| Measure | Ratio | Target | Met | From |", "|---|---|---|---|---|", sep="\n", flush=True)
 failed = []
 for name in sys.argv[1:] or NAMES:

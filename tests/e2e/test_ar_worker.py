@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 
+import pytest
 from safetensors.torch import load_file, save_file
 
 from baton import AsyncClient, Client
@@ -14,6 +15,7 @@ TEXT = ("--pipeline", "hunyuan_image3_ar", "--dtype", "float32")
 STORED = {"prompt": "a cat in the snow " * 3, "cache_salt": "雪", "temperature": 0, "max_tokens": 4}
 
 
+@pytest.mark.slow
 def test_requests_are_preempted_and_overtaken_and_give_their_own_tokens(endless):
     requests = [{"prompt": f"cat {seed}", "seed": seed, "max_tokens": 150, "temperature": 100} for seed in range(6)]
     limits = ("--kv-size", "40KiB", "--max-batch", 4, "--no-cache", "--log-level", "debug")  # 320 tokens

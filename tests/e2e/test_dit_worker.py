@@ -142,6 +142,7 @@ def test_generate_takes_the_new_options(address, tmp_path):
     assert "--cache-config: must be a JSON object" in baton(*shared, "--cache-config", "{x").stderr
 
 
+@pytest.mark.slow
 def test_the_servers_default_holds_until_a_request_overrides_it():
     default = ("--cache-backend", "sea_cache", "--cache-config", '{"sea_threshold": 99}')
     with running("serve", *default) as served, Client(served.address) as client:
@@ -189,6 +190,7 @@ def test_calibration_belongs_to_the_weights_that_it_was_made_on(tmp_path, monkey
     assert "it has no calibration; run `baton calibrate" in baton("serve", tuned, "--cache-backend=mag_cache").stderr
 
 
+@pytest.mark.slow
 def test_a_flood_is_served_within_the_memory_or_refused_up_front():
     """The memory holds about four requests, so the AR stage may not run further ahead than that."""
 

@@ -89,6 +89,7 @@ def test_a_drained_worker_ends_its_request_and_comes_back(fleet):
     wait_for_replicas(client, 4)
 
 
+@pytest.mark.slow
 def test_text_is_followed_up_at_any_gateway_until_its_worker_dies(endless):
     text, long = ("--pipeline", "hunyuan_image3_ar"), {"temperature": 100, "max_tokens": 600, "seed": 1}
     worker = ("worker", "ar", endless, "--dtype=float32")

@@ -165,6 +165,7 @@ def test_chat_with_a_model_that_draws_is_as_in_vllm_omni(client, miniature):
     assert message["reasoning_content"] == expected.text
 
 
+@pytest.mark.filterwarnings("ignore:Pydantic serializer")  # the client's types know no pictures in an answer
 def test_streamed_choices_gather_their_pictures_and_share_no_seed(api, client):
     extra = {"num_inference_steps": 4, "num_outputs_per_prompt": 2, "logprobs": True}
     with api.chat.completions.stream(model="", messages=user(FOX), n=2, seed=3, extra_body=extra) as stream:

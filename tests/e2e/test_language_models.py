@@ -140,7 +140,7 @@ def test_the_command_line_has_the_sampling_flags(client, address):
     assert [entry["token_id"] for entry in printed["logprobs"]] == same.token_ids != other.token_ids
 
 
-@pytest.mark.parametrize(("alias", "name"), [("smol", SMOL), ("gpt2", GPT2)])
+@pytest.mark.parametrize(("alias", "name"), [pytest.param("smol", SMOL, marks=pytest.mark.slow), ("gpt2", GPT2)])
 @torch.inference_mode()
 def test_ids_embeddings_hidden_states_and_vectors_equal_transformers(client, alias, name):
     tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name, dtype="float32")

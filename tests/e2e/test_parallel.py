@@ -105,6 +105,7 @@ def test_the_loss_of_a_rank_ends_its_worker_and_the_request_goes_on(stack, clien
     wait_for(lambda: not alive(follower), seconds=5)
 
 
+@pytest.mark.slow
 def test_a_rank_that_falls_silent_ends_an_idle_worker(endless):
     command = ["worker", "ar", endless, "--tensor-parallel=2", "--stuck-seconds=2"]
     with running(*command) as worker:
@@ -115,6 +116,7 @@ def test_a_rank_that_falls_silent_ends_an_idle_worker(endless):
         assert re.search("error: the ar worker has lost one of its ranks", worker.log.read_text())
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_outlive_a_rank_that_runs_out_of_memory_and_drain_together(endless, tmp_path):
     port, env = free_port(), {"TOKENS": "600", "HELD": str(tmp_path / "held"), "GLOO_SOCKET_IFNAME": "lo"}
     torchrun = [Path(sys.executable).parent / "torchrun", "--nnodes=2", "--master-addr=127.0.0.1"]
