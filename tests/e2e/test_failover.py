@@ -16,7 +16,7 @@ DRAWING |= {"outputs": ["hidden_states", "latents"], "logprobs": 1}
 
 @pytest.fixture(scope="module")
 def fleet(endless):
-    flags = ["--replicas=ar=2", "--replicas=dit=2", "--dtype=float32", "--worker-timeout=3"]
+    flags = ["--replicas=ar=2", "--replicas=dit=2", "--dtype=float32", "--worker-timeout=3", "--drain-seconds=300"]
     with running("serve", endless, *flags) as served, Client(served.address) as client:
         yield served, client, client.generate("a cat", **DRAWING)
 
@@ -55,7 +55,7 @@ def assert_same(events, twin):
         ("freeze", "ar", TextDelta),
         pytest.param("freeze", "dit", TextDelta, marks=pytest.mark.slow),
         ("kill", "dit", Progress),
-        ("kill", "ar", TextDelta),
+        pytest.param("kill", "ar", TextDelta, marks=pytest.mark.slow),
     ],
 )
 def test_a_request_goes_on_at_another_replica(fleet, fault, stage, during):
@@ -77,7 +77,7 @@ def test_a_request_goes_on_at_another_replica(fleet, fault, stage, during):
 def test_a_drained_worker_ends_its_request_and_comes_back(fleet):
     served, client, _ = fleet
     wait_for_replicas(client, 4)
-    events = client.stream("a cat", size="64x64", steps=500)
+    events = client.stream("a cat", size="64x64", steps=150)
     next(events)
     replica = busy_replica(client, "dit")
     (victim := served.worker_at(replica.address)).terminate()

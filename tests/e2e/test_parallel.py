@@ -122,6 +122,7 @@ def test_two_torchrun_nodes_outlive_a_rank_that_runs_out_of_memory_and_drain_tog
     torchrun = [Path(sys.executable).parent / "torchrun", "--nnodes=2", "--master-addr=127.0.0.1"]
     torchrun.append(f"--master-port={free_port()}")
     worker = [ROOT / "tests/support/short_of_memory.py", "worker", "dit", endless, "--own-prefix", f"--port={port}"]
+    worker.append("--drain-seconds=300")
     gateway = ["gateway", endless, "--pipeline=hunyuan_image3_dit", f"--worker=dit=127.0.0.1:{port}"]
     with (
         started(*torchrun, "--node-rank=0", *worker, "--dtype=float32", env=env) as first,

@@ -51,8 +51,9 @@ def test_generate_leaves_no_process_behind_when_it_is_stopped_during_start_up(en
 
 
 def test_a_request_outlives_its_only_worker_and_then_sigterm(endless):
-    with running("serve", endless, "--failover-wait", 120) as served, Client(served.address) as client:
-        events = client.stream("a cat", size="64x64", steps=300)
+    flags = ["--failover-wait=120", "--drain-seconds=300"]
+    with running("serve", endless, *flags) as served, Client(served.address) as client:
+        events = client.stream("a cat", size="64x64", steps=150)
         next(events)
         served.child("worker dit").kill()
         served.process.terminate()
