@@ -11,11 +11,14 @@ demo: $(VENV)/.runtime
 	$(BIN)/baton generate "$$PROMPT" -o demo.png
 export PROMPT
 
+# In the folders' order, so that the short files come last and both processes end together.
+PYTEST = $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-all: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST)
 
 # DEVICE=cpu runs the same code, for a machine with no GPU.
 DEVICE ?= cuda
@@ -51,8 +54,8 @@ contract: $(VENV)/.dev
 	$(BIN)/buf build --exclude-source-info --exclude-path protos/baton/v1/stage.proto -o tests/data/contract/protos.binpb
 
 # These keep freed activations in the heap, where the next step finds them with no page faults.
-miniature: export MALLOC_MMAP_THRESHOLD_ = 1000000000
-miniature: export MALLOC_TRIM_THRESHOLD_ = 2000000000
+miniature test: export MALLOC_MMAP_THRESHOLD_ = 1000000000
+miniature test: export MALLOC_TRIM_THRESHOLD_ = 2000000000
 miniature: $(VENV)/.runtime
 	$(BIN)/python -m miniature.train build/miniature
 	$(BIN)/python -m miniature.score docs/miniature.png

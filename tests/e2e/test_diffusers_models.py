@@ -35,9 +35,12 @@ def example():
 
 
 @pytest.fixture(scope="module")
-def stack(pipelines, folder, tuned, example):
-    models = {name: {"model": str(pipelines(name)[1])} for name in FAMILIES}
-    models["flux"]["adapters"] = {"ink": "lora"}
+def stack(pipelines, folder, tuned, example, request):
+    """Their workers are slow to start, so the other families are served only along with the slow tests."""
+    slow = any(item.get_closest_marker("slow") for item in request.session.items if item.path == request.path)
+    models = {name: {"model": str(pipelines(name)[1])} for name in (FAMILIES if slow else ["qwen_image"])}
+    if slow:
+        models["flux"]["adapters"] = {"ink": "lora"}
     models["qwen_image"] = example | models["qwen_image"]
     (folder / "stack.yaml").write_text(yaml.safe_dump({"version": 1, "models": models}))
     with running("serve", "--config", folder / "stack.yaml", "--dtype=float32", "--failover-wait=120") as served:
@@ -52,7 +55,9 @@ def replicas(client, model, stage):
     return [r for entry in client.models() if entry.alias == model for r in entry.replicas if r.stage == stage]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "qwen_image" else pytest.mark.slow) for name in FAMILIES]
+)
 def test_it_draws_what_diffusers_does_alone_and_all_at_once(client, pipelines, name):
     def generate(case):
         return client.generate(**case, model=name, mode="direct")
@@ -76,6 +81,7 @@ def test_one_encoding_serves_both_dit_replicas_and_no_other_salt(client):
     assert not client.generate(**request, cache_salt="mine").usage.cached_tokens
 
 
+@pytest.mark.slow
 def test_a_lora_reaches_the_encoder_and_the_dit(client, tuned):
     plain = client.generate(**CAT, model="flux")  # its hidden states must not be reused
     inked = client.generate(**CAT, model="flux", adapters="ink")
@@ -102,6 +108,7 @@ def test_a_language_model_rewrites_the_prompt(client, pipelines, example):
         client.generate(**CAT, model="qwen_image", mode="direct", max_tokens=8)
 
 
+@pytest.mark.slow
 def test_calibration_fits_all_five_caches(stack, tmp_path):
     (tmp_path / "prompts").write_text("a cat\n")
     flags = ["--cache-backend=all", "--steps=8", "--size=32x32", "--psnr=30", "--prompts", tmp_path / "prompts"]
@@ -116,7 +123,7 @@ def test_calibration_fits_all_five_caches(stack, tmp_path):
     ("name", "stage", "during", "options"),
     [
         ("qwen_image", "dit", Progress, {"max_tokens": 4, "steps": 120}),
-        ("glm_image", "ar", TextDelta, {"size": "256x256"}),
+        pytest.param("glm_image", "ar", TextDelta, {"size": "256x256"}, marks=pytest.mark.slow),
     ],
 )
 def test_a_request_outlives_its_worker(stack, client, name, stage, during, options):

@@ -40,7 +40,7 @@ def client(address):
         yield connected
 
 
-@pytest.mark.parametrize(("alias", "name"), [("smol", SMOL), ("gpt2", GPT2)])
+@pytest.mark.parametrize(("alias", "name"), [("smol", SMOL), pytest.param("gpt2", GPT2, marks=pytest.mark.slow)])
 def test_greedy_output_equals_transformers_alone_in_a_batch_and_from_the_cache(client, address, alias, name):
     tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name, dtype="float32")
     requests = [{"prompt": prompt, "max_tokens": most} for prompt, most in PROMPTS]

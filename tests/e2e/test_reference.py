@@ -14,11 +14,14 @@ from tests.support.cases import CASES, CHECKPOINT, psnr
 from tests.support.processes import baton, running
 
 ALIASES = {"pretrain-template": "pretrain-template", "distilled": "distilled", "text": "text", "describe": "text"}
-DEGREES = {"instruct": {"ar": 2, "dit": 4}, "pretrain-template": {"ar": 4, "dit": 2}, "dit-only": {"dit": 2}}
+DEGREES = [
+    pytest.param({"instruct": {"ar": 2, "dit": 4}}, id="2-4"),
+    pytest.param({"pretrain-template": {"ar": 4, "dit": 2}, "dit-only": {"dit": 2}}, id="4-2", marks=pytest.mark.slow),
+]
 
 
-@pytest.fixture(scope="module")
-def address(tmp_path_factory):
+@pytest.fixture(scope="module", params=DEGREES)
+def address(tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("reference")
     models = {
         "instruct": {"model": str(CHECKPOINT)},
@@ -29,7 +32,7 @@ def address(tmp_path_factory):
             for name in ("pretrain-template", "distilled")
         },
     }
-    for alias, degrees in DEGREES.items():
+    for alias, degrees in request.param.items():
         models[alias]["stages"] = {stage: {"tensor_parallel": degree} for stage, degree in degrees.items()}
     (folder / "stack.yaml").write_text(yaml.safe_dump({"version": 1, "models": models}, sort_keys=False))
     with running("serve", "--config", folder / "stack.yaml", "--dtype", "float32") as served:

@@ -17,7 +17,7 @@ def test_a_stuck_engine_fails_its_liveness_check_and_a_long_step_does_not(tmp_pa
         ThreadPoolExecutor() as threads,
     ):
         wait_for_replicas(client, 1)
-        events = client.stream("a cat", steps=50)
+        events = client.stream("a cat", steps=20)
         next(events)
         fault.write_text("1")  # for each layer, so a step outlasts both limits
         next(events), next(events)

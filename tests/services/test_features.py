@@ -79,7 +79,7 @@ def test_different_images_and_embeddings_share_nothing(tiny):
         assert reused[2] > 40
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 3))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
 def test_chunks_eviction_and_preemption_leave_an_images_state_as_it_is(tiny, seed, monkeypatch):
     choose, small = random.Random(seed), [WIDE.resize((40, 24)), WIDE.resize((20, 30))]
     works = [
