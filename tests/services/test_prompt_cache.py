@@ -48,7 +48,8 @@ def on_disk(folder):
 def test_it_keeps_the_most_recently_used_within_its_size(tiny, kind, operations):
     with tempfile.TemporaryDirectory() as name:
         caches = [RamCache(tiny.ar, SIZE)] if kind == "ram" else [DiskCache(tiny.ar, SIZE, Path(name), "")]
-        caches += [DiskCache(tiny.ar, SIZE, Path(name), "")] * (kind == "two on one disk")
+        if kind == "two on one disk":
+            caches.append(DiskCache(tiny.ar, SIZE, Path(name), ""))
         expected = collections.OrderedDict()
         for turn, (writes, number) in enumerate(operations):
             cache = caches[turn % len(caches)]
