@@ -98,6 +98,7 @@ def test_services_start_apart_in_any_order_and_a_full_worker_refuses(endless):
                 client.generate("a cat")
 
 
+@pytest.mark.slow
 def test_the_gateway_refuses_workers_that_do_not_fit(endless, stack, tmp_path):
     [shard] = checkpoint_copy(tmp_path, source=endless).glob("*.safetensors")
     save_file({name: tensor * 2 for name, tensor in load_file(shard).items()}, shard)

@@ -14,28 +14,26 @@ from tests.support.cases import CASES, CHECKPOINT, psnr
 from tests.support.processes import baton, running
 
 ALIASES = {"pretrain-template": "pretrain-template", "distilled": "distilled", "text": "text", "describe": "text"}
-DEGREES = [
-    pytest.param({"instruct": {"ar": 2, "dit": 4}}, id="2-4"),
-    pytest.param({"pretrain-template": {"ar": 4, "dit": 2}, "dit-only": {"dit": 2}}, id="4-2", marks=pytest.mark.slow),
-]
+TWO_TO_FOUR = {"instruct": {"ar": 2, "dit": 4}}
+FOUR_TO_TWO = {"pretrain-template": {"ar": 4, "dit": 2}, "dit-only": {"dit": 2}}
 
 
-@pytest.fixture(scope="module", params=DEGREES)
-def address(tmp_path_factory, request):
-    folder = tmp_path_factory.mktemp("reference")
+def serve(folder, degrees, variants=()):
     models = {
         "instruct": {"model": str(CHECKPOINT)},
         "text": {"model": str(CHECKPOINT), "pipeline": "hunyuan_image3_ar"},
         "dit-only": {"model": str(CHECKPOINT), "pipeline": "hunyuan_image3_dit"},
-        **{
-            name: {"model": str(cases.checkpoint_for(name, folder / name))}
-            for name in ("pretrain-template", "distilled")
-        },
+        **{name: {"model": str(cases.checkpoint_for(name, folder / name))} for name in variants},
     }
-    for alias, degrees in request.param.items():
-        models[alias]["stages"] = {stage: {"tensor_parallel": degree} for stage, degree in degrees.items()}
+    for alias, stages in degrees.items():
+        models[alias]["stages"] = {stage: {"tensor_parallel": degree} for stage, degree in stages.items()}
     (folder / "stack.yaml").write_text(yaml.safe_dump({"version": 1, "models": models}, sort_keys=False))
-    with running("serve", "--config", folder / "stack.yaml", "--dtype", "float32") as served:
+    return running("serve", "--config", folder / "stack.yaml", "--dtype", "float32")
+
+
+@pytest.fixture(scope="module")
+def address(tmp_path_factory):
+    with serve(tmp_path_factory.mktemp("reference"), TWO_TO_FOUR) as served:
         yield served.address
 
 
@@ -48,11 +46,18 @@ def check(name, token_ids, prompt_tokens, pictures):
         assert psnr(picture, cases.picture_of(name)) >= 60
 
 
-def test_all_the_cases_at_once(address):
-    with Client(address) as client, ThreadPoolExecutor(len(CASES)) as pool:
+@pytest.mark.slow
+def test_all_the_cases_at_once(tmp_path):
+    with (
+        serve(tmp_path, TWO_TO_FOUR | FOUR_TO_TWO, ("pretrain-template", "distilled")) as served,
+        Client(served.address) as client,
+        ThreadPoolExecutor(len(CASES)) as pool,
+    ):
         results = pool.map(lambda name: client.generate(model=ALIASES.get(name), **cases.options_for(name)), CASES)
         for name, result in zip(CASES, results, strict=True):
             check(name, result.token_ids, result.usage.prompt_tokens, [image.to_pil() for image in result.images])
+        edit = client.generate(model="dit-only", **cases.options_for("edit-two-images"))
+        check("edit-two-images", edit.token_ids, edit.usage.prompt_tokens, [edit.images[0].to_pil()])
 
 
 @pytest.mark.parametrize(
