@@ -1,8 +1,7 @@
 """Baton's Python client. These names and `baton.v1`'s gateway and tensor modules are public; all else is private."""
 
-from baton.client import AsyncClient, Client
-from baton.errors import BatonError
-from baton.events import (
+from baton.client.clients import AsyncClient, Client
+from baton.client.events import (
     Embeddings,
     Event,
     Image,
@@ -21,8 +20,9 @@ from baton.events import (
     TokenLogprob,
     Usage,
 )
-from baton.requests import EmbedOptions, Options
-from baton.step_caches import CacheDitConfig, MagCacheConfig, SeaCacheConfig, StepCacheConfig, TeaCacheConfig
+from baton.client.requests import EmbedOptions, Options
+from baton.config.step_caches import CacheDitConfig, MagCacheConfig, SeaCacheConfig, StepCacheConfig, TeaCacheConfig
+from baton.errors import BatonError
 
 __all__ = [
     "AsyncClient",

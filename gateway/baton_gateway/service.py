@@ -2,18 +2,18 @@
 
 import asyncio
 
-from baton import credentials
-from baton.limits import MAX_REQUEST_BYTES
-from baton.process import Report
-from baton.server import Context, Server, as_status
-from baton.settings import GatewaySettings
+from baton.config.limits import MAX_REQUEST_BYTES
+from baton.config.settings import GatewaySettings
+from baton.launch.process import Report
+from baton.rpc import credentials
+from baton.rpc.server import Context, Server, as_status
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.gateway_pb2_grpc import add_GatewayServicer_to_server
-from baton_gateway.endpoints import Endpoints
-from baton_gateway.keys import Keys
-from baton_gateway.request import Framing
-from baton_gateway.rewriting import check_writer
-from baton_gateway.served_model import ServedModel
+from baton_gateway.api.endpoints import Endpoints
+from baton_gateway.api.keys import Keys
+from baton_gateway.planning.request import TemplateOptions
+from baton_gateway.planning.rewriting import check_writer
+from baton_gateway.planning.served_model import ServedModel
 
 _TICK_S = 0.1
 
@@ -34,7 +34,7 @@ class Gateway:
         add_GatewayServicer_to_server(self, self.server.grpc)
         self._http = None
         if settings.http_port is not None:
-            from baton_gateway.web import app, listener  # FastAPI is slow to import
+            from baton_gateway.api.http import app, listener  # FastAPI is slow to import
 
             self._http = listener.Listener(app.create(self._endpoints, self.server, keys.guard), settings)
 
@@ -66,7 +66,7 @@ class Gateway:
 
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:
         async with as_status(context):
-            await self._endpoints.generate(message, context, Framing())
+            await self._endpoints.generate(message, context, TemplateOptions())
 
     async def Embed(self, message: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
         async with as_status(context):

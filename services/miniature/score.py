@@ -16,9 +16,9 @@ from PIL import Image
 from torch import Tensor
 
 from baton import Client, Result
-from baton.launcher import launch
-from baton.requests import Mode
-from baton.settings import ModelSettings, Stack
+from baton.client.requests import Mode
+from baton.config.settings import ModelSettings, Stack
+from baton.launch.launcher import launch
 from miniature import language, scenes
 from miniature.scenes import Subject
 

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from tokenizers import Tokenizer
 
-from baton_gateway.prompts.hunyuan_views import tower_size
+from baton_gateway.planning.families.hunyuan_views import tower_size
 from baton_services.models.hunyuan_image3 import vision
 from baton_services.models.hunyuan_image3.config import AlignerConfig, ProcessorConfig
 from baton_services.models.hunyuan_image3.model import HunyuanImage3

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from baton.checkpoint import MINIATURE
+from baton.config.checkpoint import MINIATURE
 from baton_services.models.hunyuan_image3.model import HunyuanImage3
 from miniature import language, scenes
 from miniature.autoencoder import Autoencoder, train_decoder, train_jointly

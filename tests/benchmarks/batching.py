@@ -3,10 +3,10 @@
 import psutil
 import torch
 
-from baton.checkpoint import MINIATURE
-from baton.sample_prompts import prompt_for
-from baton.step_caches import CONFIGS
-from baton_services.dit.pictures import encode
+from baton.cli.sample_prompts import prompt_for
+from baton.config.checkpoint import MINIATURE
+from baton.config.step_caches import CONFIGS
+from baton_services.stages.dit.pictures import encode
 from tests.benchmarks.common import Row, concurrently, median_seconds, peak_memory, serve_miniature
 from tests.support.cases import psnr
 from tests.support.in_process import InProcess

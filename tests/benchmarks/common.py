@@ -14,7 +14,7 @@ import psutil
 import torch
 
 from baton import AsyncClient
-from baton_services.device import cpu_has_bfloat16
+from baton_services.runtime.device import cpu_has_bfloat16
 from tests.support.cases import ROOT
 from tests.support.causal_lms import SMOL
 from tests.support.processes import running

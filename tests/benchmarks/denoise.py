@@ -2,9 +2,9 @@
 
 import torch
 
-from baton_services.device import cpu_has_bfloat16
-from baton_services.dit.scheduler import Scheduler
-from baton_services.tensors import dtype_name
+from baton_services.runtime.device import cpu_has_bfloat16
+from baton_services.stages.dit.scheduler import Scheduler
+from baton_services.transfer.tensors import dtype_name
 from tests.benchmarks.common import MID_SIZE_PICTURE, Row, median_seconds, mid_size_folder
 from tests.support.in_process import InProcess
 

@@ -4,10 +4,10 @@ import statistics
 
 import torch
 
-from baton.checkpoint import MINIATURE
-from baton_services.dit.scheduler import Scheduler
+from baton.config.checkpoint import MINIATURE
 from baton_services.kv.forward import Span, forward
 from baton_services.kv.row import Row as Tokens
+from baton_services.stages.dit.scheduler import Scheduler
 from tests.benchmarks.common import MID_SIZE_PICTURE, Row, median_seconds, mid_size_folder
 from tests.support.cases import psnr
 from tests.support.in_process import InProcess

@@ -5,10 +5,10 @@ import sys
 
 import torch
 
-from baton.checkpoint import Checkpoint
+from baton.config.checkpoint import Checkpoint
 from baton_services.models import hunyuan_image3
-from baton_services.models.build import Build
 from baton_services.parallel.ranks import Ranks
+from baton_services.weights.build import BuildConfig
 from tests.benchmarks.common import Row, mid_size_folder, peak_memory
 from tests.support.processes import running
 
@@ -17,7 +17,8 @@ KINDS += [("dit", "bfloat16", 1, False), ("dit", "bfloat16", 4, False), ("dit", 
 
 
 def after_imports(int8):
-    program = f"import baton.cli.main, baton_services.worker{', baton_services.models.int8' * int8}; print(); input()"
+    modules = ["baton_services.runtime.worker"] + (["baton_services.backends.int8"] if int8 else [])
+    program = f"import baton.cli.main, {', '.join(modules)}; print(); input()"
     with subprocess.Popen([sys.executable, "-uc", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as bare:
         bare.stdout.readline()
         peak = peak_memory(bare.pid)
@@ -33,8 +34,8 @@ def measure():
             worker.wait_for_record("model loaded")
             peaks = [peak_memory(process.pid) - imports[int8] for process in (worker.process, *worker.children()[:1])]
         for rank, peak in enumerate(peaks):
-            build = Build(kind, False, torch.device("cpu"), getattr(torch, dtype), int8, ranks=Ranks(rank, size))
-            kept = hunyuan_image3.outline(Checkpoint(str(folder)), build).weight_bytes
+            build = BuildConfig(kind, False, torch.device("cpu"), getattr(torch, dtype), int8, ranks=Ranks(rank, size))
+            kept = hunyuan_image3.estimate(Checkpoint(str(folder)), build).weight_bytes
             name = f"{kind} in {'int8' if int8 else dtype}" + f", rank {rank} of {size}" * (size > 1)
             detail = f"{peak / 2**20:.0f} MiB above the imports for {kept / 2**20:.0f} MiB"
             yield Row(f"Peak memory while loading / weights, {name}", peak / kept, detail, at_most=1.3)

@@ -4,7 +4,7 @@ import random
 
 import psutil
 
-from baton.settings import CacheSettings
+from baton.config.settings import CacheSettings
 from tests.benchmarks.common import Row, concurrently, peak_memory, serve_smol, words
 
 REQUESTS = 2000

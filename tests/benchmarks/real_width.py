@@ -7,12 +7,12 @@ import os
 
 import torch
 
-from baton_services.device import use
 from baton_services.kv.forward import Span, forward
 from baton_services.kv.row import Row, blocks_for
 from baton_services.kv.store import KvStore
 from baton_services.models.hunyuan_image3.config import Config
 from baton_services.models.hunyuan_image3.model import HunyuanImage3
+from baton_services.runtime.device import use
 from tests.benchmarks.common import MID_SIZE, median_seconds
 from tests.benchmarks.common import Row as Figure
 from tests.benchmarks.denoise import block_flops

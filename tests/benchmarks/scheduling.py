@@ -7,12 +7,12 @@ from pathlib import Path
 
 import torch
 
-from baton_services.ar.job import ArJob
-from baton_services.ar.scheduler import Scheduler
 from baton_services.kv.disk_cache import DiskCache
 from baton_services.kv.ram_cache import RamCache
-from baton_services.kv.row import BLOCK
+from baton_services.kv.row import BLOCK_SIZE
 from baton_services.kv.store import KvStore, block_bytes
+from baton_services.stages.ar.job import ArJob
+from baton_services.stages.ar.scheduler import Scheduler
 from tests.benchmarks.common import Row, median_seconds, words
 from tests.support.cases import CHECKPOINT
 from tests.support.causal_lms import SMOL
@@ -40,7 +40,7 @@ def overhead():
     jobs, scheduler = [ArJob(work.ar, model, store) for work in works], Scheduler(model, store, STREAMS)
     while not all(job.outbox for job in jobs):
         scheduler.step(jobs, [])
-    read, in_model = model.read, []
+    read, in_model = model.forward, []
 
     def timed(*arguments):
         started = time.perf_counter()
@@ -48,8 +48,8 @@ def overhead():
         in_model.append(time.perf_counter() - started)
         return logits
 
-    model.read, started = timed, time.perf_counter()
-    for _ in range(2 * BLOCK):
+    model.forward, started = timed, time.perf_counter()
+    for _ in range(2 * BLOCK_SIZE):
         assert len(scheduler.step(jobs, [])) == STREAMS
     step_s = (time.perf_counter() - started) / len(in_model)
     rest_s = step_s - sum(in_model) / len(in_model)
@@ -65,7 +65,7 @@ def growth(kind, folder):
         cache = RamCache(stack.ar, size) if kind == "RAM" else DiskCache(stack.ar, size, folder / str(entries), "")
         stores.append(KvStore(stack.ar, 64, cache))
         for number in range(cache.capacity):
-            cache.put(os.urandom(32), torch.zeros_like(stores[-1].state[:, :, :BLOCK]))
+            cache.put(os.urandom(32), torch.zeros_like(stores[-1].state[:, :, :BLOCK_SIZE]))
             if kind == "disk" and number % 200 == 0:
                 cache.close()  # lets the writer catch up
 

@@ -3,8 +3,8 @@
 import torch
 
 from baton import Client
-from baton.checkpoint import MINIATURE
-from baton_services.dit.pictures import encode
+from baton.config.checkpoint import MINIATURE
+from baton_services.stages.dit.pictures import encode
 from tests.benchmarks.common import Row, median_seconds, serve_miniature
 from tests.support.in_process import InProcess
 

@@ -3,7 +3,7 @@
 import math
 import statistics
 
-from baton.step_caches import CONFIGS
+from baton.config.step_caches import CONFIGS
 from tests.benchmarks.common import Row, concurrently, serve_miniature
 from tests.support.cases import psnr
 

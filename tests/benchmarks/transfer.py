@@ -11,10 +11,10 @@ import grpc
 import numpy as np
 import torch
 
-from baton import tensors
-from baton.channels import CHANNEL_OPTIONS
-from baton_services import state_wire
-from baton_services.tensors import from_raw, to_raw
+from baton.rpc import tensors
+from baton.rpc.channels import CHANNEL_OPTIONS
+from baton_services.transfer import wire
+from baton_services.transfer.tensors import from_raw, to_raw
 from tests.benchmarks.common import Row, peak_memory
 
 SIZE = 1 << 30
@@ -25,8 +25,8 @@ async def send():
     tensor = torch.ones(SIZE // 2, dtype=torch.bfloat16)
 
     async def as_tensor(request, context):
-        for response in state_wire.messages(state_wire.State(0, 0, to_raw(tensor))):
-            await context.write(state_wire.serialize(response))
+        for response in wire.messages(wire.State(0, 0, to_raw(tensor))):
+            await context.write(wire.serialize(response))
 
     async def as_bytes(request, context):
         data = tensor.view(torch.uint8).numpy()
@@ -47,10 +47,10 @@ def receive(port):
     before = peak_memory()
 
     async def as_tensor():
-        reader = state_wire.StateReader(SIZE)
+        reader = wire.StateReader(SIZE)
         async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", CHANNEL_OPTIONS) as channel:
             async for message in channel.unary_stream("/Transfer/as_tensor")(b""):
-                state = reader.feed(state_wire.parse(message))
+                state = reader.feed(wire.parse(message))
         assert from_raw(state.tensor)[-1] == 1
 
     async def as_bytes():

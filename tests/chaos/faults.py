@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 
 from baton import BatonError, Client
-from baton.sample_prompts import prompt_for
+from baton.cli.sample_prompts import prompt_for
 from tests.chaos import Finding
 from tests.support.cases import psnr
 from tests.support.processes import frozen, running

@@ -6,7 +6,7 @@ import time
 from contextlib import aclosing, suppress
 
 from baton import AsyncClient, Client
-from baton.sample_prompts import prompt_for
+from baton.cli.sample_prompts import prompt_for
 from tests.chaos import Finding
 from tests.support.processes import running, wait_for
 

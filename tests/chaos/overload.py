@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 
 from baton import AsyncClient, BatonError, Client
-from baton.sample_prompts import prompt_for
+from baton.cli.sample_prompts import prompt_for
 from tests.benchmarks.common import serve_miniature
 from tests.chaos import Finding
 from tests.support.processes import serving

@@ -2,10 +2,10 @@ import shutil
 
 import pytest
 
-from baton.batch.folder import open_folder
-from baton.batch.prompts import PromptFile
-from baton.batch.run import Batch
-from baton.requests import build_request
+from baton.cli.batch.folder import open_folder
+from baton.cli.batch.prompts import PromptFile
+from baton.cli.batch.run import Batch
+from baton.client.requests import build_request
 from tests.support.cases import ROOT, raises
 from tests.support.processes import baton
 

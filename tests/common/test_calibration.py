@@ -3,10 +3,10 @@ import shutil
 
 import pytest
 
-from baton.calibration.files import find_calibrations, read_folder
-from baton.checkpoint import Checkpoint
 from baton.cli.options import build_stack
-from baton.settings import read_stack
+from baton.config.calibrations import find_calibrations, read_folder
+from baton.config.checkpoint import Checkpoint
+from baton.config.settings import read_stack
 from tests.support.cases import ROOT, edit_json, raises
 
 VERSION_1 = ROOT / "tests/data/calibration-v1"

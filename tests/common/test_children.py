@@ -1,7 +1,7 @@
 from structlog.testing import capture_logs
 
-from baton.children import Child
-from baton.settings import WorkerSettings
+from baton.config.settings import WorkerSettings
+from baton.launch.children import Child
 from tests.support.processes import wait_for
 
 

@@ -2,9 +2,9 @@ import pytest
 import yaml
 
 from baton.cli.options import build_stack
-from baton.launcher import local_workers
-from baton.settings import ModelSettings, listed_gpus, read_stack
-from baton_services.device import local_devices
+from baton.config.settings import ModelSettings, listed_gpus, read_stack
+from baton.launch.launcher import local_workers
+from baton_services.runtime.device import local_devices
 from tests.support.cases import CHECKPOINT, ROOT, checkpoint_copy, raises
 
 AR = {"id": "ar", "kind": "ar"}

@@ -6,9 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton import tensors
+from baton.rpc import tensors
 from baton.v1 import tensor_pb2 as pb
-from baton_services.tensors import from_raw, to_raw
+from baton_services.transfer.tensors import from_raw, to_raw
 from tests.support.cases import raises
 
 DTYPES = ["float32", "float16", "bfloat16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool"]

@@ -11,8 +11,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from baton import AsyncClient, Progress, Result, TextDelta
-from baton.checkpoint import Checkpoint
-from baton.statuses import from_call
+from baton.config.checkpoint import Checkpoint
+from baton.rpc.statuses import from_call
 from baton.v1 import gateway_pb2, gateway_pb2_grpc, stage_pb2, stage_pb2_grpc, tensor_pb2
 from tests.support.cases import psnr, raises
 from tests.support.in_process import InProcess

@@ -9,7 +9,7 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from baton import Preview, Progress, TextDelta
-from baton.step_caches import CONFIGS
+from baton.config.step_caches import CONFIGS
 from tests.support.cases import ROOT, psnr, raises
 from tests.support.causal_lms import SMOL
 from tests.support.pipelines import FAMILIES, cases_for, draw, save_lora

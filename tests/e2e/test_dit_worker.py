@@ -11,8 +11,8 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from baton import AsyncClient, BatonError, Client, Preview, SeaCacheConfig
-from baton.checkpoint import MINIATURE
-from baton.step_caches import CONFIGS
+from baton.config.checkpoint import MINIATURE
+from baton.config.step_caches import CONFIGS
 from tests.support.cases import edit_json, psnr, raises
 from tests.support.processes import baton, running
 

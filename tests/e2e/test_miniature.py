@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 from baton import Client
-from baton.sample_prompts import prompt_for as bench_prompt
+from baton.cli.sample_prompts import prompt_for as bench_prompt
 from miniature import language, scenes
 from miniature.score import MODES, edit_and_ask, prompt_for, recognise
 from tests.support.cases import ROOT, psnr

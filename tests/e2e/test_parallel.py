@@ -11,9 +11,9 @@ import torch
 import yaml
 
 from baton import Client, Progress
-from baton.checkpoint import Checkpoint
+from baton.config.checkpoint import Checkpoint
 from baton_services.models import load_model
-from baton_services.models.build import Build
+from baton_services.weights.build import BuildConfig
 from tests.support.adapters import HUNYUAN_LAYERS, linear_layers, with_adapter
 from tests.support.cases import ROOT, assert_close, raises
 from tests.support.in_process import InProcess
@@ -75,7 +75,7 @@ def test_the_prompt_cache_and_the_weights_ids_do_not_depend_on_the_degree(client
     first, second = client.generate(**request), client.generate(**request)
     assert first.usage.cached_tokens < 16 < second.usage.prompt_tokens - 2 < second.usage.cached_tokens
     assert_close(latents_of(second), latents_of(first))
-    lone = load_model(Checkpoint(str(endless)), Build("dit", False, torch.device("cpu"), torch.float32))
+    lone = load_model(Checkpoint(str(endless)), BuildConfig("dit", False, torch.device("cpu"), torch.float32))
     assert client.models()[0].identity.endswith(lone.stage_id)
     dit = next(replica.address for replica in client.models()[0].replicas if replica.stage == "dit")
     stack = {"version": 1, "models": {"m": {"model": str(endless), "stages": {"dit": {"addresses": [dit]}}}}}

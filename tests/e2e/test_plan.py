@@ -5,7 +5,7 @@ import resource
 
 import pytest
 
-from baton.settings import read_stack
+from baton.config.settings import read_stack
 from tests.support.cases import ROOT
 from tests.support.processes import baton
 from tests.support.real_size import write_real_config

@@ -11,7 +11,7 @@ import trustme
 from PIL import Image
 
 from baton import Client
-from baton.channels import CHANNEL_OPTIONS, bearer
+from baton.rpc.channels import CHANNEL_OPTIONS, bearer
 from baton.v1.stage_pb2 import InfoRequest, RunRequest
 from baton.v1.stage_pb2_grpc import StageServiceStub
 from tests.support.cases import raises

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton.v1.stage_pb2 import Prompt, PromptFeature
-from baton_gateway.affinity import Prefix, Prefixes
+from baton_gateway.routing.affinity import Prefix, Prefixes
 
 prompts = st.lists(st.lists(st.integers(0, 1), max_size=6), min_size=1, max_size=12)
 

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from PIL import ExifTags, Image, ImageCms, ImageOps
 from transformers.models.siglip2.image_processing_pil_siglip2 import get_image_size_for_max_num_patches
 
-from baton.limits import MAX_IMAGE_BYTES
+from baton.config.limits import MAX_IMAGE_BYTES
 from baton.v1.gateway_pb2 import InputImage
-from baton_gateway.image_files import decode
-from baton_gateway.pictures import Pictures
-from baton_gateway.prompts.hunyuan_views import for_vae, tower_size
+from baton_gateway.planning.families.hunyuan_views import for_vae, tower_size
+from baton_gateway.planning.image_files import decode
+from baton_gateway.planning.input_images import InputImages
 from tests.support.cases import CASES_FOLDER, checkpoint_copy, psnr, raises
 from tests.support.in_process import InProcess
 
@@ -133,7 +133,7 @@ def test_the_crop_rounds_halves_to_even(width, left):
 
 def test_a_picture_is_decoded_once_and_known_by_its_uuid_within_its_salt():
     decoded = []
-    pictures = Pictures(lambda picture: decoded.append(picture) or [picture])
+    pictures = InputImages(lambda picture: decoded.append(picture) or [picture])
     first = pictures.get("image", InputImage(data=saved(CLEAN)), "a")
     assert pictures.get("image", InputImage(data=saved(CLEAN), uuid="mine"), "a") is first
     assert pictures.get("image", InputImage(uuid="mine"), "a") is first
@@ -145,7 +145,7 @@ def test_a_picture_is_decoded_once_and_known_by_its_uuid_within_its_salt():
 
 
 def test_the_least_recently_used_picture_goes():
-    pictures = Pictures(lambda picture: [picture], size=4 * 33_000)  # two pictures, each under two names
+    pictures = InputImages(lambda picture: [picture], size=4 * 33_000)  # two pictures, each under two names
     for name in "aba" + "c":
         pictures.get("image", InputImage(data=saved(Image.new("RGB", (100, 100), ord(name))), uuid=name), "")
     assert pictures.get("image", InputImage(uuid="a"), "").views[0].data[0] == ord("a")

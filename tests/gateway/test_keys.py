@@ -1,7 +1,7 @@
 import pytest
 
-from baton.settings import GatewaySettings
-from baton_gateway.keys import Keys
+from baton.config.settings import GatewaySettings
+from baton_gateway.api.keys import Keys
 from tests.support.cases import raises
 
 VERSION_1 = """version: 1

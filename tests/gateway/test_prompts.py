@@ -3,13 +3,13 @@ from dataclasses import replace
 
 import pytest
 
-from baton.checkpoint import Checkpoint
-from baton.requests import build_request
-from baton.topology import PIPELINES
-from baton_gateway.hints import KnownWords
-from baton_gateway.prompts import load_prompter
-from baton_gateway.prompts.hunyuan_image3 import scaled_sizes
-from baton_gateway.request import Framing, check_request
+from baton.client.requests import build_request
+from baton.config.checkpoint import Checkpoint
+from baton.config.topology import PIPELINES
+from baton_gateway.planning.families import load_prompter
+from baton_gateway.planning.families.hunyuan_image3 import scaled_sizes
+from baton_gateway.planning.hints import KnownWords
+from baton_gateway.planning.request import TemplateOptions, check_request
 from tests.support.cases import CHECKPOINT, checkpoint_copy, edit_json, raises
 from tests.support.in_process import InProcess
 
@@ -97,15 +97,15 @@ def test_the_dynamic_system_prompt_follows_the_mode_and_yields_to_the_request(ti
 def test_a_request_can_name_another_system_prompt_or_ask_for_no_template(tiny, tmp_path):
     stack = with_system_prompts(tmp_path, "en_unified")
 
-    def ids(pipeline, framing, **options):
+    def ids(pipeline, template, **options):
         request = check_request(build_request("x", options), PIPELINES[pipeline])
         prompter = load_prompter(Checkpoint(str(tmp_path)), PIPELINES[pipeline])
-        return prompter.work(replace(request, framing=framing)).prompt.ids
+        return prompter.work(replace(request, template=template)).prompt.ids
 
     for name, text in (("en_vanilla", "Vanilla."), ("dynamic", "Think.")):
         expected = tiny.work("x", mode="think", system=text).prompt.ids
-        assert ids("hunyuan_image_3_moe", Framing(system_name=name), mode="think") == expected
-    assert ids("hunyuan_image3_ar", Framing(plain=True)) == stack.prompter.frame[0] + stack.prompter.encode("x")
+        assert ids("hunyuan_image_3_moe", TemplateOptions(system_name=name), mode="think") == expected
+    assert ids("hunyuan_image3_ar", TemplateOptions(plain=True)) == stack.prompter.frame[0] + stack.prompter.encode("x")
 
 
 def test_a_missing_system_prompt_stops_start_up(tmp_path):

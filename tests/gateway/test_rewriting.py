@@ -2,14 +2,14 @@ import asyncio
 
 import pytest
 
-from baton.checkpoint import MINIATURE
-from baton.launcher import local_workers
-from baton.requests import build_request
-from baton.settings import GatewaySettings, Stack
+from baton.client.requests import build_request
+from baton.config.checkpoint import MINIATURE
+from baton.config.settings import GatewaySettings, Stack
+from baton.launch.launcher import local_workers
 from baton.v1 import gateway_pb2 as pb
-from baton_gateway import rewriting
-from baton_gateway.request import check_request
-from baton_gateway.served_model import ServedModel
+from baton_gateway.planning import rewriting
+from baton_gateway.planning.request import check_request
+from baton_gateway.planning.served_model import ServedModel
 from tests.support.cases import raises
 from tests.support.causal_lms import GPT2, SMOL
 

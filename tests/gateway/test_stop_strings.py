@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton_gateway.stop_strings import StopStrings
+from baton_gateway.streaming.stop_strings import StopStrings
 
 
 @settings(max_examples=400)

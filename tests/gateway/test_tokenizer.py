@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
-from baton.checkpoint import Checkpoint
-from baton_gateway.tokenizer import Tokenizer
+from baton.config.checkpoint import Checkpoint
+from baton_gateway.planning.tokenizer import Tokenizer
 from tests.support.cases import CHECKPOINT, checkpoint_copy, edit_json
 
 TEXTS = st.lists(

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from baton import Client
-from baton.checkpoint import MINIATURE
-from baton_services.device import use
+from baton.config.checkpoint import MINIATURE
 from baton_services.kv.forward import Span, forward
 from baton_services.kv.row import Row
+from baton_services.runtime.device import use
 from tests.support import cases
 from tests.support.cases import CASES, CHECKPOINT, psnr
 from tests.support.in_process import InProcess, prefix_state, rows_on

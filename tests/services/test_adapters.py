@@ -6,11 +6,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from baton.checkpoint import Checkpoint
+from baton.config.checkpoint import Checkpoint
 from baton.v1.stage_pb2 import HIDDEN_ALL, ArWork, Instruction, Prompt, Sample, Sampling
 from baton_services.models import load_model
-from baton_services.models.build import Build
-from baton_services.prompt import tuning_of
+from baton_services.stages.prompt import select_loras
+from baton_services.weights.build import BuildConfig
 from tests.support.adapters import merged, with_adapter
 from tests.support.ar_bench import Bench
 from tests.support.cases import assert_close, edit_json, raises
@@ -26,7 +26,7 @@ IDS = list(range(5, 45))
 
 def load(folder, **adapters):
     sources = {name: str(source) for name, source in adapters.items()}
-    return load_model(Checkpoint(str(folder)), Build("ar", False, torch.device("cpu"), torch.float32), sources)
+    return load_model(Checkpoint(str(folder)), BuildConfig("ar", False, torch.device("cpu"), torch.float32), sources)
 
 
 @pytest.fixture
@@ -64,7 +64,7 @@ def test_each_row_of_a_batch_equals_its_merged_model(tmp_path, family, keys):
     bench = Bench(loaded.model)
     for hidden in (HIDDEN_ALL, 0):  # the second time from the cache, which each choice must have to itself
         work.hidden = hidden
-        jobs = [bench.add(copy.deepcopy(work), tuning=tuning_of(scales, loaded.adapters)) for scales in chosen]
+        jobs = [bench.add(copy.deepcopy(work), loras=select_loras(scales, loaded.adapters)) for scales in chosen]
         bench.run()
         for scales, job in zip(chosen, jobs, strict=True):
             expected = reference(scales)(torch.tensor([job.rows[0].ids[:-1]]), output_hidden_states=True)

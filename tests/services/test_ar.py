@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from baton_services.state_wire import State
+from baton_services.transfer.wire import State
 from tests.support import cases
 from tests.support.cases import CASES, CHECKPOINT, assert_close, raises
 from tests.support.in_process import InProcess, prefix_state

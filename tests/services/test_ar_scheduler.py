@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.v1.stage_pb2 import ArWork, Instruction, Prompt, Sample, Sampling
-from baton_services.dit.own_prefix import OwnPrefix
 from baton_services.kv.prefill import CHUNK_TOKENS
 from baton_services.kv.ram_cache import RamCache
+from baton_services.stages.dit.own_prefix import OwnPrefix
 from tests.support import cases
 from tests.support.ar_bench import Bench
 from tests.support.cases import assert_close, raises

@@ -8,12 +8,12 @@ import pytest
 import torch
 from diffusers import FirstBlockCacheConfig, MagCacheConfig, SeaCacheConfig, WanTransformer3DModel
 
-from baton.step_caches import parse_config
-from baton_services.dit.caches import new_cache
-from baton_services.dit.caches.step_masks import step_mask
-from baton_services.dit.canvas import Canvas, Track
-from baton_services.dit.denoise import predict
+from baton.config.step_caches import parse_config
 from baton_services.models import flow
+from baton_services.stages.dit.caches import new_cache
+from baton_services.stages.dit.caches.step_masks import step_mask
+from baton_services.stages.dit.denoise import predict
+from baton_services.stages.dit.denoise_state import CacheGroup, DenoiseState
 from tests.support.cases import assert_close
 
 STEPS, GRID = 28, (6, 4)
@@ -60,10 +60,12 @@ class AsDitModel:
 def ours(backend, keys):
     model = AsDitModel(wan())
     rows = [SimpleNamespace(leading=0)]
-    canvas = Canvas(NOISE, SIGMAS, 1, [Track(rows, new_cache(parse_config(backend, keys), model, rows))], model)
-    while not canvas.done:
-        canvas.advance(predict(model, [canvas], GRID)[0])
-    return canvas
+    state = DenoiseState(
+        NOISE, SIGMAS, 1, [CacheGroup(rows, new_cache(parse_config(backend, keys), model, rows))], model
+    )
+    while not state.done:
+        state.advance(predict(model, [state], GRID)[0])
+    return state
 
 
 @torch.no_grad()
@@ -80,10 +82,10 @@ def theirs(network, named_context=True):
     return latents, ran
 
 
-def assert_same(canvas, latents, ran):
-    assert [share == 1 for share in canvas.computed] == ran
+def assert_same(state, latents, ran):
+    assert [share == 1 for share in state.computed] == ran
     assert 2 < sum(ran) < STEPS - 2
-    assert_close(canvas.latents, latents)
+    assert_close(state.latents, latents)
 
 
 def with_diffusers(config):
@@ -163,7 +165,7 @@ def test_mag_cache_measures_the_table_that_diffusers_does(capsys):
     with_diffusers(MagCacheConfig(calibrate=True, num_inference_steps=STEPS))
     printed = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("[1"))
     expected = [float(ratio) for ratio in printed.strip("[]").split(",")]
-    assert ours("mag_cache", {"mag_calibrate": True}).tracks[0].cache.measured["mag_ratios"] == pytest.approx(
+    assert ours("mag_cache", {"mag_calibrate": True}).groups[0].cache.measured["mag_ratios"] == pytest.approx(
         expected, rel=1e-4
     )
 

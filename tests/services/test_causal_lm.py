@@ -4,9 +4,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from baton.checkpoint import Checkpoint
+from baton.config.checkpoint import Checkpoint
 from baton_services.models import load_model
-from baton_services.models.build import Build
+from baton_services.weights.build import BuildConfig
 from tests.support.cases import assert_close, edit_json, raises
 from tests.support.causal_lms import tiny_causal_lm, tiny_config
 from tests.support.in_process import last_logits
@@ -37,7 +37,7 @@ def saved(folder, model_type, **keys):
 
 
 def load(folder, dtype=torch.float32):
-    return load_model(Checkpoint(str(folder)), Build("ar", False, torch.device("cpu"), dtype))
+    return load_model(Checkpoint(str(folder)), BuildConfig("ar", False, torch.device("cpu"), dtype))
 
 
 @pytest.mark.parametrize("model_type", SERVED)

@@ -9,12 +9,12 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from baton.checkpoint import Checkpoint
-from baton.settings import ModelSettings
-from baton_services.dit.pictures import decode
-from baton_services.dit.scheduler import Scheduler
+from baton.config.checkpoint import Checkpoint
+from baton.config.settings import ModelSettings
 from baton_services.models import family_of
-from baton_services.models.build import Build
+from baton_services.stages.dit.pictures import decode
+from baton_services.stages.dit.scheduler import Scheduler
+from baton_services.weights.build import BuildConfig
 from tests.support.cases import assert_close, edit_json, psnr, raises
 from tests.support.in_process import InProcess
 from tests.support.pipelines import FAMILIES, cases_for, draw, save_lora, saved
@@ -157,10 +157,10 @@ def test_bfloat16_and_int8_draw_nearly_the_same_and_the_outline_is_right(tmp_pat
     work = exact.work(**CAT)
     written = small.write(work) if work.ar else None  # one for both, since rounding changes a sampled prior
     assert psnr(*(stack.draw(stack.dit_job(work, written)) for stack in (small, exact))) >= 28
-    build, checkpoint = Build("dit", False, torch.device("cpu"), torch.bfloat16), Checkpoint(str(tmp_path))
+    build, checkpoint = BuildConfig("dit", False, torch.device("cpu"), torch.bfloat16), Checkpoint(str(tmp_path))
     parts = [getattr(pipeline, part) for part in ["transformer", "vae", *["text_encoder"] * bool(work.ar)]]
     count = sum(weight.numel() for part in parts for weight in part.parameters())
-    assert family_of(checkpoint).outline(checkpoint, build).weight_bytes == 2 * count
+    assert family_of(checkpoint).estimate(checkpoint, build).weight_bytes == 2 * count
 
 
 def test_flux_with_no_built_in_guidance_says_so_and_takes_the_real_one(tmp_path):

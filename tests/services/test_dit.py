@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton.v1.gateway_pb2 import ImageChunk
-from baton_services.dit.handoff import Handoff
-from baton_services.dit.pictures import image_chunks
-from baton_services.dit.tiles import decode_in_tiles
 from baton_services.models.hunyuan_image3 import step_attention
+from baton_services.stages.dit.pictures import image_chunks
+from baton_services.stages.dit.tiles import decode_in_tiles
+from baton_services.transfer.handoff import Handoff
 from tests.support.cases import CHECKPOINT, assert_close, checkpoint_copy, raises
 from tests.support.in_process import InProcess, prefix_state, rows_on
 

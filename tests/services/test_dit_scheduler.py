@@ -9,11 +9,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.checkpoint import MINIATURE
-from baton_services.dit import scheduler
-from baton_services.dit.admission import MemoryBudget
-from baton_services.dit.job import DitJob
-from baton_services.dit.scheduler import Scheduler
+from baton.config.checkpoint import MINIATURE
+from baton_services.stages.dit import scheduler
+from baton_services.stages.dit.admission import MemoryBudget
+from baton_services.stages.dit.job import DitJob
+from baton_services.stages.dit.scheduler import Scheduler
 from tests.support.cases import assert_close, raises
 from tests.support.in_process import InProcess
 from tests.support.step_caches import SKIPPING
@@ -42,9 +42,9 @@ def passes(miniature, monkeypatch):
     """The (grid, images) of each pass. The scheduler's clock counts a wide pass as ten square ones."""
     seen, real = [], scheduler.predict
 
-    def predict(model, canvases, grid):
-        seen.append((grid, len(canvases)))
-        return real(model, canvases, grid)
+    def predict(model, states, grid):
+        seen.append((grid, len(states)))
+        return real(model, states, grid)
 
     monkeypatch.setattr(scheduler, "predict", predict)
     clock = SimpleNamespace(perf_counter=lambda: sum(10 if grid == WIDE else 1 for grid, _ in seen))
@@ -83,8 +83,8 @@ def test_a_pass_takes_the_best_ranked_images_of_one_size(miniature, passes):
     jobs = [job_for(miniature, n=2), job_for(miniature, n=3), job_for(miniature, priority=1, guidance=1)]
     step(Scheduler(miniature.dit, 4), jobs, 2)
     assert passes == [(SQUARE, 4)] * 2
-    assert [[len(canvas.computed) for canvas in job.canvases] for job in jobs] == [[2, 2], [2, 0, 0], [2]]
-    first, second = (canvas.tracks[0].conditions[0] for canvas in jobs[0].canvases)
+    assert [[len(state.computed) for state in job.states] for job in jobs] == [[2, 2], [2, 0, 0], [2]]
+    first, second = (state.groups[0].conditions[0] for state in jobs[0].states)
     assert first is second
 
 
@@ -124,9 +124,9 @@ def test_skipped_steps_do_not_wait_for_the_blocks_of_batch_mates(miniature):
 def test_a_row_that_goes_wrong_fails_alone(miniature, cache, fault):
     steps, jobs = Scheduler(miniature.dit, 8), [job_for(miniature, steps=12, seed=seed, **cache) for seed in range(3)]
     step(steps, jobs)
-    condition = jobs[1].canvases[0].tracks[0].conditions[0]
+    condition = jobs[1].states[0].groups[0].conditions[0]
     with torch.inference_mode():
-        condition.prefix.fill_(torch.nan) if fault == "not finite" else condition.turn.resize_(17, 2, 3)
+        condition.prefix.fill_(torch.nan) if fault == "not finite" else condition.cos_sin.resize_(17, 2, 3)
     step(steps, jobs, 40)
     assert ("not finite" if fault == "not finite" else "a step failed") in str(jobs[1].error)
     for seed in (0, 2):

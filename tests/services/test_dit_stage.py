@@ -7,15 +7,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from baton.checkpoint import MINIATURE
-from baton.settings import ServiceSettings
-from baton.stage_calls import Cluster
+from baton.config.checkpoint import MINIATURE
+from baton.config.settings import ServiceSettings
+from baton.rpc.stage_calls import Cluster
 from baton.v1.stage_pb2 import RunRequest
-from baton_services.device import Cores
-from baton_services.dit import pictures
-from baton_services.dit.checks import longest_prefixes, memory_needed
-from baton_services.dit.stage import DitStage
-from baton_services.kv.row import UNTUNED
+from baton_services.kv.row import NO_LORAS
+from baton_services.runtime.device import CoreShare
+from baton_services.stages.dit import pictures
+from baton_services.stages.dit.checks import longest_prefixes, memory_needed
+from baton_services.stages.dit.stage import DitStage
 from tests.support.in_process import InProcess
 
 
@@ -29,7 +29,7 @@ def stage_of(model, memory=1 << 30):
     stage = DitStage(
         model,
         8,
-        Cores(1, None, 0),
+        CoreShare(1, None, 0),
         own_prefix=True,
         cache=None,
         memory=memory,
@@ -46,7 +46,7 @@ def stage_of(model, memory=1 << 30):
 
 
 def call(stage, plan, write):
-    return asyncio.create_task(stage.run(plan, UNTUNED, SimpleNamespace(write=write)))
+    return asyncio.create_task(stage.run(plan, NO_LORAS, SimpleNamespace(write=write)))
 
 
 @pytest.mark.parametrize("slow", ["decode", "encode"])

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from structlog.testing import capture_logs
 
-from baton_services.device import Cores
-from baton_services.engine import HEAD_START_S, OUTBOX_EVENTS, Engine, Job, isolating
+from baton_services.runtime.device import CoreShare
+from baton_services.runtime.engine import HEAD_START_S, OUTBOX_EVENTS, Engine, Job, run_bisecting
 from tests.support.cases import raises
 from tests.support.processes import wait_for
 
@@ -39,7 +39,7 @@ def started(step, max_batch):
         step(ready[:max_batch])
         return ready[:max_batch]
 
-    engine = Engine(batch, Cores(1, None, 0))
+    engine = Engine(batch, CoreShare(1, None, 0))
     thread = threading.Thread(target=engine.run)
     thread.start()
     try:
@@ -118,7 +118,7 @@ def test_the_engine_outlives_a_step_that_fails():
 def test_only_the_jobs_that_fail_alone_fail(sound):
     jobs = [Counting(int(flag)) for flag in sound]
     with capture_logs():  # rendering the tracebacks is slow
-        isolating(jobs, lambda part: count([job for job in part if 1 / job.limit]))
+        run_bisecting(jobs, lambda part: count([job for job in part if 1 / job.limit]))
     assert [(job.error is None, list(job.outbox)) for job in jobs] == [(flag, [0] * flag) for flag in sound]
 
 
@@ -144,7 +144,7 @@ def test_busy_workers_divide_the_cores():
     with tempfile.TemporaryFile() as table:
         table.truncate(2)
         torch.set_num_threads(4)
-        first, second = (Cores(None, (table.fileno(), slot), 10**9) for slot in range(2))
+        first, second = (CoreShare(None, (table.fileno(), slot), 10**9) for slot in range(2))
         shares = []
         for action in (first.claim, second.claim, first.release, second.claim):
             action()
@@ -158,7 +158,7 @@ def test_a_device_that_has_failed_for_good_ends_the_engine_before_its_requests_h
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
     async def main():
-        engine = Engine(broken, Cores(1, None, 0))
+        engine = Engine(broken, CoreShare(1, None, 0))
         reading = asyncio.create_task(read(engine, Counting(1)))
         with raises("INTERNAL", "failed for good"):
             await asyncio.to_thread(engine.run)
@@ -176,5 +176,5 @@ def test_an_allocation_that_fails_costs_only_its_request():
 
     jobs = [Counting(1), Counting(2**60), Counting(1)]
     with capture_logs():
-        isolating(jobs, allocate)
+        run_bisecting(jobs, allocate)
     assert [job.error and job.error.code.name for job in jobs] == [None, "RESOURCE_EXHAUSTED", None]

@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 
 from baton.v1.stage_pb2 import HIDDEN_ALL, HIDDEN_LAST, HIDDEN_MEAN, ArWork, Instruction, Prompt, Resumption, Sample
-from baton_services.ar import holds
 from baton_services.kv import prefill
 from baton_services.kv.disk_cache import DiskCache
+from baton_services.stages.ar import sessions
 from tests.support import cases
 from tests.support.ar_bench import Bench
 from tests.support.cases import assert_close, raises
@@ -154,7 +154,7 @@ def test_holds_end_and_are_bounded(tiny, monkeypatch):
         bench.add(salted)
     with raises("ALREADY_EXISTS"):
         bench.add(text([1], hold_as="held"))
-    monkeypatch.setattr(holds, "_MOST_BYTES", 5000)
+    monkeypatch.setattr(sessions, "_MOST_BYTES", 5000)
     with raises("RESOURCE_EXHAUSTED", field="resumable"):
         bench.add(text([1], hold_as="more"))
     later = time.monotonic() + 301

@@ -8,14 +8,15 @@ import torch
 from torch._dynamo.utils import counters
 from torch.overrides import TorchFunctionMode
 
-from baton.checkpoint import MINIATURE, Checkpoint
+from baton.config.checkpoint import MINIATURE, Checkpoint
+from baton_services.backends import experts
 from baton_services.kv.forward import Span, forward
 from baton_services.kv.row import Row
 from baton_services.kv.store import KvStore
 from baton_services.models import load_model
-from baton_services.models.build import Build
-from baton_services.models.hunyuan_image3 import moe, step_attention
+from baton_services.models.hunyuan_image3 import step_attention
 from baton_services.parallel.ranks import Ranks
+from baton_services.weights.build import BuildConfig
 from tests.support.cases import CHECKPOINT, psnr
 from tests.support.in_process import InProcess, last_logits, prefix_state, rows_on
 
@@ -36,8 +37,8 @@ def test_grouped_experts_equal_one_product_each(monkeypatch, rank, size, tokens)
         out[offs[-1] :] = torch.nan
         return out
 
-    monkeypatch.setattr(moe.F, "grouped_mm", with_unwritten_rows)
-    build = Build("dit", False, CPU, torch.bfloat16, ranks=Ranks(rank, size))
+    monkeypatch.setattr(experts.F, "grouped_mm", with_unwritten_rows)
+    build = BuildConfig("dit", False, CPU, torch.bfloat16, ranks=Ranks(rank, size))
     mlp = load_model(Checkpoint(str(CHECKPOINT)), build).model.model.layers[0].mlp
     x = torch.randn(tokens, 64, generator=torch.Generator().manual_seed(2)).bfloat16()
     plain = mlp.experts(x, *mlp.route(x), x.clone())

@@ -15,11 +15,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from baton.settings import CacheSettings
+from baton.config.settings import CacheSettings
 from baton_services.kv.disk_cache import DiskCache
 from baton_services.kv.folder import Folder
 from baton_services.kv.ram_cache import RamCache
-from baton_services.memory import open_cache
+from baton_services.runtime.memory import open_cache
 from tests.support.cases import raises
 from tests.support.processes import wait_for
 

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from baton.v1.stage_pb2 import Sampling
-from baton_services.ar.sampling import Sampler, describe, log_probabilities
+from baton_services.backends.sampling import Sampler, describe, log_probabilities
 
 DRAWS = 4000
 

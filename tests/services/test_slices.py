@@ -9,19 +9,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from baton.checkpoint import Checkpoint
+from baton.config.checkpoint import Checkpoint
 from baton_services.models import hunyuan_image3, load_model
-from baton_services.models.build import Build
-from baton_services.models.identity import digest, digests_from, note
-from baton_services.models.slices import Cut
 from baton_services.parallel.ranks import Ranks
+from baton_services.weights.build import BuildConfig
+from baton_services.weights.identity import digest, digests_from, note
+from baton_services.weights.slices import Shard
 from tests.support.cases import CHECKPOINT, checkpoint_copy, raises
 
 TINY = Checkpoint(str(CHECKPOINT))
 
 
 def build(rank, size, kind="dit", **keys):
-    return Build(kind, False, torch.device("cpu"), torch.float32, ranks=Ranks(rank, size), **keys)
+    return BuildConfig(kind, False, torch.device("cpu"), torch.float32, ranks=Ranks(rank, size), **keys)
 
 
 def held_bytes(model):
@@ -39,7 +39,7 @@ def test_a_rank_holds_its_share_and_what_all_need(size):
     outside = sum(weight.nbytes for weight in whole.values()) - sum(blocks.values())
     for rank in (0, size - 1):
         held = held_bytes(load_model(TINY, build(rank, size)).model)
-        assert held == share + outside * (rank == 0) == hunyuan_image3.outline(TINY, build(rank, size)).weight_bytes
+        assert held == share + outside * (rank == 0) == hunyuan_image3.estimate(TINY, build(rank, size)).weight_bytes
 
 
 def test_a_rank_reads_no_more_than_it_holds_and_reports_its_progress():
@@ -77,9 +77,9 @@ def test_the_degrees_divide_the_heads_the_experts_and_the_shared_one(tmp_path, c
 )
 def test_the_ranks_notes_make_the_whole_weights_digest(size, dim, dtype, seed):
     weight = torch.randn(12, 8, generator=torch.Generator().manual_seed(seed)).to(dtype)
-    cuts = [Cut((12, 8), 1, (Ranks(rank, size).share(8),)) for rank in range(size)]
+    cuts = [Shard((12, 8), 1, (Ranks(rank, size).share(8),)) for rank in range(size)]
     if dim == 0:  # the last rows are on every rank
-        cuts = [Cut((12, 8), 0, (Ranks(rank, size).share(8), range(8, 12))) for rank in range(size)]
+        cuts = [Shard((12, 8), 0, (Ranks(rank, size).share(8), range(8, 12))) for rank in range(size)]
     notes = json.loads(json.dumps([{"cut": note(cut.take(weight), cut), "whole": note(weight, None)} for cut in cuts]))
     assert digests_from(notes) == dict.fromkeys(("cut", "whole"), digest(weight))
 
@@ -96,6 +96,6 @@ def test_a_slice_of_the_wrong_shape_is_refused_with_the_whole_shape(tmp_path):
 
 def test_int8_takes_what_the_outline_says_and_keeps_the_identity():
     small, full = (load_model(TINY, build(0, 1, int8=int8)) for int8 in (True, False))
-    assert held_bytes(small.model) == hunyuan_image3.outline(TINY, build(0, 1, int8=True)).weight_bytes
+    assert held_bytes(small.model) == hunyuan_image3.estimate(TINY, build(0, 1, int8=True)).weight_bytes
     assert held_bytes(small.model.model.layers) < 0.29 * held_bytes(full.model.model.layers)
     assert small.whole_id == full.whole_id

@@ -5,13 +5,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from baton.checkpoint import MINIATURE
-from baton.step_caches import parse_config
-from baton_services.dit.caches import new_cache
-from baton_services.dit.caches.base import Step
-from baton_services.dit.canvas import Canvas, Outcome, Track
-from baton_services.dit.checks import check_work
+from baton.config.checkpoint import MINIATURE
+from baton.config.step_caches import parse_config
 from baton_services.models import flow
+from baton_services.stages.dit.caches import new_cache
+from baton_services.stages.dit.caches.base import Step
+from baton_services.stages.dit.checks import check_work
+from baton_services.stages.dit.denoise_state import CacheGroup, DenoiseState, Prediction
 from tests.support.cases import assert_close, raises
 from tests.support.in_process import InProcess
 from tests.support.step_caches import SKIPPING
@@ -35,13 +35,15 @@ def by_hand(backend, keys, predictions, watched=None, guidance=1):
     model = SimpleNamespace(watched=watched, watches_input=False, guide=flow.guide, times=list)
     cache = new_cache(parse_config(backend, keys), model, [None])
     sigmas = [-float(index) for index in range(len(predictions) + 1)]
-    canvas = Canvas(torch.zeros(len(predictions[0][0]), 1, 1), sigmas, guidance, [Track([None], cache)], model)
+    state = DenoiseState(
+        torch.zeros(len(predictions[0][0]), 1, 1), sigmas, guidance, [CacheGroup([None], cache)], model
+    )
     for prediction in predictions:
-        if canvas.needs_model:
-            canvas.advance([Outcome(torch.tensor(prediction, dtype=torch.float)[..., None, None], False, 1)])
+        if state.needs_model:
+            state.advance([Prediction(torch.tensor(prediction, dtype=torch.float)[..., None, None], False, 1)])
         else:
-            canvas.replay()
-    return canvas
+            state.replay()
+    return state
 
 
 def test_tea_cache_adds_up_the_polynomial_of_each_steps_change():
@@ -52,15 +54,15 @@ def test_tea_cache_adds_up_the_polynomial_of_each_steps_change():
         return signals[int(-rows.step.sigma)].view(1, 1)
 
     keys = {"coefficients": [104.117826, -126.848482, 56.8168652, -10.4182570, 0.678098549]}
-    canvas = by_hand("tea_cache", keys, [[[10**index]] for index in range(7)], model)
-    assert canvas.computed == [1, 0, 0, 1, 0, 1, 0]
-    assert canvas.latents.flatten().tolist() == [-(3 + 2_000 + 200_000)]
+    state = by_hand("tea_cache", keys, [[[10**index]] for index in range(7)], model)
+    assert state.computed == [1, 0, 0, 1, 0, 1, 0]
+    assert state.latents.flatten().tolist() == [-(3 + 2_000 + 200_000)]
 
     negative = by_hand("tea_cache", {"coefficients": [0, 0, 0, -1, 0], "rel_l1_thresh": 0.4}, [[[1]]] * 7, model)
     assert negative.computed == [1, 0, 1, 0, 1, 1, 0]
 
     measured = by_hand("tea_cache", {"tea_calibrate": True}, [[[1], [2]], [[2], [1]], [[1], [1]]], model)
-    assert measured.tracks[0].cache.measured == {
+    assert measured.groups[0].cache.measured == {
         "inputs": pytest.approx([0.12, 0.3], abs=1e-6),
         "outputs": pytest.approx([0.75, 0.25]),
     }

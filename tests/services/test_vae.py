@@ -3,11 +3,11 @@ import torch
 from diffusers.models.resnet import ResnetBlock2D
 from PIL import Image
 
-from baton.checkpoint import Checkpoint
-from baton_services.models.build import Build
+from baton.config.checkpoint import Checkpoint
 from baton_services.models.hunyuan_image3.config import Config, VaeConfig
 from baton_services.models.hunyuan_image3.vae import Conv, Decoder, Encoder, ResidualBlock
-from baton_services.models.weights import load_weights
+from baton_services.weights.build import BuildConfig
+from baton_services.weights.loader import load_weights
 from tests.support.cases import CASES_FOLDER, CHECKPOINT, assert_close, tensors_of
 from tests.support.random_model import SMALL_VAE
 
@@ -20,7 +20,7 @@ def test_the_encoder_matches_the_reference():
     load_weights(
         torch.nn.ModuleDict({"vae": torch.nn.ModuleDict({"encoder": encoder})}),
         checkpoint,
-        Build("ar", False, torch.device("cpu"), torch.float32),
+        BuildConfig("ar", False, torch.device("cpu"), torch.float32),
         "",
     )
     picture = Image.open(CASES_FOLDER / "input-wide.png").convert("RGB").resize((320, 192), Image.Resampling.LANCZOS)

@@ -8,17 +8,17 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import torch
 
-from baton.checkpoint import Checkpoint
+from baton.config.checkpoint import Checkpoint
 from baton_services.models import load_model
-from baton_services.models.build import Build
-from baton_services.models.identity import digest
+from baton_services.weights.build import BuildConfig
+from baton_services.weights.identity import digest
 from tests.support.cases import CHECKPOINT, checkpoint_copy, raises
 
 FIRST_SHARD = "model-0001-of-0005.safetensors"
 
 
 def load(folder, kind, own_prefix=False, dtype=torch.float32):
-    return load_model(Checkpoint(str(folder)), Build(kind, own_prefix, torch.device("cpu"), dtype))
+    return load_model(Checkpoint(str(folder)), BuildConfig(kind, own_prefix, torch.device("cpu"), dtype))
 
 
 def parts(model):
@@ -114,9 +114,9 @@ def test_a_hub_name_fetches_only_the_shards_that_the_stage_needs(tmp_path):
             fetched.append(self.path.rpartition("/")[2])
             self.wfile.write(self.body)
 
-    program = """import torch; from baton.checkpoint import Checkpoint; from baton_services.models import load_model
-from baton_services.models.build import Build
-print(load_model(Checkpoint("lab/tiny"), Build("ar", False, torch.device("cpu"), torch.float32)).shared_id)"""
+    program = """import torch; from baton.config.checkpoint import Checkpoint
+from baton_services.models import load_model; from baton_services.weights.build import BuildConfig
+print(load_model(Checkpoint("lab/tiny"), BuildConfig("ar", False, torch.device("cpu"), torch.float32)).shared_id)"""
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         env = os.environ | {

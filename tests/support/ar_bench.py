@@ -1,11 +1,11 @@
 import torch
 
-from baton_services.ar.holds import Holds
-from baton_services.ar.job import ArJob
-from baton_services.ar.scheduler import Scheduler
 from baton_services.kv.ram_cache import ENTRY_BYTES, RamCache
-from baton_services.kv.row import UNTUNED
+from baton_services.kv.row import NO_LORAS
 from baton_services.kv.store import KvStore, block_bytes
+from baton_services.stages.ar.job import ArJob
+from baton_services.stages.ar.scheduler import Scheduler
+from baton_services.stages.ar.sessions import SessionStore
 
 
 class Bench:
@@ -16,18 +16,18 @@ class Bench:
         cache = RamCache(model, cached_blocks * (block_bytes(model) + ENTRY_BYTES)) if cached_blocks else None
         self.store = KvStore(model, blocks, cache)
         self.store.state.fill_(torch.nan)
-        self.holds, self._held = Holds(self.store, seconds), []
-        self._scheduler = Scheduler(self, self.store, max_batch, self.holds)
+        self.sessions, self._held = SessionStore(self.store, seconds), []
+        self._scheduler = Scheduler(self, self.store, max_batch, self.sessions)
 
     def __getattr__(self, name):
         return getattr(self.model, name)
 
-    def read(self, batch, attend):
+    def forward(self, batch, attend):
         self.passes.append(len(batch.ids))
-        return self.model.read(batch, attend)
+        return self.model.forward(batch, attend)
 
-    def add(self, work, priority=0, tuning=UNTUNED):
-        self.jobs.append(job := ArJob(work, self.model, self.store, priority, tuning, self.holds))
+    def add(self, work, priority=0, loras=NO_LORAS):
+        self.jobs.append(job := ArJob(work, self.model, self.store, priority, loras, self.sessions))
         self._held += [job] * bool(work.hold_as)
         self.jobs.sort(key=lambda job: job.rank)
         return job

@@ -5,28 +5,28 @@ from functools import cached_property
 
 import torch
 
-from baton.requests import build_request
-from baton.settings import ModelSettings
+from baton.client.requests import build_request
+from baton.config.settings import ModelSettings
 from baton.v1.stage_pb2 import Prompt, Tokens
-from baton_gateway.prompts import load_prompter
-from baton_gateway.request import check_request
-from baton_services.ar.job import ArJob
-from baton_services.ar.scheduler import Scheduler
-from baton_services.dit import scheduler
-from baton_services.dit.handoff import Handoff
-from baton_services.dit.job import DitJob
-from baton_services.dit.own_prefix import OwnPrefix
-from baton_services.dit.pictures import decode
-from baton_services.encoder import job as encoder
+from baton_gateway.planning.families import load_prompter
+from baton_gateway.planning.request import check_request
 from baton_services.kv.forward import forward
 from baton_services.kv.prefill import StepBudget
-from baton_services.kv.row import Row, Tuning
+from baton_services.kv.row import LoraSelection, Row
 from baton_services.kv.store import KvStore
 from baton_services.models import load_model
-from baton_services.models.build import Build
 from baton_services.models.interfaces import Rows, Source, StepInputs
-from baton_services.state_wire import State
-from baton_services.tensors import from_raw
+from baton_services.stages.ar.job import ArJob
+from baton_services.stages.ar.scheduler import Scheduler
+from baton_services.stages.dit import scheduler
+from baton_services.stages.dit.job import DitJob
+from baton_services.stages.dit.own_prefix import OwnPrefix
+from baton_services.stages.dit.pictures import decode
+from baton_services.stages.encoder import job as encoder
+from baton_services.transfer.handoff import Handoff
+from baton_services.transfer.tensors import from_raw
+from baton_services.transfer.wire import State
+from baton_services.weights.build import BuildConfig
 
 
 @torch.inference_mode()
@@ -95,7 +95,7 @@ class InProcess:
     def __init__(self, folder, pipeline=None, dtype=torch.float32, device="cpu", adapters=None, **keys):
         self.checkpoint, self.pipeline = ModelSettings(model=str(folder), pipeline=pipeline).open()
         self.prompter = load_prompter(self.checkpoint, self.pipeline)
-        self._build, self._adapters = Build("ar", False, torch.device(device), dtype, **keys), adapters
+        self._build, self._adapters = BuildConfig("ar", False, torch.device(device), dtype, **keys), adapters
 
     @cached_property
     def ar(self):
@@ -125,24 +125,24 @@ class InProcess:
     @torch.inference_mode()
     def write(self, work, store=None, scales=None):
         store = store or self.store
-        job = ArJob(work.ar, self.ar, store, tuning=Tuning(scales or {}))
+        job = ArJob(work.ar, self.ar, store, loras=LoraSelection(scales or {}))
         while not job.finished:
             Scheduler(self.ar, store, 1).step([job], [])
         job.release()
         return gather(job, self.ar)
 
     def dit_job(self, work, written=None, scales=None):
-        tuning = Tuning(scales or {})
+        loras = LoraSelection(scales or {})
         if work.encoder:
-            job = encoder.EncoderJob(work.encoder, self.encoder, tuning=tuning)
+            job = encoder.EncoderJob(work.encoder, self.encoder, loras=loras)
             with torch.inference_mode():
                 encoder.Scheduler(self.encoder, 1, None).step([job], [])
             source = gather(job, self.dit).handoff
         elif work.ar:
             source = (written or self.write(work, scales=scales)).handoff
         else:
-            source = OwnPrefix(work.dit.prompt, self.dit, tuning=tuning)
-        return DitJob(work.dit, source, self.dit, tuning=tuning)
+            source = OwnPrefix(work.dit.prompt, self.dit, loras=loras)
+        return DitJob(work.dit, source, self.dit, loras=loras)
 
     @torch.inference_mode()
     def denoise(self, job):

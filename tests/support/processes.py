@@ -17,7 +17,7 @@ import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton.channels import CHANNEL_OPTIONS
+from baton.rpc.channels import CHANNEL_OPTIONS
 
 BATON = str(Path(sys.executable).parent / "baton")
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -14,12 +14,12 @@ from baton_services.models.hunyuan_image3.backbone import Layer
 real = Layer.forward
 
 
-def forward(layer, x, turn, attend, ranks):
+def forward(layer, x, cos_sin, attend, ranks):
     if ranks.rank == 1 and layer.number == 1:
         Path(os.environ["HELD"]).write_text(str(len(ranks._held)))
         if len(x) > int(os.environ["TOKENS"]):
             raise torch.OutOfMemoryError
-    return real(layer, x, turn, attend, ranks)
+    return real(layer, x, cos_sin, attend, ranks)
 
 
 Layer.forward = forward

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
-from baton import logs
-from baton.checkpoint import Checkpoint
+from baton.config.checkpoint import Checkpoint
+from baton.config.settings import ServiceSettings
 from baton.errors import overloaded
-from baton.server import Server, as_status
-from baton.settings import ServiceSettings
-from baton.stage_calls import HEARTBEAT, Cluster, Peer
-from baton.tensors import RawTensor, write_chunk
+from baton.rpc.server import Server, as_status
+from baton.rpc.stage_calls import HEARTBEAT, Cluster, Peer
+from baton.rpc.tensors import RawTensor, write_chunk
+from baton.telemetry import logs
 from baton.v1.gateway_pb2 import ImageChunk, OutputChunk, StageTiming
 from baton.v1.stage_pb2 import InfoResponse, Report, RunResponse, Tokens
 from baton.v1.stage_pb2_grpc import add_StageServiceServicer_to_server

@@ -8,11 +8,11 @@ import typer
 from pydantic import BaseModel
 
 import baton
-from baton.batch import prompts
+from baton.cli.batch import prompts
 from baton.cli.main import app
-from baton.settings import Stack
-from baton_gateway import keys
-from baton_gateway.web import chat, completions, embeddings, images
+from baton.config.settings import Stack
+from baton_gateway.api import keys
+from baton_gateway.api.http import chat, completions, embeddings, images
 from tests.support.cases import ROOT
 
 PROMISED = ROOT / "tests/data/contract/names.txt"

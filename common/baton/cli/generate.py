@@ -15,14 +15,14 @@ import rich.progress
 import typer
 from rich.console import Console
 
-from baton import records
-from baton.cli import batch, options
-from baton.client import Client
+from baton.cli import options, records
+from baton.cli.batch.command import run_file
+from baton.client.clients import Client
+from baton.client.events import Event, Notice, Progress, Result, TextDelta
+from baton.client.requests import Options, build_request
+from baton.config.limits import check_limits, parse_format
 from baton.errors import invalid
-from baton.events import Event, Notice, Progress, Result, TextDelta
-from baton.limits import check_limits, parse_format
-from baton.logs import printable
-from baton.requests import Options, build_request
+from baton.telemetry.logs import printable
 
 _CONCURRENCY = 8  # fills a DiT worker's batch
 _OUTPUT_HELP = "Default: baton-SEED.png. Several images are numbered from 1. With --prompts, a folder."
@@ -58,7 +58,7 @@ def generate(
         )
     if output is None:
         raise invalid("--output", "is missing; with --prompts it names the folder for the results")
-    batch.run_file(context, prompts, output, request, concurrency or _CONCURRENCY, as_json)
+    run_file(context, prompts, output, request, concurrency or _CONCURRENCY, as_json)
 
 
 def _one(context: typer.Context, prompt: str, request: Options, output: Path | None, as_json: bool) -> None:

@@ -6,10 +6,10 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from typer import Option
 
-from baton.channels import CHANNEL_OPTIONS, LIVENESS
-from baton.client import DEFAULT_TARGET
+from baton.client.clients import DEFAULT_TARGET
 from baton.errors import unavailable
-from baton.statuses import from_call
+from baton.rpc.channels import CHANNEL_OPTIONS, LIVENESS
+from baton.rpc.statuses import from_call
 
 _TIMEOUT_S = 5
 

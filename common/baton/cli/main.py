@@ -10,9 +10,11 @@ import grpc
 import typer
 from pydantic import ValidationError
 
-from baton.cli import bench, calibrate, generate, health, serve, status
+from baton.cli import generate, health, serve, status
+from baton.cli.bench.command import bench
+from baton.cli.calibration.command import calibrate
 from baton.errors import BatonError, explain, unusable
-from baton.logs import print_failure
+from baton.telemetry.logs import print_failure
 
 app = typer.Typer(
     help="Serves image models that reason before they draw.", add_completion=False, pretty_exceptions_enable=False
@@ -24,8 +26,8 @@ for command in (
     serve.worker,
     status.status,
     health.health,
-    bench.bench,
-    calibrate.calibrate,
+    bench,
+    calibrate,
 ):
     app.command()(command)
 

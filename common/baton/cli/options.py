@@ -11,11 +11,13 @@ import typer
 from pydantic import TypeAdapter, ValidationError
 from typer import Argument, Option
 
-from baton import logs, requests, settings
+from baton.client import requests
+from baton.config import settings
+from baton.config.settings import STAGE_KINDS, ModelSettings, Stack, read_stack
+from baton.config.step_caches import CONFIGS, backend_name
 from baton.errors import invalid, list_findings
-from baton.launcher import launch
-from baton.settings import STAGE_KINDS, ModelSettings, Stack, read_stack
-from baton.step_caches import CONFIGS, backend_name
+from baton.launch.launcher import launch
+from baton.telemetry import logs
 
 Command = TypeVar("Command", bound=Callable[..., None])
 

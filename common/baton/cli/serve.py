@@ -7,8 +7,6 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from baton import logs
-from baton.channels import DEFAULT_PORT
 from baton.cli import options
 from baton.cli.options import (
     CACHE_FLAGS,
@@ -21,11 +19,13 @@ from baton.cli.options import (
     with_flags,
 )
 from baton.cli.service_flags import GATEWAY_FLAGS, SERVICE_FLAGS
+from baton.config.settings import GatewaySettings, Place, WorkerSettings
+from baton.config.topology import Kind
 from baton.errors import invalid
-from baton.launcher import launch, local_workers
-from baton.process import Lifeline, run_service
-from baton.settings import GatewaySettings, Place, WorkerSettings
-from baton.topology import Kind
+from baton.launch.launcher import launch, local_workers
+from baton.launch.process import LauncherLink, run_service
+from baton.rpc.channels import DEFAULT_PORT
+from baton.telemetry import logs
 
 _WORKER_PORTS = {"ar": DEFAULT_PORT + 1, "dit": DEFAULT_PORT + 2, "encoder": DEFAULT_PORT + 3}
 
@@ -47,7 +47,7 @@ def serve(
     stack = build_stack(model, pipeline, config, server, engine, counts, step_cache, named_adapters(adapter))
     logs.configure("launcher", stack.log_level)
     if dry_run:  # only this needs the workers' code here
-        return importlib.import_module("baton_services.dry_run").print_plan(local_workers(stack))
+        return importlib.import_module("baton_services.runtime.dry_run").print_plan(local_workers(stack))
     with suppress(KeyboardInterrupt), launch(stack) as local:
         local.watch()
 
@@ -65,8 +65,8 @@ def gateway(
 ) -> None:
     """Run only a gateway (on port 50051 by default), in front of workers that run elsewhere."""
     if supervised:
-        lifeline = Lifeline()
-        run_service(GatewaySettings.model_validate_json(lifeline.settings), lifeline)
+        launcher = LauncherLink()
+        run_service(GatewaySettings.model_validate_json(launcher.settings), launcher)
     by_stage: dict[str, dict[str, Any]] = {}
     for stage, address in split_pairs("--worker", "STAGE=HOST:PORT", worker):
         by_stage.setdefault(stage, {"addresses": []})["addresses"].append(address)
@@ -88,8 +88,8 @@ def worker(
 ) -> None:
     """Run only one worker (by default on port 50052 for ar, 50053 for dit and 50054 for encoder)."""
     if supervised:
-        lifeline = Lifeline()
-        run_service(WorkerSettings.model_validate_json(lifeline.settings), lifeline)
+        launcher = LauncherLink()
+        run_service(WorkerSettings.model_validate_json(launcher.settings), launcher)
     if own_prefix and kind != "dit":
         raise invalid("--own-prefix", "is for a dit worker")
     cache = among(CACHE_FLAGS, flags)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from baton import logs
 from baton.cli.options import flag
+from baton.telemetry import logs
 
 
 def _flags(**described: tuple[Any, str]) -> dict[str, Any]:

@@ -12,10 +12,10 @@ from rich.table import Column, Table
 from typer import Option
 
 from baton.cli import options
-from baton.client import DEFAULT_TARGET, Client
+from baton.client.clients import DEFAULT_TARGET, Client
+from baton.client.events import Model
 from baton.errors import BatonError, check_range, unavailable
-from baton.events import Model
-from baton.logs import printable
+from baton.telemetry.logs import printable
 
 
 @options.with_flags(options.ACCESS_FLAGS)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton_services.kv.features import Placed
-from baton_services.kv.row import BLOCK, Row
+from baton_services.kv.row import BLOCK_SIZE, Row
 from baton_services.kv.store import PromptCache
 from baton_services.models.interfaces import SequenceModel, Stateful
 
@@ -18,7 +18,7 @@ class Entry:
 
     def __init__(self, name: bytes, shape: tuple[int, int], model: Stateful, cache: PromptCache | None) -> None:
         kv, self._shape, self._cache = model.kv_shape, shape, cache
-        self._piece = (kv.layers, kv.parts, BLOCK, kv.heads, kv.head_dim)
+        self._piece = (kv.layers, kv.parts, BLOCK_SIZE, kv.heads, kv.head_dim)
         count = math.ceil(math.prod(shape) / math.prod(self._piece))
         self._keys = [hashlib.sha256(b"encoded %d " % piece + name).digest() for piece in range(count)]
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from baton_services.kv.attention import Spans, attention_through
+from baton_services.backends.attention import Spans, attention_through
+from baton_services.backends.lora import use_loras
 from baton_services.kv.encoder_cache import embeddings_of
 from baton_services.kv.row import Row
 from baton_services.kv.store import KvStore
-from baton_services.models.adapters import using
 from baton_services.models.interfaces import Batch, Insert, SequenceModel
 
 # The most state that a group of decoding rows gathers in a layer. On a CPU, this much stays in the processor's cache.
@@ -42,8 +42,8 @@ def forward(model: SequenceModel, store: KvStore, spans: Sequence[Span]) -> Outp
     spans = [span for group in groups for span in group]
     batch, scored, hidden_parts = _flatten(model, store, spans)
     attend = model.ranks.each(attention_through, store.pages, [_described(store, group) for group in groups])
-    with using(((span.row.scales, span.stop - span.start) for span in spans), batch.wanted):
-        logits, hidden = model.read(batch, attend)
+    with use_loras(((span.row.scales, span.stop - span.start) for span in spans), batch.wanted):
+        logits, hidden = model.forward(batch, attend)
     outputs = Outputs(dict(zip(scored, logits.cpu(), strict=True)))
     if hidden is not None:
         outputs.hidden.update(

@@ -6,28 +6,28 @@ import torch
 from torch import Tensor
 
 from baton_services.models.interfaces import SequenceModel
-from baton_services.parallel.ranks import everywhere
+from baton_services.parallel.ranks import on_all_ranks
 
 
-@everywhere
-class Pages:
+@on_all_ranks
+class PagedState:
     def __init__(self, model: SequenceModel, slots: int) -> None:
         kv = model.kv_shape
         shape = (kv.layers, 2, slots, len(model.ranks.share(kv.heads)), kv.head_dim)
         self.state = torch.empty(shape, device=model.device, dtype=model.dtype)
-        self.scorings = model.scorings
+        self.attention_params = model.attention_params
 
-    @everywhere
+    @on_all_ranks
     def read(self, slots: Sequence[int]) -> Tensor:
         """A copy, as [layers, 2, tokens, kv heads, d]."""
         return self.state.index_select(2, torch.tensor(slots).to(self.state.device, non_blocking=True))
 
-    @everywhere
+    @on_all_ranks
     def write(self, pieces: Sequence[tuple[int, Tensor]]) -> None:
         """Each piece lies in neighbouring slots, from the one that is given."""
         for slot, piece in pieces:
             self.state.narrow(2, slot, piece.shape[2]).copy_(piece)
 
-    @everywhere
+    @on_all_ranks
     def copy(self, source: int, target: int, count: int) -> None:
         self.write([(target, self.state.narrow(2, source, count))])

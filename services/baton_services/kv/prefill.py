@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from baton_services.kv.forward import Span
-from baton_services.kv.row import BLOCK, Row, blocks_for
+from baton_services.kv.row import BLOCK_SIZE, Row, blocks_for
 from baton_services.kv.store import KvStore
 
 # Prompt tokens in one step: enough to keep the device busy, and few enough that running streams keep flowing.
@@ -39,7 +39,7 @@ class StepBudget:
                 spans.append(Span(row, row.computed, stop))
                 if count > 1:
                     self._left -= count
-                    blocks = range(row.computed // BLOCK, blocks_for(stop) if self._store.cache else 0)
+                    blocks = range(row.computed // BLOCK_SIZE, blocks_for(stop) if self._store.cache else 0)
                     self._coming.update(row.key_up_to(index, row.goal) for index in blocks)
         return spans
 
@@ -47,6 +47,6 @@ class StepBudget:
         if row.pending <= 1:
             return row.pending
         may_reuse = row.hidden_from is None or row.hidden_from > row.computed
-        if self._coming and may_reuse and row.key_up_to(row.computed // BLOCK, row.goal) in self._coming:
+        if self._coming and may_reuse and row.key_up_to(row.computed // BLOCK_SIZE, row.goal) in self._coming:
             return 0
         return max(0, self._left + self._chunk * (row.pending <= _SHORT_TOKENS))

@@ -5,7 +5,7 @@ from collections import OrderedDict
 import torch
 from torch import Tensor
 
-from baton_services.kv.row import BLOCK
+from baton_services.kv.row import BLOCK_SIZE
 from baton_services.kv.store import block_bytes
 from baton_services.models.interfaces import Stateful
 
@@ -16,7 +16,9 @@ class RamCache:
     def __init__(self, model: Stateful, size: int) -> None:
         kv = model.kv_shape
         self.capacity = size // (block_bytes(model) + ENTRY_BYTES)
-        self._slots = torch.empty(self.capacity, kv.layers, kv.parts, BLOCK, kv.heads, kv.head_dim, dtype=model.dtype)
+        self._slots = torch.empty(
+            self.capacity, kv.layers, kv.parts, BLOCK_SIZE, kv.heads, kv.head_dim, dtype=model.dtype
+        )
         self._entries: OrderedDict[bytes, tuple[int, int]] = OrderedDict()  # slot and tokens, the oldest first
 
     def get(self, key: bytes) -> Tensor | None:

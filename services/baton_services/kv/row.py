@@ -7,31 +7,31 @@ from dataclasses import dataclass, field
 
 from baton_services.kv.features import Placed
 
-BLOCK = 16  # tokens. This and `Row.key` are part of the disk cache's format
+BLOCK_SIZE = 16  # tokens. This and `Row.key` are part of the disk cache's format
 
 
 def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK)
+    return -(-tokens // BLOCK_SIZE)
 
 
 @dataclass(frozen=True)
-class Tuning:
+class LoraSelection:
     """The adapters that a request uses in this stage."""
 
     scales: dict[str, float] = field(default_factory=dict)
     identity: bytes = b""  # stands for their weights and scales
 
 
-UNTUNED = Tuning()
+NO_LORAS = LoraSelection()
 
 
 class Row:
     def __init__(
-        self, ids: list[int], salt: str = "", features: Sequence[Placed] = (), tuning: Tuning = UNTUNED
+        self, ids: list[int], salt: str = "", features: Sequence[Placed] = (), loras: LoraSelection = NO_LORAS
     ) -> None:
         self.ids = ids
         self.features = features  # in order
-        self.scales = tuning.scales
+        self.scales = loras.scales
         self.places: list[list[int]] | None = None  # see `Prompt.places`
         self.source: Row | None = None  # a row that it continues, and whose state it may take over
         self.inherits = 0  # the tokens that it has in common with that
@@ -43,13 +43,13 @@ class Row:
         self.reused = 0  # the prompt's tokens that it did not have to compute
         self._unseen = range(len(ids))  # the prompt's tokens that it has neither computed nor reused
         self.root = hashlib.sha256(salt.encode()).digest()  # stands for all but the tokens and the model
-        if tuning.identity:
-            self.root = hashlib.sha256(self.root + tuning.identity).digest()
+        if loras.identity:
+            self.root = hashlib.sha256(self.root + loras.identity).digest()
         self._chain = [self.root]  # then the key of each full block
 
     @property
     def goal(self) -> int:
-        return self.next_pause(len(self.ids) // BLOCK * BLOCK) if self.deferred else len(self.ids)
+        return self.next_pause(len(self.ids) // BLOCK_SIZE * BLOCK_SIZE) if self.deferred else len(self.ids)
 
     @property
     def pending(self) -> int:
@@ -67,14 +67,14 @@ class Row:
         """Where a pass may end. An image's tokens see those after them, so a pass runs to the image's end."""
         return next((placed.stop for placed in self.features if placed.joint.start < stop < placed.joint.stop), stop)
 
-    def key(self, index: int, count: int = BLOCK) -> bytes:
+    def key(self, index: int, count: int = BLOCK_SIZE) -> bytes:
         """Names the first `count` tokens of block `index`, with all that is before them and the root."""
-        while len(self._chain) <= index + (count == BLOCK):
-            self._chain.append(self._digest(len(self._chain) - 1, BLOCK))
-        return self._chain[index + 1] if count == BLOCK else self._digest(index, count)
+        while len(self._chain) <= index + (count == BLOCK_SIZE):
+            self._chain.append(self._digest(len(self._chain) - 1, BLOCK_SIZE))
+        return self._chain[index + 1] if count == BLOCK_SIZE else self._digest(index, count)
 
     def key_up_to(self, index: int, stop: int) -> bytes:
-        return self.key(index, min(BLOCK, stop - index * BLOCK))
+        return self.key(index, min(BLOCK_SIZE, stop - index * BLOCK_SIZE))
 
     def advance(self, stop: int, reused: bool) -> None:
         unseen = range(max(stop, self._unseen.start), self._unseen.stop)
@@ -83,12 +83,12 @@ class Row:
 
     def delete(self, start: int, stop: int) -> None:
         del self.ids[start:stop]
-        del self._chain[start // BLOCK + 1 :]
+        del self._chain[start // BLOCK_SIZE + 1 :]
         if self.hidden_from is not None and self.hidden_from > start:
             self.hidden_from = max(start, self.hidden_from - (stop - start))
 
     def _digest(self, index: int, count: int) -> bytes:
-        tokens = struct.pack(f"<{count}i", *self.ids[index * BLOCK : index * BLOCK + count])
-        features = self.features_in(index * BLOCK, index * BLOCK + count)
+        tokens = struct.pack(f"<{count}i", *self.ids[index * BLOCK_SIZE : index * BLOCK_SIZE + count])
+        features = self.features_in(index * BLOCK_SIZE, index * BLOCK_SIZE + count)
         named = b"".join(placed.feature.identity + struct.pack("<2i", placed.start, placed.stop) for placed in features)
         return hashlib.sha256(self._chain[index] + tokens + named).digest()

@@ -12,11 +12,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from baton_services.copies import Download, upload
-from baton_services.faults import is_out_of_memory
-from baton_services.kv.pages import Pages
-from baton_services.kv.row import BLOCK, Row, blocks_for
+from baton_services.kv.pages import PagedState
+from baton_services.kv.row import BLOCK_SIZE, Row, blocks_for
 from baton_services.models.interfaces import SequenceModel, Stateful
+from baton_services.runtime.faults import is_out_of_memory
+from baton_services.transfer.copies import Download, upload
 
 
 class PromptCache(Protocol):
@@ -37,7 +37,7 @@ class PromptCache(Protocol):
 
 
 def block_bytes(model: Stateful) -> int:
-    return BLOCK * model.kv_shape.values * model.dtype.itemsize
+    return BLOCK_SIZE * model.kv_shape.values * model.dtype.itemsize
 
 
 @contextmanager
@@ -53,7 +53,7 @@ def _if_memory_allows() -> Iterator[None]:
 class KvStore:
     def __init__(self, model: SequenceModel, capacity: int, cache: PromptCache | None = None) -> None:
         self._ranks, self._heads = model.ranks, model.kv_shape.heads
-        self.pages = model.ranks.hold(Pages, model, capacity * BLOCK)
+        self.pages = model.ranks.hold(PagedState, model, capacity * BLOCK_SIZE)
         self.state = self.pages.state  # this rank's
         self.capacity = capacity
         self.cache = cache
@@ -81,22 +81,22 @@ class KvStore:
 
     def share(self, row: Row) -> None:
         """Moves the row on through the blocks that other rows hold."""
-        inherited = row.source.blocks[: self._inheritable(row) // BLOCK] if row.source else []
-        for index in range(row.computed // BLOCK, row.reusable // BLOCK if self._shared or inherited else 0):
+        inherited = row.source.blocks[: self._inheritable(row) // BLOCK_SIZE] if row.source else []
+        for index in range(row.computed // BLOCK_SIZE, row.reusable // BLOCK_SIZE if self._shared or inherited else 0):
             block = inherited[index] if index < len(inherited) else self._shared.get(row.key(index))
             if block is None:
                 return
             self._holders[block] += 1
             self._drop(row.blocks[index : index + 1])
             row.blocks[index : index + 1] = [block]
-            row.advance((index + 1) * BLOCK, reused=True)
+            row.advance((index + 1) * BLOCK_SIZE, reused=True)
 
     def take_over(self, row: Row) -> None:
         """Copies what `share` has left of the source's state: a part of one block."""
         if row.source and (stop := self._inheritable(row)) > row.computed:
-            index, count = divmod(stop, BLOCK)
-            source, target = row.source.blocks[index] * BLOCK, row.blocks[index] * BLOCK
-            self._ranks.call(Pages.copy, self.pages, source, target, count)
+            index, count = divmod(stop, BLOCK_SIZE)
+            source, target = row.source.blocks[index] * BLOCK_SIZE, row.blocks[index] * BLOCK_SIZE
+            self._ranks.call(PagedState.copy, self.pages, source, target, count)
             self._advance(row, stop, reused=True)
         row.source = None
 
@@ -108,20 +108,20 @@ class KvStore:
         self._finish_saving()
         pieces, reached = list[tuple[int, Tensor]](), row.computed
         while self.cache and len(pieces) < most and reached < row.reusable:
-            index, known = divmod(reached, BLOCK)
-            lengths = range(min(BLOCK, row.goal - index * BLOCK), known, -1)
+            index, known = divmod(reached, BLOCK_SIZE)
+            lengths = range(min(BLOCK_SIZE, row.goal - index * BLOCK_SIZE), known, -1)
             found = (self.cache.get(row.key(index, length)) for length in lengths)
             state = next((state for state in found if state is not None), None)
             if state is None:
                 break
-            pieces.append((row.blocks[index] * BLOCK, state))
-            reached = min(index * BLOCK + state.shape[2], row.reusable)
-            if state.shape[2] < BLOCK:
+            pieces.append((row.blocks[index] * BLOCK_SIZE, state))
+            reached = min(index * BLOCK_SIZE + state.shape[2], row.reusable)
+            if state.shape[2] < BLOCK_SIZE:
                 break
         if pieces:
             with _if_memory_allows():
                 shares = [(slot, self._ranks.split(upload(state, self.state.device), 3)) for slot, state in pieces]
-                self._ranks.call(Pages.write, self.pages, shares)
+                self._ranks.call(PagedState.write, self.pages, shares)
                 self._advance(row, reached, reused=True)
         return len(pieces)
 
@@ -129,15 +129,15 @@ class KvStore:
         """Records that a pass has written the row's state up to `stop`."""
         ends_prompt = stop == len(row.ids) and stop - row.computed > 1
         self._advance(row, stop, reused=False)
-        if ends_prompt and stop % BLOCK:
-            self._save(row, [stop // BLOCK])
+        if ends_prompt and stop % BLOCK_SIZE:
+            self._save(row, [stop // BLOCK_SIZE])
 
     def rewind(self, row: Row, position: int) -> None:
         """Forgets the state from `position` on, and the rest of its block, which other rows may hold."""
-        kept = min(position, row.computed) // BLOCK
+        kept = min(position, row.computed) // BLOCK_SIZE
         self._drop(row.blocks[kept:])
         del row.blocks[kept:]
-        row.computed = kept * BLOCK
+        row.computed = kept * BLOCK_SIZE
 
     def release(self, row: Row) -> None:
         for index in reversed(range(blocks_for(row.computed))):  # so that the cache evicts a row from its end
@@ -149,18 +149,18 @@ class KvStore:
         """Where these positions [rows, any] of the rows lie along the state's token axis."""
         longest = max(len(row.blocks) for row in rows)
         table = torch.tensor([row.blocks + [0] * (longest - len(row.blocks)) for row in rows])
-        return (table.gather(1, positions // BLOCK) * BLOCK + positions % BLOCK).to(self.state.device)
+        return (table.gather(1, positions // BLOCK_SIZE) * BLOCK_SIZE + positions % BLOCK_SIZE).to(self.state.device)
 
     def read(self, row: Row, start: int, stop: int) -> Tensor:
         """A copy, as [layers, 2, kv heads, tokens, d]."""
         return self._read(row, range(start, stop)).transpose(2, 3).contiguous()
 
     def _read(self, row: Row, positions: Iterable[int]) -> Tensor:
-        slots = [row.blocks[position // BLOCK] * BLOCK + position % BLOCK for position in positions]
-        return self._ranks.join(3, self._heads, Pages.read, self.pages, slots)
+        slots = [row.blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE for position in positions]
+        return self._ranks.join(3, self._heads, PagedState.read, self.pages, slots)
 
     def _advance(self, row: Row, stop: int, reused: bool) -> None:
-        completed = range(row.computed // BLOCK, stop // BLOCK if self.cache else 0)
+        completed = range(row.computed // BLOCK_SIZE, stop // BLOCK_SIZE if self.cache else 0)
         row.advance(stop, reused)
         for index in completed:
             if (key := row.key(index)) not in self._shared:
@@ -174,7 +174,11 @@ class KvStore:
         # Up to its capacity, or a long row would evict its own start.
         keys = {index: row.key_up_to(index, row.computed) for index in indexes if index < self.cache.capacity}
         if missing := [index for index, key in keys.items() if not self.cache.touch(key)]:
-            places = (p for index in missing for p in range(index * BLOCK, min(index * BLOCK + BLOCK, row.computed)))
+            places = (
+                p
+                for index in missing
+                for p in range(index * BLOCK_SIZE, min(index * BLOCK_SIZE + BLOCK_SIZE, row.computed))
+            )
             with _if_memory_allows():
                 self._saving.append(([keys[index] for index in missing], Download(self._read(row, places))))
         self._finish_saving(wait=False)
@@ -182,7 +186,7 @@ class KvStore:
     def _finish_saving(self, wait: bool = True) -> None:
         while self.cache and self._saving and (wait or self._saving[0][1].done):
             keys, download = self._saving.pop(0)
-            for key, state in zip(keys, download.wait().split(BLOCK, dim=2), strict=True):
+            for key, state in zip(keys, download.wait().split(BLOCK_SIZE, dim=2), strict=True):
                 self.cache.put(key, state)
 
     def _drop(self, blocks: list[int]) -> None:

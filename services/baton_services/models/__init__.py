@@ -5,20 +5,20 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Protocol, cast
 
-from baton.checkpoint import Checkpoint
-from baton.topology import detect_family
-from baton_services.models.adapters import Factors
-from baton_services.models.build import Build, Loaded, Outline
-from baton_services.models.peft_files import Target, install_adapters
+from baton.config.checkpoint import Checkpoint
+from baton.config.topology import detect_family
+from baton_services.backends.lora import Factors
+from baton_services.weights.build import BuildConfig, LoadedModel, MemoryEstimate
+from baton_services.weights.peft_files import Target, install_adapters
 
 
 class Family(Protocol):
     def degrees(self, checkpoint: Checkpoint) -> list[int]:
         """The numbers of ranks that divide the model."""
 
-    def outline(self, checkpoint: Checkpoint, build: Build) -> Outline: ...
+    def estimate(self, checkpoint: Checkpoint, build: BuildConfig) -> MemoryEstimate: ...
 
-    def load(self, checkpoint: Checkpoint, build: Build) -> Loaded:
+    def load(self, checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
         """The model holds only what its stage and its rank need."""
 
     def adapter_targets(self, model: Any) -> dict[str, Target]: ...
@@ -32,7 +32,7 @@ def family_of(checkpoint: Checkpoint) -> Family:
     return cast(Family, getattr(module, "FAMILY", module))
 
 
-def load_model(checkpoint: Checkpoint, build: Build, adapters: Mapping[str, str] | None = None) -> Loaded:
+def load_model(checkpoint: Checkpoint, build: BuildConfig, adapters: Mapping[str, str] | None = None) -> LoadedModel:
     """Every rank calls it."""
     family = family_of(checkpoint)
     loaded = family.load(checkpoint, build)

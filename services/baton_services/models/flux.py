@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from baton_services.models.build import Build
+from baton_services.backends.packing import Packed
 from baton_services.models.diffusion.dit import Dit, hidden_states, patches, token_grid
 from baton_services.models.diffusion.encoder import Encoder
 from baton_services.models.diffusion.family import Family
-from baton_services.models.diffusion.lora import LoraFiles
-from baton_services.models.diffusion.parts import Parts
 from baton_services.models.interfaces import Rows, Source
-from baton_services.models.packing import Packed
+from baton_services.weights.build import BuildConfig
+from baton_services.weights.diffusers_lora import LoraFiles
+from baton_services.weights.parts import Parts
 
 
 def _state_width(config: dict[str, Any]) -> int:
@@ -43,7 +43,7 @@ class _Encoder(Encoder):
 class _Dit(Dit):
     masks = False  # every text has 512 tokens
 
-    def ready(self, build: Build) -> Self:
+    def ready(self, build: BuildConfig) -> Self:
         super().ready(build)
         for block in self.transformer.single_transformer_blocks:
             if isinstance(block.proj_mlp, Packed):
@@ -60,9 +60,9 @@ class _Dit(Dit):
         states, config = hidden_states(source), self.transformer.config
         text = self.transformer.context_embedder(states[:, :-1, : config.joint_attention_dim].contiguous())
         places = torch.cartesian_prod(*(torch.arange(side) for side in (1, *token_grid(grid))))  # the text's are all 0
-        turn = self.transformer.pos_embed(F.pad(places, (0, 0, text.shape[1], 0)).to(self.device))
+        rope = self.transformer.pos_embed(F.pad(places, (0, 0, text.shape[1], 0)).to(self.device))
         guidance = 1000 * states.new_tensor(source.embedded_guidance)
-        return text, (states[0, -1, : config.pooled_projection_dim].clone(), guidance, turn)
+        return text, (states[0, -1, : config.pooled_projection_dim].clone(), guidance, rope)
 
     def embed_image(self, latents: Tensor, rows: Rows) -> Tensor:
         return self.transformer.x_embedder(patches(latents))

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from baton_services.models.build import Build
 from baton_services.models.causal_lm.model import CausalLm
 from baton_services.models.causal_lm.probe import adapt
 from baton_services.models.diffusion.dit import Dit, denormalized, token_grid
 from baton_services.models.diffusion.family import Family
-from baton_services.models.diffusion.lora import LoraFiles
-from baton_services.models.diffusion.parts import Parts
 from baton_services.models.interfaces import KvShape, Rows, Source
+from baton_services.weights.build import BuildConfig
+from baton_services.weights.diffusers_lora import LoraFiles
+from baton_services.weights.parts import Parts
 
 
 class _Prior:
@@ -29,7 +29,7 @@ class _Prior:
         self.kv_shape = KvShape(text.num_hidden_layers, text.num_key_value_heads, head_dim)
         self.context_length: int = text.max_position_embeddings
 
-    def ready(self, build: Build) -> CausalLm:
+    def ready(self, build: BuildConfig) -> CausalLm:
         model: Any = adapt(self._network)
         model.takes_embeddings, model.adaptable = False, {}
         return model
@@ -58,9 +58,9 @@ class _Dit(Dit):
         after_preview = source.tokens[-(h * w // 4) :]
         coarse = torch.tensor(after_preview, device=self.device).view(h // 2, w // 2)
         prior = network.prior_token_embedding(coarse.repeat_interleave(2, 0).repeat_interleave(2, 1).view(1, -1))
-        turn = tuple(part.to(self.device) for part in network.rope(torch.empty(1, 1, *grid)))
+        rope = tuple(part.to(self.device) for part in network.rope(torch.empty(1, 1, *grid)))
         text = network.glyph_projector(torch.cat(words, dim=1).to(self.dtype))
-        return text, (network.prior_projector(prior * source.conditional), turn)
+        return text, (network.prior_projector(prior * source.conditional), rope)
 
     def embed_image(self, latents: Tensor, rows: Rows) -> Tensor:
         return self.transformer.image_projector(latents) + torch.cat([row.extra[0] for row in rows.conditions])

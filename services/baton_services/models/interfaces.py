@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from baton_services.models.adapters import Scales
+from baton_services.backends.lora import Scales
 from baton_services.parallel.ranks import Ranks
 
 # (layer, queries [tokens, heads, d], keys, values [tokens, kv heads, d]) -> [tokens, heads, d].
@@ -29,7 +29,7 @@ class KvShape:
 
 
 @dataclass(frozen=True)
-class Scoring:
+class AttentionParams:
     """How one layer's causal attention weighs its keys."""
 
     scale: float | None = None  # None is 1 / sqrt(d)
@@ -79,12 +79,12 @@ class Stateful(Protocol):
 
 class SequenceModel(Stateful, Protocol):
     ranks: Ranks
-    scorings: Sequence[Scoring]  # one for each layer
+    attention_params: Sequence[AttentionParams]  # one for each layer
     vocab_size: int
     width: int  # of a token's embedding
     takes_embeddings: bool  # they can stand in for their ids
 
-    def read(self, batch: Batch, attend: Attend) -> tuple[Tensor, Tensor | None]:
+    def forward(self, batch: Batch, attend: Attend) -> tuple[Tensor, Tensor | None]:
         """Gives float32 logits [scored, vocabulary] and, if needed, hidden states [wanted, any] after the last norm.
 
         Only an AR stage's model gives either. `attend` comes from `ranks.each`.

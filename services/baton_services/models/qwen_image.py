@@ -12,10 +12,10 @@ from baton_services.models import flow
 from baton_services.models.diffusion.dit import PATCH, Dit, denormalized, hidden_states, patches, token_grid
 from baton_services.models.diffusion.encoder import Encoder
 from baton_services.models.diffusion.family import Family
-from baton_services.models.diffusion.lora import LoraFiles
-from baton_services.models.diffusion.parts import Parts
 from baton_services.models.interfaces import Rows, Source
-from baton_services.models.pretrained import Unservable
+from baton_services.weights.diffusers_lora import LoraFiles
+from baton_services.weights.parts import Parts
+from baton_services.weights.pretrained import Unservable
 
 _OTHER_MODELS = ("guidance_embeds", "zero_cond_t", "use_additional_t_cond", "use_layer3d_rope")
 
@@ -61,9 +61,9 @@ class _Dit(Dit):
 
     def run(self, blocks: range, text: Tensor, image: Tensor, mask: Tensor | None, rows: Rows) -> tuple[Tensor, Tensor]:
         modulation = self.modulation(rows)
-        turn = self.transformer.pos_embed([(1, *token_grid(rows.grid))], self.device, text.shape[1])
+        rope = self.transformer.pos_embed([(1, *token_grid(rows.grid))], self.device, text.shape[1])
         for index in blocks:
-            text, image = self.stack()[index](image, text, mask, modulation, turn)
+            text, image = self.stack()[index](image, text, mask, modulation, rope)
         return text, image
 
     def modulated(self, image: Tensor, modulation: Tensor) -> Tensor:

@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from baton.checkpoint import INDEX
+from baton.config.checkpoint import INDEX
 from baton_services.models.diffusion.dit import PATCH, Dit, hidden_states, token_grid
 from baton_services.models.diffusion.encoder import Encoder
 from baton_services.models.diffusion.family import Family
-from baton_services.models.diffusion.lora import LoraFiles
-from baton_services.models.diffusion.parts import Parts
 from baton_services.models.interfaces import Rows, Source
+from baton_services.weights.diffusers_lora import LoraFiles
+from baton_services.weights.parts import Parts
 
 _MULTIPLE = 32
 _SIZE = f"{PATCH}-1"  # names its input and output layers
@@ -50,10 +50,10 @@ class _Dit(Dit):
         length, fillers = text.shape[1], self._fillers(grid)
         places = torch.cartesian_prod(torch.tensor([length + 1]), *map(torch.arange, token_grid(grid)))
         places = torch.cat([F.pad(torch.arange(1, length + 1)[:, None], (0, 2, fillers, 0)), places])
-        turns = network.rope_embedder(places.to(self.device)).split([fillers + length, self.image_tokens(grid)])
+        ropes = network.rope_embedder(places.to(self.device)).split([fillers + length, self.image_tokens(grid)])
         for block in network.context_refiner:
-            text = block(text, None, turns[0][None, fillers:])
-        return torch.cat([network.x_pad_token.expand(1, fillers, -1), text], dim=1), turns
+            text = block(text, None, ropes[0][None, fillers:])
+        return torch.cat([network.x_pad_token.expand(1, fillers, -1), text], dim=1), ropes
 
     def embed_image(self, latents: Tensor, rows: Rows) -> Tensor:
         by_channel = F.pixel_unshuffle(latents, PATCH).unflatten(1, (self.channels, -1))
@@ -64,16 +64,16 @@ class _Dit(Dit):
 
     def run(self, blocks: range, text: Tensor, image: Tensor, mask: Tensor | None, rows: Rows) -> tuple[Tensor, Tensor]:
         modulation, stack, refiners = self.modulation(rows), self.stack(), len(self.transformer.noise_refiner)
-        text_turn = nn.utils.rnn.pad_sequence([row.extra[0] for row in rows.conditions], batch_first=True)
-        image_turn = torch.stack([row.extra[1] for row in rows.conditions])
+        text_rope = nn.utils.rnn.pad_sequence([row.extra[0] for row in rows.conditions], batch_first=True)
+        image_rope = torch.stack([row.extra[1] for row in rows.conditions])
         whole_mask = None if mask is None else F.pad(mask, (0, image.shape[1]), value=True)
         for own, leading, own_mask in (
             (range(blocks.start, min(blocks.stop, refiners)), self._fillers(rows.grid), None),
             (range(max(blocks.start, refiners), blocks.stop), text.shape[1], whole_mask),
         ):
-            x, turn = torch.cat([text[:, :leading], image], 1), torch.cat([text_turn[:, :leading], image_turn], 1)
+            x, rope = torch.cat([text[:, :leading], image], 1), torch.cat([text_rope[:, :leading], image_rope], 1)
             for index in own:
-                x = stack[index](x, own_mask, turn, modulation)
+                x = stack[index](x, own_mask, rope, modulation)
             text, image = torch.cat([x[:, :leading], text[:, leading:]], dim=1), x[:, leading:]
         return text, image
 

@@ -21,9 +21,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from baton.errors import BatonError
-from baton_services.faults import check_device, is_out_of_memory
 from baton_services.parallel.ranks import CALLABLES, Ranks, T, name_of
-from baton_services.tensors import dtype_name
+from baton_services.runtime.faults import check_device, is_out_of_memory
+from baton_services.transfer.tensors import dtype_name
 
 log = structlog.get_logger()
 
@@ -71,7 +71,7 @@ class Group(Ranks):
     def each(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return _Each(function, arguments)
 
-    def add_up(self, part: Tensor) -> Tensor:
+    def all_reduce(self, part: Tensor) -> Tensor:
         with self._in_step():
             dist.all_reduce(part)
         self._sums_left -= 1
@@ -129,7 +129,7 @@ class Group(Ranks):
                 result = self._decode(header["call"], tensors)
             finally:
                 while self._sums_left:  # the others are waiting for them
-                    self.add_up(tensors[0])
+                    self.all_reduce(tensors[0])
             parts = [torch.empty_like(result) for _ in range(self.size)] if "join" in header and not self.rank else None
         if "hold" in header:
             self.register(result)

@@ -15,7 +15,7 @@ def name_of(function: Callable[..., Any]) -> str:
     return f"{function.__module__}.{function.__qualname__}"
 
 
-def everywhere(function: F) -> F:
+def on_all_ranks(function: F) -> F:
     """Lets every rank run it. Its arguments are JSON's values, tensors, held objects, and `split` and `each`."""
     CALLABLES[name_of(function)] = function
     return function
@@ -33,7 +33,7 @@ class Ranks:
     def call(self, function: Callable[..., T], *arguments: Any, sums: int = 0) -> T:
         """Runs it on every rank, and gives the leader's result. If it fails on any, it raises and all go on.
 
-        The function calls `add_up` `sums` times, with tensors like its first argument, which a failure overwrites.
+        The function calls `all_reduce` `sums` times, with tensors like its first argument, which a failure overwrites.
         """
         return function(*arguments)
 
@@ -53,7 +53,7 @@ class Ranks:
         """An argument that each rank makes for itself."""
         return function(*arguments)
 
-    def add_up(self, part: Tensor) -> Tensor:
+    def all_reduce(self, part: Tensor) -> Tensor:
         """The sum over the ranks. It overwrites `part`."""
         return part
 

@@ -13,36 +13,36 @@ from transformers import AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.pytorch_utils import Conv1D
 
-from baton.checkpoint import Checkpoint
+from baton.config.checkpoint import Checkpoint
+from baton_services.backends.lora import LoraStack
+from baton_services.backends.packing import Packed
 from baton_services.kv.forward import Span, forward
 from baton_services.kv.row import Row
 from baton_services.kv.store import KvStore
-from baton_services.models import pretrained
-from baton_services.models.adapters import Update
-from baton_services.models.build import Build, Loaded, Outline
 from baton_services.models.causal_lm.model import CausalLm
 from baton_services.models.causal_lm.probe import adapt, check_config, context_length
-from baton_services.models.packing import Packed
-from baton_services.models.peft_files import Target
-from baton_services.models.peft_files import read_adapter as read_adapter
+from baton_services.weights import pretrained
+from baton_services.weights.build import BuildConfig, LoadedModel, MemoryEstimate
+from baton_services.weights.peft_files import Target
+from baton_services.weights.peft_files import read_adapter as read_adapter
 
 
 def degrees(checkpoint: Checkpoint) -> list[int]:
     return [1]
 
 
-def outline(checkpoint: Checkpoint, build: Build) -> Outline:
+def estimate(checkpoint: Checkpoint, build: BuildConfig) -> MemoryEstimate:
     """Its state is an estimate, since only a pass tells how a model attends."""
     with _refusing(checkpoint, build) as config, torch.device("meta"):
         network, text = AutoModelForCausalLM.from_config(config), config.get_text_config(decoder=True)
         length, heads = context_length(text), getattr(text, "num_attention_heads", 1)
         head_dim = getattr(text, "head_dim", None) or text.hidden_size // heads
         values = text.num_hidden_layers * 2 * (getattr(text, "num_key_value_heads", None) or heads) * head_dim
-    return Outline(pretrained.weight_bytes(network, build), values * build.dtype.itemsize, length)
+    return MemoryEstimate(pretrained.weight_bytes(network, build), values * build.dtype.itemsize, length)
 
 
 @torch.inference_mode()
-def load(checkpoint: Checkpoint, build: Build) -> Loaded:
+def load(checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
     with _refusing(checkpoint, build):
         network = pretrained.read(AutoModelForCausalLM, checkpoint, build, attn_implementation="eager")
         loaded = pretrained.place(network, build)
@@ -50,7 +50,7 @@ def load(checkpoint: Checkpoint, build: Build) -> Loaded:
 
 
 @contextmanager
-def _refusing(checkpoint: Checkpoint, build: Build) -> Iterator[Any]:
+def _refusing(checkpoint: Checkpoint, build: BuildConfig) -> Iterator[Any]:
     """Gives the configuration, which it has checked before any weights are fetched."""
     keys = checkpoint.json("config.json")
     with pretrained.loading(checkpoint, build):
@@ -69,7 +69,7 @@ def adapter_targets(model: CausalLm) -> dict[str, Target]:
     def note(name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
         if len(inputs) == 1 and inputs[0].shape[:-1].numel() == len(row.ids):
             shape = output.shape[-1], inputs[0].shape[-1]
-            targets[name] = Target(shape, output.dtype, partial(Update.attach, layer=layer))
+            targets[name] = Target(shape, output.dtype, partial(LoraStack.attach, layer=layer))
 
     row.hidden_from = 0
     store.reserve(row)

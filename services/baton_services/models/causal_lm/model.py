@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
-from baton_services.models.interfaces import Attend, Batch, KvShape, Scoring
+from baton_services.models.interfaces import Attend, AttentionParams, Batch, KvShape
 from baton_services.parallel.ranks import ALONE
 
 ATTENTION = "baton"
@@ -31,18 +31,22 @@ class CausalLm:
     ranks = ALONE
 
     def __init__(
-        self, network: PreTrainedModel, kv_shape: KvShape, scorings: Sequence[Scoring], context_length: int
+        self,
+        network: PreTrainedModel,
+        kv_shape: KvShape,
+        attention_params: Sequence[AttentionParams],
+        context_length: int,
     ) -> None:
         self.network = network
         self.kv_shape = kv_shape
-        self.scorings = scorings
+        self.attention_params = attention_params
         self.context_length = context_length
         self._table = network.get_input_embeddings()
         self.vocab_size, self.width = self._table.get_parameter("weight").shape
         self.takes_embeddings = True
         self.device, self.dtype = network.device, network.dtype
 
-    def read(self, batch: Batch, attend: Attend) -> tuple[Tensor, Tensor | None]:
+    def forward(self, batch: Batch, attend: Attend) -> tuple[Tensor, Tensor | None]:
         ids, wanted = batch.ids, batch.wanted
         layers = count()  # by call, since some models run a module twice
 

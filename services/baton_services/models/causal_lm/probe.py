@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 
+from baton.config.limits import NO_ID
 from baton.errors import summary
-from baton.limits import NO_ID
+from baton_services.backends.packing import packing_what_runs
 from baton_services.kv.features import Feature, Placed
 from baton_services.kv.forward import Span, forward
 from baton_services.kv.row import Row
 from baton_services.kv.store import KvStore
 from baton_services.models.causal_lm.model import ATTENTION, CausalLm, through_caller
-from baton_services.models.interfaces import KvShape, Scoring
-from baton_services.models.packing import packing_what_runs
-from baton_services.models.pretrained import Unservable
+from baton_services.models.interfaces import AttentionParams, KvShape
+from baton_services.weights.pretrained import Unservable
 
 _SURVEY = "baton_survey"
 _LENGTHS = (11, 7)  # of the trial texts, which take a block each
@@ -45,8 +45,8 @@ def adapt(network: PreTrainedModel) -> CausalLm:
     try:
         with packing_what_runs(network):
             expected = torch.cat([network(input_ids=ids[None], use_cache=False).logits[0, -2:] for ids in texts])
-        kv_shape, scorings = _survey(network, texts[0])
-        model = CausalLm(network, kv_shape, scorings, context_length(network.config.get_text_config()))
+        kv_shape, attention_params = _survey(network, texts[0])
+        model = CausalLm(network, kv_shape, attention_params, context_length(network.config.get_text_config()))
         network.set_attn_implementation(ATTENTION)
         error = _error(_in_pieces(model, texts), expected)
         # Some models look a token's id up again in every layer, so its embedding cannot stand in for it.
@@ -72,15 +72,17 @@ def _from_embeddings(model: CausalLm, ids: Tensor) -> Tensor:
     return forward(model, store, [Span(row, 0, len(ids))]).logits[row]
 
 
-def _survey(network: PreTrainedModel, ids: Tensor) -> tuple[KvShape, list[Scoring]]:
-    scorings, heads, widths = [], [], []
+def _survey(network: PreTrainedModel, ids: Tensor) -> tuple[KvShape, list[AttentionParams]]:
+    attention_params, heads, widths = [], [], []
 
     def record(queries: Tensor, keys: Tensor, values: Tensor, attention_mask: Any, **options: Any) -> Tensor:
         untouched = attention_mask is not None and (attention_mask.numel(), attention_mask.dtype) == (1, torch.long)
         if not untouched or options.get("position_bias") is not None:
             raise Unservable("its attention has a mask or a bias of its own")
         scale = options.get("scaling") or queries.shape[3] ** -0.5
-        scorings.append(Scoring(scale, int(attention_mask) or None, options.get("softcap"), options.get("s_aux")))
+        attention_params.append(
+            AttentionParams(scale, int(attention_mask) or None, options.get("softcap"), options.get("s_aux"))
+        )
         heads.append(keys.shape[1])
         widths.extend([keys.shape[3], values.shape[3]])
         return values.new_zeros(1, len(ids), queries.shape[1], values.shape[3])
@@ -88,9 +90,9 @@ def _survey(network: PreTrainedModel, ids: Tensor) -> tuple[KvShape, list[Scorin
     network.set_attn_implementation(_SURVEY)
     if network.config._attn_implementation == _SURVEY:
         network(input_ids=ids[None], use_cache=False, baton=record)
-    if not scorings:
+    if not attention_params:
         raise Unservable("it does not use transformers' attention interface")
-    return KvShape(len(scorings), max(heads), max(widths)), scorings
+    return KvShape(len(attention_params), max(heads), max(widths)), attention_params
 
 
 def context_length(config: PreTrainedConfig) -> int:

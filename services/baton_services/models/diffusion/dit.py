@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from diffusers.models.activations import GELU
 from torch import Tensor, nn
 
+from baton_services.backends.lora import Scales, use_loras_by_row
+from baton_services.backends.packing import Packed, pack
+from baton_services.backends.threads import side_by_side
 from baton_services.models import flow
-from baton_services.models.adapters import Scales, using_rows
-from baton_services.models.build import Build
-from baton_services.models.diffusion.parts import Parts
 from baton_services.models.interfaces import KvShape, Rows, Source
-from baton_services.models.packing import Packed, pack
-from baton_services.models.threads import side_by_side
+from baton_services.weights.build import BuildConfig
+from baton_services.weights.parts import Parts
 
 PATCH = 2  # latents, along each side of an image's token
 
@@ -62,7 +62,7 @@ class Dit(nn.Module):
         for block in self.stack():
             block.takes_int8 = True  # type: ignore[assignment]
 
-    def ready(self, build: Build) -> Self:
+    def ready(self, build: BuildConfig) -> Self:
         self.device, self.dtype = build.device, build.dtype
         inside = {layer for block in self.stack() for layer in block.modules() if type(layer) is nn.Linear}
         names = [name for name, layer in self.transformer.named_modules() if layer in inside]
@@ -139,7 +139,7 @@ class Dit(nn.Module):
         return grid[0] * grid[1] // PATCH**2
 
     def condition(self, source: Source, grid: tuple[int, int]) -> Text:
-        with using_rows([source.scales]):
+        with use_loras_by_row([source.scales]):
             tokens, extra = self.read(source, grid)
         return Text(tokens[0], extra, source.scales)
 
@@ -203,4 +203,4 @@ def denormalized(latents: Tensor, config: Any) -> Tensor:
 
 
 def _adapted(rows: Rows) -> Any:
-    return using_rows(row.scales for row in rows.conditions)
+    return use_loras_by_row(row.scales for row in rows.conditions)

@@ -6,8 +6,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from baton_services.models.build import Build
 from baton_services.models.interfaces import KvShape
+from baton_services.weights.build import BuildConfig
 
 
 class Encoder(nn.Module):
@@ -22,7 +22,7 @@ class Encoder(nn.Module):
         self.kv_shape = KvShape(1, 1, width, parts=1)
         self.adaptable: dict[str, nn.Module] = {}  # by the prefix in a LoRA file
 
-    def ready(self, build: Build) -> Self:
+    def ready(self, build: BuildConfig) -> Self:
         self.device, self.dtype = build.device, build.dtype
         return self
 

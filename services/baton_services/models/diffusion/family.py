@@ -8,15 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from baton.checkpoint import Checkpoint
-from baton_services.models import pretrained
-from baton_services.models.adapters import Factors, Update
-from baton_services.models.build import Build, Loaded, Outline
-from baton_services.models.diffusion import lora
-from baton_services.models.diffusion.parts import Parts
-from baton_services.models.identity import combine
-from baton_services.models.packing import Packed
-from baton_services.models.peft_files import Target
+from baton.config.checkpoint import Checkpoint
+from baton_services.backends.lora import Factors, LoraStack
+from baton_services.backends.packing import Packed
+from baton_services.weights import diffusers_lora, pretrained
+from baton_services.weights.build import BuildConfig, LoadedModel, MemoryEstimate
+from baton_services.weights.identity import combine
+from baton_services.weights.parts import Parts
+from baton_services.weights.peft_files import Target
 
 _MOST_STATE = 4 << 30  # some 80 of GLM-Image's priors. The DiT may have yet to load, onto the same GPU
 
@@ -25,25 +24,25 @@ _MOST_STATE = 4 << 30  # some 80 of GLM-Image's priors. The DiT may have yet to 
 class Family:
     first: Callable[[Parts], Any]  # each makes a model with `ready` and `adaptable`
     dit: Callable[[Parts], Any]
-    lora_files: lora.LoraFiles
+    lora_files: diffusers_lora.LoraFiles
 
     def degrees(self, checkpoint: Checkpoint) -> list[int]:
         return [1]
 
-    def outline(self, checkpoint: Checkpoint, build: Build) -> Outline:
+    def estimate(self, checkpoint: Checkpoint, build: BuildConfig) -> MemoryEstimate:
         with pretrained.loading(checkpoint, build):
             model = self._maker(build)(parts := Parts(checkpoint, build, reading=False))
             token_bytes = model.kv_shape.values * build.dtype.itemsize
-            return Outline(parts.weight_bytes(), token_bytes, model.context_length, _MOST_STATE)
+            return MemoryEstimate(parts.weight_bytes(), token_bytes, model.context_length, _MOST_STATE)
 
     @torch.inference_mode()
-    def load(self, checkpoint: Checkpoint, build: Build) -> Loaded:
+    def load(self, checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
         with pretrained.loading(checkpoint, build):
             model = self._maker(build)(parts := Parts(checkpoint, build, reading=True))
             filled = parts.fill()
             weights_id = combine({str(number): part.whole_id.encode() for number, part in enumerate(filled)})
             # The stages have no weights in common.
-            return Loaded(model.ready(build), sum(part.weights for part in filled), "", weights_id, weights_id)
+            return LoadedModel(model.ready(build), sum(part.weights for part in filled), "", weights_id, weights_id)
 
     def adapter_targets(self, model: Any) -> dict[str, Target]:
         targets = {}
@@ -51,11 +50,11 @@ class Family:
             for name, layer in network.named_modules(prefix=prefix):
                 if isinstance(layer, nn.Linear | Packed):
                     shape = layer.weight.shape[0], layer.weight.shape[1]
-                    targets[name] = Target(shape, layer.weight.dtype, partial(Update.attach, layer=layer))
+                    targets[name] = Target(shape, layer.weight.dtype, partial(LoraStack.attach, layer=layer))
         return targets
 
     def read_adapter(self, source: str, targets: Mapping[str, Target]) -> tuple[dict[str, Factors], str]:
-        return lora.read(source, targets, self.lora_files)
+        return diffusers_lora.read(source, targets, self.lora_files)
 
-    def _maker(self, build: Build) -> Callable[[Parts], Any]:
+    def _maker(self, build: BuildConfig) -> Callable[[Parts], Any]:
         return self.dit if build.kind == "dit" else self.first

@@ -5,17 +5,17 @@ from functools import partial
 import torch
 from torch import nn
 
-from baton.checkpoint import Checkpoint
+from baton.config.checkpoint import Checkpoint
 from baton.errors import unusable
-from baton_services.models.adapters import Update
-from baton_services.models.build import Build, Loaded, Outline
+from baton_services.backends.experts import Experts
+from baton_services.backends.lora import LoraStack
 from baton_services.models.hunyuan_image3.config import Config, at_layer
 from baton_services.models.hunyuan_image3.model import HunyuanImage3
-from baton_services.models.hunyuan_image3.moe import Experts
-from baton_services.models.peft_files import Target
-from baton_services.models.peft_files import read_adapter as read_adapter
-from baton_services.models.slices import cut_of
-from baton_services.models.weights import load_weights, weight_bytes
+from baton_services.weights.build import BuildConfig, LoadedModel, MemoryEstimate
+from baton_services.weights.loader import load_weights, weight_bytes
+from baton_services.weights.peft_files import Target
+from baton_services.weights.peft_files import read_adapter as read_adapter
+from baton_services.weights.slices import shard_of
 
 _FOR_PROMPTS = ("model.wte.", "vae.encoder.", "vision_")  # a DiT worker holds these only with no AR stage
 
@@ -29,14 +29,14 @@ def degrees(checkpoint: Checkpoint) -> list[int]:
     return [degree for degree in dividing if not (kv_heads % degree and degree % kv_heads)]
 
 
-def outline(checkpoint: Checkpoint, build: Build) -> Outline:
+def estimate(checkpoint: Checkpoint, build: BuildConfig) -> MemoryEstimate:
     model = _without_weights(checkpoint, build)
     kv = model.kv_shape
     token_bytes = kv.values // kv.heads * len(build.ranks.share(kv.heads)) * build.dtype.itemsize
-    return Outline(weight_bytes(model, build), token_bytes, model.context_length)
+    return MemoryEstimate(weight_bytes(model, build), token_bytes, model.context_length)
 
 
-def load(checkpoint: Checkpoint, build: Build) -> Loaded:
+def load(checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
     model = _without_weights(checkpoint, build)
     loaded = load_weights(model, checkpoint, build, "model.layers.", () if build.kind == "ar" else _FOR_PROMPTS)
     if build.device.type == "cuda" or build.compile:
@@ -44,7 +44,7 @@ def load(checkpoint: Checkpoint, build: Build) -> Loaded:
     return loaded
 
 
-def _without_weights(checkpoint: Checkpoint, build: Build) -> HunyuanImage3:
+def _without_weights(checkpoint: Checkpoint, build: BuildConfig) -> HunyuanImage3:
     config, leads = checkpoint.parse("config.json", Config), build.ranks.rank == 0
     writes, draws = leads and build.kind == "ar", leads and build.kind == "dit"
     reads = writes or (leads and build.own_prefix)
@@ -62,8 +62,8 @@ def adapter_targets(model: HunyuanImage3) -> dict[str, Target]:
     targets = {}
     for name, module in model.model.layers.named_modules(prefix="model.layers"):
         if isinstance(module, nn.Linear):
-            shape = cut.shape if (cut := cut_of(module)) else (module.out_features, module.in_features)
-            targets[name] = Target(shape, module.weight.dtype, partial(Update.attach, layer=module), cut)
+            shape = cut.shape if (cut := shard_of(module)) else (module.out_features, module.in_features)
+            targets[name] = Target(shape, module.weight.dtype, partial(LoraStack.attach, layer=module), cut)
         elif isinstance(module, Experts):
             for projection, stack in module.named_parameters():
                 shape = stack.shape[1], stack.shape[2]

@@ -8,13 +8,13 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
+from baton_services.backends.compiling import compiled_region
 from baton_services.models.hunyuan_image3 import rope
 from baton_services.models.hunyuan_image3.config import Config, at_layer
 from baton_services.models.hunyuan_image3.moe import Moe
 from baton_services.models.interfaces import Attend
-from baton_services.models.regions import region
-from baton_services.models.slices import scaled, sliced_linear
 from baton_services.parallel.ranks import Ranks
+from baton_services.weights.slices import scaled, sliced_linear
 
 
 class Attention(nn.Module):
@@ -31,13 +31,13 @@ class Attention(nn.Module):
         self.query_layernorm = nn.RMSNorm(d, config.rms_norm_eps)
         self.key_layernorm = nn.RMSNorm(d, config.rms_norm_eps)
 
-    def forward(self, x: Tensor, turn: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, x: Tensor, cos_sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values."""
         qkv = self.qkv_proj(x).unflatten(-1, self.grouping)
-        turned = rope.rotate(qkv[:, :, :-1], turn)
+        rotated = rope.rotate(qkv[:, :, :-1], cos_sin)
         return (
-            self.query_layernorm(turned[:, :, :-1]).flatten(1, 2),
-            self.key_layernorm(turned[:, :, -1]),
+            self.query_layernorm(rotated[:, :, :-1]).flatten(1, 2),
+            self.key_layernorm(rotated[:, :, -1]),
             qkv[:, :, -1],
         )
 
@@ -60,16 +60,16 @@ class Layer(nn.Module):
             ranks=ranks,
         )
 
-    def forward(self, x: Tensor, turn: Tensor, attend: Attend, ranks: Ranks) -> Tensor:
-        seen = attend(self.number, *self._project(x, turn))
-        x, *routed = self._route(x, ranks.add_up(self.self_attn.o_proj(seen.flatten(1))))
-        return x + ranks.add_up(self.mlp.experts(*routed))
+    def forward(self, x: Tensor, cos_sin: Tensor, attend: Attend, ranks: Ranks) -> Tensor:
+        seen = attend(self.number, *self._project(x, cos_sin))
+        x, *routed = self._route(x, ranks.all_reduce(self.self_attn.o_proj(seen.flatten(1))))
+        return x + ranks.all_reduce(self.mlp.experts(*routed))
 
-    @region
-    def _project(self, x: Tensor, turn: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return self.self_attn(self.input_layernorm(x), turn)
+    @compiled_region
+    def _project(self, x: Tensor, cos_sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self.self_attn(self.input_layernorm(x), cos_sin)
 
-    @region
+    @compiled_region
     def _route(self, x: Tensor, attended: Tensor) -> tuple[Tensor, ...]:
         x = x + attended
         normed = self.post_attention_layernorm(x)
@@ -86,7 +86,7 @@ class Backbone(nn.Module):
         if writes_tokens:
             self.ln_f = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
 
-    def forward(self, x: Tensor, turn: Tensor, attend: Attend, start: int = 0, stop: int | None = None) -> Tensor:
+    def forward(self, x: Tensor, cos_sin: Tensor, attend: Attend, start: int = 0, stop: int | None = None) -> Tensor:
         for layer in islice(self.layers, start, stop):
-            x = layer(x, turn, attend, self._ranks)
+            x = layer(x, cos_sin, attend, self._ranks)
         return x

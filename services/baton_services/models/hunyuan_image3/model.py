@@ -5,27 +5,32 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from baton_services.backends.experts import Experts
+from baton_services.backends.lora import Scales, active_loras, use_loras
 from baton_services.models import flow
-from baton_services.models.adapters import Scales, runs_in_use, using
 from baton_services.models.hunyuan_image3 import rope, vision
 from baton_services.models.hunyuan_image3.backbone import Backbone
 from baton_services.models.hunyuan_image3.config import Config
 from baton_services.models.hunyuan_image3.image_layers import FinalLayer, PatchEmbed, TimestepEmbedder
-from baton_services.models.hunyuan_image3.moe import Experts
 from baton_services.models.hunyuan_image3.step_attention import Condition, attention_for, rotation_for
 from baton_services.models.hunyuan_image3.vae import Decoder, Encoder
-from baton_services.models.interfaces import Attend, Batch, Insert, KvShape, Rows, Scoring, Source, StepInputs
-from baton_services.parallel.ranks import ALONE, Ranks, everywhere
+from baton_services.models.interfaces import Attend, AttentionParams, Batch, Insert, KvShape, Rows, Source, StepInputs
+from baton_services.parallel.ranks import ALONE, Ranks, on_all_ranks
 
 _WARM_UP_TOKENS = {"cpu": (256, 1), "cuda": (4096, 1)}  # code for any number of tokens is tuned for the first
 
 
-@everywhere
+@on_all_ranks
 def _run_layers(
-    x: Tensor, model: "HunyuanImage3", turn: Tensor, attend: Attend, span: Sequence[int], runs: list[tuple[Scales, int]]
+    x: Tensor,
+    model: "HunyuanImage3",
+    cos_sin: Tensor,
+    attend: Attend,
+    span: Sequence[int],
+    runs: list[tuple[Scales, int]],
 ) -> Tensor:
-    with using(runs):
-        return model.model(x, turn, attend, *span)
+    with use_loras(runs):
+        return model.model(x, cos_sin, attend, *span)
 
 
 class HunyuanImage3(nn.Module):
@@ -39,7 +44,7 @@ class HunyuanImage3(nn.Module):
         super().__init__()
         self.config, self.ranks = config, ranks
         self.kv_shape = KvShape(config.num_hidden_layers, config.num_key_value_heads, config.attention_head_dim)
-        self.scorings = [Scoring()] * config.num_hidden_layers
+        self.attention_params = [AttentionParams()] * config.num_hidden_layers
         self.vocab_size = config.vocab_size
         self.context_length = config.max_position_embeddings
         self.depth = config.num_hidden_layers
@@ -86,19 +91,19 @@ class HunyuanImage3(nn.Module):
         for module in self.model.layers.modules():
             module.compiled = True  # type: ignore[assignment]
         for tokens in _WARM_UP_TOKENS[self.device.type]:
-            turn = self.rotation(rope.text_positions(torch.arange(tokens, device=self.device)))
+            cos_sin = self.rotation(rope.text_positions(torch.arange(tokens, device=self.device)))
             x = torch.randn(tokens, self.width, device=self.device, dtype=self.dtype)
             for layer in self.model.layers:
-                layer(x, turn, lambda number, queries, *_: queries, ALONE)
+                layer(x, cos_sin, lambda number, queries, *_: queries, ALONE)
 
-    def _through(self, layers: range, x: Tensor, turn: Tensor, attend: Attend) -> Tensor:
+    def _through(self, layers: range, x: Tensor, cos_sin: Tensor, attend: Attend) -> Tensor:
         span = layers.start, layers.stop
-        return self.ranks.call(_run_layers, x, self, turn, attend, span, runs_in_use(), sums=2 * len(layers))
+        return self.ranks.call(_run_layers, x, self, cos_sin, attend, span, active_loras(), sums=2 * len(layers))
 
     def rotation(self, positions: Tensor) -> Tensor:
         return rope.rotation(positions, self.config.attention_head_dim, self.config.rope_theta)
 
-    def read(self, batch: Batch, attend: Attend) -> tuple[Tensor, Tensor | None]:
+    def forward(self, batch: Batch, attend: Attend) -> tuple[Tensor, Tensor | None]:
         embedded, positions = self.model.wte(batch.ids), rope.text_positions(batch.positions).contiguous()
         for insert in batch.inserts:
             insert.write(embedded)
@@ -155,8 +160,8 @@ class HunyuanImage3(nn.Module):
     def condition(self, source: Source, grid: tuple[int, int]) -> Condition:
         prefix = source.state
         assert prefix is not None
-        turn = self.rotation(rope.image_positions(prefix.shape[3], self.leading, grid).to(prefix.device))
-        return self.ranks.hold(Condition, self.ranks.split(prefix, 2), turn, self.leading, source.scales)
+        cos_sin = self.rotation(rope.image_positions(prefix.shape[3], self.leading, grid).to(prefix.device))
+        return self.ranks.hold(Condition, self.ranks.split(prefix, 2), cos_sin, self.leading, source.scales)
 
     def watched(self, latents: Tensor, rows: Rows) -> Tensor:
         return self.time_embed(1000 * rows.step.sigma[:1])
@@ -178,7 +183,7 @@ class HunyuanImage3(nn.Module):
     def blocks(self, hidden: Tensor, rows: Rows, start: int = 0, stop: int | None = None) -> Tensor:
         layers, each, conditions = range(self.depth)[start:stop], self.ranks.each, rows.conditions
         attend = each(attention_for, conditions, self.leading, layers.start, layers.stop)
-        with using((condition.scales, hidden.shape[1]) for condition in conditions):
+        with use_loras((condition.scales, hidden.shape[1]) for condition in conditions):
             return self._through(layers, hidden.flatten(0, 1), each(rotation_for, conditions), attend).view_as(hidden)
 
     def output(self, hidden: Tensor, rows: Rows) -> Tensor:

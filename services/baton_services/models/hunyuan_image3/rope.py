@@ -32,7 +32,7 @@ def rotation(positions: Tensor, head_dim: int, theta: float) -> Tensor:
     return torch.cat([cos, cos, -sin, sin], dim=-1).unflatten(-1, (2, -1))
 
 
-def rotate(x: Tensor, turn: Tensor) -> Tensor:
+def rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
     """Turns channel j with channel j + d/2, in float32. x: [tokens, kv heads, heads in the group, d]."""
-    cos, sin = turn[:, :, None, None].unbind(1)
+    cos, sin = cos_sin[:, :, None, None].unbind(1)
     return (x * cos).addcmul_(x.roll(x.shape[-1] // 2, dims=-1), sin).to(x.dtype)

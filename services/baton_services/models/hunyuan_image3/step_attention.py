@@ -9,31 +9,31 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton_services.models.adapters import Scales
+from baton_services.backends.lora import Scales
 from baton_services.models.interfaces import Attend
-from baton_services.parallel.ranks import everywhere
+from baton_services.parallel.ranks import on_all_ranks
 
 # Up to this many bytes of padded state, copying it costs a CPU less than a call for each row does.
 _PADDED_BYTES = 8 << 20
 
 
-@everywhere
+@on_all_ranks
 @dataclass(frozen=True)
 class Condition:
     prefix: Tensor  # [layers, 2, this rank's kv heads, prefix tokens, d]
-    turn: Tensor  # the rotation of a step's tokens
+    cos_sin: Tensor  # the rotation of a step's tokens
     leading: int
     scales: Scales
 
 
-@everywhere
+@on_all_ranks
 def rotation_for(conditions: Sequence[Condition]) -> Tensor:
-    return torch.cat([condition.turn for condition in conditions])
+    return torch.cat([condition.cos_sin for condition in conditions])
 
 
-@everywhere
+@on_all_ranks
 def attention_for(conditions: Sequence[Condition], leading: int, start: int, stop: int) -> Attend:
-    first, tokens = conditions[0].prefix, len(conditions[0].turn)
+    first, tokens = conditions[0].prefix, len(conditions[0].cos_sin)
     length = max(condition.prefix.shape[3] for condition in conditions) + tokens
     per_position = first[:, :, :, 0].nbytes + tokens * first.itemsize  # the state and the mask
     if first.is_cpu and len(conditions) * length * per_position <= _PADDED_BYTES:
@@ -48,7 +48,7 @@ def _by_row(x: Tensor, rows: int) -> Tensor:
 
 def _padded(conditions: Sequence[Condition], leading: int, layers: range, length: int) -> Attend:
     """One masked call for all the rows. A row is laid out as its step's tokens, its prefix, and padding."""
-    first, rows, tokens = conditions[0].prefix, len(conditions), len(conditions[0].turn)
+    first, rows, tokens = conditions[0].prefix, len(conditions), len(conditions[0].cos_sin)
     state = first.new_zeros(len(layers), 2, rows, first.shape[2], length, first.shape[4])
     mask = first.new_zeros(rows, 1, tokens, length)
     for row, condition in enumerate(conditions):

@@ -1,0 +1,120 @@
+"""Runs a file's jobs side by side. A line that fails costs only itself."""
+
+import asyncio
+import hashlib
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, cast
+
+from grpc import StatusCode
+
+from baton.cli import records
+from baton.cli.batch.folder import Folder, Job
+from baton.cli.batch.prompts import PromptFile
+from baton.client.clients import AsyncClient
+from baton.client.events import Result
+from baton.client.requests import Options, build_request
+from baton.config.limits import check_limits
+from baton.config.step_caches import backend_name
+from baton.errors import BatonError, unavailable
+
+_TRIES = 10  # while the server is unavailable
+_LONGEST_PAUSE_S = 30
+Report = Callable[[int, BatonError | None], None]  # hears of each line that is settled
+
+
+class Batch:
+    """`shared` are the options under each line's own.
+
+    `sources` tells the models apart, by alias and with "" for the default, so that another's pictures are not taken
+    for done. It is empty for a model that is not ready.
+    """
+
+    def __init__(
+        self, file: PromptFile, folder: Folder, shared: Options, sources: Mapping[str, str], report: Report
+    ) -> None:
+        self._file, self._folder, self._shared, self._sources, self._report = file, folder, shared, sources, report
+        self._shared_settings = records.settings_of(shared)  # once, since it hashes images
+        self.counts = Counter[str]()  # of the lines that are "done", "skipped" as done before, or "failed"
+
+    def plan(self) -> list[Job]:
+        """The jobs that are left."""
+        jobs, seen = [], Counter[str]()
+        for number in self._file.lines:
+            try:
+                prompt, options, settings = self._request(number)
+                check_limits(build_request(prompt, options))
+                if not (source := self._sources.get(options.get("model") or "", self._sources[""])):
+                    raise unavailable("model: its workers are not ready")
+            except BatonError as error:
+                self._settle(number, "failed", error)
+                continue
+            asked = json.dumps([source, prompt, settings], sort_keys=True)
+            seen[asked] += 1  # a line that is written twice is drawn twice
+            job = Job(number, hashlib.sha256(f"{seen[asked]} {asked}".encode()).hexdigest()[:32])
+            if self._folder.has(job):
+                self._settle(number, "skipped")
+            else:
+                jobs.append(job)
+        return jobs
+
+    async def run(self, jobs: list[Job], access: dict[str, Any], concurrency: int) -> None:
+        async with AsyncClient(**access) as client:
+            waiting = iter(jobs)
+            callers = [asyncio.create_task(self._call(client, waiting)) for _ in jobs[:concurrency]]
+            try:
+                await asyncio.gather(*callers)
+            finally:
+                for caller in callers:
+                    caller.cancel()
+
+    async def _call(self, client: AsyncClient, waiting: Iterator[Job]) -> None:
+        for job in waiting:
+            try:  # it is read again, or all the images would be held
+                prompt, options, settings = await asyncio.to_thread(self._request, job.line)
+                result = await _with_patience(client, prompt, options)
+            except BatonError as error:
+                if self._would_fail_all(error, job.line):
+                    raise
+                self._settle(job.line, "failed", error)
+            else:
+                await asyncio.to_thread(self._folder.add, job, prompt, settings, result)
+                self._settle(job.line, "done")
+
+    def _would_fail_all(self, error: BatonError, number: int) -> bool:
+        if error.code == StatusCode.UNAUTHENTICATED:
+            return True
+        own = self._file.options(number).keys() - {"prompt", "seed"}
+        if error.code == StatusCode.UNAVAILABLE or error.field == "model":
+            return not own & {"model", "data_parallel_rank"}
+        is_a_flags = re.split(r"[.\[]", error.field or "")[0] in self._shared
+        return is_a_flags and not own and not self.counts["done"]
+
+    def _request(self, number: int) -> tuple[str, Options, dict[str, Any]]:
+        """Its prompt, its options, and those as the record has them."""
+        own, shared = self._file.request(number), dict(self._shared)
+        prompt, backend = own.pop("prompt", ""), self._shared.get("cache_backend")
+        if backend_name(str(own.get("cache_backend", backend or ""))) != backend_name(backend):
+            shared.pop("cache_config", None)  # it was for the other backend
+        settings = {name: value for name, value in self._shared_settings.items() if name in shared}
+        return prompt, cast(Options, shared | own), settings | records.settings_of(own)
+
+    def _settle(self, number: int, outcome: str, error: BatonError | None = None) -> None:
+        self.counts[outcome] += 1
+        self._report(number, error)
+
+
+async def _with_patience(client: AsyncClient, prompt: str, options: Options) -> Result:
+    """It waits without end for a server that is full, and for a while for one that has gone."""
+    pause, outages = 0.0, 0
+    while True:
+        try:
+            return await client.generate(prompt, **options)
+        except BatonError as error:
+            outages += error.code == StatusCode.UNAVAILABLE
+            if outages == _TRIES or not (error.retry_after or error.code == StatusCode.UNAVAILABLE):
+                raise
+            pause = min(max(1.5 * pause, error.retry_after or 0.5), _LONGEST_PAUSE_S)
+        await asyncio.sleep(pause)

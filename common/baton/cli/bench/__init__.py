@@ -1,0 +1,1 @@
+"""`baton bench`: load tests and their plot."""

@@ -1,0 +1,52 @@
+"""What the command line writes down about a result: as JSON, and inside a PNG."""
+
+import dataclasses
+import hashlib
+import io
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from PIL.PngImagePlugin import PngInfo
+
+from baton.client.events import Image, Result
+
+_VERSION = 1
+_NOT_SETTINGS = ("prompt", "priority", "request_id", "cache_salt", "data_parallel_rank")  # they change no result
+_NEVER_SET = ("outputs", "resume_token", "resumable_s")  # by the command line's options
+
+
+def settings_of(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A picture stands as its digest, since its path may be private and its content may change."""
+
+    def plain(value: Any) -> Any:
+        match value:
+            case bytes():
+                return f"sha256:{hashlib.sha256(value).hexdigest()}"
+            case dict():
+                return {key: plain(inner) for key, inner in value.items() if inner is not None}
+            case list():
+                return list(map(plain, value))
+        return value
+
+    return plain({name: value for name, value in options.items() if name not in _NOT_SETTINGS})
+
+
+def summary(result: Result, paths: list[str]) -> dict[str, Any]:
+    size = {"width": result.images[0].width, "height": result.images[0].height} if result.images else {}
+    fields = dataclasses.asdict(dataclasses.replace(result, images=[]))
+    return {name: value for name, value in fields.items() if name not in _NEVER_SET} | {"images": paths} | size
+
+
+def labelled(image: Image, asked: dict[str, Any], result: Result, index: int) -> bytes:
+    """The image's file. A PNG also says how it was made: `asked` has the prompt, the settings and what was served."""
+    if image.mime_type != "image/png":
+        return image.data
+    used = {"size": f"{image.width}x{image.height}", "steps": result.steps.total}
+    used["cache_backend"] = result.step_cache.backend if result.step_cache else "none"
+    facts = {"version": _VERSION, "seed": result.seed, "index": index} | asked
+    info = PngInfo()
+    info.add_itxt("Description", asked["prompt"])
+    info.add_itxt("baton", json.dumps(facts | {"used": used, "text": result.text}, ensure_ascii=False))
+    image.to_pil().save(file := io.BytesIO(), "png", pnginfo=info)
+    return file.getvalue()

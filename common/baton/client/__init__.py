@@ -1,0 +1,1 @@
+"""The Python client, its options and its events."""

@@ -1,0 +1,211 @@
+"""The Python client's options, and how they become messages."""
+
+import io
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypedDict, TypeVar
+
+import numpy as np
+import PIL.Image
+from google.protobuf.message import DecodeError
+from google.protobuf.struct_pb2 import ListValue
+
+from baton.client.events import Image
+from baton.client.orientation import upright
+from baton.config.limits import MAX_IMAGE_BYTES, MODES
+from baton.config.step_caches import CacheConfig, backend_name
+from baton.errors import invalid
+from baton.rpc.channels import HEADER_VALUE, TRACE_HEADERS
+from baton.rpc.tensors import ITEM_BYTES, RawTensor, to_message
+from baton.v1 import gateway_pb2 as pb
+from baton.v1.tensor_pb2 import Tensor
+
+Mode = Literal["direct", "recaption", "think"]
+ImageData = bytes | str | os.PathLike[str] | Image | PIL.Image.Image  # a str is a path
+Message = TypeVar("Message", pb.GenerateRequest, pb.EmbedRequest)
+
+
+class _Shared(TypedDict, total=False):
+    model: str | None
+    add_special_tokens: bool | None
+    truncate_prompt_tokens: int | None
+    truncation_side: Literal["left", "right"] | None
+    adapters: str | Sequence[str | Mapping[str, Any]] | None  # names, or each with a name, a scale and a stage
+    priority: int | None
+    cache_salt: str | None
+    request_id: str | None
+    data_parallel_rank: int | None
+    trace_headers: Mapping[str, str] | None  # sent as the call's metadata
+
+
+class EmbedOptions(_Shared, total=False):
+    """The fields of `EmbedRequest`. None is unset."""
+
+    pooling: Literal["last", "mean"] | None
+    normalize: bool | None
+
+
+class Options(_Shared, total=False):
+    """The fields of `GenerateRequest`, which gateway.proto describes. None is unset."""
+
+    system: str | None
+    mode: Mode | None
+    seed: int | None
+    size: str | None
+    steps: int | None
+    guidance: float | None
+    true_cfg_scale: float | None
+    temperature: float | None
+    max_tokens: int | None
+    messages: Sequence[Mapping[str, Any]] | None  # each with a role, a content and any images
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    stop_token_ids: Sequence[int] | None
+    stop: str | Sequence[str] | None
+    logprobs: int | None
+    n: int | None
+    negative_prompt: str | None
+    format: str | None
+    quality: int | None
+    previews: int | None
+    cache_backend: str | None
+    cache_config: Mapping[str, Any] | CacheConfig | None  # a typed one also names its backend
+    images: Sequence[ImageData | Mapping[str, Any]] | None  # a mapping has data, a uuid or both
+    prompt_token_ids: Sequence[int] | None
+    prompt_embeds: Any  # a numpy array or a torch tensor, like the tensors below
+    additional_information: Mapping[str, Any] | None  # tensors and lists
+    outputs: str | Sequence[str] | None
+    arrival_time: float | None
+    resumable: bool | None
+    resume: str | None
+
+
+def build_request(prompt: str, options: Options) -> pb.GenerateRequest:
+    fields: dict[str, Any] = {"prompt": prompt, **options}
+    if isinstance(config := options.get("cache_config"), CacheConfig):
+        if backend_name(named := options.get("cache_backend") or config.backend) != config.backend:
+            raise invalid("cache_config", f"is for {config.backend}, and cache_backend is {named}")
+        fields |= {"cache_backend": config.backend, "cache_config": config.model_dump(exclude_unset=True)}
+    return _fill(pb.GenerateRequest(), fields, Options)
+
+
+def build_embed_request(inputs: str | Sequence[str | Sequence[int]], options: EmbedOptions) -> pb.EmbedRequest:
+    return _fill(pb.EmbedRequest(), {"inputs": inputs, **options}, EmbedOptions)
+
+
+def metadata_of(options: _Shared) -> tuple[tuple[str, str], ...]:
+    headers = {name.lower(): value for name, value in (options.get("trace_headers") or {}).items()}
+    for name, value in headers.items():
+        if name not in TRACE_HEADERS:
+            raise invalid("trace_headers", f"unknown header {name[:40]!r}; the headers are {', '.join(TRACE_HEADERS)}")
+        if not (isinstance(value, str) and HEADER_VALUE.fullmatch(value)):
+            raise invalid("trace_headers", f"{name} must be at most 4096 printable ASCII characters")
+    return tuple(headers.items())
+
+
+def _fill(message: Message, fields: dict[str, Any], options: type) -> Message:
+    fields.pop("trace_headers", None)
+    for name, value in fields.items():
+        if name not in message.DESCRIPTOR.fields_by_name:
+            raise TypeError(f"unknown option {name!r}; the options are {', '.join(options.__annotations__)}")
+        if value is None:
+            continue
+        try:
+            message.MergeFrom(type(message)(**{name: _CONVERSIONS[name](value) if name in _CONVERSIONS else value}))
+        except UnicodeError as error:
+            raise invalid(name, "is not valid Unicode") from error
+        except (TypeError, ValueError, AttributeError, OverflowError, RecursionError, DecodeError) as error:
+            raise invalid(name, f"is out of range or of the wrong type: {value!r:.60}") from error
+    return message
+
+
+def _mode(given: str) -> int:
+    if (name := given.strip().lower()) not in MODES:
+        raise invalid("mode", f"must be one of {', '.join(MODES)}, got {given[:40]!r}")
+    return MODES[name]
+
+
+def _listed(value: Any) -> list[Any]:
+    """One string is not a list of characters."""
+    return [value] if isinstance(value, str | bytes | os.PathLike | Image | PIL.Image.Image | Mapping) else list(value)
+
+
+def _ids(ids: Any) -> Any:
+    return ids.tolist() if hasattr(ids, "tolist") else ids
+
+
+def _tensor(field: str, value: Any) -> Tensor:
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):  # numpy has no bfloat16
+        data = value.detach().cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
+        raw = RawTensor(str(value.dtype).removeprefix("torch."), tuple(value.shape), data)
+    elif isinstance(value, np.ndarray):
+        raw = (
+            RawTensor.of(value)
+            if value.dtype.name in ITEM_BYTES
+            else RawTensor(value.dtype.name, (), np.empty(0, np.uint8))
+        )
+    else:
+        raise invalid(field, f"must be a numpy array or a torch tensor, got {type(value).__name__}")
+    if raw.dtype not in ITEM_BYTES:
+        raise invalid(field, f"has the dtype {raw.dtype}; the dtypes are {', '.join(ITEM_BYTES)}")
+    return to_message(raw)
+
+
+def _information(key: str, value: Any) -> pb.Information:
+    field = f"additional_information.{key}"
+    if isinstance(value, list | tuple):
+        entries = ListValue()
+        entries.extend([entry.item() if isinstance(entry, np.generic) else entry for entry in value])
+        return pb.Information(list=entries)
+    if not hasattr(value, "shape") or isinstance(value, np.generic):
+        raise invalid(field, f"must be a tensor or a list, got {type(value).__name__}")
+    return pb.Information(tensor=_tensor(field, value))
+
+
+def _as_png(image: PIL.Image.Image) -> bytes:
+    try:
+        picture = upright(image)
+        picture = picture.convert("RGB") if picture.mode in ("CMYK", "YCbCr", "HSV") else picture
+        picture.save(file := io.BytesIO(), "png", compress_level=1)
+    except OSError as error:
+        raise invalid("images", f"a Pillow image cannot be written as PNG: {error}") from error
+    return file.getvalue()
+
+
+def image_file(image: ImageData) -> bytes:
+    if isinstance(image, PIL.Image.Image):
+        return _as_png(image)
+    if not isinstance(image, str | os.PathLike):
+        return image.data if isinstance(image, Image) else image
+    try:
+        with Path(image).open("rb") as opened:
+            data = opened.read(MAX_IMAGE_BYTES + 1)
+    except OSError as error:
+        raise invalid("images", f"cannot read {os.fspath(image)[:200]}: {error.strerror}") from error
+    if len(data) > MAX_IMAGE_BYTES:
+        raise invalid("images", f"{image} has more than the limit of {MAX_IMAGE_BYTES} bytes")
+    return data
+
+
+def _images(images: Any) -> list[dict[str, Any]]:
+    entries = (dict(image) if isinstance(image, Mapping) else {"data": image} for image in _listed(images))
+    return [entry | {"data": image_file(entry.get("data") or b"")} for entry in entries]
+
+
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {
+    "mode": _mode,
+    "stop": _listed,
+    "outputs": _listed,
+    "cache_config": dict,
+    "images": _images,
+    "messages": lambda messages: [{**turn, "images": _images(turn.get("images") or [])} for turn in messages],
+    "prompt_token_ids": _ids,
+    "prompt_embeds": lambda value: _tensor("prompt_embeds", value),
+    "additional_information": lambda values: {key: _information(key, value) for key, value in values.items()},
+    "adapters": lambda chosen: [{"name": one} if isinstance(one, str) else dict(one) for one in _listed(chosen)],
+    "inputs": lambda inputs: [{"text": x} if isinstance(x, str) else {"token_ids": _ids(x)} for x in _listed(inputs)],
+}

@@ -1,0 +1,1 @@
+"""Settings, stack files, pipelines, checkpoints, and the limits on a request."""

@@ -1,0 +1,116 @@
+"""A model's files, in a folder or on the Hugging Face hub. Hub files are fetched one by one, when asked for."""
+
+import hashlib
+import json
+import os
+import re
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import grpc
+from pydantic import BaseModel, ValidationError
+
+from baton.errors import BatonError, explain, summary, unusable
+
+MINIATURE = Path(__file__).parents[1] / "miniature"
+INDEX = "model_index.json"  # marks diffusers' layout, which has a folder for each part
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+
+class Checkpoint:
+    def __init__(self, name: str | None, kind: str = "model", config_file: str | None = None) -> None:
+        """`name` is a folder or a hub name. None is the bundled miniature. `config_file` is one that it must have."""
+        self.name = str(MINIATURE) if name is None else name
+        self._title = f"{kind} {self.name!r}"
+        self._kind = kind
+        self._folder = Path(os.path.expanduser(self.name))
+        self._revision: str | None = None
+        self._on_hub = not self._folder.is_dir()
+        if not self.name or (self._on_hub and not _HUB_NAME.fullmatch(self.name)):
+            raise BatonError(grpc.StatusCode.NOT_FOUND, f"{self._title}: no such folder")
+        config = self.file(config_file) if config_file else self._model_config()
+        self.has_parts = config.name == INDEX
+        if self._on_hub:
+            snapshot = config.parents[(config_file or "").count("/")]
+            self._revision = snapshot.name  # the commit, so that all the files belong together
+
+    def _model_config(self) -> Path:
+        """Offline, the hub's client cannot tell a file that does not exist from one that was never fetched."""
+        config, failure = None, None
+        try:
+            config = self.file("config.json")
+            if b'"architectures"' in config.read_bytes():
+                return config
+        except BatonError as error:
+            failure = error
+        with suppress(BatonError):
+            config = self.file(INDEX)
+        if config is None:
+            raise failure or AssertionError
+        return config
+
+    @property
+    def folder(self) -> Path | None:
+        return None if self._on_hub else self._folder
+
+    @property
+    def source(self) -> dict[str, Any]:
+        """The arguments with which a `from_pretrained` reads these same files, and runs no code of the model's."""
+        path = self.name if self._on_hub else str(self._folder)
+        return {"pretrained_model_name_or_path": path, "revision": self._revision, "trust_remote_code": False}
+
+    def find(self, filename: str) -> Path | None:
+        if not self._on_hub:
+            return self._folder / filename if (self._folder / filename).is_file() else None
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache  # slow to import
+
+        try:
+            return Path(hf_hub_download(self.name, filename, revision=self._revision))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            message = f"{self._title}: no such folder, and the hub has no such {self._kind} or does not let you read it"
+            raise BatonError(grpc.StatusCode.NOT_FOUND, message) from error
+        except Exception as error:  # the HTTP client's errors have no common base with the library's
+            if not isinstance(try_to_load_from_cache(self.name, filename, revision=self._revision), str | None):
+                return None  # it was found missing before
+            message = f"{self._title}: no such folder, and fetching {filename} from the hub failed: {summary(error)}"
+            raise BatonError(grpc.StatusCode.UNAVAILABLE, message) from error
+
+    def file(self, filename: str) -> Path:
+        path = self.find(filename)
+        if path is None:
+            raise BatonError(grpc.StatusCode.NOT_FOUND, f"{self._title} has no {filename}")
+        return path
+
+    def json(self, filename: str) -> Any:
+        path = self.file(filename)
+        try:
+            return json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise unusable(f"{path} cannot be read as JSON: {error}") from error
+
+    def parse(self, filename: str, schema: type[Schema]) -> Schema:
+        try:
+            return schema.model_validate(self.json(filename))
+        except ValidationError as error:
+            raise explain(self.file(filename), error) from error
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal in two processes when they agree on the network's shape and on what the token ids mean."""
+        if self.has_parts:
+            index = self.json(INDEX)
+            networks = (name for name in sorted(index) if re.search("encoder|transformer|vae", name))
+            content = [
+                index,
+                self.json("scheduler/scheduler_config.json"),
+                *(self.json(f"{name}/config.json") for name in networks if all(index[name])),
+            ]
+        else:
+            content = [self.json("config.json"), self.find("tokenizer.json") and self.json("tokenizer.json")]
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]

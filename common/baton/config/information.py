@@ -1,0 +1,56 @@
+"""The keys of `additional_information` that a DiT stage reads. The gateway checks them with the same code."""
+
+from collections.abc import Mapping
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton.config.limits import RANGES
+from baton.errors import invalid
+from baton.rpc.tensors import read_floats
+from baton.v1.gateway_pb2 import Information
+
+DIT_KEYS = ("latents", "sigmas")
+Values = Mapping[str, Information]
+
+
+def check_keys(values: Values, known: tuple[str, ...]) -> None:
+    for key in sorted(values):
+        if key not in known:
+            reads = ", ".join(known) or "none"
+            raise invalid("additional_information", f"unknown key {key[:40]!r}; this pipeline reads {reads}")
+        if values[key].WhichOneof("value") is None:
+            raise invalid(f"additional_information.{key}", "must be a tensor or a list")
+
+
+def initial_latents(values: Values) -> NDArray[np.float32] | None:
+    """[images, channels, h, w]."""
+    if "latents" not in values:
+        return None
+    field = "additional_information.latents"
+    if not values["latents"].HasField("tensor"):
+        raise invalid(field, "must be a tensor")
+    latents = read_floats(field, values["latents"].tensor)
+    if latents.ndim not in (3, 4):
+        raise invalid(field, f"must be [channels, h, w] or [n, channels, h, w], got {list(latents.shape)}")
+    return latents if latents.ndim == 4 else latents[None]
+
+
+def sigmas_of(values: Values) -> list[float] | None:
+    """The noise level before each step, and then 0."""
+    if "sigmas" not in values:
+        return None
+    field, given, most = "additional_information.sigmas", values["sigmas"], RANGES["steps"][1]
+    if given.HasField("tensor"):
+        levels = read_floats(field, given.tensor)
+        sigmas = levels[: most + 2].tolist() if levels.ndim == 1 else []
+    else:
+        entries = given.list.values[: most + 2]
+        numeric = all(entry.HasField("number_value") for entry in entries)
+        sigmas = [entry.number_value for entry in entries] if numeric else []
+    if sigmas[-1:] != [0]:
+        sigmas.append(0.0)
+    if not (1 < len(sigmas) <= most + 1 and sigmas[0] <= 1 and all(a > b for a, b in pairwise(sigmas))):
+        raise invalid(field, f"must be 1 to {most} numbers that fall, from 1 or less towards 0")
+    return sigmas

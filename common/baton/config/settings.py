@@ -1,0 +1,255 @@
+"""Settings, and the stack file that holds them."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import yaml
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PositiveInt, ValidationError, model_validator
+
+from baton.config.checkpoint import Checkpoint
+from baton.config.strict import Strict
+from baton.config.topology import Kind, Pipeline, detect_family, resolve_pipeline
+from baton.errors import explain, unusable
+from baton.rpc.channels import DEFAULT_PORT, check_secret
+from baton.telemetry.logs import LogLevel
+
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+Port = Annotated[int, Field(ge=0, le=65535)]
+Size = Annotated[ByteSize, Field(gt=0, lt=2**60)]  # bytes, or text such as 2GiB and 500 MB
+Adapters = dict[Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")], Annotated[str, Field(min_length=1)]]  # name: source
+Quantization = Literal["int8"]
+CacheType = Literal["ram", "disk"]
+File = Annotated[str, Field(min_length=1)]
+Seconds = Annotated[float, Field(ge=0, le=86_400)]
+DNS = "dns:///"  # before an address whose name stands for any number of replicas
+_FILE_KEYS = ("cache_dir", "cluster_cert", "cluster_key", "cluster_ca", "tls_cert", "tls_key", "api_keys")
+# The settings for one kind of stage.
+STAGE_KINDS = {"kv_size": "ar", "resume_seconds": "ar", "request_memory": "dit", "vae_tile": "dit"}
+STEP_CACHE_KEYS = ("cache_backend", "cache_config", "calibration")
+_MAX_BATCH = {"ar": 64, "encoder": 8, "dit": 8}
+Content = TypeVar("Content", bound=Strict)
+
+
+def _check_address(text: str) -> str:
+    match = re.fullmatch(rf"(?:{DNS})?(?:[\w.-]+|\[[\w:.%]+\]):([0-9]{{1,5}})", text)
+    if not (match and 0 < int(match[1]) < 65536):
+        raise ValueError(f"must be HOST:PORT or {DNS}NAME:PORT, got {text!r}")
+    return text
+
+
+def listed_gpus(device: str) -> list[int]:
+    return [int(index) for index in re.findall(r"\d+", device)]
+
+
+def _check_together(settings: Strict, *keys: str) -> None:
+    missing = [key for key in keys if not getattr(settings, key)]
+    if 0 < len(missing) < len(keys):
+        raise unusable(f"{missing[0]}: is missing; give all of {', '.join(keys)}")
+
+
+Secret = Annotated[str, AfterValidator(check_secret)]
+
+
+class ServiceSettings(Strict):
+    """What the gateway and the workers share."""
+
+    host: str = "127.0.0.1"
+    port: Port = 0
+    log_level: LogLevel = "info"
+    health_port: Port | None = None
+    metrics_port: Port | None = None
+    drain_seconds: Seconds = 30
+    cluster_token: Secret | None = Field(None, repr=False)
+    cluster_cert: File | None = None
+    cluster_key: File | None = None
+    cluster_ca: File | None = None
+
+    def check_credentials(self) -> None:
+        """Once the flags have been laid over the file."""
+        _check_together(self, "cluster_cert", "cluster_key", "cluster_ca")
+
+
+class EngineSettings(Strict):
+    dtype: Dtype = "auto"
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+(, ?(cuda:)?\d+)*)?)$")] = "auto"
+    tensor_parallel: Annotated[int, Field(ge=1, le=128)] = 1
+    quantize: Quantization | None = None
+    compile: bool = False
+    threads: PositiveInt | None = None
+    max_batch: PositiveInt | None = None
+    max_queue: Annotated[int, Field(ge=0)] = 256
+    kv_size: Size | None = None
+    resume_seconds: Annotated[float, Field(gt=0, le=86_400)] | None = None
+    request_memory: Size | None = None
+    vae_tile: Annotated[int, Field(ge=64)] | None = None
+    stuck_seconds: Annotated[Seconds, Field(ge=1)] = 60
+
+
+class CacheSettings(Strict):
+    """The prompt cache."""
+
+    cache: bool = True
+    cache_type: CacheType = "ram"
+    cache_size: Size = ByteSize(2 << 30)
+    cache_dir: Annotated[str, Field(min_length=1)] | None = None
+
+    @property
+    def cache_folder(self) -> Path:
+        default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "baton", "prompts")
+        return Path(os.path.expanduser(self.cache_dir or default))
+
+    def check_cache(self) -> None:
+        """Once the flags have been laid over the file."""
+        if self.cache_dir and self.cache_type != "disk":
+            raise unusable("cache_dir: would do nothing with the cache in RAM; set cache_type to disk")
+
+
+class StageSettings(EngineSettings):
+    replicas: Annotated[int, Field(ge=1, le=64)] = 1
+    addresses: tuple[Annotated[str, AfterValidator(_check_address)], ...] = ()
+
+    @model_validator(mode="after")
+    def _local_or_remote(self) -> Self:
+        if self.addresses and (local := sorted(self.model_fields_set - {"addresses"})):
+            raise ValueError(f"a stage with addresses is not started here, so {', '.join(local)} would do nothing")
+        return self
+
+    def device_of(self, replica: int) -> str:
+        """A list names the GPUs of one replica, which they all use, or those of each in turn."""
+        gpus, ranks = listed_gpus(self.device), self.tensor_parallel
+        if len(gpus) != ranks * self.replicas:
+            return self.device
+        return "cuda:" + ",".join(map(str, gpus[replica * ranks : (replica + 1) * ranks]))
+
+
+def _inline_pipeline(value: Any) -> Any:
+    """Validated apart from the union, so that an error names the fault and not the alternatives."""
+    return Pipeline.model_validate(value) if isinstance(value, dict) else value
+
+
+class ModelSettings(Strict):
+    model: str | None = None
+    pipeline: Annotated[str | Pipeline | None, BeforeValidator(_inline_pipeline)] = None
+    stages: dict[str, StageSettings] = Field(default_factory=dict)
+    cache_backend: str | None = None
+    cache_config: dict[str, Any] | None = None
+    calibration: Annotated[str, Field(min_length=1)] | None = None  # a folder
+    adapters: Adapters = Field(default_factory=dict)
+
+    def open(self) -> tuple[Checkpoint, Pipeline]:
+        checkpoint = Checkpoint(self.model)
+        pipeline = resolve_pipeline(self.pipeline, checkpoint)
+        ids = [stage.id for stage in pipeline.stages]
+        if unknown := [name for name in self.stages if name not in ids]:
+            raise unusable(f"pipeline {pipeline.name} has no stage {unknown[0]!r}; its stages are {', '.join(ids)}")
+        if not pipeline.draws and (idle := [key for key in STEP_CACHE_KEYS if getattr(self, key)]):
+            raise unusable(f"{idle[0]}: would do nothing, since pipeline {pipeline.name} writes only text")
+        for stage in pipeline.stages:
+            if stage.model and detect_family(Checkpoint(stage.model)).name != "causal_lm":
+                raise unusable(f"stage {stage.id!r} rewrites the prompt, and {stage.model!r} is no language model")
+        return checkpoint, pipeline
+
+
+class Stack(ServiceSettings, CacheSettings):
+    version: Literal[1]
+    port: Port = DEFAULT_PORT
+    http_port: Port | None = None
+    tls_cert: File | None = None
+    tls_key: File | None = None
+    api_key: Secret | None = Field(None, repr=False)
+    api_keys: File | None = None
+    log_prompts: bool = False
+    mesh: bool = False
+    retries: Annotated[int, Field(ge=0, le=100)] = 3
+    failover_wait: Seconds = 20
+    worker_timeout: Annotated[Seconds, Field(ge=0.2)] = 10
+    max_requests: PositiveInt = 2048
+    max_connection_age: Annotated[Seconds, Field(ge=1)] | None = None
+    models: Annotated[dict[str, ModelSettings], Field(min_length=1)]
+
+    def check_credentials(self) -> None:
+        super().check_credentials()
+        _check_together(self, "tls_cert", "tls_key")
+
+
+class GatewaySettings(Stack):
+    launched: tuple[str, ...] = ()  # the addresses of a launcher's own workers, which must all be ready before it is
+
+
+class Place(Strict):
+    """A process's place among its worker's ranks."""
+
+    rank: int = 0
+    local_rank: int = 0
+    local_ranks: int | None = None  # on this machine. None is all of them
+    rendezvous: str | None = None  # None when this process is to start the others
+
+
+class WorkerSettings(ServiceSettings, EngineSettings, CacheSettings):
+    kind: Kind
+    model: str | None = None
+    own_prefix: bool = False
+    adapters: Adapters = Field(default_factory=dict)
+    metrics_host: str | None = None  # from a launcher, whose workers listen on loopback
+    cores: tuple[int, int] | None = None  # from a launcher: the file descriptor of its busy table, and a slot in it
+    first_gpu: int = 0  # from a launcher, which deals the GPUs out
+    place: Place = Place()
+
+    @property
+    def batch_size(self) -> int:
+        return self.max_batch or _MAX_BATCH[self.kind]
+
+    @property
+    def local_ranks(self) -> int:
+        return self.place.local_ranks or self.tensor_parallel
+
+    @property
+    def reads_tokens(self) -> bool:
+        return self.kind != "dit" or self.own_prefix
+
+    @model_validator(mode="after")
+    def _fits_its_kind(self) -> Self:
+        for key, kind in STAGE_KINDS.items():
+            if getattr(self, key) and self.kind != kind:
+                raise ValueError(f"{key} is for a stage of kind {kind}")
+        if (gpus := listed_gpus(self.device)) and not len(gpus) == len(set(gpus)) == self.local_ranks:
+            raise ValueError(f"device: {self.device} must list a GPU of its own for each of {self.local_ranks} ranks")
+        return self
+
+
+def read_yaml(path: Path, kind: type[Content]) -> Content:
+    try:
+        return kind.model_validate(yaml.safe_load(path.read_bytes()))
+    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a secret
+        mark, problem = error.problem_mark, re.sub(r"'[^']{3,}'", "…", error.problem or "")
+        raise unusable(f"{path} cannot be read as YAML: line {mark.line + 1 if mark else 1}: {problem}") from None
+    except (OSError, yaml.YAMLError) as error:
+        raise unusable(f"{path} cannot be read as YAML: {' '.join(str(error).split())}") from error
+    except ValidationError as error:
+        raise explain(path, error) from None
+
+
+def read_stack(path: Path) -> Stack:
+    stack = read_yaml(path, Stack)
+
+    def beside(folder: str) -> str:
+        return str(path.parent.absolute() / os.path.expanduser(folder))
+
+    def folder_or_hub_name(name: str) -> str:
+        return beside(name) if os.path.exists(beside(name)) else name
+
+    for alias, entry in stack.models.items():
+        folders: dict[str, Any] = {"model": folder_or_hub_name(entry.model)} if entry.model else {}
+        if entry.adapters:
+            folders["adapters"] = {name: folder_or_hub_name(source) for name, source in entry.adapters.items()}
+        if isinstance(entry.pipeline, Pipeline):
+            stages = [
+                stage.model_copy(update={"model": folder_or_hub_name(stage.model)}) if stage.model else stage
+                for stage in entry.pipeline.stages
+            ]
+            folders["pipeline"] = entry.pipeline.model_copy(update={"stages": tuple(stages)})
+        folders |= {"calibration": beside(entry.calibration)} if entry.calibration else {}
+        stack.models[alias] = entry.model_copy(update=folders)
+    return stack.model_copy(update={key: beside(getattr(stack, key)) for key in _FILE_KEYS if getattr(stack, key)})

@@ -1,0 +1,1 @@
+"""The launcher, and the life of a service process."""

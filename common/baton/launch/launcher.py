@@ -1,0 +1,135 @@
+"""Starts a stack's workers and its gateway as child processes, keeps them running, and ends them with itself."""
+
+import os
+import secrets
+import select
+import signal
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+
+import structlog
+from pydantic import ByteSize
+
+from baton.config.settings import (
+    CacheSettings,
+    EngineSettings,
+    GatewaySettings,
+    Stack,
+    StageSettings,
+    WorkerSettings,
+    listed_gpus,
+)
+from baton.errors import unusable
+from baton.launch.children import Child
+from baton.telemetry.progress import LoadingBars
+
+log = structlog.get_logger()
+
+_WRITERS_KV_BYTES = 2 << 30
+_INHERITED = ("log_level", "drain_seconds", "cluster_token", "cluster_cert", "cluster_key", "cluster_ca")
+
+
+@dataclass(frozen=True)
+class LocalStack:
+    address: str
+    models: list[str]
+    gateway: Child
+    workers: list[Child]
+    busy_table: int  # a file descriptor; see `baton_services.runtime.device.CoreShare`
+
+    def watch(self) -> None:
+        """Restarts dead workers until the gateway exits. SIGTERM drains the gateway, which still needs them."""
+        signal.signal(signal.SIGTERM, lambda *_: self.gateway.process.terminate())
+        log.info("ready", address=self.address, models=self.models)
+        while self.gateway.process.poll() is None:
+            for slot, worker in enumerate(self.workers):
+                if worker.process.poll() is not None:
+                    os.pwrite(self.busy_table, b"\0", slot)
+                    worker.revive()
+            time.sleep(0.1)
+        if status := self.gateway.process.returncode:
+            raise unusable(f"the gateway exited with status {status}")
+
+
+@contextmanager
+def launch(stack: Stack) -> Iterator[LocalStack]:
+    """Gives the stack once every model is ready, and every worker that it started."""
+    stack.check_credentials()
+    stack = _with_token(stack)
+    wanted = local_workers(stack)
+    with ExitStack() as cleanup:
+        table = cleanup.enter_context(tempfile.TemporaryFile()).fileno()
+        os.ftruncate(table, len(wanted))
+        workers = []
+        for slot, (_, _, worker) in enumerate(wanted):
+            own: dict[str, object] = {"cores": (table, slot)}
+            if (first := stack.metrics_port) is not None:
+                own |= {"metrics_host": stack.host, "metrics_port": first and first + 1 + slot}
+            workers.append(Child(["worker", worker.kind], worker.model_copy(update=own), (table,)))
+            cleanup.callback(workers[-1].stop)
+
+        content = stack.model_dump(exclude_unset=True)
+        addresses: dict[tuple[str, str], list[str]] = {}
+        for (alias, stage_id, _), child in zip(wanted, workers, strict=True):
+            addresses.setdefault((alias, stage_id), []).append(child.wait_for_address())
+        for (alias, stage_id), found in addresses.items():
+            content["models"][alias].setdefault("stages", {})[stage_id] = {"addresses": found}
+        content["launched"] = [address for found in addresses.values() for address in found]
+        gateway = Child(["gateway"], GatewaySettings.model_validate(content))
+        cleanup.callback(gateway.stop)
+
+        address = gateway.wait_for_address()
+        names = {child: f"{alias}: {stage}" for (alias, stage, _), child in zip(wanted, workers, strict=True)}
+        _wait_until_ready(gateway, names)
+        yield LocalStack(address, list(stack.models), gateway, workers, table)
+
+
+def _wait_until_ready(gateway: Child, workers: dict[Child, str]) -> None:
+    """With no time limit: a large model takes long to fetch and load, and a remote worker may start later."""
+    with closing(LoadingBars()) as bars:
+        while (child := select.select([*workers, gateway], [], [])[0][0]) is not gateway:
+            bars.show(child, workers[child], child.next_report()["loaded"])
+        gateway.next_report()
+
+
+def _with_token(stack: Stack) -> Stack:
+    """Or any program on this machine could go around the gateway's keys."""
+    remote = any(stage.addresses for model in stack.models.values() for stage in model.stages.values())
+    if (stack.api_key or stack.api_keys) and not (remote or stack.cluster_token):
+        return stack.model_copy(update={"cluster_token": secrets.token_hex(16)})
+    return stack
+
+
+def local_workers(stack: Stack) -> list[tuple[str, str, WorkerSettings]]:
+    """The alias, the stage's id and the settings of each worker to start."""
+    stack.check_cache()
+    wanted = []
+    stages = [stage for model in stack.models.values() for stage in model.stages.values()]
+    next_gpu = 1 + max((index for stage in stages for index in listed_gpus(stage.device)), default=-1)
+    for alias, model in stack.models.items():
+        if model.adapters and all(
+            model.stages.get(stage.id, StageSettings()).addresses for stage in model.open()[1].split()[1].chain
+        ):
+            raise unusable(f"adapters: would do nothing, since no worker of model {alias!r} is started here")
+        for stage in model.open()[1].chain:
+            settings = model.stages.get(stage.id, StageSettings())
+            own: dict[str, object] = {"kind": stage.kind, "own_prefix": stage.kind == "dit" and stage.reads_prompt}
+            own |= {"model": stage.model} if stage.model else model.model_dump(include={"model", "adapters"})
+            own |= settings.model_dump(include=set(EngineSettings.model_fields))
+            if stage.model:  # it loads first, and would take half of a GPU that the others may need
+                own["kv_size"] = settings.kv_size or _WRITERS_KV_BYTES
+            own |= stack.model_dump(include={*_INHERITED, *CacheSettings.model_fields})
+            for replica in range(0 if settings.addresses else settings.replicas):
+                own |= {"device": settings.device_of(replica), "first_gpu": next_gpu}
+                wanted.append((alias, stage.id, WorkerSettings.model_validate(own)))
+                next_gpu += settings.tensor_parallel * (settings.device in ("auto", "cuda"))
+    caching = sum(worker.reads_tokens for _, _, worker in wanted)
+    if not caching and (idle := sorted(stack.model_fields_set & set(CacheSettings.model_fields))):
+        raise unusable(f"{idle[0]}: would do nothing, since no worker that reads prompts is started here")
+    if caching and stack.cache_type == "ram":  # the size is the server's. On disk, the shared folder keeps to it
+        share = {"cache_size": ByteSize(max(1, stack.cache_size // caching))}
+        return [(alias, stage_id, worker.model_copy(update=share)) for alias, stage_id, worker in wanted]
+    return wanted

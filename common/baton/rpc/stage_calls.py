@@ -1,0 +1,149 @@
+"""The one way in which a service calls a stage."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import grpc
+from grpc_status import rpc_status
+
+from baton.config.settings import ServiceSettings
+from baton.errors import BatonError, StageFailure, unavailable, unusable
+from baton.rpc.channels import CHANNEL_OPTIONS, bearer
+from baton.rpc.credentials import mutual
+from baton.rpc.server import Caller
+from baton.rpc.statuses import from_call
+from baton.v1.stage_pb2 import InfoRequest, InfoResponse, RunRequest, RunResponse
+
+HEARTBEAT = RunResponse()
+BEATS_PER_SILENCE = 4
+_SERVICE = "/baton.v1.StageService"
+_ANOTHER_MAY_SERVE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.RESOURCE_EXHAUSTED)
+_closing: set[asyncio.Task[None]] = set()  # the loop holds tasks only weakly
+
+
+class Cluster:
+    """This service's credentials among the others."""
+
+    def __init__(self, settings: ServiceSettings) -> None:
+        self.headers = bearer(settings.cluster_token)
+        self._certificates = mutual(settings.cluster_cert, settings.cluster_key, settings.cluster_ca)
+
+    def channel(self, address: str, server_name: str) -> grpc.aio.Channel:
+        target = f"dns:///{address}"  # or a host named `unix` would be read as a scheme
+        if self._certificates is None:
+            return grpc.aio.insecure_channel(target, CHANNEL_OPTIONS)
+        named = [("grpc.default_authority", server_name)] if server_name else []
+        return grpc.aio.secure_channel(target, self._certificates, [*CHANNEL_OPTIONS, *named])
+
+
+class Peer:
+    """A connection to a worker. `parse` reads the messages of `Run`."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        address: str,
+        server_name: str = "",
+        parse: Callable[[bytes], Any] = RunResponse.FromString,
+    ) -> None:
+        self._headers = cluster.headers
+        self._channel = channel = cluster.channel(address, server_name)
+        self._info = channel.unary_unary(f"{_SERVICE}/Info", InfoRequest.SerializeToString, InfoResponse.FromString)
+        self._run = channel.unary_stream(f"{_SERVICE}/Run", RunRequest.SerializeToString, parse)
+        self._users = 1  # its owner, and each open call
+
+    async def info(self, stage: str, timeout: float) -> InfoResponse:
+        with self._in_use():
+            try:
+                return await self._info(InfoRequest(), timeout=timeout, metadata=self._headers)
+            except grpc.RpcError as error:
+                failure = _read_error(error, stage)
+        if failure.code == grpc.StatusCode.DEADLINE_EXCEEDED:
+            raise _silent(stage, timeout)
+        raise failure if failure.code == grpc.StatusCode.FAILED_PRECONDITION else unavailable(str(failure))
+
+    async def run(self, plan: RunRequest, caller: Caller) -> AsyncGenerator[Any]:
+        """The stage's events, without heartbeats. Closing the generator cancels the call."""
+        headers = (("x-request-id", caller.request_id), *caller.trace_headers, *self._headers)
+        with self._in_use():
+            call = self._run(plan, timeout=caller.link.time_remaining(), metadata=headers)
+            silence, taken = _Silence(plan.silence_s, call.cancel), False
+            try:
+                while (event := await silence.during(call.read())) is not grpc.aio.EOF:
+                    taken = True
+                    if not isinstance(event, RunResponse) or event.WhichOneof("event"):
+                        yield event
+            except TimeoutError:
+                raise StageFailure(_silent(plan.stage, plan.silence_s), plan.stage, taken) from None
+            except grpc.RpcError as error:
+                failure = _read_error(error, plan.stage)
+                if failure.code in _ANOTHER_MAY_SERVE and not isinstance(failure, StageFailure):
+                    failure = StageFailure(failure, plan.stage, taken and failure.code == grpc.StatusCode.UNAVAILABLE)
+                raise failure from None
+            finally:
+                silence.stop()
+                call.cancel()
+
+    def retire(self) -> None:
+        """For its owner, once. It closes when its last call has ended."""
+        self._users -= 1
+        if not self._users:
+            _closing.add(task := asyncio.create_task(self._channel.close()))
+            task.add_done_callback(_closing.discard)
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        self._users += 1
+        try:
+            yield
+        finally:
+            self.retire()
+
+
+class _Silence:
+    """Ends a call that sends nothing. It counts ticks and not seconds, so a pause of this process blames no other."""
+
+    def __init__(self, seconds: float, cancel: Callable[[], object]) -> None:
+        self._interval, self._cancel = seconds / BEATS_PER_SILENCE, cancel
+        self._ticks: int | None = None  # None while nothing is being read
+        self._broken = False
+        self._timer = asyncio.get_running_loop().call_later(self._interval, self._tick) if seconds else None
+
+    async def during(self, read: Any) -> Any:
+        self._ticks = 0
+        try:
+            return await read
+        except asyncio.CancelledError:  # which is also how gRPC ends the read of a cancelled call
+            if self._broken and not asyncio.current_task().cancelling():  # type: ignore[union-attr]
+                raise TimeoutError from None
+            raise
+        finally:
+            self._ticks = None
+
+    def stop(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def _tick(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(self._interval, self._tick)
+        if self._ticks is not None:
+            self._ticks += 1
+            if self._ticks > BEATS_PER_SILENCE:
+                self._broken = True
+                self._cancel()
+
+
+def _silent(stage: str, seconds: float) -> BatonError:
+    return unavailable(f"stage {stage!r} is unavailable: it has sent nothing for {seconds:g} s")
+
+
+def _read_error(error: grpc.RpcError, stage: str) -> BatonError:
+    if error.code() == grpc.StatusCode.UNAUTHENTICATED:  # a client would take that for a fault in its own key
+        return unusable(f"stage {stage!r} wants another cluster_token than its caller has")
+    failure = from_call(error, f"stage {stage!r}")
+    # A proxy resets the stream of a worker that has died, which gRPC reports under these codes, with no details.
+    if error.code() in (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN) and rpc_status.from_call(error) is None:
+        return unavailable(str(failure))
+    return failure

@@ -1,0 +1,1 @@
+"""The request path that gRPC and HTTP share, and API keys."""

@@ -1,0 +1,71 @@
+"""`Embed`: each input is a plan of its own, and they share the AR stage's batch."""
+
+import asyncio
+from collections.abc import Iterator
+
+import numpy as np
+
+from baton.config.limits import MAX_REQUEST_BYTES, check_embed_limits
+from baton.errors import invalid
+from baton.rpc import tensors
+from baton.v1 import gateway_pb2 as pb
+from baton.v1.stage_pb2 import HIDDEN_LAST, HIDDEN_MEAN, ArWork, Prompt
+from baton_gateway.api.call import Call
+from baton_gateway.api.keys import Tenant
+from baton_gateway.planning.request import Truncation
+from baton_gateway.planning.served_model import ServedModel
+from baton_gateway.routing.failover import Route
+
+_IN_FLIGHT = 32  # enough to fill a batch, and few enough to leave the worker's queue to others
+
+
+async def embed(call: Call, message: pb.EmbedRequest) -> pb.EmbedResponse:
+    model = call.model
+    model.check_task("embed", "model")
+    left = dict(enumerate(await asyncio.to_thread(_works, model, message, call.tenant)))
+    scales, response = model.scales(message.adapters), pb.EmbedResponse()
+    response.embeddings.extend(pb.Embedding() for _ in message.inputs)
+
+    async def run_inputs(route: Route, waiting: Iterator[tuple[int, ArWork]]) -> None:
+        for number, work in waiting:
+            decoder, cached = tensors.Decoder("output", MAX_REQUEST_BYTES), 0
+            async with call.events(route, model.plan({"ar": work}, route, message.priority, scales)) as events:
+                async for event in events:
+                    cached += event.report.cached_tokens
+                    if event.HasField("output") and (tensor := decoder.feed(event.output.tensor)):
+                        [vector] = tensor.to_array()
+                        length = max(float(np.linalg.norm(vector)), 1e-12) if message.normalize else 1
+                        response.embeddings[number].values[:] = (vector / length).tolist()
+            response.usage.cached_tokens += cached
+            response.usage.prompt_tokens += len(left.pop(number).prompt.ids)
+
+    async def attempt(route: Route) -> None:
+        """All on one replica, or a call with fatal inputs would reach every worker at once."""
+        waiting = iter(list(left.items()))
+        runners = [asyncio.create_task(run_inputs(route, waiting)) for _ in range(min(_IN_FLIGHT, model.least_room))]
+        try:
+            await asyncio.gather(*runners)
+        finally:
+            for runner in runners:
+                runner.cancel()
+
+    await call.failover.run(model.fleet, model.hints(message, left[0].prompt, scales), message, attempt)
+    return response
+
+
+def _works(model: ServedModel, message: pb.EmbedRequest, tenant: Tenant) -> list[ArWork]:
+    check_embed_limits(message)
+    model.fleet.check_known()
+    truncation, context, works = Truncation.of(message), model.context_tokens, []
+    framed = message.add_special_tokens or not message.HasField("add_special_tokens")
+    for number, entry in enumerate(message.inputs):
+        ids = model.prompter.encode(entry.text) if entry.text else list(entry.token_ids)
+        model.check_ids(f"inputs[{number}]", ids)
+        ids = list(truncation.cut(ids, truncation.tokens)) if truncation else ids
+        before, after = model.prompter.frame if framed and entry.text else ([], [])
+        if not 0 < (length := len(before) + len(ids) + len(after)) <= context:
+            raise invalid(f"inputs[{number}]", f"makes {length} tokens; this model takes 1 to {context}")
+        tenant.check_prompt(f"inputs[{number}]", length)
+        prompt = Prompt(ids=before + ids + after, cache_salt=tenant.salt(message.cache_salt))
+        works.append(ArWork(prompt=prompt, hidden=HIDDEN_MEAN if message.pooling == "mean" else HIDDEN_LAST))
+    return works

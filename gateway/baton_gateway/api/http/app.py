@@ -1,0 +1,56 @@
+"""All the routes behind the door, with those that only describe the gateway."""
+
+import time
+from typing import Any, NoReturn
+
+import grpc
+from fastapi import FastAPI, Request, Response
+
+from baton.errors import BatonError, unavailable
+from baton.rpc.server import AuthInterceptor, Server
+from baton.v1 import gateway_pb2 as pb
+from baton_gateway.api.endpoints import Endpoints
+from baton_gateway.api.http import chat, completions, embeddings, errors, images, playground
+from baton_gateway.api.http.exchange import whole
+from baton_gateway.api.http.middleware import RequestMiddleware
+
+
+def create(endpoints: Endpoints, server: Server, guard: AuthInterceptor | None) -> FastAPI:
+    app = FastAPI(
+        openapi_url=None,
+        redirect_slashes=False,
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},  # `Server` has its own
+        exception_handlers={404: _no_route, 405: _no_route},
+    )
+    app.add_middleware(RequestMiddleware, endpoints, server, guard)
+    for routes in (images, chat, completions, embeddings, playground):
+        app.include_router(routes.router)
+    app.state.access = lambda: {"grpc_port": server.port, "tls": server.is_secure, "wants_key": bool(guard)}
+    started = int(time.time())
+
+    def entry(model: pb.Model) -> dict[str, Any]:
+        own = {"ready": model.ready, "tasks": list(model.tasks), "adapters": list(model.adapters)}
+        return {"id": model.alias, "object": "model", "created": started, "owned_by": "baton"} | own
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return whole({"object": "list", "data": list(map(entry, (await endpoints.list_models()).models))})
+
+    @app.get("/v1/models/{alias:path}")  # a hub name has a slash
+    async def model(alias: str) -> Response:
+        return whole(entry(endpoints.find(alias).describe())) if alias else await models()
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        if server.ready:
+            return whole({"status": "ok"})
+        return errors.response(
+            unavailable("the gateway is shutting down" if server.draining else "no model is ready"), {}
+        )
+
+    return app
+
+
+async def _no_route(request: Request, error: Any) -> NoReturn:
+    code = grpc.StatusCode.NOT_FOUND if error.status_code == 404 else grpc.StatusCode.UNIMPLEMENTED
+    raise BatonError(code, f"this server has no route {request.method} {request.scope['path'][:200]}")

@@ -1,0 +1,160 @@
+"""A request's body, as JSON or as a form, read into a checked model."""
+
+import asyncio
+import base64
+import json
+import re
+from typing import Annotated, Any, ClassVar, TypeVar
+
+import grpc
+import structlog
+from fastapi import Request
+from pydantic import BaseModel, Field, ValidationError, model_validator
+from starlette.datastructures import UploadFile
+from starlette.exceptions import HTTPException
+
+from baton.config.limits import MAX_ENTRIES, MAX_IMAGE_BYTES, MAX_IMAGES
+from baton.errors import BatonError, invalid
+
+Entry = TypeVar("Entry")
+ListOf = Annotated[list[Entry], Field(fail_fast=True, max_length=MAX_ENTRIES["messages"])]  # the longest of any list
+
+_MAX_VALUES = 1 << 22  # above the longest list of token ids. Parsed, each may take 30 times its bytes
+_MAX_FORM_FIELDS = 512
+_FORM_KEY = re.compile(r"(?P<name>.*?)(?P<entry>\[\](?=\[\w))?(?:\[(?P<key>\w+)\])?(?P<listed>\[\])?", re.DOTALL)
+_DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
+
+
+class Fields(BaseModel):
+    """null is unset. An unknown key is an error, and so is one of OpenAI's that asks for what Baton does not do."""
+
+    NEUTRAL: ClassVar[dict[str, list[Any]]] = {}  # for each of those, the values that ask for nothing
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_what_has_an_effect(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        kept, known = {}, cls.model_fields
+        for name, value in given.items():
+            if value is None or value in cls.NEUTRAL.get(name, ()):
+                continue
+            if name in cls.NEUTRAL:
+                allowed = "".join(f", or give {json.dumps(value)}" for value in cls.NEUTRAL[name][:1])
+                raise ValueError(name, f"is not supported; leave it out{allowed}")
+            if name not in known:
+                raise ValueError(name[:40], f"unknown field; the fields are {', '.join(known)}")
+            kept[name] = value
+        return kept
+
+
+class Body(Fields):
+    user: Annotated[str, Field(max_length=256)] | None = None
+    safety_identifier: Annotated[str, Field(max_length=256)] | None = None
+
+
+Kind = TypeVar("Kind", bound=Body)
+
+
+async def read(request: Request, kind: type[Kind], or_form: bool = False) -> Kind:
+    """In threads, like all that grows with the body."""
+    is_form = or_form and request.headers.get("content-type", "").lower().startswith("multipart/")
+    given = await _read_form(request) if is_form else await read_json(request)
+    body = await asyncio.to_thread(_validate, kind, given)
+    if user := body.safety_identifier or body.user:
+        structlog.contextvars.bind_contextvars(user=user)
+    return body
+
+
+async def read_json(request: Request) -> dict[str, Any]:
+    pieces = [piece async for piece in request.stream()]  # `body()` would keep them until the answer ends
+    return await asyncio.to_thread(lambda: _parse(b"".join(pieces)))
+
+
+def _parse(data: bytes) -> dict[str, Any]:
+    if sum(map(data.count, (b",", b"[", b"{"))) > _MAX_VALUES:
+        raise BatonError(grpc.StatusCode.OUT_OF_RANGE, f"the body has more than the limit of {_MAX_VALUES} values")
+    try:
+        given = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise bad_body(f"is not JSON: {error}") from None
+    if not isinstance(given, dict):
+        raise bad_body("must be a JSON object")
+    return given
+
+
+async def _read_form(request: Request) -> dict[str, Any]:
+    given: dict[str, Any] = {}
+    try:
+        limits = {"max_files": 2 * MAX_IMAGES, "max_fields": _MAX_FORM_FIELDS, "max_part_size": 2 * MAX_IMAGE_BYTES}
+        async with request.form(**limits) as form:
+            for key, value in form.multi_items():
+                _put(given, key, await value.read() if isinstance(value, UploadFile) else value)
+    except (HTTPException, ValueError) as error:
+        raise bad_body(f"cannot be read as a form: {getattr(error, 'detail', error)}") from None
+    for name, entries in given.items():  # a form does not say which entry lacks a key
+        if len({frozenset(entry) for entry in listed(entries) if isinstance(entry, dict)}) > 1:
+            raise invalid(name[:40], "in a form, every entry must have the same keys")
+    return given
+
+
+def _put(given: dict[str, Any], key: str, value: str | bytes) -> None:
+    """OpenAI's clients write a list as `name[]`, an object as `name[key]`, and a list of those as `name[][key]`."""
+    name, in_entry, inner, in_list = _FORM_KEY.fullmatch(key).groups()  # type: ignore[union-attr]
+    holder = given
+    if inner:
+        holder = given.setdefault(name, [] if in_entry else {})
+        if not isinstance(holder, list if in_entry else dict):
+            raise invalid(name[:40], "is given in two forms")
+        if isinstance(entries := holder, list):
+            holder = next((entry for entry in entries if isinstance(entry, dict) and inner not in entry), {})
+            entries += [] if holder else [holder]
+        name = inner
+    if name in holder:
+        holder[name] = [*listed(holder[name]), value]
+    else:
+        holder[name] = [value] if in_list else value
+
+
+def _validate(kind: type[Kind], given: dict[str, Any]) -> Kind:
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+    path, problem = list(first["loc"]), first["msg"].replace("Input should", "must")
+    if first["type"] == "value_error":
+        *named, problem = first["ctx"]["error"].args
+        path += named
+    field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
+    raise invalid(field.removeprefix("."), "is missing" if first["type"] == "missing" else problem)
+
+
+def bad_body(problem: str) -> BatonError:
+    return BatonError(grpc.StatusCode.INVALID_ARGUMENT, f"the body {problem}")
+
+
+def listed(value: Any) -> Any:
+    """For a field that takes one value or a list."""
+    return value if isinstance(value, list) else [value]
+
+
+def image_bytes(image: Any) -> bytes:
+    """Of an upload or a data URL."""
+    if isinstance(image, bytes):
+        return image
+    if not (isinstance(image, str) and (start := _DATA_URL.match(image))):
+        raise ValueError("must be an upload or a data URL, such as data:image/png;base64,…; the server fetches no URL")
+    try:
+        return base64.b64decode(image[start.end() :] + "==")  # spare padding is ignored
+    except ValueError:
+        raise ValueError("is not valid base64") from None
+
+
+def texts_or_ids(given: Any) -> list[str | list[int]]:
+    """OpenAI's four forms: a text, a list of token ids, or a list of either."""
+    entries = given if isinstance(given, list) and not (given and isinstance(given[0], int)) else [given]
+    if len(entries) > MAX_ENTRIES["inputs"]:
+        raise ValueError(f"has {len(entries)} entries; the limit is {MAX_ENTRIES['inputs']}")
+    if not (entries and all(isinstance(entry, str | list) for entry in entries)):
+        raise ValueError("must be a text, a list of token ids, or a list of one or more of those")
+    return entries

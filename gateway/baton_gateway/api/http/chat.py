@@ -1,0 +1,202 @@
+"""/v1/chat/completions. A model that draws answers with image parts, as vLLM-Omni's clients expect."""
+
+import asyncio
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from fastapi import APIRouter, Response
+from pydantic import BeforeValidator, Field, model_validator
+
+from baton.client.events import Result, TextDelta, TokenLogprob
+from baton.errors import invalid
+from baton.v1 import gateway_pb2 as pb
+from baton_gateway.api.http import bodies, choices
+from baton_gateway.api.http.bodies import Fields, ListOf, image_bytes, listed
+from baton_gateway.api.http.choices import Choices, finite
+from baton_gateway.api.http.exchange import Current
+from baton_gateway.api.http.images import encoded
+from baton_gateway.api.http.options import PARAMS, Drawing
+
+router = APIRouter()
+
+_PARAMS = PARAMS | {"prompt": "messages", "images": "messages", "logprobs": "top_logprobs"}
+_MAX_PARTS = 20_000
+
+
+class _ImageUrl(Fields):
+    NEUTRAL: ClassVar = {"detail": ["auto"]}
+
+    url: Annotated[bytes, BeforeValidator(image_bytes)]
+
+
+class _Part(Fields):
+    type: Literal["text", "image_url"]
+    text: str | None = None
+    image_url: _ImageUrl | None = None
+
+    @model_validator(mode="after")
+    def _as_its_type_says(self) -> Self:
+        if self.model_fields_set != {"type", self.type}:
+            raise ValueError(f"must have {self.type}, and nothing else beside its type")
+        return self
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class _Message(Fields):
+    NEUTRAL: ClassVar = {"tool_calls": [[]], "annotations": [[]], "name": [], "tool_call_id": []}
+
+    role: str
+    content: Annotated[ListOf[_Part], BeforeValidator(_as_parts)]
+    reasoning_content: str | None = None  # it comes back with an earlier answer, whose reasoning no model is shown
+
+    def turn(self) -> dict[str, Any]:
+        return {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": "\n".join(part.text for part in self.content if part.text),
+            "images": [part.image_url.url for part in self.content if part.image_url],
+        }
+
+
+class _Chat(Choices, Drawing):
+    NEUTRAL: ClassVar = Choices.NEUTRAL | {
+        "tools": [[]],
+        "tool_choice": ["none", "auto"],
+        "response_format": [{"type": "text"}],
+        "store": [False],
+        "service_tier": ["auto", "default"],
+    }
+
+    messages: ListOf[_Message]
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    modalities: ListOf[Literal["text", "image"]] = Field(default_factory=list)
+    width: int | None = None
+    height: int | None = None
+    num_outputs_per_prompt: int | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unpacked(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """vLLM-Omni's examples for curl nest their fields under the name of the Python client's argument."""
+        if isinstance(given.get("extra_body"), dict):
+            given = given.pop("extra_body") | given
+        contents = (turn.get("content") for turn in listed(given.get("messages")) if isinstance(turn, dict))
+        if sum(len(content) for content in contents if isinstance(content, list)) > _MAX_PARTS:
+            raise ValueError("messages", f"have more than the limit of {_MAX_PARTS} parts")
+        return given
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.messages:
+            raise ValueError("messages", "is empty")
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs", "would do nothing without logprobs")
+        if (self.width is None) != (self.height is None) or (self.width is not None and self.size):
+            raise ValueError("width", "must go with height, and in place of size")
+        if self.max_completion_tokens is not None and self.max_tokens not in (None, self.max_completion_tokens):
+            raise ValueError("max_tokens", "differs from max_completion_tokens")
+        if self.messages[0].turn()["role"] == "system" and (self.use_system_prompt or self.system_prompt):
+            raise ValueError(
+                "messages", "start with a system message, so use_system_prompt and system_prompt cannot apply"
+            )
+        return self
+
+    def params(self) -> dict[str, str]:
+        """What this caller wrote for each field of the messages."""
+        named = {"n": "num_outputs_per_prompt", "max_tokens": "max_completion_tokens", "size": "width"}
+        named = {ours: theirs for ours, theirs in named.items() if theirs in self.model_fields_set}
+        if self.messages[0].turn()["role"] == "system":
+            named["system"] = "messages[0]"
+        for i, message in enumerate(self.messages):
+            for number, j in enumerate(j for j, part in enumerate(message.content) if part.image_url):
+                for ours in (f"images[{number}]", f"messages[{i}].images[{number}]"):
+                    named[ours] = f"messages[{i}].content[{j}]"
+        return _PARAMS | named
+
+    def requests(self, draws: bool) -> list[pb.GenerateRequest]:
+        if self.modalities and ("image" in self.modalities) != draws:
+            raise invalid("modalities", f"this model answers with {'an image' if draws else 'text'}")
+        own: dict[str, Any] = {
+            "n": self.num_outputs_per_prompt,
+            "logprobs": self.top_logprobs if self.logprobs else None,
+        }
+        if self.max_completion_tokens is not None:
+            own["max_tokens"] = self.max_completion_tokens
+        if self.width is not None:
+            own["size"] = f"{self.width}x{self.height}"
+        turns = [message.turn() for message in self.messages]
+        is_one_prompt = [turn["role"] for turn in turns] == ["user"] and turns[0]["content"]
+        if draws and is_one_prompt:  # most such models cannot chat
+            return self.repeated([self.message(turns[0]["content"], images=turns[0]["images"], **own)])
+        return self.repeated([self.message("", messages=turns, **own)])
+
+
+class _Wording:
+    prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, logprobs: bool, draws: bool) -> None:
+        # OpenAI's clients cannot add a list of pictures to a text, even an empty one.
+        self.opening: dict[str, Any] = {
+            "delta": {"role": "assistant", "content": None if draws else ""},
+            "logprobs": None,
+        }
+        self._logprobs = logprobs
+        self._last_part: dict[int, str] = {}
+
+    def whole(self, deltas: list[TextDelta], result: Result) -> dict[str, Any]:
+        texts = {"content": "", "reasoning_content": ""}
+        self._last_part.clear()
+        for delta in deltas:
+            for key, text in self._text(0, delta).items():
+                texts[key] += text
+        message = {
+            "content": _pictures(result) or texts["content"],
+            "reasoning_content": texts["reasoning_content"] or None,
+        }
+        return {"message": {"role": "assistant"} | message, "logprobs": self._report(result.logprobs)}
+
+    def pieces(self, index: int, event: TextDelta | Result) -> Iterator[dict[str, Any]]:
+        if isinstance(event, Result):
+            yield {"delta": {"content": _pictures(event)} if event.images else {}, "logprobs": None}
+        elif event.text or event.logprobs:
+            yield {"delta": self._text(index, event), "logprobs": self._report(event.logprobs)}
+
+    def _text(self, index: int, delta: TextDelta) -> dict[str, str]:
+        """The thought and the caption are both reasoning, with a blank line between them."""
+        if not delta.text:
+            return {}
+        if delta.part == "answer":
+            return {"content": delta.text}
+        gap = "" if self._last_part.setdefault(index, delta.part) == delta.part else "\n\n"
+        self._last_part[index] = delta.part
+        return {"reasoning_content": gap + delta.text}
+
+    def _report(self, entries: list[TokenLogprob]) -> dict[str, Any] | None:
+        content = [_token(entry) | {"top_logprobs": list(map(_token, entry.top))} for entry in entries]
+        return {"content": content} if self._logprobs else None
+
+
+def _token(entry: TokenLogprob) -> dict[str, Any]:
+    whole_characters = "\N{REPLACEMENT CHARACTER}" not in entry.text
+    return {
+        "token": entry.text,
+        "logprob": finite(entry.logprob),
+        "bytes": list(entry.text.encode()) if whole_characters else None,
+    }
+
+
+def _pictures(result: Result) -> list[dict[str, Any]]:
+    urls = (f"data:{image.mime_type};base64,{encoded(image)}" for image in result.images)
+    return [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+
+
+@router.post("/v1/chat/completions")
+async def chat(exchange: Current) -> Response:
+    body = await bodies.read(exchange.request, _Chat)
+    exchange.params, draws = body.params(), exchange.endpoints.find(body.model).pipeline.draws
+    messages = await asyncio.to_thread(body.requests, draws)
+    return await choices.answer(exchange, body, messages, body.template, _Wording(body.logprobs, draws))

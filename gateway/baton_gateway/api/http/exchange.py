@@ -1,0 +1,131 @@
+"""One HTTP request's calls to the gateway's endpoints, and its answer: whole, or as server-sent events."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import Depends, Request, Response
+from fastapi.responses import StreamingResponse
+from pydantic_core import to_json
+
+from baton.client.events import Event, EventReader
+from baton.errors import BatonError
+from baton.v1 import gateway_pb2 as pb
+from baton_gateway.api.endpoints import Endpoints
+from baton_gateway.api.http import errors
+from baton_gateway.planning.request import TemplateOptions
+
+Chunk = dict[str, Any] | None  # None stands for an event that this API has no words for
+_Item = tuple[int, pb.GenerateResponse] | BatonError | None  # None ends one call
+Events = AsyncIterator[tuple[int, Event | None]]  # with their message's index. None only says that time passes
+_QUIET_S = 10  # a proxy would drop a stream that is silent for long
+_UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+
+
+@dataclass
+class _Link:
+    headers: dict[str, str]
+    outbox: asyncio.Queue[_Item]
+    index: int = 0
+
+    def invocation_metadata(self) -> Any:
+        return self.headers.items()
+
+    def time_remaining(self) -> None:
+        """HTTP has no deadlines. A caller who gives up closes the connection."""
+
+    async def write(self, message: pb.GenerateResponse) -> None:
+        await self.outbox.put((self.index, message))
+
+
+class Exchange:
+    def __init__(self, endpoints: Endpoints, request: Request, headers: dict[str, str]) -> None:
+        self.endpoints, self.request, self.id = endpoints, request, headers["x-request-id"]
+        self.params: dict[str, str] = {}  # the caller's names for the messages' fields
+        self.handed_on = False
+        self._headers = headers
+        self._outbox = asyncio.Queue[_Item](1)  # so a slow reader holds up its stages, as over gRPC
+        self._calls: list[asyncio.Task[None]] = []
+
+    def cancel(self) -> None:
+        for call in self._calls:
+            call.cancel()
+
+    async def embed(self, message: pb.EmbedRequest) -> pb.EmbedResponse:
+        self.handed_on = True
+        return await self.endpoints.embed(message, _Link(self._headers, self._outbox))
+
+    async def responses(
+        self, messages: Sequence[pb.GenerateRequest], template: TemplateOptions
+    ) -> AsyncIterator[tuple[int, pb.GenerateResponse]]:
+        """Runs them side by side, and the first failure ends all. A long silence gives an empty response."""
+        room = asyncio.Semaphore(self.endpoints.room(messages[0].model, self._headers.items()))
+
+        async def call(index: int) -> None:
+            try:
+                async with room:
+                    await self.endpoints.generate(messages[index], _Link(self._headers, self._outbox, index), template)
+                await self._outbox.put(None)
+            except BatonError as error:
+                await self._outbox.put(error)
+
+        self.handed_on = True
+        self._calls = [asyncio.create_task(call(index)) for index in range(len(messages))]
+        for _ in messages:
+            while item := await self._next():
+                if isinstance(item, BatonError):
+                    raise item
+                yield item
+
+    async def _next(self) -> _Item:
+        try:
+            async with asyncio.timeout(_QUIET_S):
+                return await self._outbox.get()
+        except TimeoutError:
+            return 0, pb.GenerateResponse()
+
+    async def events(self, messages: Sequence[pb.GenerateRequest], template: TemplateOptions) -> Events:
+        readers = [EventReader() for _ in messages]
+        async for index, response in self.responses(messages, template):
+            said: list[Event | None] = [*readers[index].read(response)]
+            for event in said or [None]:
+                yield index, event
+
+    async def stream(self, chunks: AsyncIterator[Chunk], ending: str = "") -> Response:
+        """It waits for the first chunk, so that a refusal still gets its status."""
+        first = await anext(chunks)
+
+        async def frames() -> AsyncIterator[str]:
+            yield _frame(first)
+            sent_at = time.monotonic()
+            try:
+                async for chunk in chunks:
+                    if chunk or time.monotonic() - sent_at >= _QUIET_S:
+                        yield _frame(chunk)
+                        sent_at = time.monotonic()
+                yield ending
+            except BatonError as error:
+                yield _frame(errors.describe(error, self.params))
+
+        return StreamingResponse(frames(), media_type="text/event-stream", headers=_UNBUFFERED)
+
+
+def _frame(chunk: Chunk) -> str:
+    """All ASCII, so no character of a model's text can end a line."""
+    if not chunk:
+        return ":\n\n"
+    return (f"event: {chunk['type']}\n" if "type" in chunk else "") + f"data: {json.dumps(chunk)}\n\n"
+
+
+def whole(answer: object) -> Response:
+    return Response(to_json(answer), media_type="application/json")
+
+
+async def _current(request: Request) -> Exchange:
+    return request.state.exchange
+
+
+Current = Annotated[Exchange, Depends(_current)]

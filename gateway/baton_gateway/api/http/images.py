@@ -1,0 +1,148 @@
+"""/v1/images/generations and /v1/images/edits."""
+
+import asyncio
+import base64
+import time
+from collections.abc import AsyncIterator
+from typing import Annotated, Any, ClassVar, cast
+
+from fastapi import APIRouter, Response
+from pydantic import BeforeValidator, Field, model_validator
+
+from baton.client.events import Event, Image, Preview, Result, TextDelta
+from baton.config.limits import parse_format
+from baton.errors import invalid
+from baton_gateway.api.http import bodies
+from baton_gateway.api.http.bodies import Fields, ListOf, image_bytes, listed
+from baton_gateway.api.http.exchange import Chunk, Current, Events, Exchange, whole
+from baton_gateway.api.http.options import PARAMS, Drawing
+
+router = APIRouter(prefix="/v1/images")
+
+_PARAMS = PARAMS | {"format": "output_format", "quality": "output_compression", "previews": "partial_images"}
+_File = Annotated[bytes, BeforeValidator(image_bytes)]
+
+
+class _Generation(Drawing):
+    NEUTRAL: ClassVar = {
+        "response_format": ["b64_json"],  # a URL would need storage, which the gateway does not have
+        "quality": ["auto", "standard"],
+        "background": ["auto", "opaque"],
+        "moderation": ["auto"],
+        "style": [],
+    }
+
+    prompt: str
+    n: int | None = None
+    output_format: str = ""
+    output_compression: int = 100
+    partial_images: int = 0
+
+    def options(self) -> dict[str, Any]:
+        if self.partial_images and not self.stream:
+            raise invalid("partial_images", "would do nothing without stream")
+        lossless = parse_format(self.output_format) == "png" and self.output_compression == 100
+        quality = None if lossless else self.output_compression or 1  # OpenAI's scale starts at 0
+        return super().options() | {
+            "n": self.n,
+            "format": self.output_format,
+            "quality": quality,
+            "previews": self.partial_images,
+        }
+
+
+class _Reference(Fields):
+    NEUTRAL: ClassVar = {"file_id": []}
+
+    image_url: _File
+
+
+class _Edit(_Generation):
+    NEUTRAL: ClassVar = _Generation.NEUTRAL | {"mask": [], "input_fidelity": []}
+
+    image: Annotated[ListOf[_File], BeforeValidator(listed)] = Field(default_factory=list)
+    url: Annotated[ListOf[_File], BeforeValidator(listed)] = Field(default_factory=list)  # vLLM-Omni's
+    images: ListOf[_Reference] = Field(default_factory=list)  # OpenAI's, in JSON
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_sys_type(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """vLLM-Omni's name for it on this route."""
+        if "sys_type" in given and "use_system_prompt" not in given:
+            given["use_system_prompt"] = given.pop("sys_type")
+        return given
+
+    def options(self) -> dict[str, Any]:
+        if not (files := self.image + self.url + [reference.image_url for reference in self.images]):
+            raise invalid("image", "is missing")
+        return super().options() | {"images": files}
+
+
+@router.post("/generations")
+async def generations(exchange: Current) -> Response:
+    return await _draw(exchange, await bodies.read(exchange.request, _Generation), "image_generation", {})
+
+
+@router.post("/edits")
+async def edits(exchange: Current) -> Response:
+    body = await bodies.read(exchange.request, _Edit, or_form=True)
+    return await _draw(exchange, body, "image_edit", {} if body.images else {"images": "url" if body.url else "image"})
+
+
+async def _draw(exchange: Exchange, body: _Generation, kind: str, params: dict[str, str]) -> Response:
+    exchange.params = _PARAMS | params
+    exchange.endpoints.find(body.model).check_task("image", "model")
+    events = exchange.events([await asyncio.to_thread(body.message, body.prompt)], body.template)
+    if body.stream:
+        return await exchange.stream(_chunks(events, kind))
+    return await asyncio.to_thread(_whole, [event async for _, event in events if event])
+
+
+def _whole(seen: list[Event]) -> Response:
+    result = cast(Result, seen[-1])
+    data = [_picture(image, seen) for image in result.images]
+    return whole({"created": int(time.time()), "data": data} | _look(result.images[0]) | _summary(result))
+
+
+async def _chunks(events: Events, kind: str) -> AsyncIterator[Chunk]:
+    seen: list[Event] = []
+    partials: dict[int, int] = {}  # by image
+    async for _, event in events:
+        now = {"created_at": int(time.time()), "quality": "auto"}  # which only an event must have
+        match event:
+            case Preview(image, index):
+                partials[index] = partials.get(index, -1) + 1
+                own = {"b64_json": encoded(image), "index": index, "partial_image_index": partials[index]}
+                yield {"type": f"{kind}.partial_image"} | own | now | _look(image)
+            case Result():
+                for index, image in enumerate(event.images):
+                    own = _picture(image, seen) | {"index": index}
+                    yield {"type": f"{kind}.completed"} | own | now | _look(image) | _summary(event)
+            case _:
+                seen += [event] if event else []
+                yield None
+
+
+def encoded(image: Image) -> str:
+    return base64.b64encode(image.data).decode()
+
+
+def _picture(image: Image, seen: list[Event]) -> dict[str, Any]:
+    caption = "".join(event.text for event in seen if isinstance(event, TextDelta) and event.part == "caption")
+    return {"b64_json": encoded(image), "revised_prompt": caption or None}
+
+
+def _look(image: Image) -> dict[str, Any]:
+    kind, size = image.mime_type.removeprefix("image/"), f"{image.width}x{image.height}"
+    return {"output_format": kind, "size": size, "background": "opaque"}
+
+
+def _summary(result: Result) -> dict[str, Any]:
+    own = result.usage
+    usage = {
+        "input_tokens": own.prompt_tokens,
+        "input_tokens_details": {"image_tokens": own.image_tokens, "text_tokens": own.prompt_tokens - own.image_tokens},
+        "output_tokens": own.completion_tokens,
+        "total_tokens": own.prompt_tokens + own.completion_tokens,
+    }
+    return {"usage": usage, "seed": result.seed, "notices": result.notices}

@@ -1,0 +1,113 @@
+"""What every HTTP request passes: the key, the size limit, the watch for a caller who leaves, and the error's shape."""
+
+import asyncio
+import uuid
+
+import grpc
+from fastapi import Request
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from baton.config.limits import MAX_REQUEST_BYTES
+from baton.errors import BatonError
+from baton.rpc.channels import HEADER_VALUE, TRACE_HEADERS
+from baton.rpc.server import REQUEST_ID, AuthInterceptor, Server, crashed
+from baton.telemetry import metrics
+from baton_gateway.api.endpoints import Endpoints
+from baton_gateway.api.http import errors
+from baton_gateway.api.http.exchange import Exchange
+
+_OPEN = ("/", "/health")
+
+
+class _Upload:
+    """The one reader of a connection: first of the body, and then of its closing."""
+
+    def __init__(self, receive: Receive) -> None:
+        self._receive, self._bytes, self._read = receive, 0, asyncio.Event()
+
+    async def __call__(self) -> Message:
+        if self._read.is_set():
+            await asyncio.Future()  # the door cancels this when the caller leaves
+        message = await self._receive()
+        self._bytes += len(message.get("body", b""))
+        _check_size(self._bytes)
+        if not message.get("more_body"):
+            self._read.set()
+        return message
+
+    async def closed(self) -> None:
+        await self._read.wait()
+        await self._receive()
+
+
+class RequestMiddleware:
+    def __init__(self, app: ASGIApp, endpoints: Endpoints, server: Server, guard: AuthInterceptor | None) -> None:
+        self._app, self._endpoints, self._server, self._guard = app, endpoints, server, guard
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        upload = _Upload(receive)
+        exchange = Exchange(self._endpoints, Request(scope, upload), _forwarded(Headers(scope=scope)))
+        tasks = [asyncio.create_task(self._answer(exchange, send)), asyncio.create_task(upload.closed())]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            exchange.cancel()
+
+    async def _answer(self, exchange: Exchange, send: Send) -> None:
+        async def with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message)["x-request-id"] = exchange.id
+                if self._server.draining:  # so that the client's next try finds another gateway
+                    MutableHeaders(scope=message)["connection"] = "close"
+            await send(message)
+
+        request = exchange.request
+        request.state.exchange = exchange
+        try:
+            self._check(request)
+            return await self._app(request.scope, request.receive, with_id)
+        except ClientDisconnect:
+            return
+        except BatonError as error:
+            failure = error
+        except Exception:
+            failure = crashed(exchange.id)
+        if not exchange.handed_on:  # or it has been counted
+            metrics.REQUESTS.labels(failure.code.name).inc()
+        await errors.response(failure, exchange.params)(request.scope, request.receive, with_id)
+
+    def _check(self, request: Request) -> None:
+        """Before the body is read."""
+        if request.scope["path"] in _OPEN:
+            return
+        if self._guard and (refusal := self._guard.refusal(request.headers.items())):
+            raise refusal
+        # Any page that a user opens may post a form to this machine. It cannot add a key.
+        if not self._guard and _from_another_site(request.headers):
+            problem = "a page from another site may call only a gateway that has API keys"
+            raise BatonError(grpc.StatusCode.PERMISSION_DENIED, problem)
+        _check_size(int(request.headers.get("content-length", 0)))
+
+
+def _from_another_site(headers: Headers) -> bool:
+    """Browsers send the first header only to HTTPS and localhost. The second needs a proxy to keep `Host`."""
+    if "sec-fetch-site" in headers:
+        return headers["sec-fetch-site"] in ("cross-site", "same-site")
+    return "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host")
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_REQUEST_BYTES:
+        raise BatonError(grpc.StatusCode.OUT_OF_RANGE, f"the body has more than the limit of {MAX_REQUEST_BYTES} bytes")
+
+
+def _forwarded(headers: Headers) -> dict[str, str]:
+    """Those that a gRPC call would bring. Proxies write the others as they like, so one that gRPC cannot carry goes."""
+    kept = {name: headers[name] for name in TRACE_HEADERS if HEADER_VALUE.fullmatch(headers.get(name, "\n"))}
+    given = headers.get("x-request-id", "")
+    kept["x-request-id"] = given if REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
+    return kept | {"authorization": dict(headers.items()).get("authorization", "")}  # the one that the guard reads

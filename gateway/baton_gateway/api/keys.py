@@ -1,0 +1,109 @@
+"""API keys: who is calling, and what each may ask for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Literal
+
+import grpc
+from pydantic import Field, PositiveInt
+
+from baton.config.settings import GatewaySettings, Secret, Size, read_yaml
+from baton.config.strict import Strict
+from baton.errors import BatonError, invalid, overloaded, unusable
+from baton.rpc.credentials import Headers, digest, presented
+from baton.rpc.server import AuthInterceptor
+from baton.v1 import gateway_pb2 as pb
+from baton.v1.stage_pb2 import DitWork
+from baton_gateway.planning.image_files import count_pixels
+from baton_gateway.planning.request import Request
+
+
+class Allowance(Strict):
+    """None leaves only the server's own limit."""
+
+    max_requests: PositiveInt | None = None
+    max_request_bytes: Size | None = None
+    max_prompt_tokens: PositiveInt | None = None
+    max_input_pixels: PositiveInt | None = None
+    max_pixels: PositiveInt | None = None
+    max_steps: PositiveInt | None = None
+
+
+class _Entry(Allowance):
+    key: Secret = Field(repr=False)
+
+
+class _KeyFile(Strict):
+    version: Literal[1]
+    keys: Annotated[dict[Annotated[str, Field(pattern=r"^[\w.@-]{1,64}$")], _Entry], Field(min_length=1)]
+
+
+class Tenant:
+    """The holder of one key. With no keys, everyone is the tenant with no name."""
+
+    def __init__(self, name: str, allowance: Allowance) -> None:
+        self.name, self.max_requests = name, allowance.max_requests
+        self._allowance = allowance
+        self._in_flight = 0
+        self._named: set[str] = set()  # the ids that it gave to requests in flight
+
+    def salt(self, own: str) -> str:
+        """No name has this character, so no salt reaches another tenant's state."""
+        return f"{self.name}\0{own}" if self.name else own
+
+    @contextmanager
+    def admit(self, message: pb.GenerateRequest | pb.EmbedRequest) -> Iterator[None]:
+        """Only the field's id must be unique: a mesh gives one header to all the calls that a user's action causes."""
+        if self._allowance.max_request_bytes:
+            self._check("request", message.ByteSize(), "bytes", self._allowance.max_request_bytes)
+        if (name := message.request_id) in self._named:
+            raise BatonError(
+                grpc.StatusCode.ALREADY_EXISTS, f"request_id: a request named {name} is in flight", "request_id"
+            )
+        if self._in_flight == self.max_requests:
+            raise overloaded(f"this key has {self._in_flight} requests in flight, which is its limit")
+        self._in_flight += 1
+        self._named.update([name] if name else [])
+        try:
+            yield
+        finally:
+            self._in_flight -= 1
+            self._named.discard(name)
+
+    def check_images(self, request: Request) -> None:
+        """Before any is decoded."""
+        if most := self._allowance.max_input_pixels:
+            self._check("images", sum(count_pixels(turn.images) for turn in request.turns), "pixels", most)
+
+    def check_prompt(self, field: str, tokens: int) -> None:
+        self._check(field, tokens, "tokens", self._allowance.max_prompt_tokens)
+
+    def check_drawing(self, work: DitWork) -> None:
+        self._check("steps", work.steps, "steps", self._allowance.max_steps)
+        each = max(size.width * size.height for size in work.sizes)
+        self._check("size", each, "pixels", self._allowance.max_pixels)
+        self._check("n", each * work.n, "pixels", self._allowance.max_pixels)
+
+    def _check(self, field: str, amount: int, unit: str, most: int | None) -> None:
+        if most and amount > most:
+            raise invalid(field, f"makes {amount} {unit}; this key's limit is {most}")
+
+
+class Keys:
+    def __init__(self, settings: GatewaySettings) -> None:
+        entries = dict(read_yaml(Path(settings.api_keys), _KeyFile).keys) if settings.api_keys else {}
+        if settings.api_key and entries.setdefault("default", own := _Entry(key=settings.api_key)) is not own:
+            raise unusable(f"api_key: has the name default, which {settings.api_keys} gives to another key")
+        self._tenants: dict[bytes | None, Tenant] = {}
+        for name, entry in entries.items():
+            if (first := self._tenants.setdefault(digest(entry.key), Tenant(name, entry))).name != name:
+                raise unusable(f"api_keys: {first.name} and {name} have the same key")
+        self._anyone = Tenant("", Allowance())
+        self.guard = (
+            AuthInterceptor(self._tenants, "a valid API key, as `authorization: Bearer KEY`") if entries else None
+        )
+
+    def tenant(self, headers: Headers | None) -> Tenant:
+        """Of a call that has passed the guard."""
+        return self._tenants[presented(headers)] if self._tenants else self._anyone

@@ -1,0 +1,93 @@
+"""Prompts for transformers' causal language models, with the model's own tokenizer class and chat template."""
+
+import secrets
+
+from baton.config.checkpoint import Checkpoint
+from baton.config.limits import MAX_INT, NO_ID
+from baton.config.topology import Pipeline
+from baton.errors import invalid, summary
+from baton.v1 import gateway_pb2 as pb
+from baton.v1.stage_pb2 import ArWork, Instruction, Sample
+from baton_gateway.planning.families import Work
+from baton_gateway.planning.families.pretrained import Escaper, load_tokenizer
+from baton_gateway.planning.families.sequence import Sequence, truncated
+from baton_gateway.planning.request import Request, Turn
+from baton_gateway.planning.sampling import SamplingDefaults
+from baton_gateway.planning.tokenizer import TextStream
+
+
+class _Defaults(SamplingDefaults):
+    eos_token_id: int | list[int] | None = None
+    suppress_tokens: tuple[int, ...] = ()
+
+
+class Prompter:
+    def __init__(self, checkpoint: Checkpoint, pipeline: Pipeline) -> None:
+        self._tokenizer = load_tokenizer(checkpoint)
+        self._escaper = Escaper(self._tokenizer)
+        self._backend = self._tokenizer.backend_tokenizer
+        file = "generation_config.json" if checkpoint.find("generation_config.json") else "config.json"
+        self._defaults = checkpoint.parse(file, _Defaults)
+        ends = self._tokenizer.eos_token_id if self._defaults.eos_token_id is None else self._defaults.eos_token_id
+        self._stop_ids = [ends] if isinstance(ends, int) else ends or []
+        self.tasks = ["text", *["chat"] * bool(self._tokenizer.chat_template), "embed"]
+        self._options = {"enable_thinking": False} if pipeline.stages[0].model else {}  # when it rewrites prompts
+        self.frame = self._escaper.frame
+        self.sizes: list[tuple[int, int]] = []
+        self.system_names: list[str] = []
+        self.part_after: dict[int, pb.TextPart] = {}
+
+    def encode(self, text: str) -> list[int]:
+        return self._escaper.encode(self._escaper.escape(text))
+
+    def work(self, request: Request) -> Work:
+        is_text = request.field in ("prompt", "messages")
+        framed = is_text if request.add_special_tokens is None else request.add_special_tokens
+        chats = framed and "chat" in self.tasks and not request.template.plain
+        turns = truncated(request.turns, request.truncation, self.encode)
+        sequence = self._chat(request, turns) if chats else self._plain(request, turns[0], framed)
+        sample = Sample(stop_ids=self._stop_ids + request.stop_token_ids, banned_ids=self._defaults.suppress_tokens)
+        ar = ArWork(
+            prompt=sequence.prompt(request.cache_salt),
+            script=[Instruction(sample=sample)],
+            sampling=self._defaults.under(request),
+            max_tokens=request.max_tokens or MAX_INT,
+            shrink_to_fit=request.max_tokens is None,
+        )
+        continued = None if chats else [id_ for id_ in sequence.ids[-8:] if id_ != NO_ID] or self.encode("a")
+        text = TextStream(self._backend, {*self._escaper.special_ids, *self._stop_ids}, continued)
+        return Work(ar=ar, prompt_tokens=request.held_tokens + len(sequence), text=text, first_part=pb.TEXT_PART_ANSWER)
+
+    def _plain(self, request: Request, turn: Turn, framed: bool) -> Sequence:
+        if request.system and "chat" in self.tasks:
+            raise invalid("system", f"needs the chat template, which {request.field} gets with add_special_tokens")
+        if request.system:
+            raise invalid("system", "this model has no chat template, so put that text in the prompt")
+        sequence, (before, after) = Sequence(), self.frame if framed and not request.resume else ([], [])
+        sequence.add(before)
+        sequence.add_content(self.encode(turn.content) if isinstance(turn.content, str) else turn.content)
+        sequence.add(after)
+        return sequence
+
+    def _chat(self, request: Request, turns: list[Turn]) -> Sequence:
+        """The template gets a mark in place of what is not text: the held answer, and one turn's ids or embeddings."""
+        held, given = secrets.token_hex(16), secrets.token_hex(16)
+        pairs = [("system", self._escaper.escape(request.system))] if request.system is not None else []
+        pairs += [("user", "a"), ("assistant", held)] * bool(request.resume)
+        pairs += [(t.role, self._escaper.escape(t.content) if isinstance(t.content, str) else given) for t in turns]
+        messages = [{"role": role, "content": content} for role, content in pairs]
+        try:
+            text = self._tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True, **self._options
+            )
+        except Exception as error:  # a template may raise anything
+            field = "system" if request.field == "prompt" and request.system is not None else request.field
+            raise invalid(field, f"the model's chat template refuses this: {summary(error)[:200]}") from error
+        if request.resume and held not in text:
+            raise invalid("resume", "the model's chat template leaves earlier answers out")
+        sequence, (first, *others) = Sequence(), text.rpartition(held)[2].split(given)
+        sequence.add(self._escaper.encode(first))
+        for piece in others:
+            sequence.add_content(next(turn.content for turn in turns if not isinstance(turn.content, str)))
+            sequence.add(self._escaper.encode(piece))
+        return sequence

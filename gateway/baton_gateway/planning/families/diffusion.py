@@ -1,0 +1,126 @@
+"""What the prompters of the families in diffusers' layout share. Their defaults are those of diffusers' pipelines."""
+
+from dataclasses import dataclass
+
+from baton.config.checkpoint import Checkpoint
+from baton.config.topology import Pipeline
+from baton.errors import invalid
+from baton.v1 import gateway_pb2 as pb
+from baton.v1.stage_pb2 import DitWork, EncoderWork, Prompt, SizeChoice
+from baton_gateway.planning.families import Work, refuse_true_cfg_scale
+from baton_gateway.planning.families.pretrained import Escaper, load_tokenizer
+from baton_gateway.planning.request import Request
+
+TEXT_TOKENS = 512  # the most that a DiT is shown
+_DEFAULT_SIZE, _MOST_PIXELS = (1024, 1024), 4096 * 4096
+
+
+@dataclass(frozen=True)
+class Guidance:
+    scale: float  # 1 is none
+    negative: str | None = None  # the other row's text. None when there is one row
+    embedded: float = 0
+
+
+class Prompter:
+    """A family gives `guidance`, and `row` or the whole `work`."""
+
+    steps = 50
+    tokenizer_folder = "tokenizer"
+    patch = 2  # latents along the side of what the model cannot divide
+    drop = 0  # see `EncoderWork.drop`
+
+    def __init__(self, checkpoint: Checkpoint, pipeline: Pipeline) -> None:
+        self.tokenizer = load_tokenizer(checkpoint, self.tokenizer_folder)
+        self.escaper = Escaper(self.tokenizer)
+        self.frame = self.escaper.frame
+        self.tasks, self.sizes, self.part_after = ["image"], list[tuple[int, int]](), dict[int, pb.TextPart]()
+        self.system_names: list[str] = []
+        self._name = pipeline.name
+        vae = checkpoint.json("vae/config.json")
+        halvings = len(vae["temperal_downsample"]) if "z_dim" in vae else len(vae["block_out_channels"]) - 1
+        self._channels, self._scale = vae.get("z_dim") or vae["latent_channels"], 2**halvings
+
+    def guidance(self, request: Request) -> Guidance:
+        raise NotImplementedError
+
+    def row(self, text: str) -> list[int]:
+        """The encoder's tokens for a user's text, however many."""
+        raise NotImplementedError
+
+    def encode(self, text: str) -> list[int]:
+        return self.escaper.encode(self.escaper.escape(text))
+
+    def framed(self, template: str) -> list[int]:
+        return self.frame[0] + self.escaper.encode(template) + self.frame[1]
+
+    def cut(self, ids: list[int]) -> list[int]:
+        return ids[: self.drop + TEXT_TOKENS]
+
+    def work(self, request: Request) -> Work:
+        guidance = self.guidance(request)
+        texts = {"prompt": self.text(request), "negative_prompt": guidance.negative}
+        rows = {field: self.row(text) for field, text in texts.items() if text is not None}
+        notices = tuple(
+            f"The {field} has {len(ids) - self.drop} tokens, and this model reads the first {TEXT_TOKENS}."
+            for field, ids in rows.items()
+            if len(ids) > self.drop + TEXT_TOKENS
+        )
+        own, *other = map(self.cut, rows.values())
+        prompt = Prompt(ids=own, unconditional_ids=other[0] if other else [], cache_salt=request.cache_salt)
+        encoder, tokens = EncoderWork(prompt=prompt, drop=self.drop), min(len(rows["prompt"]), len(own))
+        negative_tokens = min(len(rows.get("negative_prompt", ())), len(prompt.unconditional_ids))
+        dit = self.drawing(request, guidance)
+        return Work(encoder=encoder, dit=dit, prompt_tokens=tokens, notices=notices, unpadded_negative=negative_tokens)
+
+    def text(self, request: Request) -> str:
+        """The prompt, from a request that asks for nothing that these models lack."""
+        for field, given in (
+            (request.field, request.field != "prompt"),
+            ("system", request.system),
+            ("mode", request.mode not in (None, "direct")),
+            ("add_special_tokens", request.add_special_tokens is False),
+            ("max_tokens", request.max_tokens),
+            ("stop_token_ids", request.stop_token_ids),
+        ):
+            if given:
+                raise invalid(field, f"pipeline {self._name} draws from a plain prompt, and has no use for this")
+        text = str(request.turns[0].content)
+        if request.truncation and len(ids := self.encode(text)) > request.truncation.tokens:
+            return self.tokenizer.backend_tokenizer.decode(request.truncation.cut(ids, request.truncation.tokens))
+        return text
+
+    def drawing(self, request: Request, guidance: Guidance) -> DitWork:
+        width, height = self._size(request)
+        return DitWork(
+            sizes=[SizeChoice(width=width, height=height)],
+            steps=request.steps or self.steps,
+            guidance=guidance.scale,
+            embedded_guidance=guidance.embedded,
+            seed=request.seed,
+            **request.output,
+        )
+
+    def _size(self, request: Request) -> tuple[int, int]:
+        unit, shape = self._scale * self.patch, request.latent_shape
+        wanted = request.size or ((shape[2] * self._scale, shape[1] * self._scale) if shape else _DEFAULT_SIZE)
+        width, height = (side // unit * unit for side in wanted)
+        if shape and shape != (fitting := (self._channels, height // self._scale, width // self._scale)):
+            problem = f"has the shape {list(shape)}; {width}x{height} takes {list(fitting)}"
+            raise invalid("additional_information.latents", problem)
+        if not 0 < width * height <= _MOST_PIXELS:
+            raise invalid(
+                "size", f"needs sides of {unit} or more and at most {_MOST_PIXELS} pixels, got {wanted[0]}x{wanted[1]}"
+            )
+        return width, height
+
+
+def two_rows(request: Request, scale: float, least: float = 1, unsaid: str = "", field: str = "guidance") -> str | None:
+    """The other row's text, when `scale` is above `least`. `unsaid` stands in for a negative prompt."""
+    if field != "true_cfg_scale":
+        refuse_true_cfg_scale(request)
+    if scale > least:
+        return request.given_negative or unsaid
+    if request.negative_prompt:
+        raise invalid("negative_prompt", f"needs a {field} above {least}, and the {field} is {scale}")
+    return None

@@ -1,0 +1,54 @@
+"""FLUX.1's prompts. Both encoders see their padding."""
+
+from dataclasses import replace
+
+from baton.config.checkpoint import Checkpoint
+from baton.config.topology import Pipeline
+from baton_gateway.planning.families import Work, diffusion
+from baton_gateway.planning.families.pretrained import Escaper, load_tokenizer
+from baton_gateway.planning.request import Request
+
+_NO_GUIDANCE = "This FLUX.1 has no built-in guidance, so guidance has no effect. true_cfg_scale gives real guidance."
+
+
+def _exactly(length: int, ids: list[int], after: list[int], padding: int) -> list[int]:
+    """`ids` end in `after`, and still do when they are cut."""
+    return ids[: length - len(after)] + after if len(ids) > length else ids + [padding] * (length - len(ids))
+
+
+class Prompter(diffusion.Prompter):
+    steps = 28
+    tokenizer_folder = "tokenizer_2"
+
+    def __init__(self, checkpoint: Checkpoint, pipeline: Pipeline) -> None:
+        super().__init__(checkpoint, pipeline)
+        self._clip = load_tokenizer(checkpoint, "tokenizer")
+        self._clip_escaper = Escaper(self._clip)
+        self._distilled = checkpoint.json("transformer/config.json").get("guidance_embeds", False)
+
+    def guidance(self, request: Request) -> diffusion.Guidance:
+        if not self._distilled and request.negative_prompt and request.true_cfg_scale is None:
+            return diffusion.Guidance(request.guidance or 1, diffusion.two_rows(request, request.guidance or 1))
+        scale, embedded = request.true_cfg_scale or 1, 3.5 if request.guidance is None else request.guidance
+        return diffusion.Guidance(scale, diffusion.two_rows(request, scale, field="true_cfg_scale"), embedded)
+
+    def row(self, text: str) -> list[int]:
+        return self.framed(self.escaper.escape(text))
+
+    def cut(self, ids: list[int]) -> list[int]:
+        return _exactly(diffusion.TEXT_TOKENS, ids, self.frame[1], self.tokenizer.pad_token_id)
+
+    def work(self, request: Request) -> Work:
+        work, guidance = super().work(request), self.guidance(request)
+        negative = guidance.negative
+        if not self._distilled and (request.guidance or 0) > 1 and request.guidance != guidance.scale:
+            work = replace(work, notices=(*work.notices, _NO_GUIDANCE))
+        assert work.encoder
+        work.encoder.pooled.ids[:] = self._for_clip(self.text(request))
+        work.encoder.pooled.unconditional_ids[:] = [] if negative is None else self._for_clip(negative)
+        return work
+
+    def _for_clip(self, text: str) -> list[int]:
+        escaper, (before, after) = self._clip_escaper, self._clip_escaper.frame
+        ids = before + escaper.encode(escaper.escape(text)) + after
+        return _exactly(self._clip.model_max_length, ids, after, self._clip.pad_token_id)

@@ -1,0 +1,260 @@
+"""HunyuanImage-3's work for each stage. After the template's opening, an image's sequence goes on:
+
+    [reasoning] <answer> head, with no <answer> in the pretrain template
+    reasoning: [<think> thought </think>] <recaption> caption </recaption>
+    head:      <boi> <img_size_B> <img_ratio_i>
+
+The unconditional row has <cfg> for the turns' text, the thought and the caption. With a negative prompt, that row is
+instead the whole sequence that would draw the negative prompt, from the same images and with no reasoning.
+"""
+
+from dataclasses import replace
+from typing import Literal
+
+from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from baton.config.checkpoint import Checkpoint
+from baton.config.topology import Pipeline
+from baton.errors import invalid
+from baton.v1 import gateway_pb2 as pb
+from baton.v1.stage_pb2 import ArWork, Choose, Cut, DitWork, Force, Instruction, Prompt, Sample, SizeChoice
+from baton_gateway.planning.families import Work, refuse_true_cfg_scale
+from baton_gateway.planning.families.hunyuan_system import SystemName, SystemPrompts
+from baton_gateway.planning.families.hunyuan_template import ImageConfig, Template, size_of
+from baton_gateway.planning.families.hunyuan_views import Size, nearest
+from baton_gateway.planning.families.sequence import Sequence
+from baton_gateway.planning.hints import KnownWords
+from baton_gateway.planning.input_images import Picture
+from baton_gateway.planning.request import Request, Turn
+from baton_gateway.planning.sampling import SamplingDefaults, Share
+from baton_gateway.planning.tokenizer import Tokenizer
+
+_FIXED_SIZES = [(768, 1024), (720, 1280), (1024, 768), (1280, 720)]  # ratios 33 to 36, whatever the base size
+_MODE_OF_TASK = {"image": "direct", "recaption": "recaption", "think_recaption": "think"}
+_TAGS_OF_MODE = {"direct": [], "recaption": ["recaption"], "think": ["think", "recaption"]}
+
+
+class _Vae(BaseModel):
+    latent_channels: PositiveInt
+
+
+class _Config(ImageConfig):
+    max_position_embeddings: PositiveInt
+    vae: _Vae
+    cfg_distilled: bool = False
+    use_meanflow: bool = False
+    image_sizes: list[tuple[PositiveInt, PositiveInt]] | None = None  # Baton's key: (width, height) for each ratio
+
+
+class _Defaults(SamplingDefaults):
+    sequence_template: Literal["pretrain", "instruct"] = "pretrain"
+    bot_task: Literal["image", "recaption", "think_recaption"] = "image"
+    use_system_prompt: Literal["None"] | SystemName | None = None
+    drop_think: bool = False
+    do_sample: bool = True
+    temperature: NonNegativeFloat = 0.6
+    top_k: NonNegativeInt = 1024
+    top_p: Share = 0.95
+    max_new_tokens: PositiveInt = 2048  # before an image
+    diff_infer_steps: PositiveInt = 50
+    diff_guidance_scale: float = 5.0
+    flow_shift: PositiveFloat = 3.0
+    known_words: KnownWords | None = None  # Baton's key
+
+
+def scaled_sizes(base: int) -> list[tuple[int, int]]:
+    """The 33 (width, height) of ratios 0 to 32, from the widest to the tallest."""
+    tall = [(max(base - i * base // 16, base // 2) // 16 * 16, (base + i * base // 16) // 16 * 16) for i in range(17)]
+    return sorted(tall + [(height, width) for width, height in tall[1:]], key=lambda size: size[1] / size[0])
+
+
+def _force(ids: list[int], silent: bool = False) -> Instruction:
+    return Instruction(force=Force(ids=ids, silent=silent))
+
+
+class Prompter:
+    def __init__(self, checkpoint: Checkpoint, pipeline: Pipeline) -> None:
+        self._config = config = checkpoint.parse("config.json", _Config)
+        self._defaults = defaults = checkpoint.parse("generation_config.json", _Defaults)
+        self._kinds = {stage.kind for stage in pipeline.stages}
+        self._instruct = defaults.sequence_template == "instruct"
+        self.tokenizer = tokenizer = Tokenizer(checkpoint)
+        self._tag = tag = tokenizer.special
+        sizes = config.image_sizes or scaled_sizes(config.image_base_size) + _FIXED_SIZES
+        self._sizes = [
+            SizeChoice(token_id=tag(f"<img_ratio_{i}>"), width=width, height=height)
+            for i, (width, height) in enumerate(sizes)
+            if i < 33 or f"<img_ratio_{i}>" in tokenizer.specials
+        ]
+        self._by_size: dict[Size, SizeChoice] = {}
+        for size in self._sizes:
+            self._by_size.setdefault((size.width, size.height), size)
+        ratios = {size: choice.token_id for size, choice in self._by_size.items()}
+        self._template = Template(tokenizer, config, ratios, self._instruct)
+        self._head = [tag("<answer>")] * self._instruct + self._template.image_start
+        self.frame: tuple[list[int], list[int]] = [tag("<|startoftext|>")], []
+        draws = "dit" in self._kinds
+        self.tasks = ["image" if draws else "text", *["chat"] * self._instruct]
+        self.tasks += ["edit" if draws else "describe"] * bool(config.vit) + ["embed"] * (not draws)
+        self.sizes = [(size.width, size.height) for size in self._sizes] * draws
+        after_thought = pb.TEXT_PART_CAPTION if draws else pb.TEXT_PART_ANSWER
+        parts = {"<think>": pb.TEXT_PART_THOUGHT, "</think>": after_thought, "<recaption>": pb.TEXT_PART_CAPTION}
+        self.part_after = {tokenizer.specials[text]: part for text, part in parts.items() if text in tokenizer.specials}
+        self._system_prompts = SystemPrompts(checkpoint, tokenizer, defaults.use_system_prompt)
+        self.system_names = self._system_prompts.names
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text)
+
+    def work(self, request: Request) -> Work:
+        pictures = self._template.pictures(request)
+        return self._image(request, pictures) if "dit" in self._kinds else self._answer(request, pictures)
+
+    def _opening(self, request: Request, pictures: dict[str, Picture], mode: str) -> Sequence:
+        return self._template.opening(request, pictures, self._system_prompts.ids(request.template.system_name, mode))
+
+    def _answer(self, request: Request, pictures: dict[str, Picture]) -> Work:
+        sequence = self._opening(request, pictures, "answer")
+        length = request.held_tokens + len(sequence)
+        sample = self._sample(request, "<|endoftext|>", also_allowed=("<think>", "</think>", "<answer>", "</answer>"))
+        ar = self._ar(request, sequence.prompt(request.cache_salt), [Instruction(sample=sample)])
+        ar.max_tokens = self._token_budget(request, length, reserved=0, samples=True)
+        text, hint = self.tokenizer.text_stream(), self._hint(request)
+        return Work(ar=ar, prompt_tokens=length, text=text, first_part=pb.TEXT_PART_ANSWER, notices=hint)
+
+    def _image(self, request: Request, pictures: dict[str, Picture]) -> Work:
+        config, defaults = self._config, self._defaults
+        refuse_true_cfg_scale(request)
+        mode = request.mode or (_MODE_OF_TASK[defaults.bot_task] if "ar" in self._kinds else "direct")
+        tags = _TAGS_OF_MODE[mode]
+        guidance = defaults.diff_guidance_scale if request.guidance is None else request.guidance
+        sequence = self._opening(request, pictures, mode)
+        tag_tokens = 2 * len(tags) + len(self._head) + 1
+        sizes = self._candidate_sizes(request, pictures, taken=len(sequence) + tag_tokens + bool(tags))
+        lead, script = self._script(request, tags, [size.token_id for size in sizes], start=len(sequence))
+        sequence.add(lead)
+        unconditional = sequence if guidance > 1 and not config.cfg_distilled else None
+        if request.negative_prompt:
+            unconditional = self._negative_row(request, pictures, guidance, sizes)
+        prompt = sequence.prompt(request.cache_salt, unconditional)
+
+        reserved = tag_tokens - len(lead) + max(map(self._step_tokens, sizes))
+        budget = self._token_budget(request, len(prompt.ids), reserved, samples=bool(tags))
+
+        steps = request.steps or defaults.diff_infer_steps
+        dit = DitWork(
+            sizes=sizes,
+            steps=steps,
+            guidance=guidance,
+            flow_shift=defaults.flow_shift,
+            seed=request.seed,
+            **request.output,
+        )
+        ar = None
+        if "ar" in self._kinds:
+            ar = self._ar(request, prompt, script)
+            ar.max_tokens = budget if request.max_tokens else min(budget, defaults.max_new_tokens)
+            ar.emit_state = True
+            if not request.negative_prompt:
+                ar.blank_id = self._tag("<cfg>")
+        else:
+            dit.prompt.CopyFrom(prompt)
+        first_part = pb.TEXT_PART_THOUGHT if mode == "think" else pb.TEXT_PART_CAPTION
+        text, hint = self.tokenizer.text_stream(), self._hint(request)
+        return Work(ar=ar, dit=dit, prompt_tokens=len(prompt.ids), text=text, first_part=first_part, notices=hint)
+
+    def _negative_row(
+        self, request: Request, pictures: dict[str, Picture], guidance: float, sizes: list[SizeChoice]
+    ) -> Sequence:
+        if self._config.cfg_distilled:
+            raise invalid("negative_prompt", "this model has its guidance built in, and no use for a negative prompt")
+        if guidance <= 1:
+            raise invalid("negative_prompt", f"needs a guidance above 1, and the guidance is {guidance}")
+        images = {field: image for turn in request.turns for field, image in turn.images.items()}
+        negative = replace(request, turns=[Turn("user", request.negative_prompt, images)], truncation=None)
+        row = self._opening(negative, pictures, "direct")
+        room = self._config.max_position_embeddings - len(self._head) - 1 - max(map(self._step_tokens, sizes))
+        if len(row) > room:
+            raise invalid("negative_prompt", f"makes {len(row)} tokens with the template; there is room for {room}")
+        row.add(self._head + [sizes[0].token_id] * (len(sizes) == 1))
+        return row
+
+    def _step_tokens(self, size: SizeChoice) -> int:
+        """The tokens that a denoise step appends to the prefix."""
+        h, w = self._config.grid((size.width, size.height))
+        return 1 + self._config.cfg_distilled + self._config.use_meanflow + h * w
+
+    def _candidate_sizes(self, request: Request, pictures: dict[str, Picture], taken: int) -> list[SizeChoice]:
+        """The nearest size or, for auto, all that fit in the context beside `taken` tokens."""
+        context = self._config.max_position_embeddings
+        wanted = self._size_of_latents(request) if request.latent_shape else request.size
+        if wanted is None and "ar" in self._kinds:
+            fitting = [size for size in self._sizes if taken + self._step_tokens(size) <= context]
+            return fitting or [min(self._sizes, key=self._step_tokens)]  # the prompt is then refused as too long
+        wanted = wanted or (size_of([*pictures.values()][-1]) if pictures else (1, 1))
+        size = self._by_size.get(wanted) if request.latent_shape else None
+        size = size or self._by_size[nearest(list(self._by_size), wanted)]
+        if (tokens := self._step_tokens(size)) >= context:
+            raise invalid("size", f"{size.width}x{size.height} takes {tokens} tokens; the model's context is {context}")
+        return [size]
+
+    def _size_of_latents(self, request: Request) -> Size:
+        sizes = [nearest(list(self._by_size), request.size)] if request.size else list(self._by_size)
+        shapes = {(self._config.vae.latent_channels, *self._config.grid(size)): size for size in sizes}
+        if request.latent_shape not in shapes:
+            shape, size = (
+                next(iter(shapes.items())) if request.size else min(shapes.items(), key=lambda pair: max(pair[1]))
+            )
+            problem = f"has the shape {list(request.latent_shape or ())}; {size[0]}x{size[1]} takes {list(shape)}"
+            raise invalid("additional_information.latents", problem)
+        return shapes[request.latent_shape]
+
+    def _script(
+        self, request: Request, tags: list[str], ratios: list[int], start: int
+    ) -> tuple[list[int], list[Instruction]]:
+        """The tokens that are known before the model's first pick, and the instructions from there on."""
+        fixed = len(ratios) == 1
+        head = self._head + ratios if fixed else self._head
+        choice = [] if fixed else [Instruction(choose=Choose(ids=ratios))]
+        if not tags:
+            return head, choice
+        script = []
+        for name in tags:
+            sample = self._sample(request, f"</{name}>")
+            sample.closing_id = self._tag(f"</{name}>")
+            script += [_force([self._tag(f"<{name}>")]), Instruction(sample=sample)]
+        script += [_force(head, silent=fixed), *choice]
+        if "think" in tags and self._defaults.drop_think:
+            script.append(Instruction(cut=Cut(start=start, through_id=self._tag("</think>"))))
+        return list(script[0].force.ids), script[1:]
+
+    def _sample(self, request: Request, stop: str, also_allowed: tuple[str, ...] = ()) -> Sample:
+        banned = [id_ for text, id_ in self.tokenizer.specials.items() if text != stop and text not in also_allowed]
+        return Sample(
+            stop_ids=[self._tag(stop), *request.stop_token_ids], banned_ids=banned, id_limit=self.tokenizer.id_limit
+        )
+
+    def _ar(self, request: Request, prompt: Prompt, script: list[Instruction]) -> ArWork:
+        sampling = self._defaults.under(request)
+        return ArWork(prompt=prompt, script=script, sampling=sampling, shrink_to_fit=request.max_tokens is None)
+
+    def _token_budget(self, request: Request, prompt_tokens: int, reserved: int, samples: bool) -> int:
+        """How many tokens may be sampled, when the tags and the image take `reserved` more of the context."""
+        context = self._config.max_position_embeddings
+        room = context - reserved - prompt_tokens
+        if room < samples:
+            field = request.longest_field(prompt_tokens)
+            limit = max(0, context - reserved - samples)
+            raise invalid(field, f"makes {prompt_tokens} tokens with the template; this model has room for {limit}")
+        if not samples:
+            return 0
+        if request.max_tokens is None:
+            return room
+        if request.max_tokens > room:
+            raise invalid("max_tokens", f"is {request.max_tokens}; after this prompt the model has room for {room}")
+        return request.max_tokens
+
+    def _hint(self, request: Request) -> tuple[str, ...]:
+        words, text = self._defaults.known_words, request.turns[-1].content
+        hint = words and isinstance(text, str) and words.hint(text, needs_object=not request.has_images)
+        return (hint,) if hint else ()

@@ -1,0 +1,52 @@
+"""HunyuanImage-3's named system prompts, which stand in the checkpoint's `system_prompt.py`."""
+
+import ast
+from pathlib import Path
+from typing import Literal
+
+from baton.config.checkpoint import Checkpoint
+from baton.errors import unusable
+from baton_gateway.planning.tokenizer import Tokenizer
+
+SystemName = Literal["dynamic", "en_unified", "en_vanilla", "en_recaption", "en_think_recaption"]
+
+_FILE = "system_prompt.py"
+_DYNAMIC = {"direct": "en_vanilla", "recaption": "en_recaption", "think": "en_think_recaption"}  # by mode
+_CONSTANTS = {"en_unified": "unified_system_prompt_en"} | {
+    name: f"t2i_system_prompt_{name}" for name in _DYNAMIC.values()
+}
+
+
+class SystemPrompts:
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, usual: str | None) -> None:
+        self._usual = None if usual == "None" else usual
+        path = checkpoint.file(_FILE) if self._usual else checkpoint.find(_FILE)
+        texts = _string_constants(path) if path else {}
+        self._ids = {
+            name: tokenizer.encode(texts[constant].strip(), trusted=True)
+            for name, constant in _CONSTANTS.items()
+            if constant in texts
+        }
+        for name in _DYNAMIC.values() if usual == "dynamic" else filter(None, [self._usual]):
+            if name not in self._ids:
+                raise unusable(f"{path} has no string constant {_CONSTANTS[name]}")
+        self.names = [*self._ids, "dynamic"] if self._ids.keys() >= set(_DYNAMIC.values()) else [*self._ids]
+
+    def ids(self, name: str | None, mode: str) -> list[int]:
+        """With no name, those of the checkpoint's own choice."""
+        name = name or self._usual or ""
+        return self._ids.get(_DYNAMIC.get(mode, "") if name == "dynamic" else name, [])
+
+
+def _string_constants(path: Path) -> dict[str, str]:
+    """Without running the file."""
+    try:
+        statements = ast.parse(path.read_bytes()).body
+    except SyntaxError as error:
+        raise unusable(f"{path} cannot be read: {error}") from error
+    constants = {}
+    for statement in statements:
+        match statement:
+            case ast.Assign([ast.Name(target)], ast.Constant(str(text))):
+                constants[target] = text
+    return constants

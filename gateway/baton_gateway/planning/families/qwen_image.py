@@ -1,0 +1,27 @@
+"""Qwen-Image's prompts. Its encoder was trained with this instruction, whose tokens the DiT is not shown."""
+
+from baton.errors import invalid
+from baton_gateway.planning.families import diffusion
+from baton_gateway.planning.request import Request
+
+_TEMPLATE = (
+    "<|im_start|>system\nDescribe the image by detailing the color, shape, size, texture, quantity, text, spatial "
+    "relationships of the objects and background:<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+)
+
+
+class Prompter(diffusion.Prompter):
+    drop = 34
+
+    def guidance(self, request: Request) -> diffusion.Guidance:
+        """The pipeline's default scale applies only beside a negative prompt."""
+        field, given = "guidance", request.guidance
+        if request.true_cfg_scale is not None:  # the pipeline's own name for it
+            if given not in (None, 1):
+                raise invalid("true_cfg_scale", "is this model's one scale of guidance, and another is given too")
+            field, given = "true_cfg_scale", request.true_cfg_scale
+        scale = (4 if request.given_negative else 1) if given is None else given
+        return diffusion.Guidance(scale, diffusion.two_rows(request, scale, unsaid=" ", field=field))
+
+    def row(self, text: str) -> list[int]:
+        return self.framed(_TEMPLATE.format(self.escaper.escape(text)))

@@ -1,0 +1,16 @@
+"""Z-Image's prompts."""
+
+from baton_gateway.planning.families import diffusion
+from baton_gateway.planning.request import Request
+
+
+class Prompter(diffusion.Prompter):
+    def guidance(self, request: Request) -> diffusion.Guidance:
+        """Its scale counts from 0."""
+        scale = 5 if request.guidance is None else request.guidance
+        return diffusion.Guidance(1 + scale, diffusion.two_rows(request, scale, least=0))
+
+    def row(self, text: str) -> list[int]:
+        turns = [{"role": "user", "content": self.escaper.escape(text)}]
+        options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": True}
+        return self.framed(self.tokenizer.apply_chat_template(turns, **options))

@@ -1,0 +1,77 @@
+"""A request's images as a model wants them. The recent ones are kept, so that none is decoded or sent twice."""
+
+import hashlib
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import grpc
+import numpy as np
+from PIL import Image
+
+from baton.config.limits import MAX_REQUEST_PIXELS
+from baton.errors import BatonError, invalid
+from baton.rpc.tensors import RawTensor
+from baton.v1.gateway_pb2 import InputImage
+from baton_gateway.planning.image_files import count_pixels, decode
+
+KEPT_BYTES = 256 << 20
+_ENTRY_BYTES = 2048
+_Key = tuple[str, str | bytes]  # the salt, and a uuid or a file's hash
+
+
+@dataclass(frozen=True)
+class Picture:
+    views: list[RawTensor]  # each uint8 [height, width, 3]
+    identity: bytes  # a hash of those, so a uuid that is used again never confuses two pictures
+
+    @property
+    def nbytes(self) -> int:
+        return _ENTRY_BYTES + sum(len(view.data) for view in self.views)
+
+
+class InputImages:
+    """Any thread may use it."""
+
+    def __init__(self, views_of: Callable[[Image.Image], list[Image.Image]], size: int = KEPT_BYTES) -> None:
+        self._views_of = views_of
+        self._free = size
+        self._kept: OrderedDict[_Key, Picture] = OrderedDict()  # the least recently used first
+        self._lock = threading.Lock()
+
+    def get_all(self, images: dict[str, InputImage], salt: str) -> dict[str, Picture]:
+        """By their fields. None is decoded unless all the headers pass."""
+        if (pixels := count_pixels(images)) > MAX_REQUEST_PIXELS:
+            raise invalid("images", f"have {pixels} pixels together; the limit is {MAX_REQUEST_PIXELS}")
+        return {field: self.get(field, image, salt) for field, image in images.items()}
+
+    def get(self, field: str, image: InputImage, salt: str) -> Picture:
+        keys: list[_Key] = [(salt, image.uuid)] if image.uuid else []
+        if data := image.data:
+            keys.insert(0, (salt, hashlib.sha256(data).digest()))
+        if not keys:
+            raise invalid(field, "is empty")
+        picture = self._kept.get(keys[0])
+        if picture is None and not data:
+            message = f"{field}: the gateway has no picture with the uuid {image.uuid[:80]!r}; send its data"
+            raise BatonError(grpc.StatusCode.NOT_FOUND, message, field)
+        picture = picture or self._prepare(decode(field, data))
+        for key in keys:
+            self._keep(key, picture)
+        return picture
+
+    def _prepare(self, decoded: Image.Image) -> Picture:
+        views = [RawTensor.of(np.asarray(view)) for view in self._views_of(decoded)]
+        identity = hashlib.sha256(f"image {[view.shape for view in views]}".encode())
+        for view in views:
+            identity.update(view.data.data)
+        return Picture(views, identity.digest())
+
+    def _keep(self, key: _Key, picture: Picture) -> None:
+        with self._lock:
+            self._free += self._kept.pop(key).nbytes if key in self._kept else 0
+            self._kept[key] = picture
+            self._free -= picture.nbytes
+            while self._free < 0:
+                self._free += self._kept.popitem(last=False)[1].nbytes

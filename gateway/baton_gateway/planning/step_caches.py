@@ -1,0 +1,72 @@
+"""Which step cache a request gets: its own choice, the server's default, and what calibration found for the model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import structlog
+from grpc import StatusCode
+
+from baton.config.calibrations import Calibration, find_calibrations
+from baton.config.checkpoint import Checkpoint
+from baton.config.settings import ModelSettings
+from baton.config.step_caches import CacheConfig, backend_name, lacking, parse_config
+from baton.errors import BatonError
+from baton_gateway.planning.request import Request
+
+log = structlog.get_logger()
+
+
+def _advice(backend: str) -> str:
+    return f"run `baton calibrate MODEL --cache-backend {backend}` and restart the server"
+
+
+@dataclass(frozen=True)
+class Choice:
+    config: CacheConfig | None
+    calibration: Calibration | None = None  # when some of its numbers are in use
+    untuned: bool = False  # it has neither settings nor a calibration
+
+    def notices(self, steps: int, changed_by: str = "") -> tuple[str, ...]:
+        """`changed_by` names what makes the request unlike those of a calibration."""
+        if self.config and self.untuned:
+            backend = self.config.backend
+            return (
+                f"{backend} is not calibrated for this model, so it has its defaults; to tune it, {_advice(backend)}.",
+            )
+        if (used := self.calibration) and used.steps != steps:
+            return (f"{used.backend} was calibrated at {used.steps} steps, so its quality at {steps} is not known.",)
+        if used and changed_by:
+            return (f"{used.backend} was calibrated without {changed_by}, so its quality here is not known.",)
+        return ()
+
+
+class StepCaches:
+    def __init__(self, settings: ModelSettings, checkpoint: Checkpoint) -> None:
+        self._backend, self._keys = backend_name(settings.cache_backend), settings.cache_config or {}
+        self._calibrations = find_calibrations(checkpoint, settings.calibration)
+        if self._calibrations:
+            log.info("calibrations read", backends=sorted({found.backend for found in self._calibrations}))
+        # The weights are not known until a worker answers, so at start-up the fingerprint has to do.
+        same_shape = (
+            found.model for found in self._of(self._backend) if found.model.startswith(checkpoint.fingerprint)
+        )
+        self._resolve(self._backend, self._keys, next(same_shape, ""))
+
+    def choose(self, request: Request, identity: str) -> Choice:
+        backend = backend_name(request.cache_backend or self._backend)
+        return self._resolve(backend, (self._keys if backend == self._backend else {}) | request.cache_config, identity)
+
+    def _of(self, backend: str) -> list[Calibration]:
+        return [found for found in self._calibrations if found.backend == backend]
+
+    def _resolve(self, backend: str, keys: dict[str, Any], identity: str) -> Choice:
+        config = parse_config(backend, keys)
+        if config is None or (keys and not lacking(config)):
+            return Choice(config)
+        if own := next((found for found in self._of(backend) if found.model == identity), None):
+            return Choice(parse_config(backend, (keys or own.recommended) | own.fitted), own)
+        if lacking(config):
+            cause = "its calibration is another model's" if self._of(backend) else "it has no calibration"
+            problem = f"{backend} needs {lacking(config)} for this model, and {cause}; {_advice(backend)}"
+            raise BatonError(StatusCode.FAILED_PRECONDITION, problem, "cache_backend")
+        return Choice(config, untuned=True)

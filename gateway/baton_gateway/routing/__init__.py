@@ -1,0 +1,1 @@
+"""Replicas, load balancing, prefix affinity and failover."""

@@ -1,0 +1,150 @@
+"""Runs a request until it ends, on other replicas when its own fail."""
+
+import asyncio
+import copy
+import hashlib
+import time
+from collections import Counter, OrderedDict
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+
+import grpc
+import structlog
+
+from baton.config.settings import GatewaySettings
+from baton.errors import BatonError, StageFailure
+from baton.telemetry import metrics, tracing
+from baton.v1 import gateway_pb2 as pb
+from baton_gateway.routing.fleet import Fleet, RouteHints
+from baton_gateway.routing.refusals import Refusals
+from baton_gateway.routing.replicas import Replica
+
+log = structlog.get_logger()
+
+Message = pb.GenerateRequest | pb.EmbedRequest
+_PAUSE_S = 0.1
+_SUSPECT_LOSSES = 2
+_QUARANTINE_S, _QUARANTINED = 300, 1024
+
+
+class _NotTaken(BatonError):
+    """No replica would take the request."""
+
+
+class Route:
+    """One attempt's replicas. The request counts in the load of each until that stage is done."""
+
+    def __init__(self, replicas: list[Replica], retries: int) -> None:
+        self.replicas = {replica.stage.id: replica for replica in replicas}  # upstream first
+        self.last = replicas[-1]
+        self.retries = retries  # the workers that the request has lost so far
+        self._busy = dict(self.replicas)
+        for replica in replicas:
+            replica.in_flight += 1
+
+    def release(self, *stages: str) -> None:
+        for stage in stages:
+            if replica := self._busy.pop(stage, None):
+                replica.in_flight -= 1
+
+
+class Failover:
+    def __init__(self, settings: GatewaySettings) -> None:
+        self._retries, self._wait_s = settings.retries, settings.failover_wait
+        self._suspects = asyncio.Lock()
+        self._quarantine: OrderedDict[bytes, float] = OrderedDict()  # when each ends, the soonest first
+
+    def check_quarantine(self, message: Message) -> None:
+        """Or a client's own retries would go on killing workers."""
+        while self._quarantine and next(iter(self._quarantine.values())) < time.monotonic():
+            self._quarantine.popitem(last=False)
+        if self._quarantine and _identity(message) in self._quarantine:
+            problem = f"the same request has just lost too many workers, and is refused for {_QUARANTINE_S} s"
+            raise BatonError(grpc.StatusCode.ABORTED, problem)
+
+    async def run(
+        self, fleet: Fleet, hints: RouteHints, message: Message, attempt: Callable[[Route], Awaitable[None]]
+    ) -> None:
+        losses = Counter[str]()
+        while True:
+            suspect = max(losses.values(), default=0) >= _SUSPECT_LOSSES
+            try:
+                async with self._apart(suspect):
+                    loss = await self._until_taken(fleet, hints, attempt, losses.total())
+            except _NotTaken as error:
+                if suspect and error.code == grpc.StatusCode.UNAVAILABLE:  # it may have ended the last worker
+                    raise self._give_up(message, *losses.most_common(1)[0]) from None
+                raise
+            if not loss:
+                return
+            if not self._retries:
+                raise BatonError(loss.code, str(loss))
+            losses[loss.stage] += 1
+            if losses[loss.stage] > self._retries:
+                raise self._give_up(message, loss.stage, losses[loss.stage])
+            log.warning("worker lost; retrying", stage=loss.stage, cause=str(loss))
+            metrics.RETRIES.labels(fleet.alias, loss.stage).inc()
+            tracing.event("retry", stage=loss.stage)
+
+    async def _until_taken(
+        self, fleet: Fleet, hints: RouteHints, attempt: Callable[[Route], Awaitable[None]], retries: int
+    ) -> StageFailure | None:
+        """Gives the loss of the worker that took the request, or None when all went well. Refusals cost no retry."""
+        refusals, deadline = Refusals(), None
+        while True:
+            try:
+                route = Route(fleet.route(hints, refusals), retries)
+            except BatonError as error:
+                deadline = deadline or time.monotonic() + self._wait_s
+                if time.monotonic() >= deadline or not self._may_pass(error, fleet, under_way=retries > 0):
+                    raise _NotTaken(error.code, str(error), error.field) from None
+                refusals.standing.clear()
+                await asyncio.sleep(_PAUSE_S)
+                continue
+            try:
+                await attempt(route)
+                return None
+            except StageFailure as failure:
+                replica = route.replicas[failure.stage]
+                if failure.lost or replica is route.last:
+                    replica.failed(failure)
+                failure.__traceback__ = None  # its frames hold the plan
+                if failure.lost:
+                    return failure
+                refusals.add(failure, replica, route.last)
+            finally:
+                route.release(*route.replicas)
+
+    def _may_pass(self, error: BatonError, fleet: Fleet, under_way: bool) -> bool:
+        if error.code == grpc.StatusCode.UNAVAILABLE:
+            return under_way or time.monotonic() - fleet.ready_at < self._wait_s
+        return under_way and error.code == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+    @asynccontextmanager
+    async def _apart(self, suspect: bool) -> AsyncIterator[None]:
+        """Suspects run one at a time, so one that kills workers does not use up the retries of its batch mates."""
+        held = False
+        if suspect:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(3 * self._wait_s):
+                    held = await self._suspects.acquire()
+        try:
+            yield
+        finally:
+            if held:
+                self._suspects.release()
+
+    def _give_up(self, message: Message, stage: str, lost: int) -> BatonError:
+        self._quarantine.setdefault(_identity(message), time.monotonic() + _QUARANTINE_S)
+        if len(self._quarantine) > _QUARANTINED:
+            self._quarantine.popitem(last=False)
+        problem = f"{lost} workers of stage {stage!r} were lost during this request"
+        log.error("request given up", cause=problem)
+        return BatonError(grpc.StatusCode.ABORTED, f"{problem}, so it may be the cause; it is not tried again")
+
+
+def _identity(message: Message) -> bytes:
+    same = copy.copy(message)
+    for name in {"request_id", "arrival_time"} & set(same.DESCRIPTOR.fields_by_name):
+        same.ClearField(name)
+    return hashlib.sha256(same.SerializeToString(deterministic=True)).digest()

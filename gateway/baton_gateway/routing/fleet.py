@@ -1,0 +1,156 @@
+"""One model's workers: whether they fit together, and a request's way through them."""
+
+import asyncio
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import grpc
+
+from baton.config.settings import GatewaySettings
+from baton.config.topology import Pipeline
+from baton.errors import BatonError, check_range, invalid, overloaded, unusable
+from baton.rpc.stage_calls import Cluster
+from baton.telemetry import metrics
+from baton.v1.stage_pb2 import InfoResponse, Prompt
+from baton_gateway.routing.affinity import Prefix
+from baton_gateway.routing.pool import Pool
+from baton_gateway.routing.refusals import Refusals
+from baton_gateway.routing.replicas import OVERDUE_S, Replica
+
+
+@dataclass(frozen=True)
+class RouteHints:
+    """What bears on a request's route."""
+
+    prefix: Prefix | None = None
+    rank: int | None = None
+    holder: str = ""  # the instance of the worker that holds the state to resume
+
+
+class Fleet:
+    def __init__(self, alias: str, pipeline: Pipeline, fingerprint: str, settings: GatewaySettings) -> None:
+        self.alias = alias
+        self.pools: list[Pool] = []  # upstream first
+        self.ready_at = -math.inf  # when it last had a ready replica of every stage
+        self._admitted = 0
+        self._fingerprint, self._timeout = fingerprint, settings.worker_timeout
+        stages, cluster = settings.models[alias].stages, Cluster(settings)
+        for stage in pipeline.chain:
+            if stage.id not in stages or not stages[stage.id].addresses:
+                raise unusable(
+                    f"stage {stage.id!r} of model {alias!r} has no address; give --worker {stage.id}=HOST:PORT"
+                )
+            self.pools.append(pool := Pool(stage, stages[stage.id].addresses, cluster, settings.mesh))
+            metrics.REPLICAS_READY.labels(alias, stage.id).set_function(lambda pool=pool: len(pool.ready))  # type: ignore[misc]
+            metrics.RETRIES.labels(alias, stage.id)
+
+    @property
+    def replicas(self) -> list[Replica]:
+        return [replica for pool in self.pools for replica in pool.replicas]
+
+    @property
+    def problem(self) -> BatonError | None:
+        """Why no request can run now."""
+        return next((problem for pool in self.pools if (problem := pool.problem)), None)
+
+    def check_known(self) -> None:
+        """Only a worker knows the model's weights and limits."""
+        for pool in self.pools:
+            if not pool.infos and (problem := pool.problem):
+                raise problem
+
+    @contextmanager
+    def admit(self) -> Iterator[None]:
+        """Counts requests from before they are planned, so the excess of a burst costs no work."""
+        if self._admitted >= (last := self.pools[-1]).capacity:
+            raise overloaded(f"every worker of stage {last.stage.id!r} is full")
+        self._admitted += 1
+        try:
+            yield
+        finally:
+            self._admitted -= 1
+
+    def tick(self) -> None:
+        for replica in self.replicas:
+            if replica.due:
+                replica.ask(self._mismatch, self._timeout)
+        if all([pool.infos and pool.ready for pool in self.pools]):  # noqa: C419 (every pool notes its infos)
+            self.ready_at = time.monotonic()
+
+    async def refresh(self) -> None:
+        """A frozen worker holds it up only briefly."""
+        if asked := [replica.ask(self._mismatch, self._timeout) for replica in self.replicas if not replica.overdue]:
+            await asyncio.wait(asked, timeout=OVERDUE_S)
+
+    def _mismatch(self, replica: Replica, info: InfoResponse) -> BatonError | None:
+        stage, name = replica.stage, f"stage {replica.stage.id!r}"
+        if info.kind != stage.kind:
+            return unusable(f"{name} needs a worker of kind {stage.kind}, and its worker is of kind {info.kind}")
+        if info.fingerprint != self._fingerprint:
+            return unusable(
+                f"{name} holds another model: its fingerprint is {info.fingerprint}, not {self._fingerprint}"
+            )
+        if not stage.inputs and not info.reads_tokens:
+            return unusable(f"{name} has no upstream, so its worker must be started with --own-prefix")
+        for other in (other.info for other in self.replicas if other is not replica and not other.problem):
+            if _weights_differ(info, other):
+                return unusable(f"{name} has a worker with different weights from those of model {self.alias!r}")
+            if other.kind == info.kind and other.dtype != info.dtype:  # a failover would change the picture
+                return unusable(f"{name} has a worker in {info.dtype} beside those in {other.dtype}; set --dtype")
+        return None
+
+    def prefix(self, prompt: Prompt, adapters: dict[str, float]) -> Prefix | None:
+        """None when it could not change the choice. Any thread may call it."""
+        first = self.pools[0]
+        if len(first.replicas) < 2 or not any(replica.info.caches for replica in first.replicas):
+            return None
+        prefix = Prefix.of(prompt, adapters)
+        return prefix if prefix.keys else None
+
+    def find(self, instance: str) -> Replica | None:
+        """Among the ready replicas of the stage that reads the prompt."""
+        return next((replica for replica in self.pools[0].ready if replica.info.instance == instance), None)
+
+    def route(self, hints: RouteHints, refusals: Refusals) -> list[Replica]:
+        """A replica of each stage, upstream first, that is not among those that have just refused."""
+        if hints.holder or hints.rank is not None:
+            route = self._pinned(hints)
+            for replica in route:
+                if problem := replica.problem or refusals.standing.get(replica):
+                    field = "resume" if hints.holder else "data_parallel_rank"
+                    raise BatonError(
+                        problem.code, f"{field} pins the request to replica {replica.number}, and there {problem}"
+                    )
+        else:
+            route = [pool.choose(None if pool.stage.inputs else hints.prefix, refusals) for pool in self.pools]
+        if hints.prefix:
+            route[0].prefixes.add(hints.prefix)
+        return route
+
+    def _pinned(self, hints: RouteHints) -> list[Replica]:
+        if hints.holder:
+            if not (holder := self.find(hints.holder)):
+                message = "resume: that request's state is not held, since its worker has gone"
+                raise BatonError(grpc.StatusCode.NOT_FOUND, message, "resume")
+            if hints.rank not in (None, holder.number):
+                raise invalid(
+                    "data_parallel_rank", f"is {hints.rank}, and replica {holder.number} holds the state to resume"
+                )
+            return [holder]
+        assert hints.rank is not None
+        for pool in self.pools:
+            if not pool.replicas and (problem := pool.problem):
+                raise problem
+        check_range("data_parallel_rank", hints.rank, 0, max(len(pool.replicas) for pool in self.pools) - 1)
+        return [pool.replicas[hints.rank % len(pool.replicas)] for pool in self.pools]
+
+
+def _weights_differ(one: InfoResponse, other: InfoResponse) -> bool:
+    return (
+        one.weights_id != other.weights_id
+        or (one.kind == other.kind and one.stage_weights_id != other.stage_weights_id)
+        or any(other.adapters.get(name, own) != own for name, own in one.adapters.items())
+    )

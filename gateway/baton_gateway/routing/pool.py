@@ -1,0 +1,110 @@
+"""A stage's replicas: how they are found, and which one gets a request."""
+
+import asyncio
+import math
+import socket
+import time
+
+import structlog
+
+from baton.config.settings import DNS
+from baton.config.topology import Stage
+from baton.errors import BatonError, unavailable, unusable
+from baton.rpc.stage_calls import Cluster, Peer
+from baton.v1 import gateway_pb2 as pb
+from baton.v1.stage_pb2 import InfoResponse
+from baton_gateway.routing.affinity import Prefix
+from baton_gateway.routing.refusals import Refusals
+from baton_gateway.routing.replicas import Replica
+
+log = structlog.get_logger()
+
+_LOOK_UP_S = 2
+# Missing 32 tokens costs as much as one more request in flight, and 2,000 as much as six.
+_TOKENS_PER_REQUEST = 32
+_PREFIX_WEIGHT = {"ar": 1, "encoder": 1, "dit": 0.1}  # beside denoising, a prefix is little work
+
+
+class Pool:
+    def __init__(self, stage: Stage, addresses: tuple[str, ...], cluster: Cluster, mesh: bool) -> None:
+        self.stage, self._mesh = stage, mesh
+        self.replicas: list[Replica] = []
+        self._cluster = cluster
+        self._listed = dict.fromkeys((address for address in addresses if not address.startswith(DNS)), "")
+        self._found = {address.removeprefix(DNS): list[str]() for address in addresses if address.startswith(DNS)}
+        self._infos: list[InfoResponse] = []
+        if mesh and (self._found or len(self._listed) > 1):
+            raise unusable(f"mesh: the proxy finds the replicas, so stage {stage.id!r} takes one plain HOST:PORT")
+        self._update()
+
+    @property
+    def ready(self) -> list[Replica]:
+        return [replica for replica in self.replicas if not replica.problem]
+
+    @property
+    def infos(self) -> list[InfoResponse]:
+        """Of the ready replicas or, so that requests can be checked during a failover, of the last ones that were."""
+        self._infos = [replica.info for replica in self.ready] or self._infos
+        return self._infos
+
+    @property
+    def problem(self) -> BatonError | None:
+        if not self.replicas:
+            return unavailable(f"stage {self.stage.id!r} is unavailable: DNS has no address for {min(self._found)}")
+        problem = None if self.ready else self.replicas[0].problem
+        return problem and BatonError(problem.code, str(problem))  # a copy, or the stored one would collect tracebacks
+
+    @property
+    def capacity(self) -> float:
+        """It is unknown behind a proxy, and while no replica is ready."""
+        return sum(replica.capacity for replica in self.ready if not replica.is_proxy) or math.inf
+
+    def choose(self, prefix: Prefix | None, refusals: Refusals) -> Replica:
+        if not (candidates := [replica for replica in self.ready if replica not in refusals.standing]):
+            raise self.problem or refusals.standing[self.ready[0]]
+
+        def cost(replica: Replica) -> tuple[object, ...]:
+            against = (replica.overdue, refusals.doubts[replica], replica.load >= replica.capacity)
+            if prefix is None:
+                return *against, replica.load, replica.chosen_at
+            missing = math.log2(1 + replica.prefixes.missing(prefix) / _TOKENS_PER_REQUEST)
+            return *against, replica.load + _PREFIX_WEIGHT[self.stage.kind] * missing, prefix.lot(replica.address)
+
+        chosen = min(candidates, key=cost)
+        chosen.chosen_at = time.monotonic()
+        return chosen
+
+    async def follow_dns(self) -> None:
+        while self._found:
+            for name in self._found:
+                self._found[name] = await self._look_up(name)
+            self._update()
+            await asyncio.sleep(_LOOK_UP_S)
+
+    async def _look_up(self, name: str) -> list[str]:
+        host, _, port = name.rpartition(":")
+        try:
+            entries = await asyncio.get_running_loop().getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError):  # a failure of DNS must not take away workers that answer
+            return [replica.address for replica in self.ready if replica.address in self._found[name]]
+        hosts = {str(entry[4][0]) for entry in entries}
+        # A worker with both kinds of address is one replica.
+        return sorted(f"{ip}:{port}" for ip in {ip for ip in hosts if ":" not in ip} or {f"[{ip}]" for ip in hosts})
+
+    def _update(self) -> None:
+        found = {address: name.rpartition(":")[0] for name, addresses in self._found.items() for address in addresses}
+        before = {replica.address: replica for replica in self.replicas}
+        replicas = [
+            before.get(address) or Replica(self.stage, address, name, Peer(self._cluster, address, name), self._mesh)
+            for address, name in (self._listed | found).items()
+        ]
+        for number, replica in enumerate(replicas):
+            replica.number = number
+        self.replicas = replicas
+        for gone in set(before.values()) - set(replicas):
+            log.info("replica left", stage=self.stage.id, address=gone.address)
+            gone.peer.retire()
+
+    def describe(self) -> list[pb.Replica]:
+        described = [replica.describe() for replica in self.replicas]
+        return described or [pb.Replica(stage=self.stage.id, problem=str(self.problem))]

@@ -1,0 +1,22 @@
+"""The replicas that have not taken one request."""
+
+from collections import Counter
+
+import grpc
+
+from baton.errors import StageFailure
+from baton_gateway.routing.replicas import Replica
+
+_PROXY_TRIES = 3  # each may reach another worker
+
+
+class Refusals:
+    def __init__(self) -> None:
+        self.standing: dict[Replica, StageFailure] = {}  # these are not asked again until after a pause
+        self.doubts = Counter[Replica]()  # these are asked last
+
+    def add(self, failure: StageFailure, replica: Replica, caller: Replica) -> None:
+        """`caller` is the last stage's replica. When it could not reach `replica`, either may be at fault."""
+        self.doubts.update({replica, caller} if failure.code == grpc.StatusCode.UNAVAILABLE else {replica})
+        if not replica.is_proxy or self.doubts[replica] >= _PROXY_TRIES:
+            self.standing[replica] = failure

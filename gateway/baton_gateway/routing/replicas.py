@@ -1,0 +1,103 @@
+"""One worker that the gateway can call, and what it last heard from it."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+import grpc
+import structlog
+
+from baton.config.topology import Stage
+from baton.errors import BatonError, StageFailure, unavailable
+from baton.rpc.stage_calls import Peer
+from baton.v1 import gateway_pb2 as pb
+from baton.v1.stage_pb2 import InfoResponse
+from baton_gateway.routing.affinity import Prefixes
+
+log = structlog.get_logger()
+
+_ASK_READY_S, _ASK_UNREADY_S = 1, 0.2
+OVERDUE_S = 1  # a worker that takes this long to describe itself may be frozen
+_PROXY_FAILURES = 3  # behind a proxy, one failure speaks for one worker among many
+
+Mismatch = Callable[["Replica", InfoResponse], BatonError | None]
+
+
+class Replica:
+    def __init__(self, stage: Stage, address: str, server_name: str, peer: Peer, is_proxy: bool) -> None:
+        self.stage, self.address, self.server_name, self.peer = stage, address, server_name, peer
+        self.is_proxy = is_proxy
+        self.number = 0  # among its stage's
+        self.info = InfoResponse()
+        self.problem: BatonError | None = unavailable(f"stage {stage.id!r} has not answered yet")
+        self.prefixes = Prefixes()
+        self.in_flight = 0  # from this gateway
+        self.chosen_at = 0.0
+        self._others = 0  # requests from other gateways, when it last answered
+        self._failures = 0
+        self._asked_at = -float("inf")
+        self._asking: asyncio.Task[None] | None = None
+
+    @property
+    def load(self) -> int:
+        return self.in_flight + self._others
+
+    @property
+    def capacity(self) -> int:
+        return self.info.max_batch + self.info.max_queue
+
+    @property
+    def overdue(self) -> bool:
+        return self._asking is not None and time.monotonic() - self._asked_at > OVERDUE_S
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() - self._asked_at >= (_ASK_UNREADY_S if self._failures or self.problem else _ASK_READY_S)
+
+    def ask(self, mismatch: Mismatch, timeout: float) -> asyncio.Task[None]:
+        """All who want news share one call."""
+        if self._asking is None:
+            self._asked_at, self._asking = time.monotonic(), asyncio.create_task(self._ask(mismatch, timeout))
+        return self._asking
+
+    async def _ask(self, mismatch: Mismatch, timeout: float) -> None:
+        own = self.in_flight
+        try:
+            info = await self.peer.info(self.stage.id, timeout)
+        except BatonError as error:
+            self._failures += 1
+            if self.problem or not self.is_proxy or self._failures >= _PROXY_FAILURES:
+                self._set_problem(BatonError(error.code, str(error)))
+        else:
+            if info.instance != self.info.instance:
+                self.prefixes = Prefixes()
+            self.info, self._failures = info, 0
+            self._others = max(0, info.running + info.waiting - max(own, self.in_flight))
+            self._set_problem(mismatch(self, info))
+        finally:
+            self._asking = None
+
+    def failed(self, failure: StageFailure) -> None:
+        """Takes it out of use until it answers again."""
+        if failure.code == grpc.StatusCode.UNAVAILABLE and not self.is_proxy:
+            self._set_problem(unavailable(str(failure)))
+
+    def _set_problem(self, problem: BatonError | None) -> None:
+        if str(problem) != str(self.problem):
+            log.info("replica changed", stage=self.stage.id, address=self.address, state=str(problem or "ready"))
+        self.problem = problem
+
+    def describe(self) -> pb.Replica:
+        info = InfoResponse() if self._failures and self.problem else self.info
+        return pb.Replica(
+            stage=self.stage.id,
+            number=self.number,
+            address=self.address,
+            ready=self.problem is None,
+            problem=str(self.problem or ""),
+            device=info.device,
+            dtype=info.dtype,
+            running=info.running,
+            waiting=info.waiting,
+            capacity=info.max_batch + info.max_queue,
+        )

@@ -1,0 +1,1 @@
+"""Turns the stages' events into the client's events."""

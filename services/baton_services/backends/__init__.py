@@ -1,0 +1,1 @@
+"""How things are computed: attention, sampling, experts, quantization, LoRA and compiling."""

@@ -1,0 +1,92 @@
+"""Low-rank updates of a model's linear layers, which each token of a batch applies with its own scales."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Scales = Mapping[str, float]  # by adapter
+Factors = tuple[Tensor, Tensor]  # down [rank, in] and up [rank, out]
+_Layout = tuple[tuple[str, int], ...]  # the adapters of a stack, and their ranks
+
+
+class _Selection:
+    """Who uses what in one pass."""
+
+    def __init__(self, runs: list[tuple[Scales, int]], narrowed: Tensor | None, by_row: bool) -> None:
+        self.narrowed, self.by_row = narrowed, by_row
+        self.runs = runs
+        self._names = {name for scales, _ in runs for name in scales}
+        self._parts: dict[_Layout, list[tuple[slice, Tensor]]] = {}
+
+    def parts(self, layout: _Layout, like: Tensor) -> list[tuple[slice, Tensor]]:
+        """The stretches of a stack that are in use, each with its scales [tokens, ranks]."""
+        if layout not in self._parts:
+            self._parts[layout], start = [], 0
+            counts = torch.tensor([count for _, count in self.runs])
+            for used, members in groupby(layout, lambda member: member[0] in self._names):
+                names = [name for name, rank in members for _ in range(rank)]
+                if used:
+                    by_run = torch.tensor([[scales.get(name, 0.0) for name in names] for scales, _ in self.runs])
+                    by_token = by_run.repeat_interleave(counts, dim=0).to(like)
+                    self._parts[layout].append((slice(start, start + len(names)), by_token))
+                start += len(names)
+        return self._parts[layout]
+
+
+_selection: ContextVar[_Selection | None] = ContextVar("adapters", default=None)
+
+
+@contextmanager
+def use_loras(
+    runs: Iterable[tuple[Scales, int]], narrowed: Tensor | None = None, by_row: bool = False
+) -> Iterator[None]:
+    """`runs` cover a flat batch in order, each with its tokens. A layer that gets fewer has those at `narrowed`."""
+    runs = list(runs)
+    before = _selection.set(_Selection(runs, narrowed, by_row) if any(scales for scales, _ in runs) else None)
+    try:
+        yield
+    finally:
+        _selection.reset(before)
+
+
+def use_loras_by_row(rows: Iterable[Scales]) -> AbstractContextManager[None]:
+    """For a batch whose layers all get [rows, ..., in]."""
+    return use_loras(((scales, 1) for scales in rows), by_row=True)
+
+
+def active_loras() -> list[tuple[Scales, int]]:
+    return selection.runs if (selection := _selection.get()) else []
+
+
+class LoraStack:
+    """All the adapters of one weight, stacked, so that neighbours take two products however many they are."""
+
+    def __init__(self, factors: Mapping[str, Factors]) -> None:
+        self._layout = tuple((name, len(down)) for name, (down, _) in factors.items())
+        self._down, self._up = (torch.cat(parts) for parts in zip(*factors.values(), strict=True))
+        self._views: dict[tuple[int, int], Factors] = {}
+
+    def add_to(self, y: Tensor, x: Tensor, tokens: Tensor | None = None) -> Tensor:
+        """Changes y [..., out], the weight's product with x [..., in]. `tokens` are their places in the batch."""
+        if torch.compiler.is_compiling() or (selection := _selection.get()) is None:
+            return y
+        flat_x, flat_y = x.reshape(-1, x.shape[-1]), y.view(-1, y.shape[-1])
+        for ranks, scales in selection.parts(self._layout, x):
+            if selection.by_row:
+                scales = scales[:, None].expand(-1, len(flat_x) // len(scales), -1).flatten(0, 1)
+            elif tokens is not None or len(flat_x) != len(scales):
+                scales = scales[selection.narrowed if tokens is None else tokens]
+            if (key := (ranks.start, ranks.stop)) not in self._views:
+                self._views[key] = self._down[ranks].T, self._up[ranks]
+            down, up = self._views[key]
+            flat_y.addmm_(flat_x.mm(down).mul_(scales), up)
+        return y
+
+    def attach(self, layer: nn.Module) -> None:
+        product: Any = layer.forward
+        layer.forward = lambda x: self.add_to(product(x), x)  # a hook would slow every call, with adapters or without

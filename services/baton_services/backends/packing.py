@@ -1,0 +1,80 @@
+"""Linear layers through oneDNN, with their weights laid out once in the order in which its kernels read them.
+
+torch's usual product lays them out again at every call, which takes most of a decode step on a CPU.
+"""
+
+import ctypes
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from baton_services.backends.lora import active_loras
+
+_TYPICAL_ROWS = 16
+_KERNELS_KEPT = "64"  # each batch size has its own, and the default 1,024 would take some 200 MiB
+
+
+class Packed(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None, shared: bool) -> None:
+        """weight: [out, in]. A shared one stays as it is, or it would be in memory twice."""
+        super().__init__()
+        reorder = torch.ops.mkldnn._reorder_linear_weight
+        self.weight = weight if shared else reorder(weight.detach().contiguous(), _TYPICAL_ROWS)
+        self.bias = bias
+        self._has_gelu = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not x.numel():
+            return x.new_empty(*x.shape[:-1], self.weight.shape[0])
+        after: Any = ("gelu", [], "tanh") if self._has_gelu and not active_loras() else ("none", [], "")
+        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, *after)
+
+    def take_gelu(self) -> Callable[[Tensor], Tensor]:
+        """Runs the tanh GELU that follows it within its product, unless adapters come between. Gives what is left."""
+        self._has_gelu = True
+        return lambda x: F.gelu(x, approximate="tanh") if active_loras() else x
+
+
+@contextmanager
+def packing_what_runs(network: nn.Module) -> Iterator[None]:
+    """Packs the linear layers that the block calls. The weight of any other may be read by the model's own code."""
+    _limit_kernels()
+    called: dict[str, None] = {}
+    with ExitStack() as hooks:
+        for name, module in network.named_modules():
+            if type(module) in (nn.Linear, Conv1D):
+                hooks.enter_context(module.register_forward_hook(lambda *_, name=name: called.setdefault(name)))
+        yield
+    pack(network, called)
+
+
+def _limit_kernels() -> None:
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, _KERNELS_KEPT)
+
+
+def pack(network: nn.Module, names: Iterable[str]) -> None:
+    _limit_kernels()
+    uses = Counter(id(weight) for _, weight in network.named_parameters(remove_duplicate=False))
+    for name in names:
+        layer: Any = network.get_submodule(name)
+        weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+        if _supported(weight):
+            network.set_submodule(name, Packed(weight, layer.bias, shared=uses[id(layer.weight)] > 1))
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep the memory of the old layouts
+        trim(0)
+
+
+def _supported(weight: Tensor) -> bool:
+    if not (type(weight) in (Tensor, nn.Parameter) and weight.is_cpu and torch.backends.mkldnn.is_available()):
+        return False
+    return weight.dtype == torch.float32 or (
+        weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )

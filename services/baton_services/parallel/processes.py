@@ -1,0 +1,106 @@
+"""The processes of one worker: how they start, find each other, and end together."""
+
+import asyncio
+import os
+import select
+import socket
+import tempfile
+import threading
+import time
+from datetime import timedelta
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from baton.config.settings import Place, WorkerSettings
+from baton.errors import BatonError, summary, unavailable
+from baton.launch.children import Child
+from baton_services.parallel.group import Group
+from baton_services.parallel.ranks import ALONE, Ranks
+
+_FOREVER = timedelta(days=3650)  # an idle rank waits for the next call
+_PULSE_S, _SILENCE_S = 0.25, 10
+_LAST_WORDS_S = 0.2  # when all the ranks fail with one error, each gives that and not the others' loss
+
+
+class RankProcesses:
+    def __init__(self, settings: WorkerSettings) -> None:
+        """On the event loop."""
+        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # only ever with an error
+        self.leaving = False  # this rank has been asked to stop
+        self.one_is_leaving = asyncio.Event()
+        self._settings = settings
+        self._followers: list[Child] = []
+        self._rendezvous = settings.place.rendezvous
+        if settings.tensor_parallel > 1 and not self._rendezvous:
+            self._start_followers()
+
+    def _start_followers(self) -> None:
+        size, settings = self._settings.tensor_parallel, self._settings
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # their sockets check no one
+            os.environ[variable] = socket.if_indextoname(1)
+        descriptor, path = tempfile.mkstemp()
+        os.unlink(path)
+        self._rendezvous = f"file:///dev/fd/{descriptor}"
+        for rank in range(1, size):
+            place = Place(rank=rank, local_rank=rank, rendezvous=self._rendezvous)
+            own = settings.model_copy(update={"place": place, "cores": None})
+            self._followers.append(Child(["worker", settings.kind], own, (descriptor,)))
+        threading.Thread(target=self._watch_followers, daemon=True).start()
+
+    def connect(self, device: torch.device) -> Ranks:
+        """Waits for all the ranks."""
+        if self._settings.tensor_parallel == 1:
+            return ALONE
+        on_gpu = device.type == "cuda"
+        dist.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            self._rendezvous,
+            timeout=None if on_gpu else _FOREVER,
+            world_size=self._settings.tensor_parallel,
+            rank=self._settings.place.rank,
+            device_id=device if on_gpu else None,
+        )
+        host = dist.new_group(backend="gloo", timeout=_FOREVER) if on_gpu else None
+        silence = timedelta(seconds=min(_SILENCE_S, self._settings.stuck_seconds))
+        self._pulses = dist.new_group(backend="gloo", timeout=silence)
+        return Group(device, host, self._lose)
+
+    def keep_in_touch(self) -> None:
+        """From now on, a rank that dies or falls silent ends the others even while they are idle."""
+        if self._settings.tensor_parallel > 1:
+            threading.Thread(target=self._pulse, daemon=True).start()
+
+    def _pulse(self) -> None:
+        while True:
+            time.sleep(_PULSE_S)
+            leaving = torch.tensor([int(self.leaving)])
+            try:
+                dist.all_reduce(leaving, dist.ReduceOp.MAX, self._pulses)
+            except Exception as error:
+                self._lose(error)
+            if leaving:
+                self.ended.get_loop().call_soon_threadsafe(self.one_is_leaving.set)
+
+    def _watch_followers(self) -> None:
+        """A follower reports only when it fails."""
+        follower = select.select(self._followers, [], [])[0][0]
+        try:
+            follower.next_report()
+        except BatonError as error:
+            self._end(BatonError(error.code, f"rank {self._followers.index(follower) + 1}: {error}"))
+
+    def _lose(self, cause: Exception) -> NoReturn:
+        """The thread stops here, so its requests get no error of their own and the gateway takes them elsewhere."""
+        self._end(unavailable(f"the {self._settings.kind} worker has lost one of its ranks ({summary(cause)})"))
+        while True:
+            time.sleep(60)
+
+    def _end(self, error: BatonError) -> None:
+        time.sleep(_LAST_WORDS_S)
+        for follower in self._followers:  # one that hangs would keep its device from the next worker
+            follower.process.kill()
+        self.ended.get_loop().call_soon_threadsafe(
+            lambda: None if self.ended.done() else self.ended.set_exception(error)
+        )

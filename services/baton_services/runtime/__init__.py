@@ -1,0 +1,1 @@
+"""What every worker has: its process, engine, device, memory and watchdog."""

@@ -1,0 +1,100 @@
+"""The device, dtype and threads that a worker computes with."""
+
+import mmap
+import threading
+from contextvars import ContextVar
+from itertools import count
+
+import torch
+
+from baton.config.settings import Dtype, WorkerSettings, listed_gpus
+from baton.errors import unusable
+
+_WEIGHTS_PER_THREAD = 8_000_000  # a smaller model's operations are too short to gain from another thread
+_claimant = ContextVar("claimant", default=0)  # the busy thread, also for those that work for it
+CPU = torch.device("cpu")
+
+
+def count_gpus() -> int:
+    """torch also counts those whose driver is too old for it."""
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def use(device: torch.device) -> None:
+    """For each thread that touches it, or that thread would open a context on GPU 0."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every length, and a decode step has a new one
+
+
+def local_devices(settings: WorkerSettings, gpus: int) -> list[torch.device]:
+    """For each of the worker's ranks on a machine with so many GPUs. With too few, it names some that are not there."""
+    ranks = settings.local_ranks
+    if settings.device == "cpu" or (settings.device == "auto" and not gpus):
+        return [CPU] * ranks
+    dealt = range(settings.first_gpu, settings.first_gpu + ranks)
+    indexes = listed_gpus(settings.device) or [index % gpus if gpus >= ranks else index for index in dealt]
+    return [torch.device("cuda", index) for index in indexes]
+
+
+def pick_device(settings: WorkerSettings) -> torch.device:
+    devices = local_devices(settings, gpus := count_gpus())
+    if any(device.type == "cuda" and device.index >= gpus for device in devices):
+        raise unusable(f"device: this worker needs {', '.join(map(str, devices))}, and torch finds {gpus} CUDA devices")
+    return devices[settings.place.local_rank]
+
+
+def pick_dtype(name: Dtype, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        return getattr(torch, name)
+    return torch.bfloat16 if device.type == "cuda" or cpu_has_bfloat16() else torch.float32
+
+
+def cpu_has_bfloat16() -> bool:
+    """Without the instructions, bfloat16 is emulated, several times slower than float32."""
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+class CoreShare:
+    """Divides the cores among a launcher's busy workers, step by step.
+
+    Workers that each spin a thread on every core slow one another several times over, and a fixed split leaves
+    cores idle while one stage waits for the other. So they share a table, in which each has a byte: its busy threads.
+    """
+
+    def __init__(self, threads: int | None, table: tuple[int, int] | None, weights: int, followers: int = 0) -> None:
+        """`followers` are the ranks that compute on this machine's cores beside this one, with as many threads."""
+        self._fixed, self._followers = threads, followers
+        self._all = torch.get_num_threads()
+        self._useful = weights // _WEIGHTS_PER_THREAD
+        descriptor, self._slot = table or (-1, 0)  # alone, it has a table of its own
+        self._table = mmap.mmap(descriptor, 0 if table else 1)
+        self._busy: dict[int, int] = {}  # each thread's last beat
+        self._beats = count()
+        self._lock = threading.Lock()
+
+    def claim(self) -> None:
+        """For the calling thread, like torch's thread count."""
+        _claimant.set(threading.get_ident())
+        with self._lock:
+            self._busy[threading.get_ident()] = next(self._beats)
+            self._table[self._slot] = len(self._busy) + self._followers
+        threads = self._fixed or max(1, min(self._useful, self._all // sum(self._table[:])))
+        if threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
+
+    def release(self) -> None:
+        with self._lock:
+            self._busy.pop(threading.get_ident(), None)
+            self._table[self._slot] = len(self._busy) and len(self._busy) + self._followers
+
+    def beat(self) -> None:
+        """The calling thread is getting on."""
+        if (thread := _claimant.get()) in self._busy:
+            self._busy[thread] = next(self._beats)
+
+    def beats(self) -> list[int]:
+        """A number for each busy thread, which changes as it gets on."""
+        with self._lock:
+            return list(self._busy.values())

@@ -1,0 +1,213 @@
+"""The step loop that both stages share.
+
+One thread owns the device and runs `Engine.run`. An RPC handler on the event loop submits a job and reads its
+outbox. Jobs join and leave only between steps, and all leave through `_retire`, however they end.
+"""
+
+import asyncio
+import bisect
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Generic, TypeVar
+
+import grpc
+import structlog
+import torch
+
+from baton.errors import BatonError
+from baton.telemetry import metrics, tracing
+from baton.v1.gateway_pb2 import StageTiming
+from baton_services.runtime.device import CPU, CoreShare
+from baton_services.runtime.faults import check_device, is_out_of_memory, out_of_memory
+
+OUTBOX_EVENTS = 8  # a job with this many unread events sits steps out
+HEAD_START_S = 10  # for each point of priority. It is finite, so a job that has waited long enough beats any newcomer
+
+Event = TypeVar("Event")
+
+
+def rank(priority: int) -> float:
+    """The place in line of a request that arrives now. Lower goes first."""
+    return time.perf_counter() - priority * HEAD_START_S
+
+
+class Job(Generic[Event]):
+    """All that one request owns in a worker."""
+
+    def __init__(self, priority: int = 0) -> None:
+        self.rank = rank(priority)
+        self.log = structlog.get_logger().bind(**structlog.contextvars.get_contextvars())
+        self.outbox: deque[Event] = deque()
+        self.finished = False
+        self.error: BatonError | None = None
+        self.steps_run = 0
+        self._created_at = time.perf_counter()
+        self._started_at = 0.0
+        self._ended_at = 0.0
+
+    def start(self) -> None:
+        self._started_at = self._started_at or time.perf_counter()
+
+    def finish(self, error: BatonError | None = None) -> None:
+        self.error, self._ended_at = error, time.perf_counter()
+        self.finished = True  # last, since the handler reads it without a lock
+
+    def fail(self) -> None:
+        """For an `except` block."""
+        self.log.exception("step failed")
+        unknown = BatonError(grpc.StatusCode.INTERNAL, "a step failed; see the log")
+        self.finish(out_of_memory() if is_out_of_memory(sys.exception()) else unknown)
+
+    @contextmanager
+    def failing_alone(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self.fail()
+
+    def release(self) -> None:
+        """Gives back the job's memory."""
+        raise NotImplementedError
+
+    def timing(self, stage: str) -> StageTiming:
+        run_s = (self._ended_at or time.perf_counter()) - self._started_at
+        return StageTiming(stage=stage, queue_s=self._started_at - self._created_at, run_s=run_s)
+
+    def trace(self, work: str) -> None:
+        """From its handler, once that is done with it."""
+        if self._started_at:
+            tracing.phase("queue", self._created_at, self._started_at)
+            tracing.phase(work, self._started_at, self._ended_at or time.perf_counter())
+
+
+J = TypeVar("J", bound=Job[Any])
+
+
+def run_bisecting(jobs: list[J], run: Callable[[list[J]], None]) -> None:
+    """Runs the jobs together and, if that raises, in halves, so that only those fail that fail alone.
+
+    When `run` raises, it must have left the jobs as they were.
+    """
+    try:
+        return run(jobs)
+    except Exception:
+        if len(jobs) == 1:
+            return jobs[0].fail()
+    if jobs:  # outside the handler, whose traceback would keep the failed pass's tensors
+        run_bisecting(jobs[: len(jobs) // 2], run)
+        run_bisecting(jobs[len(jobs) // 2 :], run)
+
+
+class _Ticket(Generic[J]):
+    """A job's place in the engine, and the way to wake its handler."""
+
+    def __init__(self, job: J) -> None:
+        self.job = job
+        self.abandoned = False
+        self.news = asyncio.Event()
+        self.loop = asyncio.get_running_loop()
+
+
+def _wake(tickets: list[_Ticket[J]]) -> None:
+    for ticket in tickets:
+        ticket.news.set()
+
+
+class Engine(Generic[J]):
+    def __init__(
+        self, step: Callable[[list[J], list[J]], list[J]], cores: CoreShare, device: torch.device = CPU
+    ) -> None:
+        """`step` gets the jobs that can run and those whose readers are behind, in rank order. It returns its batch."""
+        self.running = 0
+        self._step = step
+        self._cores = cores
+        self._device = device
+        self._changed = threading.Condition()  # guards the tickets
+        self._tickets: list[_Ticket[J]] = []
+        self._stopped = False
+
+    @contextmanager
+    def submit(self, job: J) -> Iterator[AsyncIterator[Any]]:
+        """Gives the job's events. Leaving the block early ends the job before the next step."""
+        ticket = _Ticket(job)
+        with self._changed:
+            bisect.insort(self._tickets, ticket, key=lambda ticket: ticket.job.rank)
+            self._changed.notify()
+        try:
+            yield self._events(ticket)
+        finally:
+            with self._changed:
+                ticket.abandoned = True
+                self._changed.notify()
+
+    async def _events(self, ticket: _Ticket[J]) -> AsyncIterator[Any]:
+        job, finished = ticket.job, False
+        while not finished:
+            await ticket.news.wait()
+            ticket.news.clear()
+            finished = job.finished
+            while job.outbox:
+                event = job.outbox.popleft()
+                if len(job.outbox) >= OUTBOX_EVENTS - 1:
+                    with self._changed:
+                        self._changed.notify()
+                yield event
+        if job.error:
+            raise job.error
+
+    def run(self) -> None:
+        with torch.inference_mode():
+            while not self._stopped:
+                self._turn()
+
+    def stop(self) -> None:
+        with self._changed:
+            self._stopped = True
+            self._changed.notify()
+
+    def _turn(self) -> None:
+        self._retire()
+        ready: list[_Ticket[J]] = []
+        stalled: list[_Ticket[J]] = []
+        with self._changed:
+            if any(ticket.abandoned for ticket in self._tickets):
+                return
+            for ticket in self._tickets:
+                (ready if len(ticket.job.outbox) < OUTBOX_EVENTS else stalled).append(ticket)
+            if not ready:
+                self.running = 0
+                self._cores.release()
+                self._changed.wait_for(lambda: self._stopped or any(map(self._needs_a_turn, self._tickets)))
+                return
+        self._cores.claim()
+        started = time.perf_counter()
+        try:
+            self.running = len(self._step([ticket.job for ticket in ready], [ticket.job for ticket in stalled]))
+        except Exception:
+            for ticket in ready:
+                ticket.job.fail()
+        if any(ticket.job.error for ticket in ready):
+            check_device(self._device)  # before the handlers hear, so that failover takes the requests
+        metrics.STEP_TIME.observe(time.perf_counter() - started)
+        metrics.BATCH_SIZE.observe(self.running)
+        if news := [ticket for ticket in ready if ticket.job.outbox or ticket.job.finished]:
+            news[0].loop.call_soon_threadsafe(_wake, news)
+
+    @staticmethod
+    def _needs_a_turn(ticket: _Ticket[J]) -> bool:
+        return ticket.abandoned or len(ticket.job.outbox) < OUTBOX_EVENTS
+
+    def _retire(self) -> None:
+        with self._changed:
+            leaving = [ticket for ticket in self._tickets if ticket.abandoned or ticket.job.finished]
+            for ticket in leaving:
+                self._tickets.remove(ticket)
+        for ticket in leaving:  # without the lock, since this may copy state to the cache
+            ticket.job.release()
+            if ticket.abandoned:
+                ticket.job.outbox.clear()
+            ticket.job.log.debug("job left the batch", steps_run=ticket.job.steps_run)

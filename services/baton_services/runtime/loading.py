@@ -1,0 +1,148 @@
+"""From a worker's settings to its stage."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import structlog
+import torch
+
+from baton.config.checkpoint import Checkpoint
+from baton.config.settings import WorkerSettings
+from baton.config.topology import check_kind
+from baton.errors import unusable
+from baton.launch.process import Report
+from baton.rpc.stage_calls import Cluster
+from baton.v1.stage_pb2 import InfoResponse
+from baton_services.kv.store import PromptCache
+from baton_services.models import load_model
+from baton_services.parallel.processes import RankProcesses
+from baton_services.runtime.device import CoreShare, pick_device, use
+from baton_services.runtime.memory import free_memory, open_cache, open_store, state_budget
+from baton_services.runtime.memory_plan import build_for, check_degree, check_fit
+from baton_services.runtime.watchdog import beat_in_layers
+from baton_services.stages.ar.sessions import DEFAULT_SECONDS
+from baton_services.stages.ar.stage import ArStage
+from baton_services.stages.dit.stage import DitStage
+from baton_services.stages.encoder.stage import EncoderStage
+from baton_services.transfer.tensors import dtype_name
+from baton_services.weights.build import BuildConfig, LoadedModel
+
+log = structlog.get_logger()
+
+Stage = ArStage | EncoderStage | DitStage
+_PROGRESS_REPORTS = 50  # a launcher does not read those of a worker that it restarts, so they must fit its socket
+
+
+@dataclass(frozen=True)
+class LoadedRank:
+    checkpoint: Checkpoint
+    build: BuildConfig
+    loaded: LoadedModel
+    devices: list[str]  # of all the ranks
+    budget: int  # see `state_budget`
+
+
+@dataclass(frozen=True)
+class LoadedStage:
+    stage: Stage
+    info: InfoResponse
+    cores: CoreShare
+    cache: PromptCache | None
+    device: torch.device
+
+
+def load_rank(
+    settings: WorkerSettings, processes: RankProcesses, progress: Callable[[float], None] = lambda _: None
+) -> LoadedRank:
+    checkpoint = Checkpoint(settings.model)
+    check_kind(settings.kind, settings.own_prefix, checkpoint)
+    check_degree(checkpoint, settings.tensor_parallel)
+    use(device := pick_device(settings))
+    build = replace(build_for(settings, device), ranks=processes.connect(device), progress=progress)
+    _check_alike(settings, checkpoint, build)
+    estimate = check_fit(checkpoint, settings, build)
+    if settings.compile:  # code is compiled for one number of threads
+        torch.set_num_threads(settings.threads or max(1, torch.get_num_threads() // settings.local_ranks))
+    loaded = load_model(checkpoint, build, settings.adapters)
+    if settings.compile:  # from here on, no request waits for the compiler
+        torch.compiler.set_stance("eager_on_recompile")
+    devices, free = zip(*build.ranks.together(lambda: (str(device), free_memory(device))), strict=True)
+    processes.keep_in_touch()
+    return LoadedRank(checkpoint, build, loaded, list(devices), state_budget(settings, device, estimate, min(free)))
+
+
+def _check_alike(settings: WorkerSettings, checkpoint: Checkpoint, build: BuildConfig) -> None:
+    """Under torchrun, each machine has a command line of its own."""
+    own = settings.model_dump(include={"kind", "quantize"}) | {"dtype": dtype_name(build.dtype)}
+    first, *others = build.ranks.together(
+        lambda: own | {"model": checkpoint.fingerprint, "adapters": sorted(settings.adapters)}
+    )
+    for rank, other in enumerate(others, 1):
+        if key := next((key for key in first if other[key] != first[key]), None):
+            raise unusable(f"{key}: rank 0 has {first[key]}, and rank {rank} has {other[key]}")
+
+
+def load_stage(settings: WorkerSettings, processes: RankProcesses, report: Report) -> LoadedStage:
+    started = time.perf_counter()
+    rank = load_rank(settings, processes, _reporting(report))
+    model, info = rank.loaded.model, _describe(settings, rank)
+    threads = torch.get_num_threads() if settings.compile else settings.threads
+    followers = (settings.local_ranks - 1) * (model.device.type == "cpu")
+    cores = CoreShare(threads, settings.cores, rank.loaded.weights, followers)
+    beat_in_layers(model, cores)
+    cache = None
+    if settings.reads_tokens:
+        rounding = f" over {settings.tensor_parallel}" * rank.build.int8  # each slice has scales of its own
+        cache = open_cache(settings, model, f"{info.fingerprint} {rank.loaded.whole_id} {info.dtype}{rounding}")
+    info.caches = cache is not None
+    stage: Stage
+    if settings.kind == "ar":
+        info.resume_seconds = settings.resume_seconds or DEFAULT_SECONDS
+        stage = ArStage(model, open_store(rank.budget, model, cache), info.max_batch, cores, info.resume_seconds)
+    elif settings.kind == "encoder":
+        stage = EncoderStage(model, info.max_batch, cores, cache)
+    else:
+        stage = DitStage(
+            model,
+            info.max_batch,
+            cores,
+            own_prefix=settings.own_prefix,
+            cache=cache,
+            memory=rank.budget,
+            tile=settings.vae_tile or model.tile,
+            cluster=Cluster(settings),
+        )
+    info.context_tokens = stage.context_tokens
+    log.info("model loaded", device=info.device, dtype=info.dtype, seconds=round(time.perf_counter() - started, 2))
+    return LoadedStage(stage, info, cores, cache, model.device)
+
+
+def _describe(settings: WorkerSettings, rank: LoadedRank) -> InfoResponse:
+    loaded, model = rank.loaded, rank.loaded.model
+    return InfoResponse(
+        kind=settings.kind,
+        fingerprint=rank.checkpoint.fingerprint,
+        weights_id=loaded.shared_id,
+        stage_weights_id=loaded.stage_id,
+        adapters=loaded.adapters,
+        vocabulary=model.vocab_size,
+        embedding_width=model.width * model.takes_embeddings,
+        device=",".join(rank.devices),
+        dtype=dtype_name(rank.build.dtype) + "+int8" * rank.build.int8,
+        reads_tokens=settings.reads_tokens,
+        max_batch=settings.batch_size,
+        max_queue=settings.max_queue,
+    )
+
+
+def _reporting(report: Report) -> Callable[[float], None]:
+    reported = -1
+
+    def progress(share: float) -> None:
+        nonlocal reported
+        if (reached := int(share * _PROGRESS_REPORTS)) > reported:
+            reported = reached
+            report(loaded=share)
+
+    return progress

@@ -1,0 +1,85 @@
+"""A worker's KV store, prompt cache and memory for requests, sized from its settings."""
+
+import resource
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from baton.config.settings import CacheSettings, WorkerSettings
+from baton.errors import summary, unusable
+from baton_services.kv.disk_cache import DiskCache
+from baton_services.kv.ram_cache import RamCache
+from baton_services.kv.row import BLOCK_SIZE, blocks_for
+from baton_services.kv.store import KvStore, PromptCache, block_bytes
+from baton_services.models.interfaces import SequenceModel, Stateful
+from baton_services.weights.build import MemoryEstimate
+
+_CPU_KV_BYTES = 2 << 30
+_LEAST_REQUEST_MEMORY = 512 << 20
+_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    own, (addresses, _) = psutil.Process().memory_info(), resource.getrlimit(resource.RLIMIT_AS)
+    limits = [psutil.virtual_memory().available]
+    if addresses != resource.RLIM_INFINITY:
+        limits.append(addresses - own.vms)
+    with suppress(OSError, ValueError):  # there is none, or it says "max"
+        limits.append(int(_CGROUP_LIMIT.read_text()) - own.rss)
+    return min(limits)
+
+
+def state_budget(settings: WorkerSettings, device: torch.device, estimate: MemoryEstimate, free: int) -> int:
+    """An AR rank's `kv_size` or a DiT worker's `request_memory`, when its weights leave `free` bytes of its device.
+
+    On a GPU, the rest is for a pass's activations and the decoder's.
+    """
+    on_gpu = device.type == "cuda"
+    if settings.kind == "encoder":
+        return 0
+    if settings.kind == "dit":
+        default = free // 3 if on_gpu else max(_LEAST_REQUEST_MEMORY, estimate.weight_bytes // 8)
+        return settings.request_memory or default
+    full_batch = 2 * settings.batch_size * blocks_for(estimate.context_length) * BLOCK_SIZE * estimate.token_bytes
+    return settings.kv_size or min(
+        free // 2 if on_gpu else _CPU_KV_BYTES, full_batch, estimate.most_state or full_batch
+    )
+
+
+def open_cache(settings: CacheSettings, model: Stateful, identity: str) -> PromptCache | None:
+    if not settings.cache:
+        return None
+    cache: PromptCache
+    try:
+        if settings.cache_type == "disk":
+            cache = DiskCache(model, settings.cache_size, settings.cache_folder, identity)
+        else:
+            cache = RamCache(model, settings.cache_size)
+    except RuntimeError as error:
+        raise unusable(f"cache_size: this machine cannot give {settings.cache_size} bytes of RAM") from error
+    if not cache.capacity:
+        raise unusable(
+            f"cache_size: {_too_small(settings.cache_size, block_bytes(model))}; to do without, give --no-cache"
+        )
+    return cache
+
+
+def open_store(size: int, model: SequenceModel, cache: PromptCache | None) -> KvStore:
+    """`size` is each rank's."""
+    heads = model.kv_shape.heads
+    block = block_bytes(model) // heads * len(model.ranks.share(heads))
+    if size < block:
+        raise unusable(f"kv_size: {_too_small(size, block)}")
+    try:
+        return KvStore(model, size // block, cache)
+    except RuntimeError as error:
+        raise unusable(f"kv_size: {model.device} has no room for {size} bytes ({summary(error)})") from error
+
+
+def _too_small(size: int, block: int) -> str:
+    return f"{size} bytes do not hold one block of {BLOCK_SIZE} tokens, whose state alone takes {block}"

@@ -1,0 +1,86 @@
+"""What a worker will need, worked out from the configuration alone, and what would fit where that does not."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from baton.config.checkpoint import Checkpoint
+from baton.config.settings import WorkerSettings
+from baton.errors import BatonError, unusable
+from baton_services.models import family_of
+from baton_services.parallel.ranks import Ranks
+from baton_services.runtime.device import pick_dtype
+from baton_services.runtime.memory import free_memory
+from baton_services.weights.build import BuildConfig, MemoryEstimate
+
+LARGE_GPU = 80 * 10**9  # bytes, for a GPU that is not here to be asked
+_WEIGHTS_SHARE = 0.8  # advice leaves the rest of a device to state and activations
+
+
+def build_for(settings: WorkerSettings, device: torch.device) -> BuildConfig:
+    dtype, ranks = pick_dtype(settings.dtype, device), Ranks(settings.place.rank, settings.tensor_parallel)
+    return BuildConfig(
+        settings.kind, settings.own_prefix, device, dtype, bool(settings.quantize), settings.compile, ranks
+    )
+
+
+def in_units(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+def check_degree(checkpoint: Checkpoint, degree: int) -> None:
+    if degree not in (degrees := family_of(checkpoint).degrees(checkpoint)):
+        listed = ", ".join(map(str, degrees))
+        raise unusable(f"tensor_parallel: {degree} does not divide model {checkpoint.name!r}, which takes {listed}")
+
+
+def demanded_state(settings: WorkerSettings, build: BuildConfig) -> int:
+    """A default shrinks to what is left, and on a CPU what is unused takes no memory."""
+    return (settings.kv_size or settings.request_memory or 0) * (build.device.type == "cuda")
+
+
+def check_fit(checkpoint: Checkpoint, settings: WorkerSettings, build: BuildConfig) -> MemoryEstimate:
+    """Every rank calls it, before any reads a weight."""
+    estimate, free = family_of(checkpoint).estimate(checkpoint, build), free_memory(build.device)
+    sizes, on_gpu = build.ranks.together(lambda: estimate.weight_bytes), build.device.type == "cuda"
+    first = settings.place.rank - settings.place.local_rank
+    weights = estimate.weight_bytes if on_gpu else sum(sizes[first : first + settings.local_ranks])
+    state = demanded_state(settings, build)
+
+    def check() -> None:
+        if weights + state > free:
+            needs = f"{in_units(weights)} for weights" + f" and {in_units(state)} for state" * bool(state)
+            cure = advice(checkpoint, build, free) if weights > free * _WEIGHTS_SHARE else "Give the state less"
+            raise unusable(
+                f"the {build.kind} worker needs {needs}, and {build.device} has {in_units(free)} free. {cure}"
+            )
+
+    build.ranks.together(check)
+    return estimate
+
+
+def advice(checkpoint: Checkpoint, build: BuildConfig, room: int) -> str:
+    """`room` is what one device has for this worker."""
+    if fitting := list(_fitting(checkpoint, build, room)):
+        return f"It would fit with {', or with '.join(fitting)}"
+    on_gpus = replace(build, device=torch.device("cuda"), dtype=torch.bfloat16)
+    if fitting := list(_fitting(checkpoint, on_gpus, LARGE_GPU)):
+        return f"On GPUs of {LARGE_GPU // 10**9} GB it would fit with {', or with '.join(fitting)}"
+    return "No setting makes it fit"
+
+
+def _fitting(checkpoint: Checkpoint, build: BuildConfig, room: int) -> Iterator[str]:
+    """With full weights and with small ones, the flags for the fewest devices. Ranks on a CPU share its memory."""
+    family, on_gpu = family_of(checkpoint), build.device.type == "cuda"
+    dtype = torch.bfloat16 if build.dtype == torch.float32 else build.dtype
+    for int8 in (False, True):
+        for degree in family.degrees(checkpoint) if on_gpu else [1]:
+            try:
+                estimate = family.estimate(checkpoint, replace(build, dtype=dtype, int8=int8, ranks=Ranks(0, degree)))
+            except BatonError:  # the model does not take that setting
+                break
+            if estimate.weight_bytes <= room * _WEIGHTS_SHARE:
+                flags = [f"--tensor-parallel {degree}"] * on_gpu + ["--dtype bfloat16"] * (dtype != build.dtype)
+                yield " ".join(flags + ["--quantize int8"] * int8)
+                break

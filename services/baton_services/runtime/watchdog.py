@@ -1,0 +1,30 @@
+"""Tells a stuck engine from a long step: a step that goes on keeps entering the model's layers."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from torch import nn
+
+from baton_services.runtime.device import CoreShare
+
+_LOOKS = 8  # in the time that it takes to be stuck
+
+
+def beat_in_layers(model: object, cores: CoreShare) -> None:
+    """`model` is a module, or has modules as attributes."""
+    roots = [model] if isinstance(model, nn.Module) else [m for m in vars(model).values() if isinstance(m, nn.Module)]
+    stacks = [stack for root in roots for stack in root.modules() if isinstance(stack, nn.ModuleList | nn.Sequential)]
+    for layer in {layer for stack in stacks for layer in stack.children() if next(layer.children(), None) is not None}:
+        layer.register_forward_pre_hook(lambda *_: cores.beat())
+
+
+async def stillness(cores: CoreShare, seconds: float) -> AsyncIterator[float]:
+    """Again and again, how long a busy thread has stood still, as a multiple of `seconds`.
+
+    It counts its own looks, so a process that was paused as a whole is not stuck.
+    """
+    looks: dict[int, int] = {}  # by beat
+    while True:
+        await asyncio.sleep(seconds / _LOOKS)
+        looks = {beat: looks.get(beat, -1) + 1 for beat in cores.beats()}
+        yield max(looks.values(), default=0) / _LOOKS

@@ -1,0 +1,157 @@
+"""The worker process: one stage of one model behind `StageService`."""
+
+import asyncio
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+import grpc
+import structlog
+
+from baton.config.limits import MAX_REQUEST_BYTES
+from baton.config.settings import WorkerSettings
+from baton.errors import BatonError, invalid, overloaded, unavailable, unusable
+from baton.launch.process import Report
+from baton.rpc import credentials
+from baton.rpc.server import AuthInterceptor, Caller, Context, Server, as_status
+from baton.rpc.stage_calls import BEATS_PER_SILENCE, HEARTBEAT
+from baton.telemetry import metrics, tracing
+from baton.v1.stage_pb2 import InfoRequest, InfoResponse, RunRequest
+from baton_services.parallel.processes import RankProcesses
+from baton_services.runtime.device import use
+from baton_services.runtime.faults import is_out_of_memory, out_of_memory
+from baton_services.runtime.loading import LoadedStage, load_stage
+from baton_services.runtime.watchdog import stillness
+from baton_services.stages.prompt import select_loras
+from baton_services.transfer import wire
+
+log = structlog.get_logger()
+
+_SERVICE = "baton.v1.StageService"
+_OPTIONS = [
+    ("grpc.max_receive_message_length", 3 * MAX_REQUEST_BYTES),  # a plan has embeddings in float32, and decoded images
+]
+_LOOPBACK = ("127.", "localhost", "::1", "[::1]")
+
+
+class Worker:
+    def __init__(self, settings: WorkerSettings) -> None:
+        self._settings = settings
+        self._name = f"the {settings.kind} worker"
+        self._instance = secrets.token_hex(4)
+        self._loaded: LoadedStage | None = None
+        self._stuck = False
+        self._admitted = 0
+        tls = credentials.serving(settings.cluster_cert, settings.cluster_key, settings.cluster_ca)
+        guard = (
+            AuthInterceptor({credentials.digest(token)}, "the cluster token")
+            if (token := settings.cluster_token)
+            else None
+        )
+        if not (tls or guard or settings.host.startswith(_LOOPBACK)):
+            log.warning("anyone who reaches this worker can use it; set cluster_token or cluster_cert")
+        self.server = Server(_SERVICE, settings, _OPTIONS, tls, guard)
+        handlers: dict[str, Any] = {
+            "Info": grpc.unary_unary_rpc_method_handler(
+                self.Info, InfoRequest.FromString, InfoResponse.SerializeToString
+            ),
+            "Run": grpc.unary_stream_rpc_method_handler(self.Run, RunRequest.FromString, wire.serialize),
+        }
+        self.server.grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, handlers)])
+        metrics.QUEUE_DEPTH.set_function(lambda: self._admitted - self._running)
+
+    @property
+    def _running(self) -> int:
+        return min(self._admitted, self._loaded.stage.engine.running) if self._loaded else 0
+
+    async def serve(self, report: Report) -> None:
+        """It listens first, so that health checks answer while the model loads."""
+        report(address=await self.server.start())
+        processes = RankProcesses(self._settings)
+        await asyncio.gather(self._run(processes, report), processes.ended, self._leave_with(processes))
+
+    async def drain(self) -> None:
+        await self.server.drain()
+
+    async def _leave_with(self, processes: RankProcesses) -> None:
+        await processes.one_is_leaving.wait()
+        if not self.server.draining:
+            await self.drain()
+            raise unavailable(f"{self._name} has drained, since one of its ranks was told to stop")
+
+    async def _run(self, processes: RankProcesses, report: Report) -> None:
+        loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "engine")
+        self._loaded = loaded = await loop.run_in_executor(thread, load_stage, self._settings, processes, report)
+        use(loaded.device)
+        await self.server.set_ready(True)
+        try:
+            await asyncio.gather(loop.run_in_executor(thread, loaded.stage.engine.run), self._watch(loaded))
+        finally:
+            loaded.stage.engine.stop()
+            if loaded.cache:
+                loaded.cache.close()
+
+    async def _watch(self, loaded: LoadedStage) -> None:
+        seconds = self._settings.stuck_seconds
+        async for still in stillness(loaded.cores, seconds):
+            if still >= 2:  # nothing acts on its liveness
+                raise BatonError(grpc.StatusCode.INTERNAL, f"{self._name}'s engine was stuck for {2 * seconds:g} s")
+            if self._stuck != (still >= 1):
+                self._stuck = still >= 1
+                log.error("engine stuck" if self._stuck else "engine moves again")
+                await self.server.set_alive(not self._stuck)
+                await self.server.set_ready(not self._stuck)
+
+    async def Info(self, message: InfoRequest, context: Context) -> InfoResponse:
+        async with as_status(context):
+            facts = self._check_ready().info
+        info = InfoResponse(instance=self._instance, running=self._running)
+        info.waiting = self._admitted - info.running
+        info.MergeFrom(facts)
+        return info
+
+    async def Run(self, plan: RunRequest, context: Context) -> None:
+        async with as_status(context), self.server.request("Run", context) as caller:
+            loaded = self._admit(plan)
+            tracing.describe(stage=plan.stage)
+            self._admitted += 1
+            beating = asyncio.create_task(self._beat(caller, plan.silence_s)) if plan.silence_s > 0 else None
+            try:
+                if beating:  # before any work, so that the caller knows who had the request if it is fatal
+                    await caller.write(HEARTBEAT)
+                await loaded.stage.run(plan, select_loras(plan.adapters, loaded.info.adapters), caller)
+            except (RuntimeError, MemoryError) as error:  # outside the engine: a copy of the state, or the decoder
+                if not is_out_of_memory(error):
+                    raise
+                log.exception("out of memory")
+                raise out_of_memory() from None
+            finally:
+                self._admitted -= 1
+                if beating:
+                    beating.cancel()
+
+    async def _beat(self, caller: Caller, silence_s: float) -> None:
+        with suppress(grpc.aio.BaseError, asyncio.InvalidStateError):  # the caller has gone
+            while True:
+                await asyncio.sleep(silence_s / BEATS_PER_SILENCE)
+                if not self._stuck:
+                    await caller.write(HEARTBEAT)
+
+    def _check_ready(self) -> LoadedStage:
+        if self._loaded is None:
+            raise unavailable(f"{self._name} is loading its model")
+        if self._stuck or self.server.draining:
+            raise unavailable(f"{self._name} is {'stuck' if self._stuck else 'shutting down'}")
+        return self._loaded
+
+    def _admit(self, plan: RunRequest) -> LoadedStage:
+        loaded = self._check_ready()
+        info = loaded.info
+        if plan.WhichOneof("work") != info.kind:
+            raise invalid("work", f"this worker is of kind {info.kind}, and the plan is for {plan.WhichOneof('work')}")
+        if plan.fingerprint != info.fingerprint:
+            raise unusable(f"{self._name} holds another model: its fingerprint is {info.fingerprint}")
+        if self._admitted >= (info.max_batch + info.max_queue) * (1 + plan.retry):
+            raise overloaded(f"{self._name} is full, with {self._admitted} requests")
+        return loaded

@@ -1,0 +1,207 @@
+"""One request in the AR worker: its rows, and the script that continues them."""
+
+import math
+from collections import deque
+
+import grpc
+from torch import Tensor
+
+from baton.errors import BatonError, invalid
+from baton.v1.stage_pb2 import HIDDEN_ALL, HIDDEN_LAST, ArWork, Cut, Sample, Tokens
+from baton_services.backends.sampling import Floats, Sampler, describe, log_probabilities
+from baton_services.kv.row import BLOCK_SIZE, NO_LORAS, LoraSelection, Row
+from baton_services.kv.store import KvStore
+from baton_services.models.interfaces import SequenceModel
+from baton_services.runtime.engine import Job
+from baton_services.stages.ar.checks import token_budget
+from baton_services.stages.ar.sessions import SessionStore
+from baton_services.stages.prompt import rows_of
+from baton_services.transfer.copies import Download
+from baton_services.transfer.tensors import to_raw
+from baton_services.transfer.wire import State
+
+_STATE_TOKENS = 512  # the most in one event, which bounds what an outbox holds
+
+
+def _closing(step: Sample) -> list[int]:
+    return [step.closing_id] if step.HasField("closing_id") else []
+
+
+class ArJob(Job[Tokens | State | Tensor]):
+    """Its tensors are hidden states."""
+
+    def __init__(
+        self,
+        work: ArWork,
+        model: SequenceModel,
+        store: KvStore,
+        priority: int = 0,
+        loras: LoraSelection = NO_LORAS,
+        sessions: SessionStore | None = None,
+    ) -> None:
+        super().__init__(priority)
+        self._budget = token_budget(work, model, store.capacity)
+        self._sessions = sessions or SessionStore(store)
+        self.rows = (
+            self._continued(work, model, loras) if work.HasField("resume") else rows_of(work.prompt, model, loras)
+        )
+        if work.hidden:
+            self.rows[0].hidden_from = len(self.rows[0].ids) - 1 if work.hidden == HIDDEN_LAST else work.resume.length
+        self._hidden_sum: Tensor | float = 0.0
+        self.resident = False  # it has been given room, and not been pre-empted since
+        self.truncated = False
+        self._work = work
+        self._store = store
+        self._sampler = Sampler(work.sampling, len(self.rows[0].ids))
+        self._script = deque(work.script)
+        self._tokens = Tokens()  # the next event
+        self._replay = deque(work.replay)
+        self._sent = [0] * len(self.rows)  # for each row, the tokens whose state has left
+        self._written = self.rows if work.HasField("blank_id") else self.rows[:1]  # a negative prompt gets no text
+        self._run_known_instructions()
+        if work.hold_as:
+            self._sessions.open(work.hold_as, self.rows[0], self._budget)
+
+    def _continued(self, work: ArWork, model: SequenceModel, loras: LoraSelection) -> list[Row]:
+        held, length = self._sessions.find(work.resume), work.resume.length
+        rows = rows_of(work.prompt, model, loras, Row(held.ids[:length], features=held.features))
+        if rows[0].root != held.root:
+            raise invalid("resume", "needs the cache_salt and the adapters of the request that it continues")
+        rows[0].source, rows[0].inherits = held, length
+        return rows
+
+    def take_hidden(self, hidden: Tensor) -> None:
+        """hidden: [the tokens of a pass, width]."""
+        row = self.rows[0]
+        if not hidden.isfinite().all():
+            raise FloatingPointError("the model's hidden states are not finite")
+        if self._work.hidden in (HIDDEN_ALL, HIDDEN_LAST):
+            self.outbox.append(hidden)
+            return
+        self._hidden_sum = hidden.sum(0, keepdim=True) + self._hidden_sum
+        if not row.pending:
+            self.outbox.append(self._hidden_sum / len(row.ids))
+
+    def pick(self, logits: Tensor) -> None:
+        """Makes the pick that the script waits for. logits: [vocabulary], on the CPU."""
+        scores = logits.numpy()
+        if not math.isfinite(scores.max()):
+            self.finish(BatonError(grpc.StatusCode.INTERNAL, "the model's logits are not finite"))
+            return
+        step = self._script[0]
+        if self._replay:
+            self._take(self._replay[0])
+        elif step.HasField("choose"):
+            self._take(step.choose.ids[scores[list(step.choose.ids)].argmax()])
+        else:
+            self._sample(step.sample, scores)
+        self._run_known_instructions()
+
+    def emit(self) -> None:
+        """Puts out what this step made, and finishes when nothing is left to do."""
+        self.steps_run += 1
+        if self._tokens.ids:
+            self.outbox.append(self._tokens)
+            self._tokens = Tokens()
+        for number, row in enumerate(self.rows if self._work.emit_state else ()):
+            sent = self._sent[number]
+            ready = min(sent + _STATE_TOKENS, row.computed)
+            # Runs of a block make few messages, and leave little to send at the end.
+            if ready - sent >= BLOCK_SIZE or (not self._script and sent < ready == len(row.ids)):
+                copy = Download(self._store.read(row, sent, ready))
+                self.outbox.append(State(number, sent, to_raw(copy.host), None if copy.done else copy.wait))
+                self._sent[number] = ready
+        if self._work.emit_state:
+            complete = self._sent == [len(row.ids) for row in self.rows]
+        else:  # an answer's last token is never read. With no script, reading the prompt is the whole work
+            complete = bool(self._work.script) or not self.rows[0].pending
+        if complete and not self._script:
+            self.finish()
+
+    def preempt(self) -> None:
+        """Its tokens stay, so it can go on later."""
+        self.resident = False
+        self._forget_encodings()
+        for row in reversed(self.rows):
+            self._store.release(row)
+
+    def release(self) -> None:
+        self.rows[0].source = None
+        answered = len(self.rows[0].ids) > self._work.resume.length + len(self._work.prompt.ids)
+        if self._work.hold_as and answered and not self.error:
+            self._forget_encodings()
+            return self._sessions.keep(self._work.hold_as, self._budget)
+        if self._work.hold_as:
+            self._sessions.discard(self._work.hold_as)
+        self.preempt()
+
+    def _forget_encodings(self) -> None:
+        for placed in self.rows[0].features:
+            placed.feature.forget_encoding()
+
+    def _sample(self, step: Sample, scores: Floats) -> None:
+        logprobs = log_probabilities(scores) if self._work.sampling.HasField("logprobs") else None
+        scores[step.id_limit or len(scores) :] = -math.inf
+        if step.banned_ids:
+            scores[list(step.banned_ids)] = -math.inf
+        token = self._sampler.pick(scores, self.rows[0].ids)
+        self._take(token)
+        if logprobs is not None and self.rows[0].ids[-1] == token:
+            self._tokens.logprob.CopyFrom(describe(token, logprobs, self._work.sampling.logprobs))
+
+    def _take(self, token: int) -> None:
+        """The pick that the script waits for."""
+        step = self._script[0]
+        closing = _closing(step.sample)
+        if step.HasField("choose"):
+            self._append([token])
+            for row in self.rows[len(self._written) :]:
+                row.ids.append(token)
+            self._script.popleft()
+        elif token in step.sample.stop_ids or token in closing:
+            self._append(closing or [token])
+            self._script.popleft()
+        else:
+            self._append([token], unconditional=[self._work.blank_id])
+            self._budget -= 1
+
+    def _run_known_instructions(self) -> None:
+        """Runs the script up to the next instruction that needs logits."""
+        while self._script:
+            step = self._script[0]
+            match step.WhichOneof("kind"):
+                case "force":
+                    self._append(list(step.force.ids), silent=step.force.silent)
+                case "cut":
+                    self._cut(step.cut)
+                case "sample" if self._budget == 0:
+                    self.truncated = True
+                    self._append(_closing(step.sample))
+                case _ if self._replay and not self._work.hidden:  # hidden states must come as they did before
+                    self._take(self._replay[0])
+                    continue
+                case _:
+                    break
+            self._script.popleft()
+        self.rows[0].needs_logits = bool(self._script)
+        for row in self.rows[1:]:
+            row.deferred = any(step.HasField("sample") for step in self._script)
+
+    def _append(self, ids: list[int], unconditional: list[int] | None = None, silent: bool = False) -> None:
+        for row, added in zip(self._written, (ids, unconditional or ids), strict=False):
+            row.ids += added
+        for token in () if silent else ids:
+            if not self._replay:
+                self._tokens.ids.append(token)
+            elif self._replay.popleft() != token:
+                raise invalid("replay", "does not follow the script")
+
+    def _cut(self, cut: Cut) -> None:
+        ids = self.rows[0].ids
+        if cut.through_id in ids[cut.start :]:
+            stop = ids.index(cut.through_id, cut.start) + 1
+            for number, row in enumerate(self._written):
+                row.delete(cut.start, stop)
+                self._store.rewind(row, cut.start - 1)  # the next pass needs a token
+                self._sent[number] = min(self._sent[number], cut.start - 1)
+            self._sampler = Sampler(self._work.sampling, cut.start)

@@ -1,0 +1,68 @@
+"""The AR stage's step: one pass for the best-ranked jobs that fit, whether they prefill or decode."""
+
+from functools import partial
+
+from baton_services.kv.forward import Span, forward
+from baton_services.kv.prefill import StepBudget
+from baton_services.kv.store import KvStore
+from baton_services.models.interfaces import SequenceModel
+from baton_services.runtime.engine import run_bisecting
+from baton_services.stages.ar.job import ArJob
+from baton_services.stages.ar.sessions import SessionStore
+
+
+class Scheduler:
+    def __init__(
+        self, model: SequenceModel, store: KvStore, max_batch: int, sessions: SessionStore | None = None
+    ) -> None:
+        self._model = model
+        self._store = store
+        self._max_batch = max_batch
+        self._sessions = sessions or SessionStore(store)
+
+    def step(self, ready: list[ArJob], stalled: list[ArJob]) -> list[ArJob]:
+        self._sessions.expire()
+        spans = self._schedule(ready, stalled)
+        run_bisecting(list(spans), partial(self._run, spans))
+        return list(spans)
+
+    def _schedule(self, ready: list[ArJob], stalled: list[ArJob]) -> dict[ArJob, list[Span]]:
+        """The first job always gets its turn: it fits alone, and may pre-empt all the others."""
+        budget, spans, admitting = StepBudget(self._store), dict[ArJob, list[Span]](), True
+        for place, job in enumerate(ready):
+            if len(spans) == self._max_batch:
+                break
+            if not ((job.resident or admitting) and budget.can_move(job.rows)):
+                continue
+            # A newcomer leaves those ahead of it a block each to grow into, or it would soon be pre-empted.
+            needed = self._store.missing(job.rows) + (0 if job.resident else len(spans))
+            self._sessions.make_room(needed)
+            if needed > self._store.free and not self._preempt(needed, ready[place + 1 :] + stalled):
+                admitting = False
+                continue
+            job.start()
+            job.resident = True
+            spans[job] = budget.take(job.rows)
+        return spans
+
+    def _preempt(self, needed: int, behind: list[ArJob]) -> bool:
+        """Takes the blocks of the last of these jobs until enough are free, unless all of theirs would not do."""
+        holders = [job for job in behind if any(row.blocks for row in job.rows)]
+        if self._store.free + self._store.freed_by(row for job in holders for row in job.rows) < needed:
+            return False
+        while self._store.free < needed:
+            victim = holders.pop()
+            victim.preempt()
+            victim.log.debug("job pre-empted", tokens=len(victim.rows[0].ids))
+        return True
+
+    def _run(self, spans: dict[ArJob, list[Span]], jobs: list[ArJob]) -> None:
+        outputs = forward(self._model, self._store, [span for job in jobs for span in spans[job]])
+        for job in jobs:
+            with job.failing_alone():
+                if job.rows[0] in outputs.hidden:
+                    job.take_hidden(outputs.hidden[job.rows[0]])
+                if job.rows[0] in outputs.logits:
+                    job.pick(outputs.logits[job.rows[0]])
+                if not job.finished:
+                    job.emit()

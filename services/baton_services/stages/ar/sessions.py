@@ -1,0 +1,90 @@
+"""The sequences of resumable requests, kept for their follow-ups.
+
+A hold keeps its tokens for the whole time, and its blocks until a running request needs them.
+"""
+
+import math
+import threading
+import time
+from collections import OrderedDict, deque
+from dataclasses import dataclass
+
+import grpc
+
+from baton.errors import BatonError
+from baton.v1.stage_pb2 import Resumption
+from baton_services.kv.row import Row
+from baton_services.kv.store import KvStore
+
+DEFAULT_SECONDS = 300.0
+_MOST_BYTES = 1 << 30  # of tokens and features, in host memory
+_TOKEN_BYTES, _ROW_BYTES = 48, 2048
+
+
+@dataclass
+class _Session:
+    row: Row
+    size: int
+    ends_at: float = math.inf
+
+
+class SessionStore:
+    """Handlers call `open` and `find`. The engine thread calls the rest."""
+
+    def __init__(self, store: KvStore, seconds: float = DEFAULT_SECONDS) -> None:
+        self._store = store
+        self._seconds = seconds
+        self._all: dict[str, _Session] = {}  # from the start, since a stop string ends a call before its job has left
+        self._ended: deque[str] = deque()  # the oldest first
+        self._resident: OrderedDict[str, Row] = OrderedDict()  # those of them that still have blocks
+        self._size = 0
+        self._lock = threading.Lock()
+
+    def open(self, name: str, row: Row, max_tokens: int) -> None:
+        features = sum(placed.feature.nbytes for placed in row.features)
+        size = _ROW_BYTES + _TOKEN_BYTES * (len(row.ids) + max_tokens) + features
+        with self._lock:
+            if name in self._all:
+                raise BatonError(grpc.StatusCode.ALREADY_EXISTS, "hold_as: this plan has come before", "hold_as")
+            if self._size + size > _MOST_BYTES and not self._oldest_is_over():  # an idle engine expires nothing
+                message = "resumable: this worker holds all the state that it can; try again later"
+                raise BatonError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, "resumable")
+            self._all[name], self._size = _Session(row, size), self._size + size
+
+    def find(self, wanted: Resumption) -> Row:
+        hold = self._all.get(wanted.name)
+        if not (hold and hold.ends_at > time.monotonic() and 0 < wanted.length <= len(hold.row.ids)):
+            message = "resume: that request's state is not held; its time has passed, or its worker has restarted"
+            raise BatonError(grpc.StatusCode.NOT_FOUND, message, "resume")
+        return hold.row
+
+    def keep(self, name: str, unused_tokens: int) -> None:
+        with self._lock:
+            hold, spare = self._all[name], _TOKEN_BYTES * unused_tokens
+            hold.ends_at, hold.size, self._size = (
+                time.monotonic() + self._seconds,
+                hold.size - spare,
+                self._size - spare,
+            )
+            self._ended.append(name)
+        self._resident[name] = hold.row
+
+    def discard(self, name: str) -> None:
+        with self._lock:
+            self._size -= self._all.pop(name).size
+
+    def expire(self) -> None:
+        while self._oldest_is_over():
+            with self._lock:
+                name = self._ended.popleft()
+            self.discard(name)
+            if row := self._resident.pop(name, None):
+                self._store.release(row)
+
+    def make_room(self, blocks: int) -> None:
+        """The oldest give their state up to the prompt cache, until this many blocks are free."""
+        while self._store.free < blocks and self._resident:
+            self._store.release(self._resident.popitem(last=False)[1])
+
+    def _oldest_is_over(self) -> bool:
+        return bool(self._ended) and self._all[self._ended[0]].ends_at <= time.monotonic()

@@ -1,0 +1,51 @@
+"""TeaCache: a fitted polynomial turns the change of what it watches into the change that it expects.
+
+Where it watches the first block's input, a skip reuses the blocks' residual. Where it has only the timestep to watch,
+it reuses the prediction.
+"""
+
+from functools import reduce
+
+from torch import Tensor
+
+from baton.config.step_caches import TeaCacheConfig
+from baton_services.models.interfaces import Rows, StepInputs
+from baton_services.stages.dit.caches.base import Reuses, Step, StepCache, relative_change
+
+_EPSILON = 1e-8
+_THRESHOLD = 0.2
+
+
+class Cache(StepCache[TeaCacheConfig]):
+    def setup(self) -> None:
+        self.reuses = Reuses.RESIDUAL if self.model.watches_input else Reuses.PREDICTION
+        self.residuals_kept = 2 * self.model.watches_input  # the signal is as large
+        self._expected = 0.0  # since the last computed step
+        if self.config.tea_calibrate:
+            self.measured = {"inputs": [], "outputs": []}
+
+    def skips(self, step: Step) -> bool:
+        rows, grid = len(self.conditions), (step.latents.shape[1], step.latents.shape[2])
+        inputs = StepInputs(*step.latents.new_tensor([[step.sigma, step.sigma, step.guidance, step.time]] * rows).T)
+        signal = self.model.watched(step.latents[None], Rows(self.conditions, inputs, [0] * rows, grid))
+        change = relative_change(signal, self._signal, _EPSILON) if step.index else None
+        self._signal: Tensor = signal
+        if change is None:
+            return False
+        if self.measured:
+            self.measured["inputs"].append(change)
+            return False
+        self._expected += abs(reduce(lambda total, term: total * change + term, self.config.coefficients or ()))
+        return self._expected < (self.config.rel_l1_thresh or _THRESHOLD)
+
+    def reuse(self, step: Step) -> Tensor:
+        return self._value
+
+    def store(self, step: Step, value: Tensor, probe: Tensor | None) -> None:
+        if self.measured and step.index:
+            pair = (self.of_the_image(own) if self.model.watches_input else own for own in (value, self._value))
+            rows = zip(*pair, strict=True)
+            changes = [relative_change(new[None], old[None], _EPSILON) for new, old in rows]
+            self.measured["outputs"].append(sum(changes) / len(changes))
+        self._value: Tensor = value
+        self._expected = 0.0

@@ -1,0 +1,106 @@
+"""One pass of the model for images of one size, each at its own step and each skipping its own blocks."""
+
+from itertools import accumulate, pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from baton_services.models.interfaces import DitModel, Rows, StepInputs
+from baton_services.stages.dit.caches.base import Reuses, Step
+from baton_services.stages.dit.denoise_state import CacheGroup, DenoiseState, Prediction
+
+_CPU_TOKENS = 2048  # these keep a processor busy, and the activations of more would only fall out of its cache
+
+
+class _GroupPass:
+    """A track's way through the blocks."""
+
+    def __init__(
+        self, group: CacheGroup, step: Step, rows: range, embedded: Tensor, depth: int, image_tokens: int
+    ) -> None:
+        """`rows` are its own among `embedded`."""
+        self.group, self.rows, self.skips = group, rows, group.skips
+        self.leading = max(row.leading for row in group.conditions)  # so what it stores owes nothing to batch mates
+        self.hidden = self._embedded = _fit(embedded[rows.start : rows.stop], self.leading, image_tokens)
+        self.cached = range(group.cache.head, depth - group.cache.tail)  # the blocks that it may skip
+        self.residual: Tensor | None = None
+        self.probe: Tensor | None = None
+        self._step = step
+
+    def reach(self, block: int) -> None:
+        """Call it when all the blocks before this one have had their turn."""
+        cache = self.group.cache
+        if cache.reuses is not Reuses.RESIDUAL:
+            return
+        if block == self.cached.start:
+            self._entered = self.hidden.float()
+            if block and not self.skips:
+                self.probe = (self._entered - self._embedded)[:, self.leading :]
+                self.skips = self.skips is None and cache.is_close(self.probe)
+            if self.skips:
+                self.hidden = (self._entered + cache.reuse(self._step)).to(self.hidden.dtype)
+        elif block == self.cached.stop and not self.skips:
+            self.residual = self.hidden - self._entered
+
+
+def _fit(hidden: Tensor, leading: int, image_tokens: int) -> Tensor:
+    """Adds or removes padding, so that the image starts at `leading`."""
+    before, image = hidden[:, :-image_tokens], hidden[:, -image_tokens:]
+    if before.shape[1] == leading:
+        return hidden
+    return torch.cat([F.pad(before, (0, 0, 0, leading - before.shape[1])), image], dim=1)
+
+
+def predict(model: DitModel, states: list[DenoiseState], grid: tuple[int, int]) -> list[list[Prediction]]:
+    """An outcome for each track of each canvas. It changes nothing, so a pass that fails can be tried again."""
+    tokens = model.image_tokens(grid)
+    if model.device.type == "cpu":
+        each = max(sum(row.leading + tokens for group in own.groups for row in group.conditions) for own in states)
+        if len(states) > (most := max(1, _CPU_TOKENS // each)):
+            parts = (states[start : start + most] for start in range(0, len(states), most))
+            return [predictions for part in parts for predictions in predict(model, part, grid)]
+    groups = [(image, group) for image, state in enumerate(states) for group in state.groups]
+    images = [image for image, group in groups for _ in group.conditions]
+    step = StepInputs(*torch.tensor([states[image].step_inputs for image in images], device=model.device).T)
+    rows = Rows([row for _, group in groups for row in group.conditions], step, images, grid)
+    embedded = model.embed(torch.stack([state.latents for state in states]), rows)
+    edges = pairwise(accumulate((len(group.conditions) for _, group in groups), initial=0))
+    group_passes = [
+        _GroupPass(group, states[image].step, range(*own), embedded, model.depth, tokens)
+        for (image, group), own in zip(groups, edges, strict=True)
+    ]
+    _run_blocks(model, group_passes, rows)
+    velocities = model.output(torch.cat([group_pass.hidden[:, -tokens:] for group_pass in group_passes]), rows)
+    predictions = (
+        Prediction(own, bool(p.skips), (model.depth - len(p.cached) * bool(p.skips)) / model.depth, p.residual, p.probe)
+        for p, own in zip(
+            group_passes, velocities.split([len(group_pass.rows) for group_pass in group_passes]), strict=True
+        )
+    )
+    return [[next(predictions) for _ in state.groups] for state in states]
+
+
+def _run_blocks(model: DitModel, group_passes: list[_GroupPass], rows: Rows) -> None:
+    """Between two places where some track's cached blocks start or end, all that need those blocks run together."""
+    edges = sorted(
+        {0, model.depth}.union(*((group_pass.cached.start, group_pass.cached.stop) for group_pass in group_passes))
+    )
+    tokens = model.image_tokens(rows.grid)
+    for group_pass in group_passes:
+        group_pass.reach(0)
+    for start, stop in pairwise(edges):
+        if running := [
+            group_pass for group_pass in group_passes if not (group_pass.skips and start in group_pass.cached)
+        ]:
+            longest = max(group_pass.leading for group_pass in running)
+            hidden = torch.cat([_fit(group_pass.hidden, longest, tokens) for group_pass in running])
+            hidden = model.blocks(
+                hidden, rows.select([row for group_pass in running for row in group_pass.rows]), start, stop
+            )
+            for group_pass, own in zip(
+                running, hidden.split([len(group_pass.rows) for group_pass in running]), strict=True
+            ):
+                group_pass.hidden = _fit(own, group_pass.leading, tokens)
+        for group_pass in group_passes:
+            group_pass.reach(stop)

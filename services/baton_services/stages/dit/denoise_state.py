@@ -1,0 +1,91 @@
+"""One image on its way from noise: its latents, its place in the schedule and its step caches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from baton_services.models.interfaces import Condition, DitModel
+from baton_services.stages.dit.caches.base import Reuses, Step, StepCache
+
+
+@dataclass
+class CacheGroup:
+    """The guidance rows that skip together."""
+
+    conditions: Sequence[Condition]  # one for each row
+    cache: StepCache[Any]
+    skips: bool | None = False  # the cache's word on the coming step
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What a track did in a step."""
+
+    velocities: Tensor  # [rows, channels, h, w]
+    skipped: bool
+    share: float  # of the blocks, that ran
+    residual: Tensor | None = None
+    probe: Tensor | None = None
+
+
+class DenoiseState:
+    def __init__(
+        self, noise: Tensor, sigmas: list[float], guidance: float, groups: list[CacheGroup], model: DitModel
+    ) -> None:
+        self.latents = noise  # [channels, h, w], float32. Never changed in place, so others may keep it
+        self.groups = groups
+        self.computed: list[float] = []  # the share of each step so far
+        self._sigmas, self._times = sigmas, model.times(sigmas)
+        self._guide = model.guide
+        self._guidance = guidance
+        self._ask_caches()
+
+    @property
+    def done(self) -> bool:
+        return len(self.computed) == len(self._sigmas) - 1
+
+    @property
+    def step_inputs(self) -> tuple[float, float, float, float]:
+        return self.step.sigma, self._sigmas[self.step.index + 1], self._guidance, self.step.time
+
+    @property
+    def will_skip(self) -> bool:
+        return all(group.skips for group in self.groups)
+
+    @property
+    def needs_model(self) -> bool:
+        return not (self.will_skip and self.groups[0].cache.reuses is Reuses.PREDICTION)
+
+    @property
+    def guess(self) -> Tensor:
+        """The latents that the last step aimed at."""
+        return self.latents - self._sigmas[len(self.computed)] * self._velocity
+
+    def replay(self) -> None:
+        """Takes a step that does not need the model."""
+        self.advance([Prediction(group.cache.reuse(self.step), True, 0) for group in self.groups])
+
+    def advance(self, predictions: list[Prediction]) -> None:
+        """One Euler step, from each track's outcome."""
+        for group, prediction in zip(self.groups, predictions, strict=True):
+            cache = group.cache
+            cache.skipped_in_a_row = cache.skipped_in_a_row + 1 if prediction.skipped else 0
+            if not prediction.skipped and cache.reuses is not Reuses.NOTHING:
+                value = prediction.velocities.clone() if prediction.residual is None else prediction.residual
+                cache.store(self.step, value, prediction.probe)
+        sigma, next_sigma, guidance, _ = self.step_inputs
+        self._velocity = self._guide([row for prediction in predictions for row in prediction.velocities], guidance)
+        self.latents = self.latents + (next_sigma - sigma) * self._velocity
+        self.computed.append(sum(prediction.share for prediction in predictions) / len(predictions))
+        if not self.done:
+            self._ask_caches()
+
+    def _ask_caches(self) -> None:
+        index = len(self.computed)
+        self.step = Step(
+            index, len(self._sigmas) - 1, self._sigmas[index], self._guidance, self.latents, self._times[index]
+        )
+        for group in self.groups:
+            group.skips = group.cache.skips(self.step)

@@ -1,0 +1,1 @@
+"""Tensors between stages, and between a device and the host."""

@@ -1,0 +1,1 @@
+"""Reads, slices, converts and identifies checkpoints."""

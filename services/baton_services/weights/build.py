@@ -1,0 +1,42 @@
+"""What a worker asks a family to build, and what it gets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from baton.config.topology import Kind
+from baton_services.parallel.ranks import ALONE, Ranks
+
+
+@dataclass(frozen=True)
+class BuildConfig:
+    kind: Kind
+    own_prefix: bool
+    device: torch.device
+    dtype: torch.dtype
+    int8: bool = False  # the weights of the blocks' linear layers
+    compile: bool = False
+    ranks: Ranks = ALONE
+    progress: Callable[[float], None] = lambda share: None  # of the weights that have been read
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """What one rank will hold, from the configuration alone."""
+
+    weight_bytes: int
+    token_bytes: int  # of key/value state
+    context_length: int
+    most_state: int | None = None  # a ceiling for the default `kv_size`
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    model: Any  # a `SequenceModel`, or a `DitModel`
+    weights: int  # how many this rank has
+    shared_id: str  # stands for the weights that all the stages hold
+    stage_id: str  # stands for those that every worker of this kind holds
+    whole_id: str  # stands for all that this stage holds
+    adapters: dict[str, str] = field(default_factory=dict)  # a hash of each, by its name

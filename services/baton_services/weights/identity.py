@@ -1,0 +1,60 @@
+"""Hashes that stand for weights. They are the same for any dtype and any number of ranks.
+
+The disk cache's keys and calibration files depend on them.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.errors import unusable
+from baton_services.weights.slices import Shard
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return torch.atleast_2d(tensor.detach()).view(_INTEGERS[tensor.itemsize]).flatten(1)
+
+
+def digest(tensor: Tensor) -> bytes:
+    """Changes with any one value and with the order of the rows, at the cost of reading the tensor once."""
+    rows = _rows(tensor)
+    return hashlib.sha256((rows if len(rows) == 1 else rows.sum(1, dtype=rows.dtype)).cpu().numpy().tobytes()).digest()
+
+
+def combine(digests: dict[str, bytes]) -> str:
+    return hashlib.sha256(b"".join(digests[name] for name in sorted(digests))).hexdigest()[:16]
+
+
+def note(tensor: Tensor, cut: Shard | None) -> Any:
+    """What a rank tells the others of its part of a weight."""
+    if cut is None:
+        return digest(tensor).hex()
+    rows = _rows(tensor)
+    runs = [[run.start, run.stop] for run in cut.runs]
+    return [tensor.itemsize, cut.shape[0], None if cut.dim else runs, rows.sum(1, dtype=rows.dtype).tolist()]
+
+
+def digests_from(notes: Sequence[dict[str, Any]]) -> dict[str, bytes]:
+    """Each whole weight's `digest`, from each rank's notes by name. The sums of a row's parts add up to the row's."""
+    digests = {}
+    for name in set().union(*notes):
+        parts = [own[name] for own in notes if name in own]
+        if isinstance(parts[0], str):
+            if len(set(parts)) > 1:
+                raise unusable(f"the ranks have read different values of {name}; give them all the same checkpoint")
+            digests[name] = bytes.fromhex(parts[0])
+            continue
+        total = np.zeros(parts[0][1], f"i{parts[0][0]}")
+        for _, _, runs, sums in parts:
+            if runs is None:
+                total += np.array(sums, total.dtype)
+            else:
+                total[np.concatenate([np.arange(*run) for run in runs])] = sums
+        digests[name] = hashlib.sha256(total.tobytes()).digest()
+    return digests

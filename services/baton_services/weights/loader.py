@@ -1,0 +1,148 @@
+"""Fills a model from safetensors shards, one tensor at a time."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from baton.config.checkpoint import Checkpoint
+from baton.errors import BatonError, summary, unusable
+from baton_services.weights.build import BuildConfig, LoadedModel
+from baton_services.weights.identity import combine, digests_from, note
+from baton_services.weights.slices import Shard, shard_of
+
+
+class _Index(BaseModel):
+    weight_map: dict[str, str]
+
+
+def load_weights(
+    model: nn.Module,
+    checkpoint: Checkpoint,
+    build: BuildConfig,
+    shared: str,
+    optional: tuple[str, ...] = (),
+    stem: str = "model",
+) -> LoadedModel:
+    """Fills a model that was built on the meta device, from only the shards that hold its tensors.
+
+    All the stages hold the tensors whose names start with `shared`. Some of this kind lack the `optional` ones.
+    `stem` is what the files' names start with.
+    """
+    digests = digests_from(build.ranks.together(lambda: _fill(model, checkpoint, build, stem)))
+    shared_id = combine({name: value for name, value in digests.items() if name.startswith(shared)})
+    stage_id = combine({name: value for name, value in digests.items() if not name.startswith(optional)})
+    return LoadedModel(
+        model, sum(weight.numel() for weight in model.parameters()), shared_id, stage_id, combine(digests)
+    )
+
+
+def weight_bytes(model: nn.Module, build: BuildConfig) -> int:
+    return sum(
+        weight.numel() * dtype.itemsize + 4 * weight.shape[:-1].numel() * (dtype == torch.int8)
+        for _, _, weight, dtype in _weights(model, build.dtype, build.int8)
+    )
+
+
+def _fill(model: nn.Module, checkpoint: Checkpoint, build: BuildConfig, stem: str) -> dict[str, Any]:
+    cuts = {f"{name}.weight": cut for name, layer in model.named_modules() if (cut := shard_of(layer))}
+    shapes = {name: cuts[name].shape if name in cuts else own.shape for name, own in model.state_dict().items()}
+    shards = _locate(checkpoint, list(shapes), stem)
+    for path, names in shards.items():  # a fault in the last shard should not wait for all the others to load
+        with _open(path) as shard:
+            for name in names:
+                if (stored := shard.get_slice(name).get_shape()) != (wanted := list(shapes[name])):
+                    raise unusable(f"{path}: {name} has the shape {stored}, and config.json calls for {wanted}")
+
+    with torch.inference_mode(build.int8):  # torchao's views of a tensor need the mode in which it was made
+        _allocate(model, build)
+        targets, notes = model.state_dict(), {}
+        total, done = sum(target.numel() for target in targets.values()), 0
+        for path, names in shards.items():
+            with _open(path) as shard:
+                for name in names:
+                    tensor = _read_slice(path, name, cuts[name]) if name in cuts else shard.get_tensor(name)
+                    _put(targets[name], tensor)
+                    notes[name] = note(tensor, cuts.get(name))
+                    done += tensor.numel()
+                    build.progress(done / total)
+    return notes
+
+
+def _read_slice(path: Path, name: str, cut: Shard) -> Tensor:
+    with _open(path, "mmap") as shard:  # `pread` would read all of the tensor
+        return cut.take(shard.get_slice(name))
+
+
+def _put(target: Tensor, tensor: Tensor) -> None:
+    if type(target) is Tensor:
+        target.copy_(tensor)
+    else:
+        from baton_services.backends import int8  # slow to import
+
+        int8.fill(target, tensor)
+
+
+def _locate(checkpoint: Checkpoint, names: list[str], stem: str) -> dict[Path, list[str]]:
+    listing = f"{stem}.safetensors.index.json"
+    listed = None
+    with suppress(BatonError):  # offline, where the single file may be in the cache
+        listed = checkpoint.find(listing)
+    if not listed and (single := checkpoint.find(f"{stem}.safetensors")):
+        return {single: names}
+    index = checkpoint.parse(listing, _Index).weight_map
+    shards = defaultdict(list)
+    for name in names:
+        if name not in index:
+            raise unusable(f"{checkpoint.file(listing)} lists no tensor {name}")
+        shards[posixpath.join(posixpath.dirname(stem), index[name])].append(name)
+    return {checkpoint.file(filename): members for filename, members in shards.items()}
+
+
+@contextmanager
+def _open(path: Path, backend: Literal["pread", "mmap"] = "pread") -> Iterator[Any]:
+    """A mapped shard counts as resident memory for as long as it is open."""
+    try:
+        with safe_open(path, "pt", backend=backend) as shard:
+            yield shard
+    except (SafetensorError, OSError) as error:
+        raise unusable(f"{path} is truncated or damaged: {error}") from error
+
+
+def _weights(
+    module: nn.Module, dtype: torch.dtype, int8: bool, inside: bool = False
+) -> Iterator[tuple[nn.Module, str, Tensor, torch.dtype]]:
+    """Each with the dtype that it is kept in. A module's `keeps_float32` or `takes_int8` holds for all inside it."""
+    if getattr(module, "keeps_float32", False):
+        dtype, int8 = torch.float32, False
+    inside = inside or getattr(module, "takes_int8", False)
+    for name, weight in list(module.named_parameters(recurse=False)):
+        yield module, name, weight, torch.int8 if int8 and inside and weight.ndim > 1 else dtype
+    for child in module.children():
+        yield from _weights(child, dtype, int8, inside)
+
+
+def _allocate(model: nn.Module, build: BuildConfig) -> None:
+    size = weight_bytes(model, build) / 2**30
+    try:
+        for module, name, weight, dtype in _weights(model, build.dtype, build.int8):
+            module.register_parameter(name, nn.Parameter(_empty(weight.shape, dtype, build), requires_grad=False))
+    except RuntimeError as error:
+        raise unusable(f"{build.device} has no room for {size:.1f} GiB of weights ({summary(error)})") from error
+
+
+def _empty(shape: torch.Size, dtype: torch.dtype, build: BuildConfig) -> Tensor:
+    if dtype == torch.int8:
+        from baton_services.backends import int8
+
+        return int8.empty(shape, build.device, build.dtype)
+    # Convolutions on channels-last activations would otherwise reorder their kernel at every call.
+    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(len(shape), torch.contiguous_format)
+    return torch.empty(shape, device=build.device, dtype=dtype, memory_format=layout)

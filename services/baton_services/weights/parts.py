@@ -1,0 +1,81 @@
+"""The networks in a checkpoint's folders."""
+
+import logging
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from torch import nn
+
+from baton.config.checkpoint import INDEX, Checkpoint
+from baton.errors import unusable
+from baton_services.weights import pretrained
+from baton_services.weights.build import BuildConfig, LoadedModel
+from baton_services.weights.loader import load_weights, weight_bytes
+
+diffusers.utils.logging.set_verbosity(logging.CRITICAL)  # its lines are not JSON
+
+
+class Parts:
+    """It builds networks with no weights, and fills them later, so that the same code makes an outline."""
+
+    def __init__(self, checkpoint: Checkpoint, build: BuildConfig, reading: bool) -> None:
+        self.checkpoint = checkpoint
+        self._build, self._reading = build, reading
+        self._own: dict[str, nn.Module] = {}  # diffusers' networks, which Baton fills
+        self._read: list[nn.Module] = []  # the parts of transformers' that a stage keeps
+
+    def _class_of(self, folder: str, library: Any) -> Any:
+        _, name = self.checkpoint.json(INDEX).get(folder) or (None, None)
+        if not hasattr(library, str(name)):
+            raise unusable(f"{self.checkpoint.file(INDEX)} must name a class of {library.__name__} for {folder}")
+        return getattr(library, str(name))
+
+    def scheduler(self) -> Any:
+        kind, config = self._class_of("scheduler", diffusers), self.checkpoint.json("scheduler/scheduler_config.json")
+        if kind is not diffusers.FlowMatchEulerDiscreteScheduler:
+            raise pretrained.Unservable(f"its scheduler is {kind.__name__}; Baton has FlowMatchEulerDiscreteScheduler")
+        if key := next((key for key in ("stochastic_sampling", "invert_sigmas") if config.get(key)), None):
+            raise pretrained.Unservable(f"its scheduler sets {key}")
+        return kind.from_config(config)
+
+    def network(self, folder: str) -> Any:
+        """One of diffusers'. Only its parameters start on the meta device: its tables of positions are real."""
+        config = self.checkpoint.json(f"{folder}/config.json")
+        if config.get("quantization_config"):
+            raise pretrained.Unservable(f"the weights of its {folder} are quantized")
+        with nn.modules.module.register_module_parameter_registration_hook(_to_meta):
+            self._own[folder] = self._class_of(folder, diffusers).from_config(config).eval()
+        return self._own[folder]
+
+    def encoder(self, folder: str, kept: str = "", without: tuple[str, ...] = (), **options: Any) -> Any:
+        """One of transformers', or its module `kept`."""
+        kind = self._class_of(folder, transformers)
+        if self._reading:
+            network = pretrained.read(kind, self.checkpoint, self._build, subfolder=folder, **options)
+        else:
+            with torch.device("meta"):
+                network = kind(kind.config_class.from_pretrained(**self.checkpoint.source, subfolder=folder))
+        network = network.get_submodule(kept)
+        for name in without:
+            network.set_submodule(name, nn.Identity())
+        self._read.append(network)
+        return network
+
+    def weight_bytes(self) -> int:
+        own = sum(weight_bytes(network, self._build) for network in self._own.values())
+        return own + sum(pretrained.weight_bytes(network, self._build) for network in self._read)
+
+    def fill(self) -> list[LoadedModel]:
+        loaded = [pretrained.place(network, self._build) for network in self._read]
+        for folder, network in self._own.items():
+            loaded.append(
+                load_weights(network, self.checkpoint, self._build, "", stem=f"{folder}/diffusion_pytorch_model")
+            )
+            network.to(self._build.device)  # its buffers
+        return loaded
+
+
+def _to_meta(module: nn.Module, name: str, weight: Any) -> Any:
+    return None if weight is None else nn.Parameter(weight.to("meta"), requires_grad=False)

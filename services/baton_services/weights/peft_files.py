@@ -1,0 +1,118 @@
+"""Reads LoRA adapters in PEFT's format, and fits them to a model."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel, ConfigDict
+from safetensors import SafetensorError, safe_open
+
+from baton.config.checkpoint import Checkpoint
+from baton.errors import unusable
+from baton_services.backends.lora import Factors, LoraStack
+from baton_services.weights.identity import combine, digest
+from baton_services.weights.slices import Shard
+
+_FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+# Each changes what the factors mean. A variant that has tensors of its own is refused by their names.
+_VARIANTS = ("alora_invocation_tokens", "layer_replication", "use_qalora", "use_bdlora", "arrow_config", "use_dora")
+_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+@dataclass(frozen=True)
+class Target:
+    """A weight that adapters may update."""
+
+    shape: tuple[int, int]  # out, in
+    dtype: torch.dtype
+    attach: Callable[[LoraStack], None] | None  # None when another rank has the weight
+    cut: Shard | None = None
+
+
+class LoraConfig(BaseModel):
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    peft_type: Literal["LORA"]
+    lora_alpha: float | None = 8  # None is the rank
+    alpha_pattern: dict[str, float] | None = None
+    use_rslora: bool = False
+    init_lora_weights: Any = True
+
+    def scaling(self, layer: str, rank: int) -> float:
+        patterns = (self.alpha_pattern or {}).items()
+        alpha = next((value for key, value in patterns if re.fullmatch(rf"(.*\.)?({key})", layer)), self.lora_alpha)
+        return (rank if alpha is None else alpha) / (math.sqrt(rank) if self.use_rslora else rank)
+
+
+Reader = Callable[[str, Mapping[str, Target]], tuple[dict[str, Factors], str]]  # gives a hash of what it does too
+
+
+def install_adapters(
+    sources: Mapping[str, str], read: Reader, targets: Mapping[str, Target], device: torch.device
+) -> dict[str, str]:
+    """Gives each adapter's hash."""
+    stacks: dict[str, dict[str, Factors]] = defaultdict(dict)
+    identities = {}
+    for name, source in sources.items():
+        factors, identities[name] = read(source, targets)
+        for layer, (down, up) in factors.items():
+            target = targets[layer]
+            if cut := target.cut:
+                down, up = (cut.take(down, 1), up) if cut.dim else (down, cut.take(up, 1))
+            if target.attach:
+                stacks[layer][name] = down.to(device, target.dtype), up.to(device, target.dtype)
+    while stacks:
+        layer, factors = stacks.popitem()
+        if attach := targets[layer].attach:
+            attach(LoraStack(factors))
+    return identities
+
+
+def read_adapter(source: str, targets: Mapping[str, Target]) -> tuple[dict[str, Factors], str]:
+    """`source` is a folder or a hub name."""
+    files = Checkpoint(source, "adapter", "adapter_config.json")
+    config, path = files.parse("adapter_config.json", LoraConfig), files.file("adapter_model.safetensors")
+    factors = fit_factors(read_tensors(path)[0], config, targets, path)
+    if not factors:
+        raise unusable(f"{path} has no tensors")
+    return factors, combine(
+        {layer: layer.encode() + digest(down) + digest(up) for layer, (down, up) in factors.items()}
+    )
+
+
+def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """With the file's metadata."""
+    try:
+        with safe_open(path, "pt") as file:
+            return {key: file.get_tensor(key) for key in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    except (SafetensorError, OSError) as error:
+        raise unusable(f"{path} is truncated or damaged: {error}") from error
+
+
+def fit_factors(
+    tensors: Mapping[str, torch.Tensor], config: LoraConfig, targets: Mapping[str, Target], path: Path
+) -> dict[str, Factors]:
+    if variant := next((key for key in _VARIANTS if getattr(config, key, None)), None):
+        raise unusable(f"adapter {path} sets {variant}; Baton serves plain LoRA")
+    if str(config.init_lora_weights).lower().startswith(_CHANGES_THE_BASE):
+        raise unusable(f"adapter {path} belongs to weights that {config.init_lora_weights} changed; convert it")
+    pairs: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+    for key, tensor in tensors.items():
+        if not (match := _FACTOR.fullmatch(key)) or match[1] not in targets:
+            raise unusable(f"{path}: {key} is not a LoRA factor of a linear layer that Baton can adapt in this model")
+        if not tensor.isfinite().all():
+            raise unusable(f"{path}: {key} is not finite")
+        pairs[match[1]][match[2]] = tensor.float()
+    factors = {}
+    for layer, pair in pairs.items():
+        (width_out, width_in), shapes = targets[layer].shape, [list(pair[key].shape) for key in sorted(pair)]
+        rank = shapes[0][0] if shapes[0] else 0
+        if not rank or shapes != [[rank, width_in], [width_out, rank]]:
+            raise unusable(f"{path}: {layer} takes factors [r, {width_in}] and [{width_out}, r], and has {shapes}")
+        factors[layer] = pair["A"], (pair["B"].T * config.scaling(layer, rank)).contiguous()
+    return factors

@@ -1,0 +1,73 @@
+"""Networks that transformers reads by itself."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import transformers
+from torch import nn
+
+from baton.config.checkpoint import Checkpoint
+from baton.config.topology import architectures_of
+from baton.errors import BatonError, summary, unusable
+from baton_services.weights.build import BuildConfig, LoadedModel
+from baton_services.weights.identity import combine, digest
+
+
+class Unservable(Exception):
+    pass
+
+
+@contextmanager
+def loading(checkpoint: Checkpoint, build: BuildConfig) -> Iterator[None]:
+    """Turns the libraries' failures into one line."""
+    name = architectures_of(checkpoint)[0]
+    if build.compile:
+        raise unusable(f"compile: would do nothing for {name}, since Baton runs its library's layers as they are")
+    transformers.logging.set_verbosity(logging.CRITICAL)  # its lines repeat our errors, and are not JSON
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except BatonError:
+        raise
+    except Unservable as reason:
+        raise unusable(f"the architecture {name} cannot be served: {reason}") from reason
+    except Exception as error:  # they raise many kinds
+        raise unusable(f"model {checkpoint.name!r} cannot be loaded: {summary(error)}") from error
+
+
+def read(kind: Any, checkpoint: Checkpoint, build: BuildConfig, **options: Any) -> Any:
+    """To the host's memory."""
+    network, report = kind.from_pretrained(
+        **checkpoint.source, dtype=build.dtype, use_safetensors=True, output_loading_info=True, **options
+    )
+    if report["missing_keys"]:  # transformers would fill them with noise
+        raise unusable(f"model {checkpoint.name!r} has no tensor {min(report['missing_keys'])}")
+    return network.requires_grad_(False)
+
+
+def place(network: nn.Module, build: BuildConfig) -> LoadedModel:
+    """Moves it to its device, in 8 bits if that is asked for."""
+    weights_id = combine({name: digest(weight) for name, weight in network.named_parameters()})
+    count = sum(weight.numel() for weight in network.parameters())
+    if build.int8:
+        from baton_services.backends import int8  # slow to import
+
+        for layer in _block_linears(network):
+            layer.weight = nn.Parameter(int8.quantized(layer.weight.to(build.device)), requires_grad=False)
+    return LoadedModel(network.to(build.device), count, weights_id, weights_id, weights_id)
+
+
+def weight_bytes(network: nn.Module, build: BuildConfig) -> int:
+    size = build.dtype.itemsize * sum(weight.numel() for weight in network.parameters())
+    for layer in _block_linears(network) if build.int8 else ():
+        size -= layer.weight.numel() * (build.dtype.itemsize - 1) - 4 * layer.out_features
+    return size
+
+
+def _block_linears(network: nn.Module) -> list[nn.Linear]:
+    lists = [stack for stack in network.modules() if isinstance(stack, nn.ModuleList)]
+    if not (layers := {layer: None for stack in lists for layer in stack.modules() if type(layer) is nn.Linear}):
+        raise unusable("quantize: would do nothing, since this model's blocks have none of torch's linear layers")
+    return list(layers)
