@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from tests.support.cases import CHECKPOINT
 from tests.support.in_process import InProcess
+from tests.support.processes import use_fork_server
 from tests.support.random_model import write_random_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -20,6 +21,12 @@ structlog.configure([structlog.dev.ConsoleRenderer(exception_formatter=structlog
 for name in [name for name in os.environ if name.startswith("BATON_")]:
     del os.environ[name]
 os.environ["XDG_DATA_HOME"] = os.devnull  # so that the user's own calibrations play no part
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fork_server(request):
+    if any(item.path.parent.name in ("e2e", "deploy") for item in request.session.items):
+        use_fork_server()
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,6 @@
 """The real model's configuration, in processes that could not allocate a hundredth of it."""
 
 import re
-import resource
 
 import pytest
 
@@ -17,9 +16,7 @@ BLOCKS = 32 * (4096 * (6144 + 4096) + 65 * 3 * 4096 * 3072)  # the weights that 
 @pytest.fixture
 def capped(tmp_path):
     def run(*arguments):
-        env = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "2"}
-        limit = lambda: resource.setrlimit(resource.RLIMIT_AS, (12 * GIB, 12 * GIB))  # noqa: E731
-        return baton(*arguments, env=env, preexec_fn=limit, cwd=tmp_path)
+        return baton(*arguments, address_space=12 * GIB, cwd=tmp_path)
 
     write_real_config(tmp_path / "real")
     return run

@@ -23,7 +23,8 @@ def assert_one_line(run, text):
 
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
 def test_the_launcher_leaves_no_process_behind(endless, signal_number):
-    with running("serve", endless) as served, Client(served.address) as client:
+    fresh = signal_number == signal.SIGKILL  # once with new interpreters, as users have them
+    with running("serve", endless, fresh=fresh) as served, Client(served.address) as client:
         children = served.children()
         assert sorted(" ".join(child.cmdline()[3:-1]) for child in children) == [
             "baton gateway",
@@ -41,7 +42,7 @@ def test_the_launcher_leaves_no_process_behind(endless, signal_number):
 
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
 def test_generate_leaves_no_process_behind_when_it_is_stopped_during_start_up(endless, signal_number):
-    with running("generate", "a cat", "--model", endless) as generating:
+    with running("generate", "a cat", "--model", endless, fresh=True) as generating:
         wait_for(lambda: len(generating.children()) >= 2)
         children = generating.children()
         generating.process.send_signal(signal_number)

@@ -2,16 +2,16 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from baton import Client
-from tests.support.cases import ROOT, raises
+from tests.support.cases import raises
 from tests.support.processes import baton, running, serving, started, wait_for, wait_for_replicas
 
 
 def test_a_stuck_engine_fails_its_liveness_check_and_a_long_step_does_not(tmp_path):
     (fault := tmp_path / "fault").write_text("0")
-    command = [sys.executable, ROOT / "tests/support/faulty.py", "worker", "dit", "--own-prefix", "--port=0"]
+    command = [sys.executable, "-m", "tests.support.faulty", "worker", "dit", "--own-prefix", "--port=0"]
     flags = ["--pipeline=hunyuan_image3_dit", "--worker-timeout=1.5", "--retries=0"]
     with (
-        started(*command, "--stuck-seconds=2.5", env={"FAULT": str(fault)}) as worker,
+        started(*command, "--stuck-seconds=2.5", env={"BATON_TEST_FAULT": str(fault)}) as worker,
         running("gateway", *flags, f"--worker=dit={worker.address}") as gateway,
         Client(gateway.address) as client,
         ThreadPoolExecutor() as threads,

@@ -1,4 +1,4 @@
-"""`baton`, with a DiT whose every layer waits for as many seconds as the file in $FAULT says."""
+"""`baton`, with a DiT whose every layer waits for as many seconds as the file in $BATON_TEST_FAULT says."""
 
 import os
 import time
@@ -12,7 +12,7 @@ real = Layer.forward
 
 def forward(*arguments):
     started = time.monotonic()
-    while time.monotonic() - started < float(Path(os.environ["FAULT"]).read_text() or "inf"):
+    while time.monotonic() - started < float(Path(os.environ["BATON_TEST_FAULT"]).read_text() or "inf"):
         time.sleep(0.02)
     return real(*arguments)
 

@@ -1,7 +1,8 @@
-"""Real `baton` processes, started as a user would start them."""
+"""Real `baton` processes. Under pytest they are forks of one that has done its imports, unless `fresh` is set."""
 
 import json
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -18,16 +19,49 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton.rpc.channels import CHANNEL_OPTIONS
+from tests.support.forkserver import ForkServer
 
 BATON = str(Path(sys.executable).parent / "baton")
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_ROOT = str(Path(__file__).parents[2])
+_fork_server = None
 
 
-def baton(*arguments, env=None, **keywords):
-    command = [BATON, *map(str, arguments)]
-    return subprocess.run(
-        command, capture_output=True, text=True, timeout=300, env=os.environ | (env or {}), **keywords
-    )
+def use_fork_server():
+    global _fork_server
+    if sys.platform == "linux":
+        _fork_server = ForkServer(_environment(None))
+
+
+def _environment(changes):
+    """With the checkout on the path, for the programs under `tests.support`."""
+    env = os.environ | (changes or {})
+    return env | {"PYTHONPATH": os.pathsep.join(filter(None, [env.get("PYTHONPATH"), _ROOT]))}
+
+
+def _start(command, env, cwd, stdout, stderr, fresh):
+    command, env = list(map(str, command)), _environment(env)
+    if _fork_server and _fork_server.can_start(env) and not fresh:
+        if command[0] == BATON:
+            return _fork_server.start("baton", command, env, cwd, stdout, stderr)
+        if command[:2] == [sys.executable, "-m"]:
+            return _fork_server.start(command[2], command[2:], env, cwd, stdout, stderr)
+    return subprocess.Popen(command, env=env, cwd=cwd, stdout=stdout, stderr=stderr)
+
+
+def baton(*arguments, env=None, cwd=None, address_space=None, fresh=False):
+    """Runs a command to its end. `address_space` limits its memory, in bytes."""
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        process = _start([BATON, *arguments], env, cwd or os.getcwd(), stdout, stderr, fresh)
+        try:
+            if address_space:
+                resource.prlimit(process.pid, resource.RLIMIT_AS, (address_space, address_space))
+            process.wait(300)
+        finally:
+            process.kill()
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(process.args, process.returncode, stdout.read(), stderr.read())
 
 
 def wait_for(condition, seconds=120):
@@ -118,10 +152,10 @@ class Running:
 
 
 @contextmanager
-def started(*command, env=None):
+def started(*command, env=None, fresh=False):
     """Any long-lived program."""
     with tempfile.TemporaryDirectory() as folder, open(log := Path(folder) / "log", "a") as stderr:
-        process = subprocess.Popen(list(map(str, command)), stderr=stderr, cwd=folder, env=os.environ | (env or {}))
+        process = _start(command, env, folder, sys.__stdout__, stderr, fresh)
         try:
             yield Running(process, log)
         finally:
@@ -129,7 +163,7 @@ def started(*command, env=None):
             process.wait(60)
 
 
-def running(*arguments, env=None):
+def running(*arguments, env=None, fresh=False):
     """A long-lived `baton` command. It takes a free port unless the arguments name one."""
     port = [] if "--port" in arguments or arguments[0] == "generate" else ["--port", "0"]
-    return started(BATON, *arguments, *port, env=env)
+    return started(BATON, *arguments, *port, env=env, fresh=fresh)

@@ -6,7 +6,6 @@ import os
 import secrets
 import sys
 from contextlib import ExitStack, aclosing, contextmanager
-from pathlib import Path
 
 import numpy as np
 
@@ -96,8 +95,7 @@ class StandIn:
 def stand_in(kind="ar", count=1, **options):
     """One process, with `addresses`."""
     flags = [f"--{name}={value}" for name, value in (options | {"count": count}).items()]
-    root = {"PYTHONPATH": str(Path(__file__).parents[2])}
-    with started(sys.executable, "-m", __name__, kind, *flags, env=root) as process:
+    with started(sys.executable, "-m", __name__, kind, *flags) as process:
         process.wait_for_record("listening")
         wait_for(lambda: len(process.records("listening")) >= count)
         process.addresses = [record["address"] for record in process.records("listening")]

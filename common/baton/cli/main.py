@@ -45,11 +45,16 @@ def _before_any(
     pass
 
 
-def main() -> None:
+def prepare_imports() -> None:
+    """Call it before gRPC starts, and before transformers and diffusers are imported."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC's own lines repeat our errors, and are not JSON
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     for unused in ("accelerate", "peft", "torchao"):  # transformers and diffusers would spend seconds importing them
         sys.modules.setdefault(unused, None)  # type: ignore[arg-type]
+
+
+def main() -> None:
+    prepare_imports()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

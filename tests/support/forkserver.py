@@ -1,0 +1,182 @@
+"""Starts Baton's processes as forks of one that has done its imports, which take 3 to 12 seconds otherwise.
+
+The server forks twice and the middle process exits, so the new process becomes the caller's own child (Linux only).
+A forked launcher forks its gateway and workers in turn. All else is as in a fresh process: the entry point, the
+arguments, the environment, the descriptors, the signals and the exit status.
+"""
+
+import ctypes
+import gc
+import importlib
+import json
+import os
+import pkgutil
+import runpy
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from types import SimpleNamespace
+
+import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
+_MAX_REQUEST_BYTES = 1 << 17
+_READ_AT_RUN_TIME = ("BATON_", "OTEL_", "XDG_", "PYTEST_", "no_proxy")  # other variables may act on an import
+_LIBRARIES = [
+    "torch._dynamo",
+    "torch.nn.attention.bias",
+    "matplotlib.figure",
+    "huggingface_hub.file_download",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.siglip2.modeling_siglip2",
+    "transformers.models.siglip2.image_processing_pil_siglip2",
+    "diffusers.loaders.lora_pipeline",
+    "diffusers.models.autoencoders",
+    "diffusers.models.transformers",
+    "diffusers.models.unets",
+    "diffusers.pipelines.pipeline_utils",
+]
+
+
+class Forked:
+    """The part of `subprocess.Popen` that Baton and its tests use."""
+
+    def __init__(self, pid, args):
+        self.pid, self.args, self.returncode = pid, args, None
+        self._process = psutil.Process(pid)
+
+    def wait(self, timeout=None):
+        if self.returncode is None:
+            try:
+                self.returncode = int(self._process.wait(timeout))
+            except psutil.TimeoutExpired:
+                raise subprocess.TimeoutExpired(self.args, timeout) from None
+        return self.returncode
+
+    def poll(self):
+        with suppress(subprocess.TimeoutExpired):
+            self.wait(0)
+        return self.returncode
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+
+class ForkServer:
+    """It imports in the background, and ends when its caller does."""
+
+    def __init__(self, env):
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        self._env = _read_on_import(env)
+        self._lock = threading.Lock()
+        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            subprocess.Popen([sys.executable, "-m", __name__], stdin=theirs, env=env)
+
+    def can_start(self, env):
+        return _read_on_import(env) == self._env
+
+    def start(self, module, args, env, cwd, stdout, stderr):
+        """Like `python -m MODULE *args[1:]`."""
+        request = json.dumps({"module": module, "args": args, "env": env, "cwd": str(cwd)}).encode()
+        with self._lock:
+            socket.send_fds(self._socket, [request], [stdout.fileno(), stderr.fileno()])
+            return Forked(int(self._socket.recv(32)), args)
+
+
+def _read_on_import(env):
+    return {name: value for name, value in env.items() if not name.startswith(_READ_AT_RUN_TIME)}
+
+
+def _run_main(module, args, title, standard_streams, keep=()):
+    """In a new fork. It never returns."""
+    from setproctitle import setproctitle
+
+    status = 1
+    try:
+        for number, descriptor in enumerate(standard_streams):
+            os.dup2(descriptor, number)
+        # The parent's other files become /dev/null. They keep their numbers, since its objects still own those.
+        null = os.open(os.devnull, os.O_RDWR)
+        for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, null, *keep}:
+            os.dup2(null, descriptor, inheritable=False)
+        setproctitle(" ".join(title))
+        sys.argv = args
+        runpy.run_module(module, run_name="__main__")
+        status = 0
+    except SystemExit as error:
+        status = error.code or 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+
+
+def _fork_child(command, stdin, stdout, pass_fds, start_new_session):
+    """Stands in for `subprocess.Popen` in a launcher. A process with threads, such as a rank 0, cannot fork safely."""
+    if psutil.Process().num_threads() > 1:
+        return subprocess.Popen(
+            command, stdin=stdin, stdout=stdout, pass_fds=pass_fds, start_new_session=start_new_session
+        )
+    if pid := os.fork():
+        return Forked(pid, command)
+    if start_new_session:
+        os.setsid()
+    _run_main("baton", command[command.index("baton") :], command, (stdin, stdout, 2), pass_fds)
+
+
+def _import_everything():
+    from baton.cli.main import prepare_imports
+
+    prepare_imports()
+    for root in map(importlib.import_module, ("baton", "baton_gateway", "baton_services")):
+        for module in pkgutil.walk_packages(root.__path__, f"{root.__name__}."):
+            if not module.name.endswith(("__main__", ".int8")):  # the second would bring torchao out of hiding
+                importlib.import_module(module.name)
+    for name in _LIBRARIES:
+        importlib.import_module(name)
+
+
+def _serve():
+    gc.disable()
+    _import_everything()
+    gc.freeze()
+    gc.enable()
+    sys.modules["baton.launch.children"].subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": _fork_child})
+    caller = socket.socket(fileno=os.dup(0))
+    while True:
+        data, streams, _, _ = socket.recv_fds(caller, _MAX_REQUEST_BYTES, 2)
+        if not data:
+            os._exit(0)
+        request = json.loads(data)
+        read_pid, write_pid = os.pipe()
+        if not (middle := os.fork()):
+            if pid := os.fork():
+                os.write(write_pid, str(pid).encode())
+                os._exit(0)
+            os.environ.clear()
+            os.environ.update(request["env"])
+            os.chdir(request["cwd"])
+            stdin = os.open(os.devnull, os.O_RDONLY)
+            _run_main(request["module"], request["args"], request["args"], (stdin, *streams))
+        os.waitpid(middle, 0)
+        caller.send(os.read(read_pid, 32))
+        for descriptor in (read_pid, write_pid, *streams):
+            os.close(descriptor)
+
+
+if __name__ == "__main__":
+    _serve()
