@@ -20,7 +20,7 @@ from baton.client.events import (
     TokenLogprob,
     Usage,
 )
-from baton.client.requests import EmbedOptions, Options
+from baton.config.options import EmbedOptions, Options
 from baton.config.step_caches import CacheDitConfig, MagCacheConfig, SeaCacheConfig, StepCacheConfig, TeaCacheConfig
 from baton.errors import BatonError
 

@@ -14,6 +14,7 @@ from baton_gateway.api.keys import Keys
 from baton_gateway.planning.request import TemplateOptions
 from baton_gateway.planning.rewriting import check_writer
 from baton_gateway.planning.served_model import ServedModel
+from baton_gateway.planning.start_checks import check_defaults
 
 _TICK_S = 0.1
 
@@ -45,12 +46,17 @@ class Gateway:
             beside.append(self._http.start())
         report(address=await self.server.start())
         reported, launched = False, set(self._settings.launched)
+        tried = set[ServedModel]()
         while True:
             for task in filter(asyncio.Task.done, beside):
                 task.result()
             for fleet in fleets:
                 fleet.tick()
             ready = [not any(fleet.problem for fleet in model.fleets) for model in self._models.values()]
+            for model, is_ready in zip(self._models.values(), ready, strict=True):
+                if is_ready and model not in tried:
+                    tried.add(model)
+                    check_defaults(model)
             await self.server.set_ready(any(ready))
             if not reported and all(ready):
                 reported = not any(r.problem and r.address in launched for fleet in fleets for r in fleet.replicas)

@@ -16,7 +16,7 @@ from PIL import Image
 from torch import Tensor
 
 from baton import Client, Result
-from baton.client.requests import Mode
+from baton.config.options import Mode
 from baton.config.settings import ModelSettings, Stack
 from baton.launch.launcher import launch
 from miniature import language, scenes

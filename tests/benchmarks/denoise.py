@@ -36,13 +36,13 @@ def useful_flops(config, prefix, image_tokens):
 def efficiency(dtype):
     stack = InProcess(mid_size_folder(), "hunyuan_image3_dit", dtype)
     work = stack.work("a red teapot in a forest", size=MID_SIZE_PICTURE, steps=50, guidance=5, seed=0)
-    job, scheduler = stack.dit_job(work), Scheduler(stack.dit, 1)
+    job, scheduler = stack.dit_job(work), Scheduler(stack.runner, 1)
     scheduler.step([job], [])  # the prefix
     a, b, out = torch.randn(3, SIDE, SIDE).to(dtype)
     step_s, matmul_s = median_seconds(
         lambda: scheduler.step([job], []), lambda: [torch.mm(a, b, out=out) for _ in range(PRODUCTS)], rounds=5
     )
-    step_rate = useful_flops(stack.dit.config, work.prompt_tokens, job.grid[0] * job.grid[1]) / step_s
+    step_rate = useful_flops(stack.dit.config, work.prompt_tokens, stack.dit.image_tokens(job.batch_key)) / step_s
     matmul_rate = PRODUCTS * 2 * SIDE**3 / matmul_s
     detail = f"{step_s:.2f} s a step: {step_rate / 1e9:.0f} against {matmul_rate / 1e9:.0f} GFLOP/s"
     target = 0.8 if dtype == torch.float32 else None

@@ -19,7 +19,7 @@ PROMPTS = [
 
 def denoise_step(stack):
     work = stack.work("a red teapot", mode="direct", size=MID_SIZE_PICTURE, steps=50, guidance=5, seed=0)
-    job, scheduler = stack.dit_job(work), Scheduler(stack.dit, 1)
+    job, scheduler = stack.dit_job(work), Scheduler(stack.runner, 1)
     return lambda: scheduler.step([job], [])
 
 

@@ -25,7 +25,7 @@ async def send():
     tensor = torch.ones(SIZE // 2, dtype=torch.bfloat16)
 
     async def as_tensor(request, context):
-        for response in wire.messages(wire.State(0, 0, to_raw(tensor))):
+        for response in wire.messages(wire.NamedTensor("kv", 0, 0, to_raw(tensor))):
             await context.write(wire.serialize(response))
 
     async def as_bytes(request, context):
@@ -47,7 +47,7 @@ def receive(port):
     before = peak_memory()
 
     async def as_tensor():
-        reader = wire.StateReader(SIZE)
+        reader = wire.TensorReader(SIZE)
         async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", CHANNEL_OPTIONS) as channel:
             async for message in channel.unary_stream("/Transfer/as_tensor")(b""):
                 state = reader.feed(wire.parse(message))

@@ -48,13 +48,13 @@ def test_an_unknown_architecture_or_pipeline_lists_the_known_ones(tmp_path):
         ([AR | {"final_output": "text"}, DIT], "more than one final stage"),
         ([AR | {"final_output": "image"}], "cannot give image"),
         ([AR, AR, DIT], "share an id"),
-        ([AR | {"kind": "dit"}, DIT], "joins one ar stage to a dit stage"),
+        ([AR | {"kind": "dit"}, DIT], "runs dit then dit .* runs ar then dit"),
         ([AR, AR | {"id": "spare"}, DIT], "'spare' does not lead to the final stage"),
     ],
 )
 def test_a_bad_topology_is_named(tmp_path, stages, problem):
     with raises("FAILED_PRECONDITION", problem):
-        read_stack(stack_file(tmp_path, {"pipeline": {"name": "mine", "stages": stages}}))
+        read_stack(stack_file(tmp_path, {"pipeline": {"name": "mine", "stages": stages}})).models["m"].open()
 
 
 @pytest.mark.parametrize(

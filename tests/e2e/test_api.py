@@ -194,11 +194,11 @@ def run_plan(address, plan):
 @pytest.mark.parametrize(("shape", "size"), [([2, 2, 1, 3, 8], 7), ([2, 2, 1, 3, 8], 999), ([2**50], 0), ([2], 8)])
 def test_a_malformed_tensor_fails_only_its_request(client, stack, endless, shape, size):
     header = tensor_pb2.TensorHeader(dtype=tensor_pb2.DATA_TYPE_FLOAT32, shape=shape)
-    state = stage_pb2.StateChunk(tensor=tensor_pb2.TensorChunk(header=header, data=bytes(size)))
+    state = stage_pb2.NamedChunk(name="kv", chunk=tensor_pb2.TensorChunk(header=header, data=bytes(size)))
     plan = stage_pb2.RunRequest(fingerprint=Checkpoint(str(endless)).fingerprint, dit=InProcess(endless).work("a").dit)
     with (
-        upstream_that_sends([stage_pb2.RunResponse(state=state)]) as plan.upstream.address,
-        raises("INVALID_ARGUMENT", field="state"),
+        upstream_that_sends([stage_pb2.RunResponse(tensor=state)]) as plan.upstream.address,
+        raises("INVALID_ARGUMENT", field="tensors"),
     ):
         run_plan(addresses(stack)["dit"], plan)
     assert client.generate("a cat", **QUICK).images

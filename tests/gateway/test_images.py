@@ -189,4 +189,4 @@ def test_a_negative_prompt_sees_the_same_images(tiny):
         tiny.work("a cat", negative_prompt="a very big dog", **options),
         tiny.work("a very big dog", **options),
     )
-    torch.testing.assert_close(tiny.write(negative).handoff.take()[1], tiny.write(alone).handoff.take()[0])
+    torch.testing.assert_close(tiny.write(negative).handoff.take()[1]["kv"], tiny.write(alone).handoff.take()[0]["kv"])

@@ -4,8 +4,8 @@ from dataclasses import replace
 import pytest
 
 from baton.client.requests import build_request
+from baton.config.builtin_families import HUNYUAN_IMAGE3
 from baton.config.checkpoint import Checkpoint
-from baton.config.topology import PIPELINES
 from baton_gateway.planning.families import load_prompter
 from baton_gateway.planning.families.hunyuan_image3 import scaled_sizes
 from baton_gateway.planning.hints import KnownWords
@@ -98,8 +98,9 @@ def test_a_request_can_name_another_system_prompt_or_ask_for_no_template(tiny, t
     stack = with_system_prompts(tmp_path, "en_unified")
 
     def ids(pipeline, template, **options):
-        request = check_request(build_request("x", options), PIPELINES[pipeline])
-        prompter = load_prompter(Checkpoint(str(tmp_path)), PIPELINES[pipeline])
+        [chosen] = [own for own in HUNYUAN_IMAGE3.pipelines if own.name == pipeline]
+        request = check_request(build_request("x", options), chosen)
+        prompter = load_prompter(Checkpoint(str(tmp_path)), chosen)
         return prompter.work(replace(request, template=template)).prompt.ids
 
     for name, text in (("en_vanilla", "Vanilla."), ("dynamic", "Think.")):

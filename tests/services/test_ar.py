@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from baton_services.transfer.wire import State
+from baton_services.transfer.wire import NamedTensor
 from tests.support import cases
 from tests.support.cases import CASES, CHECKPOINT, assert_close, raises
 from tests.support.in_process import InProcess, prefix_state
@@ -57,7 +57,8 @@ def test_drop_think_hands_over_the_prefix_without_the_thought(tmp_path):
 
 def test_state_leaves_while_the_caption_is_written(tiny):
     written = tiny.write(tiny.work("a cat", mode="recaption", max_tokens=100, temperature=100, seed=0))
-    states = [event.tensor.shape[3] for event in written.job.outbox if isinstance(event, State)]
+    sent = [event for event in written.job.outbox if isinstance(event, NamedTensor)]
+    states = [event.tensor.shape[3] for event in sent if event.name == "kv"]
     assert len(written.token_ids) > 100
     assert max(states[2:]) <= 21
     assert_close(written.state, prefix_state(tiny.ar, *written.rows))

@@ -30,6 +30,7 @@ def wan():
 class AsDitModel:
     """One row. The timestep, which Wan's blocks take beside the tokens, is kept from `embed`."""
 
+    solver = "euler"
     depth, device, guide = 5, torch.device("cpu"), staticmethod(flow.guide)
 
     def __init__(self, network):

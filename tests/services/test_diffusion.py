@@ -11,8 +11,7 @@ from safetensors.torch import save_file
 
 from baton.config.checkpoint import Checkpoint
 from baton.config.settings import ModelSettings
-from baton_services.models import family_of
-from baton_services.stages.dit.pictures import decode
+from baton_services.models import loader_of
 from baton_services.stages.dit.scheduler import Scheduler
 from baton_services.weights.build import BuildConfig
 from tests.support.cases import assert_close, edit_json, psnr, raises
@@ -41,7 +40,7 @@ def picture(stack, scales=None, **options):
 
 @torch.inference_mode()
 def together(stack, jobs):
-    steps = Scheduler(stack.dit, 8)
+    steps = Scheduler(stack.runner, 8)
     while running := [job for job in jobs if not job.finished]:
         steps.step(running, [])
     assert not any(job.error for job in jobs)
@@ -53,7 +52,7 @@ def test_it_draws_what_diffusers_does_in_a_mixed_batch(pipelines, stacks, name):
     stack, cases = stacks(name), cases_for(name)
     batch = together(stack, [stack.dit_job(stack.work(**case)) for case in cases])
     for case, job in zip(cases, batch, strict=True):
-        assert psnr(decode(stack.dit, job.latents[0]), wanted := draw(pipelines(name)[0], **case)) >= 70
+        assert psnr(stack.runner.decode(job.results[0]), wanted := draw(pipelines(name)[0], **case)) >= 70
     assert psnr(picture(stack, **case), wanted) >= 70
     assert psnr(picture(stack, **case | {"prompt": "a dog"}), wanted) < 45  # so a wrong prompt would show
 
@@ -68,7 +67,7 @@ def test_every_cache_skips_and_gives_the_same_in_any_batch(stacks, name):
     written = [stack.write(works[0]) if works[0].ar else None] * len(works)
     batch = together(stack, [stack.dit_job(*pair) for pair in zip(works, written, strict=True)])
     for work, own, job in zip(works, written, batch, strict=True):
-        assert_close(job.latents[0], stack.denoise(alone := stack.dit_job(work, own)))
+        assert_close(job.results[0], stack.denoise(alone := stack.dit_job(work, own)))
         assert job.report == alone.report
         assert 1 <= job.report.steps.computed < 6
 
@@ -116,7 +115,7 @@ def test_a_lora_applies_to_its_own_rows_as_in_diffusers(pipelines, tmp_path, nam
     tuned, case = save_lora(name, tmp_path), cases_for(name)[1]
     stack = InProcess(pipelines(name)[1], adapters={"ink": str(tmp_path / "lora")})
     jobs = together(stack, [stack.dit_job(stack.work(**case), scales=scales) for scales in ({"ink": 1.0}, None)])
-    inked, plain = (decode(stack.dit, job.latents[0]) for job in jobs)
+    inked, plain = (stack.runner.decode(job.results[0]) for job in jobs)
     assert psnr(inked, draw(tuned, **case)) >= 60
     assert psnr(plain, draw(pipelines(name)[0], **case)) >= 60 > 20 + psnr(plain, inked)
 
@@ -160,7 +159,7 @@ def test_bfloat16_and_int8_draw_nearly_the_same_and_the_outline_is_right(tmp_pat
     build, checkpoint = BuildConfig("dit", False, torch.device("cpu"), torch.bfloat16), Checkpoint(str(tmp_path))
     parts = [getattr(pipeline, part) for part in ["transformer", "vae", *["text_encoder"] * bool(work.ar)]]
     count = sum(weight.numel() for part in parts for weight in part.parameters())
-    assert family_of(checkpoint).estimate(checkpoint, build).weight_bytes == 2 * count
+    assert loader_of(checkpoint).estimate(checkpoint, build).weight_bytes == 2 * count
 
 
 def test_flux_with_no_built_in_guidance_says_so_and_takes_the_real_one(tmp_path):
@@ -198,7 +197,7 @@ def test_rows_on_threads_of_their_own_draw_the_same(stacks):
         torch.set_num_threads(1)
     assert any(thread.name.startswith("rows") for thread in threading.enumerate())
     for job, latents in zip(batch, alone, strict=True):
-        assert_close(job.latents[0], latents)
+        assert_close(job.results[0], latents)
 
 
 @pytest.mark.parametrize("name", ["qwen_image", "z_image", "flux"])

@@ -18,7 +18,7 @@ from tests.support.in_process import InProcess, prefix_state, rows_on
 @torch.inference_mode()
 def test_blocks_give_the_same_in_parts_and_with_either_attention(tiny, monkeypatch):
     conditions = rows_on(tiny.dit, [prefix_state(tiny.dit, list(range(length))) for length in (4, 30, 9)], (3, 5))
-    hidden = tiny.dit.embed(torch.randn(3, *tiny.dit.latent_shape(80, 48)), conditions)
+    hidden = tiny.dit.embed(torch.randn(3, *tiny.dit.geometry.latent_shape(80, 48)), conditions)
     first, whole = tiny.dit.blocks(hidden, conditions, 0, 1), tiny.dit.blocks(hidden, conditions)
     assert not torch.equal(first, hidden)
     assert torch.equal(tiny.dit.blocks(first, conditions, 1), whole)
@@ -76,9 +76,9 @@ def test_a_piece_of_state_replaces_all_from_its_start(tiny, pieces):
     handoff, expected = Handoff(tiny.dit), []
     for number, (back, count) in enumerate(pieces):
         start = max(0, len(expected) - back)
-        handoff.add_piece(0, start, torch.full((3, 2, 2, count, 16), float(number), dtype=torch.bfloat16))
+        handoff.add("kv", 0, start, torch.full((3, 2, 2, count, 16), float(number), dtype=torch.bfloat16))
         expected[start:] = [number] * count
-    assert handoff.take()[0][0, 0, 0, :, 0].tolist() == expected
+    assert handoff.take()[0]["kv"][0, 0, 0, :, 0].tolist() == expected
 
 
 @pytest.mark.parametrize(
@@ -92,8 +92,8 @@ def test_a_piece_of_state_replaces_all_from_its_start(tiny, pieces):
     ],
 )
 def test_state_that_does_not_fit_is_refused(tiny, row, start, piece):
-    with raises("INVALID_ARGUMENT", field="state"):
-        Handoff(tiny.dit).add_piece(row, start, piece)
+    with raises("INVALID_ARGUMENT", field="tensors"):
+        Handoff(tiny.dit).add("kv", row, start, piece)
 
 
 @pytest.mark.parametrize(("size", "count"), [(10, 1), (2 << 20, 2), ((5 << 20) + 1, 6)])

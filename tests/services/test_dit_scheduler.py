@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.config.checkpoint import MINIATURE
-from baton_services.stages.dit import scheduler
+from baton_services.stages.dit import block_runner, scheduler
 from baton_services.stages.dit.admission import MemoryBudget
 from baton_services.stages.dit.job import DitJob
 from baton_services.stages.dit.scheduler import Scheduler
@@ -40,13 +40,13 @@ def miniature():
 @pytest.fixture
 def passes(miniature, monkeypatch):
     """The (grid, images) of each pass. The scheduler's clock counts a wide pass as ten square ones."""
-    seen, real = [], scheduler.predict
+    seen, real = [], block_runner.predict
 
     def predict(model, states, grid):
         seen.append((grid, len(states)))
         return real(model, states, grid)
 
-    monkeypatch.setattr(scheduler, "predict", predict)
+    monkeypatch.setattr(block_runner, "predict", predict)
     clock = SimpleNamespace(perf_counter=lambda: sum(10 if grid == WIDE else 1 for grid, _ in seen))
     monkeypatch.setattr(scheduler, "time", clock)
     return seen
@@ -54,7 +54,7 @@ def passes(miniature, monkeypatch):
 
 def job_for(stack, priority=0, **options):
     work = stack.work(**{"prompt": "a cat", "mode": "direct", "size": "64x64", "seed": 0} | options)
-    return DitJob(work.dit, stack.write(work).handoff, stack.dit, priority)
+    return DitJob(work.dit, stack.write(work).handoff, stack.runner, priority)
 
 
 @torch.inference_mode()
@@ -70,18 +70,18 @@ def step(steps, jobs, times=1):
 )
 def test_a_request_skips_and_draws_the_same_in_any_batch(miniature, requests, max_batch):
     jobs = [job_for(miniature, **options, **cache) for options, cache, _ in requests]
-    steps = Scheduler(miniature.dit, max_batch)
+    steps = Scheduler(miniature.runner, max_batch)
     for now in range(150):
         step(steps, [job for job, (*_, arrival) in zip(jobs, requests, strict=True) if arrival <= now])
     for job, (options, cache, _) in zip(jobs, requests, strict=True):
         miniature.denoise(alone := job_for(miniature, **options, **cache))
         assert job.report == alone.report
-        assert_close(torch.stack(job.latents), torch.stack(alone.latents))
+        assert_close(torch.stack(job.results), torch.stack(alone.results))
 
 
 def test_a_pass_takes_the_best_ranked_images_of_one_size(miniature, passes):
     jobs = [job_for(miniature, n=2), job_for(miniature, n=3), job_for(miniature, priority=1, guidance=1)]
-    step(Scheduler(miniature.dit, 4), jobs, 2)
+    step(Scheduler(miniature.runner, 4), jobs, 2)
     assert passes == [(SQUARE, 4)] * 2
     assert [[len(state.computed) for state in job.states] for job in jobs] == [[2, 2], [2, 0, 0], [2]]
     first, second = (state.groups[0].conditions[0] for state in jobs[0].states)
@@ -89,7 +89,7 @@ def test_a_pass_takes_the_best_ranked_images_of_one_size(miniature, passes):
 
 
 def test_a_small_image_does_not_wait_for_a_large_one(miniature, passes):
-    steps, large = Scheduler(miniature.dit, 8), job_for(miniature, size="96x64")
+    steps, large = Scheduler(miniature.runner, 8), job_for(miniature, size="96x64")
     step(steps, [large], 5)
     step(steps, [large, small := job_for(miniature, steps=30)], 33)
     assert small.finished
@@ -98,14 +98,14 @@ def test_a_small_image_does_not_wait_for_a_large_one(miniature, passes):
 
 @pytest.mark.parametrize(("priority", "square_passes"), [(0, 20), (1, 40), (1000, 1280)])
 def test_priority_gives_a_size_more_of_the_time_and_never_all(miniature, passes, monkeypatch, priority, square_passes):
-    monkeypatch.setattr(Scheduler, "_run", lambda self, batch, grid, jobs: passes.append((grid, 1)))
+    monkeypatch.setattr(Scheduler, "_run", lambda self, batch, jobs: passes.append((jobs[0].batch_key, 1)))
     jobs = [job_for(miniature, size="96x64"), job_for(miniature, priority)]
-    step(Scheduler(miniature.dit, 8), jobs, square_passes + 2)
+    step(Scheduler(miniature.runner, 8), jobs, square_passes + 2)
     assert Counter(grid for grid, _ in passes) == {WIDE: 2, SQUARE: square_passes}
 
 
 def test_a_stream_of_short_requests_does_not_starve_another_size(miniature, passes):
-    steps, large = Scheduler(miniature.dit, 8), job_for(miniature, size="96x64")
+    steps, large = Scheduler(miniature.runner, 8), job_for(miniature, size="96x64")
     for turn in range(44):
         step(steps, [large, job_for(miniature, steps=1, size=["64x64", "64x96"][turn % 2])])
     assert large.steps_run >= 2
@@ -113,7 +113,7 @@ def test_a_stream_of_short_requests_does_not_starve_another_size(miniature, pass
 
 def test_skipped_steps_do_not_wait_for_the_blocks_of_batch_mates(miniature):
     plain, cached = job_for(miniature), job_for(miniature, steps=12, **CACHES[4])
-    steps = Scheduler(miniature.dit, 8)
+    steps = Scheduler(miniature.runner, 8)
     while not cached.finished:
         step(steps, [plain, cached])
     assert plain.steps_run == cached.report.steps.computed < 10
@@ -122,7 +122,10 @@ def test_skipped_steps_do_not_wait_for_the_blocks_of_batch_mates(miniature):
 @pytest.mark.parametrize("cache", CACHES, ids=lambda cache: cache.get("cache_backend", "none"))
 @pytest.mark.parametrize("fault", ["not finite", "raises"])
 def test_a_row_that_goes_wrong_fails_alone(miniature, cache, fault):
-    steps, jobs = Scheduler(miniature.dit, 8), [job_for(miniature, steps=12, seed=seed, **cache) for seed in range(3)]
+    steps, jobs = (
+        Scheduler(miniature.runner, 8),
+        [job_for(miniature, steps=12, seed=seed, **cache) for seed in range(3)],
+    )
     step(steps, jobs)
     condition = jobs[1].states[0].groups[0].conditions[0]
     with torch.inference_mode():
@@ -130,7 +133,7 @@ def test_a_row_that_goes_wrong_fails_alone(miniature, cache, fault):
     step(steps, jobs, 40)
     assert ("not finite" if fault == "not finite" else "a step failed") in str(jobs[1].error)
     for seed in (0, 2):
-        assert_close(jobs[seed].latents[0], miniature.denoise(job_for(miniature, steps=12, seed=seed, **cache)))
+        assert_close(jobs[seed].results[0], miniature.denoise(job_for(miniature, steps=12, seed=seed, **cache)))
 
 
 @given(st.lists(st.tuples(st.integers(1, 10), st.integers(0, 3), st.integers(0, 6), st.booleans()), max_size=12))

@@ -16,6 +16,7 @@ from baton_services.runtime.device import CoreShare
 from baton_services.stages.dit import pictures
 from baton_services.stages.dit.checks import longest_prefixes, memory_needed
 from baton_services.stages.dit.stage import DitStage
+from baton_services.transfer.upstreams import Upstreams
 from tests.support.in_process import InProcess
 
 
@@ -25,17 +26,9 @@ def miniature():
 
 
 @contextmanager
-def stage_of(model, memory=1 << 30):
-    stage = DitStage(
-        model,
-        8,
-        CoreShare(1, None, 0),
-        own_prefix=True,
-        cache=None,
-        memory=memory,
-        tile=1024,
-        cluster=Cluster(ServiceSettings()),
-    )
+def stage_of(runner, memory=1 << 30):
+    upstreams = Upstreams(Cluster(ServiceSettings()))
+    stage = DitStage(runner, 8, CoreShare(1, None, 0), upstreams, own_prefix=True, cache=None, memory=memory)
     thread = threading.Thread(target=stage.engine.run)
     thread.start()
     try:
@@ -51,7 +44,8 @@ def call(stage, plan, write):
 
 @pytest.mark.parametrize("slow", ["decode", "encode"])
 def test_steps_go_on_while_a_picture_is_made(miniature, monkeypatch, slow):
-    inside, go_on, real = threading.Event(), threading.Event(), getattr(pictures, slow)
+    owner = miniature.runner if slow == "decode" else pictures
+    inside, go_on, real = threading.Event(), threading.Event(), getattr(owner, slow)
 
     def held(*arguments):
         inside.set()
@@ -69,14 +63,14 @@ def test_steps_go_on_while_a_picture_is_made(miniature, monkeypatch, slow):
             first, call(stage, RunRequest(dit=miniature.work("a cat", steps=20, previews=9).dit), write)
         )
 
-    monkeypatch.setattr(pictures, slow, held)
-    with stage_of(miniature.dit) as stage:
+    monkeypatch.setattr(owner, slow, held)
+    with stage_of(miniature.runner) as stage:
         asyncio.run(main(stage))
 
 
 def test_a_client_that_stops_reading_holds_only_its_file(miniature):
     plan = RunRequest(dit=miniature.work("a cat", steps=2).dit)
-    needed = memory_needed(plan.dit, longest_prefixes(plan, miniature.dit), plan.dit.sizes, miniature.dit)
+    needed = memory_needed(plan.dit, longest_prefixes(plan, miniature.runner), plan.dit.sizes, miniature.runner)
 
     async def main(stage):
         reached = asyncio.Queue()
@@ -91,5 +85,5 @@ def test_a_client_that_stops_reading_holds_only_its_file(miniature):
             await asyncio.wait_for(reached.get(), 30)
         assert not any(task.done() for task in calls)
 
-    with stage_of(miniature.dit, memory=needed * 3 // 2) as stage:
+    with stage_of(miniature.runner, memory=needed * 3 // 2) as stage:
         asyncio.run(main(stage))

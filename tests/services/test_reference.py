@@ -41,8 +41,8 @@ def test_case(name, tmp_path):
         job = stack.dit_job(work, written)
         assert psnr(stack.draw(job), cases.picture_of(name)) >= 60
         assert_close(velocities[0], tensors["first_velocity"])
-        assert_close(job.latents[0], tensors["latents"])
-        positions = rope.image_positions(len(expected["prefix_ids"][0]), stack.dit.leading, job.grid)
+        assert_close(job.results[0], tensors["latents"])
+        positions = rope.image_positions(len(expected["prefix_ids"][0]), stack.dit.leading, job.batch_key)
         assert positions.tolist() == tensors["positions"][-len(positions) :].tolist()
         for placed in written.job.rows[0].features:
             positions = stack.ar.image_positions(placed.start, placed.feature.views)

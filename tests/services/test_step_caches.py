@@ -32,7 +32,7 @@ def miniature():
 
 def by_hand(backend, keys, predictions, watched=None, guidance=1):
     """Feeds a cache that reuses predictions. Each is [rows, any], and its step's sigma is minus its index."""
-    model = SimpleNamespace(watched=watched, watches_input=False, guide=flow.guide, times=list)
+    model = SimpleNamespace(watched=watched, watches_input=False, guide=flow.guide, times=list, solver="euler")
     cache = new_cache(parse_config(backend, keys), model, [None])
     sigmas = [-float(index) for index in range(len(predictions) + 1)]
     state = DenoiseState(
@@ -135,4 +135,4 @@ def test_branches_skip_together_unless_each_may_decide_alone(miniature):
 def test_cache_dit_must_leave_a_block_to_skip(miniature):
     work = miniature.work("a cat", cache_backend="cache_dit", cache_config={"Bn_compute_blocks": 4})
     with raises("INVALID_ARGUMENT", "model's 5 blocks", "cache_config"):
-        check_work(work.dit, miniature.dit)
+        check_work(work.dit, miniature.runner)

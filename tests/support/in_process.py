@@ -2,30 +2,34 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from types import SimpleNamespace
 
 import torch
 
 from baton.client.requests import build_request
+from baton.config.families import detect_family
 from baton.config.settings import ModelSettings
 from baton.v1.stage_pb2 import Prompt, Tokens
 from baton_gateway.planning.families import load_prompter
+from baton_gateway.planning.plan import Planner
 from baton_gateway.planning.request import check_request
 from baton_services.kv.forward import forward
 from baton_services.kv.prefill import StepBudget
 from baton_services.kv.row import LoraSelection, Row
 from baton_services.kv.store import KvStore
 from baton_services.models import load_model
-from baton_services.models.interfaces import Rows, Source, StepInputs
+from baton_services.models.interfaces import Rows, StepInputs, StockModel, TensorSpec
 from baton_services.stages.ar.job import ArJob
 from baton_services.stages.ar.scheduler import Scheduler
 from baton_services.stages.dit import scheduler
+from baton_services.stages.dit.block_runner import BlockRunner
 from baton_services.stages.dit.job import DitJob
 from baton_services.stages.dit.own_prefix import OwnPrefix
-from baton_services.stages.dit.pictures import decode
+from baton_services.stages.dit.stock.runner import StockRunner
 from baton_services.stages.encoder import job as encoder
 from baton_services.transfer.handoff import Handoff
 from baton_services.transfer.tensors import from_raw
-from baton_services.transfer.wire import State
+from baton_services.transfer.wire import NamedTensor
 from baton_services.weights.build import BuildConfig
 
 
@@ -54,7 +58,7 @@ def last_logits(model, texts):
 def rows_on(model, states, grid):
     """A row of an image of its own for each prefix."""
     step = StepInputs(*torch.ones(4, len(states), device=model.device))
-    return Rows([model.condition(Source(state), grid) for state in states], step, range(len(states)), grid)
+    return Rows([model.condition({"kv": state}, {}, grid) for state in states], step, range(len(states)), grid)
 
 
 def tokens_of(job):
@@ -74,27 +78,40 @@ class Written:
     @property
     def state(self):
         """As `prefix_state` lays it out."""
-        return torch.cat(self.handoff.take(), dim=3)
+        return torch.cat([row["kv"] for row in self.handoff.take()], dim=3)
+
+
+def reader_for(model):
+    """Reads all that an AR stage with this model can send."""
+    kv = model.kv_shape
+    reads = {
+        "kv": TensorSpec((kv.layers, 2, kv.heads, None, kv.head_dim)),
+        "token_ids": TensorSpec((None,), below=model.vocab_size),
+    }
+    return SimpleNamespace(reads=reads, context_length=model.context_length, device=model.device, dtype=model.dtype)
+
+
+def handoff_of(job, reader):
+    if job.error:
+        raise job.error
+    handoff = Handoff(reader)
+    for event in job.outbox:
+        if isinstance(event, NamedTensor):
+            if event.wait:
+                event.wait()
+            handoff.add(event.name, event.row, event.start, from_raw(event.tensor))
+    return handoff
 
 
 def gather(job, model):
-    if job.error:
-        raise job.error
-    written = Written(job, tokens_of(job), Handoff(model))
-    for event in job.outbox:
-        if isinstance(event, State):
-            if event.wait:
-                event.wait()
-            written.handoff.add_piece(event.row, event.start, from_raw(event.tensor))
-        else:
-            written.handoff.add_tokens(event)
-    return written
+    return Written(job, tokens_of(job), handoff_of(job, reader_for(model)))
 
 
 class InProcess:
     def __init__(self, folder, pipeline=None, dtype=torch.float32, device="cpu", adapters=None, **keys):
         self.checkpoint, self.pipeline = ModelSettings(model=str(folder), pipeline=pipeline).open()
         self.prompter = load_prompter(self.checkpoint, self.pipeline)
+        self._planner = Planner(detect_family(self.checkpoint), self.pipeline, "", 0)
         self._build, self._adapters = BuildConfig("ar", False, torch.device(device), dtype, **keys), adapters
 
     @cached_property
@@ -110,13 +127,21 @@ class InProcess:
         return load_model(self.checkpoint, replace(self._build, kind="encoder"), self._adapters).model
 
     @cached_property
+    def runner(self):
+        return StockRunner(self.dit) if isinstance(self.dit, StockModel) else BlockRunner(self.dit, None)
+
+    @cached_property
     def store(self):
         return KvStore(self.ar, 256)
 
     def work(self, prompt="", **options):
         """A step cache gets just the settings that are given."""
         message = build_request(prompt, options)
-        work = self.prompter.work(check_request(message, self.pipeline))
+        request = check_request(message, self.pipeline)
+        if self.pipeline.draws and (self.checkpoint.has_parts or request.latents_shape):  # only these need the geometry
+            request = replace(request, dit_info=self.runner.describe())
+        work = self.prompter.work(request)
+        self._planner.connect(work.stages)
         if message.cache_backend:
             work.dit.cache_backend = message.cache_backend
             work.dit.cache_config.CopyFrom(message.cache_config)
@@ -133,26 +158,28 @@ class InProcess:
 
     def dit_job(self, work, written=None, scales=None):
         loras = LoraSelection(scales or {})
+        prefix = None
         if work.encoder:
-            job = encoder.EncoderJob(work.encoder, self.encoder, loras=loras)
+            job = encoder.EncoderJob(work.encoder, Handoff(self.encoder), self.encoder, loras=loras)
             with torch.inference_mode():
                 encoder.Scheduler(self.encoder, 1, None).step([job], [])
-            source = gather(job, self.dit).handoff
+            handoff = handoff_of(job, self.dit)
         elif work.ar:
-            source = (written or self.write(work, scales=scales)).handoff
+            handoff = handoff_of((written or self.write(work, scales=scales)).job, self.dit)
         else:
-            source = OwnPrefix(work.dit.prompt, self.dit, loras=loras)
-        return DitJob(work.dit, source, self.dit, loras=loras)
+            handoff = Handoff(self.dit)
+            prefix = OwnPrefix(work.dit.prompt, self.dit, loras=loras) if work.dit.prompt.ids else None
+        return DitJob(work.dit, handoff, self.runner, loras=loras, own_prefix=prefix)
 
     @torch.inference_mode()
     def denoise(self, job):
         """The first image's latents."""
-        steps = scheduler.Scheduler(self.dit, 8)
+        steps = scheduler.Scheduler(self.runner, 8)
         while not job.finished:
             steps.step([job], [])
         if job.error:
             raise job.error
-        return job.latents[0]
+        return job.results[0]
 
     def draw(self, job):
-        return decode(self.dit, self.denoise(job))
+        return self.runner.decode(self.denoise(job))

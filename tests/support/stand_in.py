@@ -35,7 +35,7 @@ class StandIn:
     def __init__(self, options):
         self.options, self.slots, self.admitted, self.upstreams = options, asyncio.Semaphore(options.slots), 0, {}
         self.info = InfoResponse(
-            kind=options.kind, fingerprint=Checkpoint(None).fingerprint, weights_id=options.weights
+            kind=options.kind, stage=options.kind, fingerprint=Checkpoint(None).fingerprint, weights_id=options.weights
         )
         self.info.max_batch, self.info.max_queue, self.info.instance = (
             options.slots,
@@ -78,7 +78,9 @@ class StandIn:
                 await asyncio.sleep(self.options.sleep)
                 if plan.ar.sampling.seed == FATAL_SEED:
                     os._exit(9)
-                await caller.write(RunResponse(tokens=Tokens(ids=[token(place)], report=None if place else Report())))
+                await caller.write(
+                    RunResponse(tokens=Tokens(stage=plan.stage, ids=[token(place)], report=None if place else Report()))
+                )
 
     async def draw(self, plan, caller):
         if (address := plan.upstream.address) not in self.upstreams:

@@ -19,8 +19,10 @@ from baton.cli import options, records
 from baton.cli.batch.command import run_file
 from baton.client.clients import Client
 from baton.client.events import Event, Notice, Progress, Result, TextDelta
-from baton.client.requests import Options, build_request
-from baton.config.limits import check_limits, parse_format
+from baton.client.requests import build_request
+from baton.config.limits import parse_format
+from baton.config.options import Options
+from baton.config.request_checks import check_limits
 from baton.errors import invalid
 from baton.telemetry.logs import printable
 
@@ -31,7 +33,9 @@ _OUTPUT_HELP = "Default: baton-SEED.png. Several images are numbered from 1. Wit
 @options.with_flags(options.REQUEST_FLAGS, options.CLIENT_FLAGS)
 def generate(
     context: typer.Context,
-    prompt: Annotated[str | None, typer.Argument(help="What to draw or answer.", show_default=False)] = None,
+    prompt: Annotated[
+        str | None, typer.Argument(help="What to draw or answer, for a model that takes a prompt.", show_default=False)
+    ] = None,
     prompts: Annotated[Path | None, typer.Option(help="In place of PROMPT: a text or JSON Lines file of them.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help=_OUTPUT_HELP)] = None,
     concurrency: Annotated[
@@ -47,8 +51,6 @@ def generate(
     request = options.request_options(flags)
     request["seed"], request["request_id"] = seed, request_id
     if prompts is None:
-        if prompt is None:
-            raise invalid("PROMPT", "is missing; give one, or --prompts FILE")
         if concurrency:
             raise invalid("--concurrency", "would do nothing without --prompts")
         return _one(context, prompt, request, output, as_json)
@@ -61,11 +63,13 @@ def generate(
     run_file(context, prompts, output, request, concurrency or _CONCURRENCY, as_json)
 
 
-def _one(context: typer.Context, prompt: str, request: Options, output: Path | None, as_json: bool) -> None:
+def _one(context: typer.Context, given: str | None, request: Options, output: Path | None, as_json: bool) -> None:
+    prompt = given or ""
     if output:
         _check_output(output, request)
     if not context.params["target"]:
         check_limits(build_request(prompt, request))  # before a model is loaded for nothing
+        options.check_local_prompt(context.params, given)
     with options.gateway_access(context) as access, Client(**access) as client:
         result = _show(client.stream(prompt, **request))
 

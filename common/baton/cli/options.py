@@ -1,8 +1,9 @@
 """The flags that several commands share, and how they become a stack."""
 
 import inspect
+import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast
@@ -13,8 +14,13 @@ from typer import Argument, Option
 
 from baton.client import requests
 from baton.config import settings
+from baton.config.checkpoint import Checkpoint
+from baton.config.defaults import check_defaults
+from baton.config.families import detect_family
+from baton.config.options import OPTIONS, Options, names_in
+from baton.config.options import Option as RequestOption
 from baton.config.settings import STAGE_KINDS, ModelSettings, Stack, read_stack
-from baton.config.step_caches import CONFIGS, backend_name
+from baton.config.step_caches import BACKENDS_HELP, backend_name
 from baton.errors import invalid, list_findings
 from baton.launch.launcher import launch
 from baton.telemetry import logs
@@ -35,6 +41,10 @@ LogLevel = Annotated[logs.LogLevel | None, Option(envvar="BATON_LOG_LEVEL", help
 Adapters = Annotated[
     list[str] | None, Option("--adapter", envvar="BATON_ADAPTERS", help="NAME=FOLDER of a LoRA; repeatable.")
 ]
+Defaults = Annotated[
+    list[str] | None,
+    Option("--default", envvar="BATON_DEFAULTS", help="OPTION=VALUE, for requests that leave it unset; repeatable."),
+]
 Supervised = Annotated[bool, Option("--supervised", hidden=True)]
 
 Target = Annotated[
@@ -47,40 +57,24 @@ def flag(kind: Any, text: str, *names: str, envvar: str | None = None) -> Any:
     return Annotated[kind | None, Option(*names, help=text, envvar=envvar, show_default=False)]
 
 
-_BACKENDS = f"{', '.join(CONFIGS)} or none"
+def _flag_of(option: RequestOption) -> Any:
+    spelling = [option.flag] if isinstance(option.flag, str) else []
+    return flag(option.scalar, option.help, *spelling, envvar=option.env)
+
+
 REQUEST_FLAGS = {
     "model": flag(str, f"With --target, an alias on that server. Otherwise: {_MODEL_HELP}"),
-    "system": flag(str, "Takes the place of the model's system prompt."),
-    "mode": flag(requests.Mode, "What the model writes before it draws."),
-    "steps": flag(int, "Denoise steps."),
-    "guidance": flag(float, "Classifier-free guidance; 1 or less is none."),
-    "true_cfg_scale": flag(float, "For FLUX.1 with a negative prompt: the real guidance beside its built-in one."),
-    "size": flag(str, "WIDTHxHEIGHT, or auto. The model takes its nearest ratio."),
-    "temperature": flag(float, "For the text; 0 is greedy."),
-    "max_tokens": flag(int, "The most tokens to sample."),
-    "top_k": flag(int, "Sample among this many tokens; 0 is all."),
-    "top_p": flag(float, "Sample among the tokens that have this much of the probability."),
-    "min_p": flag(float, "Drop the tokens below this share of the likeliest."),
-    "repetition_penalty": flag(float, "Above 1, it discourages the tokens so far."),
+    **{name: _flag_of(option) for name, option in OPTIONS.items() if option.scalar and option.flag},
+    # A command line has forms of its own for the lists and the mappings.
+    "cache_config": flag(str, "Its settings, in JSON. Default: the calibrated ones.", envvar="BATON_CACHE_CONFIG"),
     "stop": flag(list[str], "End the text before this string; repeatable."),
     "stop_token_ids": flag(list[int], "End the text at this token; repeatable.", "--stop-token-id"),
-    "logprobs": flag(int, "Report log-probabilities, with this many alternatives."),
-    "priority": flag(int, "Higher goes first."),
-    "cache_salt": flag(str, "Only requests with equal salts share cached state."),
     "images": flag(list[Path], "A picture to edit or to ask about; repeatable.", "--image"),
-    "truncate_prompt_tokens": flag(int, "Keep only the prompt's last tokens."),
     "adapter": flag(str, "A LoRA adapter: with --target its name there, otherwise its folder or hub name."),
     "adapter_scale": flag(float, "Multiplies the adapter's update. Default: 1."),
-    "data_parallel_rank": flag(int, "The replica to use, from 0."),
-    "n": flag(int, "How many images to draw from the one text.", "-n"),
-    "negative_prompt": flag(str, "What guidance steers away from."),
-    "format": flag(str, "png, jpeg or webp."),
-    "quality": flag(int, "For jpeg and webp, 1 to 100. Default: 90."),
-    "cache_backend": flag(str, f"The step cache: {_BACKENDS}.", envvar="BATON_CACHE_BACKEND"),
-    "cache_config": flag(str, "Its settings, in JSON. Default: the calibrated ones.", envvar="BATON_CACHE_CONFIG"),
 }
 STEP_CACHE_FLAGS = {
-    "cache_backend": flag(str, f"The default step cache: {_BACKENDS}.", envvar="BATON_CACHE_BACKEND"),
+    "cache_backend": flag(str, f"The default step cache: {BACKENDS_HELP}.", envvar="BATON_CACHE_BACKEND"),
     "cache_config": REQUEST_FLAGS["cache_config"],
     "calibration": flag(str, "A folder that `baton calibrate -o` wrote.", envvar="BATON_CALIBRATION"),
 }
@@ -161,6 +155,23 @@ def named_adapters(values: list[str] | None) -> dict[str, str]:
     return dict(pairs)
 
 
+def parse_defaults(values: list[str] | None) -> dict[str, Any]:
+    """A text option's value stays as it was typed. Any other is JSON, or else one word such as an adapter's name."""
+    defaults: dict[str, Any] = {}
+    for spelling, text in split_pairs("--default", "OPTION=VALUE", values):
+        name = spelling.strip().lower().replace("-", "_")
+        if name in defaults:
+            raise invalid("--default", f"gives {name} twice")
+        defaults[name] = text
+        if name in OPTIONS and OPTIONS[name].scalar is not str:
+            with suppress(ValueError):
+                defaults[name] = json.loads(text)
+    try:
+        return check_defaults(defaults)
+    except ValueError as error:
+        raise invalid("--default", str(error)) from None
+
+
 def build_stack(
     model: str | None,
     pipeline: str | None,
@@ -170,6 +181,7 @@ def build_stack(
     by_stage: dict[str, dict[str, Any]],
     step_cache: dict[str, Any] | None = None,
     adapters: dict[str, str] | None = None,
+    defaults: dict[str, Any] | None = None,
 ) -> Stack:
     """The stack file, or a stack of one model, with the flags laid over it."""
     if config and adapters:
@@ -184,6 +196,7 @@ def build_stack(
     content = stack.model_dump(exclude_unset=True) | server
     known: dict[str, None] = {}
     applied: set[str] = set()
+    applied_defaults: set[str] = set()
     for alias, entry in stack.models.items():
         own_settings, (_, resolved) = content["models"][alias], entry.open()
         if step_cache and resolved.draws:
@@ -191,6 +204,10 @@ def build_stack(
                 own_settings.pop("cache_config", None)  # it was for the file's backend
             own_settings |= step_cache
             applied.update(step_cache)
+        drawing = () if resolved.draws else names_in("image")  # a stack may have text models too
+        if fitting := {name: value for name, value in (defaults or {}).items() if name not in drawing}:
+            own_settings["defaults"] = entry.defaults | fitting
+            applied_defaults.update(fitting)
         stages = own_settings.setdefault("stages", {})
         for stage in resolved.chain:
             known[stage.id] = None
@@ -207,10 +224,12 @@ def build_stack(
         raise invalid(
             f"--{idle[0].replace('_', '-')}", "would do nothing, since no stage that takes it is started here"
         )
+    if idle := sorted(set(defaults or ()) - applied_defaults):
+        raise invalid("--default", f"{idle[0]} would do nothing, since no model here draws")
     return Stack.model_validate(content)
 
 
-def request_options(flags: dict[str, Any]) -> requests.Options:
+def request_options(flags: dict[str, Any]) -> Options:
     """Without a target, `model` and `adapter` name what to load, and are no aliases."""
     values = among(REQUEST_FLAGS, flags if flags["target"] else flags | {"model": None})
     adapter, scale = values.pop("adapter", None), values.pop("adapter_scale", None)
@@ -220,7 +239,16 @@ def request_options(flags: dict[str, Any]) -> requests.Options:
         raise invalid("--adapter-scale", "would do nothing without --adapter")
     if "images" in values:  # read once, since a pipe gives nothing a second time
         values["images"] = [requests.image_file(path) for path in values["images"]]
-    return cast(requests.Options, values)
+    return cast(Options, values)
+
+
+def check_local_prompt(flags: dict[str, Any], prompt: str | None) -> None:
+    """Before a model is loaded for nothing."""
+    takes_prompt = detect_family(Checkpoint(flags["model"])).takes_prompt
+    if takes_prompt and prompt is None:
+        raise invalid("PROMPT", "is missing; give one, or --prompts FILE")
+    if takes_prompt and not (prompt and prompt.strip()):
+        raise invalid("prompt", "is empty")
 
 
 def served(flags: dict[str, Any]) -> dict[str, str]:

@@ -10,9 +10,10 @@ from typing import Any
 from PIL.PngImagePlugin import PngInfo
 
 from baton.client.events import Image, Result
+from baton.config.options import names_in
 
 _VERSION = 1
-_NOT_SETTINGS = ("prompt", "priority", "request_id", "cache_salt", "data_parallel_rank")  # they change no result
+_NOT_SETTINGS = ("prompt", *names_in("routing"))
 _NEVER_SET = ("outputs", "resume_token", "resumable_s")  # by the command line's options
 
 

@@ -15,6 +15,7 @@ from baton.cli.options import (
     among,
     build_stack,
     named_adapters,
+    parse_defaults,
     split_pairs,
     with_flags,
 )
@@ -37,6 +38,7 @@ def serve(
     config: options.Config = None,
     replicas: Annotated[list[str] | None, Option(envvar="BATON_REPLICAS", help="STAGE=N; repeatable.")] = None,
     adapter: options.Adapters = None,
+    default: options.Defaults = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print each rank's device and memory; start nothing.")] = False,
     **flags: Any,
 ) -> None:
@@ -44,7 +46,8 @@ def serve(
     counts = {stage: {"replicas": count} for stage, count in split_pairs("--replicas", "STAGE=N", replicas)}
     server = among(SERVICE_FLAGS | GATEWAY_FLAGS | CACHE_FLAGS, flags)
     engine, step_cache = among(ENGINE_FLAGS, flags), among(STEP_CACHE_FLAGS, flags)
-    stack = build_stack(model, pipeline, config, server, engine, counts, step_cache, named_adapters(adapter))
+    adapters, defaults = named_adapters(adapter), parse_defaults(default)
+    stack = build_stack(model, pipeline, config, server, engine, counts, step_cache, adapters, defaults)
     logs.configure("launcher", stack.log_level)
     if dry_run:  # only this needs the workers' code here
         return importlib.import_module("baton_services.runtime.dry_run").print_plan(local_workers(stack))
@@ -60,6 +63,7 @@ def gateway(
     ] = None,
     pipeline: options.Pipeline = None,
     config: options.Config = None,
+    default: options.Defaults = None,
     supervised: options.Supervised = False,
     **flags: Any,
 ) -> None:
@@ -71,7 +75,8 @@ def gateway(
     for stage, address in split_pairs("--worker", "STAGE=HOST:PORT", worker):
         by_stage.setdefault(stage, {"addresses": []})["addresses"].append(address)
     server = among(SERVICE_FLAGS | GATEWAY_FLAGS, flags)
-    stack = build_stack(model, pipeline, config, server, {}, by_stage, among(STEP_CACHE_FLAGS, flags))
+    step_cache, defaults = among(STEP_CACHE_FLAGS, flags), parse_defaults(default)
+    stack = build_stack(model, pipeline, config, server, {}, by_stage, step_cache, defaults=defaults)
     run_service(GatewaySettings.model_validate(stack.model_dump(exclude_unset=True)))
 
 
@@ -79,6 +84,9 @@ def gateway(
 def worker(
     kind: Annotated[Kind, Argument(help="The kind of stage.")],
     model: options.ModelArgument = None,
+    stage: Annotated[
+        str | None, Option(envvar="BATON_STAGE", help="The stage's id, for a model with several of this kind.")
+    ] = None,
     own_prefix: Annotated[
         bool, Option("--own-prefix", envvar="BATON_OWN_PREFIX", help="For dit with no AR stage.")
     ] = False,
@@ -96,6 +104,7 @@ def worker(
     server = {"port": _WORKER_PORTS[kind]} | among(SERVICE_FLAGS, flags)
     settings = WorkerSettings(
         kind=kind,
+        stage=stage,
         model=model,
         own_prefix=own_prefix,
         adapters=named_adapters(adapter),

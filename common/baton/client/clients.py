@@ -7,7 +7,8 @@ from typing import Any, Self, Unpack, cast
 import grpc
 
 from baton.client.events import Embeddings, Event, EventReader, Model, Result, read_embeddings, read_model
-from baton.client.requests import EmbedOptions, Options, build_embed_request, build_request, metadata_of
+from baton.client.requests import build_embed_request, build_request, metadata_of
+from baton.config.options import EmbedOptions, Options
 from baton.errors import invalid
 from baton.rpc.channels import CHANNEL_OPTIONS, DEFAULT_PORT, bearer, check_secret
 from baton.rpc.credentials import trusting

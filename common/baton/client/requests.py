@@ -1,11 +1,11 @@
-"""The Python client's options, and how they become messages."""
+"""Turns the Python client's options into messages."""
 
 import io
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypedDict, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import PIL.Image
@@ -15,6 +15,7 @@ from google.protobuf.struct_pb2 import ListValue
 from baton.client.events import Image
 from baton.client.orientation import upright
 from baton.config.limits import MAX_IMAGE_BYTES, MODES
+from baton.config.options import EmbedOptions, ImageData, Options
 from baton.config.step_caches import CacheConfig, backend_name
 from baton.errors import invalid
 from baton.rpc.channels import HEADER_VALUE, TRACE_HEADERS
@@ -22,66 +23,7 @@ from baton.rpc.tensors import ITEM_BYTES, RawTensor, to_message
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.tensor_pb2 import Tensor
 
-Mode = Literal["direct", "recaption", "think"]
-ImageData = bytes | str | os.PathLike[str] | Image | PIL.Image.Image  # a str is a path
 Message = TypeVar("Message", pb.GenerateRequest, pb.EmbedRequest)
-
-
-class _Shared(TypedDict, total=False):
-    model: str | None
-    add_special_tokens: bool | None
-    truncate_prompt_tokens: int | None
-    truncation_side: Literal["left", "right"] | None
-    adapters: str | Sequence[str | Mapping[str, Any]] | None  # names, or each with a name, a scale and a stage
-    priority: int | None
-    cache_salt: str | None
-    request_id: str | None
-    data_parallel_rank: int | None
-    trace_headers: Mapping[str, str] | None  # sent as the call's metadata
-
-
-class EmbedOptions(_Shared, total=False):
-    """The fields of `EmbedRequest`. None is unset."""
-
-    pooling: Literal["last", "mean"] | None
-    normalize: bool | None
-
-
-class Options(_Shared, total=False):
-    """The fields of `GenerateRequest`, which gateway.proto describes. None is unset."""
-
-    system: str | None
-    mode: Mode | None
-    seed: int | None
-    size: str | None
-    steps: int | None
-    guidance: float | None
-    true_cfg_scale: float | None
-    temperature: float | None
-    max_tokens: int | None
-    messages: Sequence[Mapping[str, Any]] | None  # each with a role, a content and any images
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repetition_penalty: float | None
-    stop_token_ids: Sequence[int] | None
-    stop: str | Sequence[str] | None
-    logprobs: int | None
-    n: int | None
-    negative_prompt: str | None
-    format: str | None
-    quality: int | None
-    previews: int | None
-    cache_backend: str | None
-    cache_config: Mapping[str, Any] | CacheConfig | None  # a typed one also names its backend
-    images: Sequence[ImageData | Mapping[str, Any]] | None  # a mapping has data, a uuid or both
-    prompt_token_ids: Sequence[int] | None
-    prompt_embeds: Any  # a numpy array or a torch tensor, like the tensors below
-    additional_information: Mapping[str, Any] | None  # tensors and lists
-    outputs: str | Sequence[str] | None
-    arrival_time: float | None
-    resumable: bool | None
-    resume: str | None
 
 
 def build_request(prompt: str, options: Options) -> pb.GenerateRequest:
@@ -97,7 +39,7 @@ def build_embed_request(inputs: str | Sequence[str | Sequence[int]], options: Em
     return _fill(pb.EmbedRequest(), {"inputs": inputs, **options}, EmbedOptions)
 
 
-def metadata_of(options: _Shared) -> tuple[tuple[str, str], ...]:
+def metadata_of(options: Options | EmbedOptions) -> tuple[tuple[str, str], ...]:
     headers = {name.lower(): value for name, value in (options.get("trace_headers") or {}).items()}
     for name, value in headers.items():
         if name not in TRACE_HEADERS:

@@ -101,15 +101,32 @@ class Checkpoint:
             raise explain(self.file(filename), error) from error
 
     @cached_property
+    def components(self) -> dict[str, tuple[str, str]]:
+        """The library and the class of each part of a checkpoint in diffusers' layout."""
+        pairs = {name: entry for name, entry in self.json(INDEX).items() if isinstance(entry, list) and name[0] != "_"}
+        return {name: (entry[0], entry[1]) for name, entry in pairs.items() if len(entry) > 1 and all(entry[:2])}
+
+    def component_file(self, component: str, filename: str) -> str:
+        """It is in the component's folder or, in diffusers' oldest checkpoints, beside model_index.json."""
+        try:
+            self.file(f"{component}/{filename}")
+        except BatonError:
+            with suppress(BatonError):
+                self.file(filename)
+                return filename
+            raise
+        return f"{component}/{filename}"
+
+    @cached_property
     def fingerprint(self) -> str:
         """Equal in two processes when they agree on the network's shape and on what the token ids mean."""
         if self.has_parts:
             index = self.json(INDEX)
-            networks = (name for name in sorted(index) if re.search("encoder|transformer|vae", name))
+            networks = [name for name in sorted(self.components) if re.search("encoder|transformer|unet|vae", name)]
             content = [
                 index,
-                self.json("scheduler/scheduler_config.json"),
-                *(self.json(f"{name}/config.json") for name in networks if all(index[name])),
+                self.json(self.component_file("scheduler", "scheduler_config.json")),
+                *(self.json(self.component_file(name, "config.json")) for name in networks),
             ]
         else:
             content = [self.json("config.json"), self.find("tokenizer.json") and self.json("tokenizer.json")]

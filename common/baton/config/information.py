@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.config.limits import RANGES
+from baton.config.options import range_of
 from baton.errors import invalid
 from baton.rpc.tensors import read_floats
 from baton.v1.gateway_pb2 import Information
@@ -25,23 +25,30 @@ def check_keys(values: Values, known: tuple[str, ...]) -> None:
 
 
 def initial_latents(values: Values) -> NDArray[np.float32] | None:
-    """[images, channels, h, w]."""
     if "latents" not in values:
         return None
     field = "additional_information.latents"
     if not values["latents"].HasField("tensor"):
         raise invalid(field, "must be a tensor")
-    latents = read_floats(field, values["latents"].tensor)
-    if latents.ndim not in (3, 4):
-        raise invalid(field, f"must be [channels, h, w] or [n, channels, h, w], got {list(latents.shape)}")
-    return latents if latents.ndim == 4 else latents[None]
+    return read_floats(field, values["latents"].tensor)
+
+
+def shape_of_one(shape: tuple[int, ...], rank: int, n: int) -> tuple[int, ...]:
+    """Given latents are those of `n` images, each of this rank. One image's need no axis for the images."""
+    if len(shape) not in (rank, rank + 1):
+        problem = f"must have {rank} dimensions, or one more in front for the images, got {list(shape)}"
+        raise invalid("additional_information.latents", problem)
+    images = shape[0] if len(shape) > rank else 1
+    if images != n:
+        raise invalid("n", f"is {n}, and the latents are for {images} images")
+    return shape[-rank:]
 
 
 def sigmas_of(values: Values) -> list[float] | None:
     """The noise level before each step, and then 0."""
     if "sigmas" not in values:
         return None
-    field, given, most = "additional_information.sigmas", values["sigmas"], RANGES["steps"][1]
+    field, given, most = "additional_information.sigmas", values["sigmas"], int(range_of("steps")[1])
     if given.HasField("tensor"):
         levels = read_floats(field, given.tensor)
         sigmas = levels[: most + 2].tolist() if levels.ndim == 1 else []

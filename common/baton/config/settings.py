@@ -9,8 +9,10 @@ import yaml
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PositiveInt, ValidationError, model_validator
 
 from baton.config.checkpoint import Checkpoint
+from baton.config.defaults import check_defaults
+from baton.config.families import detect_family, resolve_pipeline
 from baton.config.strict import Strict
-from baton.config.topology import Kind, Pipeline, detect_family, resolve_pipeline
+from baton.config.topology import Kind, Pipeline
 from baton.errors import explain, unusable
 from baton.rpc.channels import DEFAULT_PORT, check_secret
 from baton.telemetry.logs import LogLevel
@@ -137,6 +139,13 @@ class ModelSettings(Strict):
     cache_config: dict[str, Any] | None = None
     calibration: Annotated[str, Field(min_length=1)] | None = None  # a folder
     adapters: Adapters = Field(default_factory=dict)
+    defaults: Annotated[dict[str, Any], AfterValidator(check_defaults)] = Field(default_factory=dict)
+
+    @property
+    def step_cache(self) -> tuple[str | None, dict[str, Any] | None]:
+        """The default backend and its settings. They have keys of their own, and may also be among the defaults."""
+        backend = self.cache_backend or self.defaults.get("cache_backend")
+        return backend, self.cache_config or self.defaults.get("cache_config")
 
     def open(self) -> tuple[Checkpoint, Pipeline]:
         checkpoint = Checkpoint(self.model)
@@ -146,6 +155,8 @@ class ModelSettings(Strict):
             raise unusable(f"pipeline {pipeline.name} has no stage {unknown[0]!r}; its stages are {', '.join(ids)}")
         if not pipeline.draws and (idle := [key for key in STEP_CACHE_KEYS if getattr(self, key)]):
             raise unusable(f"{idle[0]}: would do nothing, since pipeline {pipeline.name} writes only text")
+        if twice := [key for key in STEP_CACHE_KEYS if getattr(self, key) and key in self.defaults]:
+            raise unusable(f"{twice[0]}: is given both by itself and among the defaults")
         for stage in pipeline.stages:
             if stage.model and detect_family(Checkpoint(stage.model)).name != "causal_lm":
                 raise unusable(f"stage {stage.id!r} rewrites the prompt, and {stage.model!r} is no language model")
@@ -189,6 +200,7 @@ class Place(Strict):
 
 class WorkerSettings(ServiceSettings, EngineSettings, CacheSettings):
     kind: Kind
+    stage: str | None = None  # the family's id for it. None is the model's one stage of this kind
     model: str | None = None
     own_prefix: bool = False
     adapters: Adapters = Field(default_factory=dict)

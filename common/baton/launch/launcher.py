@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import structlog
 from pydantic import ByteSize
 
+from baton.config.families import detect_family
 from baton.config.settings import (
     CacheSettings,
     EngineSettings,
@@ -110,13 +111,15 @@ def local_workers(stack: Stack) -> list[tuple[str, str, WorkerSettings]]:
     stages = [stage for model in stack.models.values() for stage in model.stages.values()]
     next_gpu = 1 + max((index for stage in stages for index in listed_gpus(stage.device)), default=-1)
     for alias, model in stack.models.items():
-        if model.adapters and all(
-            model.stages.get(stage.id, StageSettings()).addresses for stage in model.open()[1].split()[1].chain
-        ):
+        checkpoint, pipeline = model.open()
+        family, (_, own_stages) = detect_family(checkpoint), pipeline.split()
+        family_ids = family.own_stage_ids(own_stages)
+        if model.adapters and all(model.stages.get(stage.id, StageSettings()).addresses for stage in own_stages.chain):
             raise unusable(f"adapters: would do nothing, since no worker of model {alias!r} is started here")
-        for stage in model.open()[1].chain:
+        for stage in pipeline.chain:
             settings = model.stages.get(stage.id, StageSettings())
-            own: dict[str, object] = {"kind": stage.kind, "own_prefix": stage.kind == "dit" and stage.reads_prompt}
+            own: dict[str, object] = {"kind": stage.kind, "stage": family_ids.get(stage.id)}
+            own["own_prefix"] = stage.kind == "dit" and stage.reads_prompt and family.takes_prompt
             own |= {"model": stage.model} if stage.model else model.model_dump(include={"model", "adapters"})
             own |= settings.model_dump(include=set(EngineSettings.model_fields))
             if stage.model:  # it loads first, and would take half of a GPU that the others may need

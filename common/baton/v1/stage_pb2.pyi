@@ -26,7 +26,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("kind", "fingerprint", "weights_id", "dtype", "device", "reads_tokens", "max_batch", "max_queue", "running", "waiting", "context_tokens", "stage_weights_id", "vocabulary", "embedding_width", "adapters", "resume_seconds", "instance", "caches")
+    __slots__ = ("kind", "fingerprint", "weights_id", "dtype", "device", "reads_tokens", "max_batch", "max_queue", "running", "waiting", "context_tokens", "stage_weights_id", "vocabulary", "embedding_width", "adapters", "resume_seconds", "instance", "caches", "stage", "dit")
     class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +52,8 @@ class InfoResponse(_message.Message):
     RESUME_SECONDS_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     CACHES_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    DIT_FIELD_NUMBER: _ClassVar[int]
     kind: str
     fingerprint: str
     weights_id: str
@@ -70,7 +72,31 @@ class InfoResponse(_message.Message):
     resume_seconds: float
     instance: str
     caches: bool
-    def __init__(self, kind: _Optional[str] = ..., fingerprint: _Optional[str] = ..., weights_id: _Optional[str] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., reads_tokens: _Optional[bool] = ..., max_batch: _Optional[int] = ..., max_queue: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., context_tokens: _Optional[int] = ..., stage_weights_id: _Optional[str] = ..., vocabulary: _Optional[int] = ..., embedding_width: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ..., resume_seconds: _Optional[float] = ..., instance: _Optional[str] = ..., caches: _Optional[bool] = ...) -> None: ...
+    stage: str
+    dit: DitInfo
+    def __init__(self, kind: _Optional[str] = ..., fingerprint: _Optional[str] = ..., weights_id: _Optional[str] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., reads_tokens: _Optional[bool] = ..., max_batch: _Optional[int] = ..., max_queue: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., context_tokens: _Optional[int] = ..., stage_weights_id: _Optional[str] = ..., vocabulary: _Optional[int] = ..., embedding_width: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ..., resume_seconds: _Optional[float] = ..., instance: _Optional[str] = ..., caches: _Optional[bool] = ..., stage: _Optional[str] = ..., dit: _Optional[_Union[DitInfo, _Mapping]] = ...) -> None: ...
+
+class DitInfo(_message.Message):
+    __slots__ = ("geometry", "size", "default_steps", "previews")
+    GEOMETRY_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_STEPS_FIELD_NUMBER: _ClassVar[int]
+    PREVIEWS_FIELD_NUMBER: _ClassVar[int]
+    geometry: LatentGeometry
+    size: SizeChoice
+    default_steps: int
+    previews: bool
+    def __init__(self, geometry: _Optional[_Union[LatentGeometry, _Mapping]] = ..., size: _Optional[_Union[SizeChoice, _Mapping]] = ..., default_steps: _Optional[int] = ..., previews: _Optional[bool] = ...) -> None: ...
+
+class LatentGeometry(_message.Message):
+    __slots__ = ("leading", "scale", "size_multiple")
+    LEADING_FIELD_NUMBER: _ClassVar[int]
+    SCALE_FIELD_NUMBER: _ClassVar[int]
+    SIZE_MULTIPLE_FIELD_NUMBER: _ClassVar[int]
+    leading: _containers.RepeatedScalarFieldContainer[int]
+    scale: int
+    size_multiple: int
+    def __init__(self, leading: _Optional[_Iterable[int]] = ..., scale: _Optional[int] = ..., size_multiple: _Optional[int] = ...) -> None: ...
 
 class RunRequest(_message.Message):
     __slots__ = ("stage", "fingerprint", "ar", "dit", "encoder", "upstream", "priority", "adapters", "silence_s", "retry")
@@ -104,14 +130,31 @@ class RunRequest(_message.Message):
     def __init__(self, stage: _Optional[str] = ..., fingerprint: _Optional[str] = ..., ar: _Optional[_Union[ArWork, _Mapping]] = ..., dit: _Optional[_Union[DitWork, _Mapping]] = ..., encoder: _Optional[_Union[EncoderWork, _Mapping]] = ..., upstream: _Optional[_Union[Upstream, _Mapping]] = ..., priority: _Optional[int] = ..., adapters: _Optional[_Mapping[str, float]] = ..., silence_s: _Optional[float] = ..., retry: _Optional[bool] = ...) -> None: ...
 
 class Upstream(_message.Message):
-    __slots__ = ("address", "plan", "server_name")
+    __slots__ = ("address", "plan", "server_name", "tensors", "max_tokens")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     SERVER_NAME_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     address: str
     plan: RunRequest
     server_name: str
-    def __init__(self, address: _Optional[str] = ..., plan: _Optional[_Union[RunRequest, _Mapping]] = ..., server_name: _Optional[str] = ...) -> None: ...
+    tensors: _containers.RepeatedScalarFieldContainer[str]
+    max_tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, address: _Optional[str] = ..., plan: _Optional[_Union[RunRequest, _Mapping]] = ..., server_name: _Optional[str] = ..., tensors: _Optional[_Iterable[str]] = ..., max_tokens: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class NamedValues(_message.Message):
+    __slots__ = ("tensors",)
+    class TensorsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _tensor_pb2.Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    tensors: _containers.MessageMap[str, _tensor_pb2.Tensor]
+    def __init__(self, tensors: _Optional[_Mapping[str, _tensor_pb2.Tensor]] = ...) -> None: ...
 
 class Prompt(_message.Message):
     __slots__ = ("ids", "unconditional_ids", "cache_salt", "features", "places")
@@ -128,14 +171,16 @@ class Prompt(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ..., unconditional_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., features: _Optional[_Iterable[_Union[PromptFeature, _Mapping]]] = ..., places: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class EncoderWork(_message.Message):
-    __slots__ = ("prompt", "pooled", "drop")
+    __slots__ = ("prompt", "drop", "values", "send")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
-    POOLED_FIELD_NUMBER: _ClassVar[int]
     DROP_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    SEND_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
-    pooled: Prompt
     drop: int
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., pooled: _Optional[_Union[Prompt, _Mapping]] = ..., drop: _Optional[int] = ...) -> None: ...
+    values: _containers.RepeatedCompositeFieldContainer[NamedValues]
+    send: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., drop: _Optional[int] = ..., values: _Optional[_Iterable[_Union[NamedValues, _Mapping]]] = ..., send: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PromptFeature(_message.Message):
     __slots__ = ("identity", "start", "unconditional_start", "length", "views", "embeddings")
@@ -154,13 +199,13 @@ class PromptFeature(_message.Message):
     def __init__(self, identity: _Optional[bytes] = ..., start: _Optional[int] = ..., unconditional_start: _Optional[int] = ..., length: _Optional[int] = ..., views: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., embeddings: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class ArWork(_message.Message):
-    __slots__ = ("prompt", "script", "sampling", "max_tokens", "blank_id", "emit_state", "shrink_to_fit", "hidden", "hold_as", "resume", "replay")
+    __slots__ = ("prompt", "script", "sampling", "max_tokens", "blank_id", "send", "shrink_to_fit", "hidden", "hold_as", "resume", "replay")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SCRIPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     BLANK_ID_FIELD_NUMBER: _ClassVar[int]
-    EMIT_STATE_FIELD_NUMBER: _ClassVar[int]
+    SEND_FIELD_NUMBER: _ClassVar[int]
     SHRINK_TO_FIT_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_FIELD_NUMBER: _ClassVar[int]
     HOLD_AS_FIELD_NUMBER: _ClassVar[int]
@@ -171,13 +216,13 @@ class ArWork(_message.Message):
     sampling: Sampling
     max_tokens: int
     blank_id: int
-    emit_state: bool
+    send: _containers.RepeatedScalarFieldContainer[str]
     shrink_to_fit: bool
     hidden: Hidden
     hold_as: str
     resume: Resumption
     replay: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., script: _Optional[_Iterable[_Union[Instruction, _Mapping]]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., blank_id: _Optional[int] = ..., emit_state: _Optional[bool] = ..., shrink_to_fit: _Optional[bool] = ..., hidden: _Optional[_Union[Hidden, str]] = ..., hold_as: _Optional[str] = ..., resume: _Optional[_Union[Resumption, _Mapping]] = ..., replay: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., script: _Optional[_Iterable[_Union[Instruction, _Mapping]]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., blank_id: _Optional[int] = ..., send: _Optional[_Iterable[str]] = ..., shrink_to_fit: _Optional[bool] = ..., hidden: _Optional[_Union[Hidden, str]] = ..., hold_as: _Optional[str] = ..., resume: _Optional[_Union[Resumption, _Mapping]] = ..., replay: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Resumption(_message.Message):
     __slots__ = ("name", "length")
@@ -254,7 +299,7 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logprobs: _Optional[int] = ..., like_torch: _Optional[bool] = ...) -> None: ...
 
 class DitWork(_message.Message):
-    __slots__ = ("prompt", "sizes", "steps", "guidance", "flow_shift", "seed", "n", "format", "quality", "previews", "cache_backend", "cache_config", "additional_information", "emit_latents", "embedded_guidance", "lettering")
+    __slots__ = ("prompt", "sizes", "steps", "guidance", "flow_shift", "seed", "n", "format", "quality", "previews", "cache_backend", "cache_config", "additional_information", "emit_latents", "values")
     class AdditionalInformationEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -276,8 +321,7 @@ class DitWork(_message.Message):
     CACHE_CONFIG_FIELD_NUMBER: _ClassVar[int]
     ADDITIONAL_INFORMATION_FIELD_NUMBER: _ClassVar[int]
     EMIT_LATENTS_FIELD_NUMBER: _ClassVar[int]
-    EMBEDDED_GUIDANCE_FIELD_NUMBER: _ClassVar[int]
-    LETTERING_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     sizes: _containers.RepeatedCompositeFieldContainer[SizeChoice]
     steps: int
@@ -292,17 +336,8 @@ class DitWork(_message.Message):
     cache_config: _struct_pb2.Struct
     additional_information: _containers.MessageMap[str, _gateway_pb2.Information]
     emit_latents: bool
-    embedded_guidance: float
-    lettering: _containers.RepeatedCompositeFieldContainer[Lettering]
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sizes: _Optional[_Iterable[_Union[SizeChoice, _Mapping]]] = ..., steps: _Optional[int] = ..., guidance: _Optional[float] = ..., flow_shift: _Optional[float] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., format: _Optional[str] = ..., quality: _Optional[int] = ..., previews: _Optional[int] = ..., cache_backend: _Optional[str] = ..., cache_config: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., additional_information: _Optional[_Mapping[str, _gateway_pb2.Information]] = ..., emit_latents: _Optional[bool] = ..., embedded_guidance: _Optional[float] = ..., lettering: _Optional[_Iterable[_Union[Lettering, _Mapping]]] = ...) -> None: ...
-
-class Lettering(_message.Message):
-    __slots__ = ("ids", "lengths")
-    IDS_FIELD_NUMBER: _ClassVar[int]
-    LENGTHS_FIELD_NUMBER: _ClassVar[int]
-    ids: _containers.RepeatedScalarFieldContainer[int]
-    lengths: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, ids: _Optional[_Iterable[int]] = ..., lengths: _Optional[_Iterable[int]] = ...) -> None: ...
+    values: _containers.RepeatedCompositeFieldContainer[NamedValues]
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sizes: _Optional[_Iterable[_Union[SizeChoice, _Mapping]]] = ..., steps: _Optional[int] = ..., guidance: _Optional[float] = ..., flow_shift: _Optional[float] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., format: _Optional[str] = ..., quality: _Optional[int] = ..., previews: _Optional[int] = ..., cache_backend: _Optional[str] = ..., cache_config: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., additional_information: _Optional[_Mapping[str, _gateway_pb2.Information]] = ..., emit_latents: _Optional[bool] = ..., values: _Optional[_Iterable[_Union[NamedValues, _Mapping]]] = ...) -> None: ...
 
 class SizeChoice(_message.Message):
     __slots__ = ("token_id", "width", "height")
@@ -315,42 +350,46 @@ class SizeChoice(_message.Message):
     def __init__(self, token_id: _Optional[int] = ..., width: _Optional[int] = ..., height: _Optional[int] = ...) -> None: ...
 
 class RunResponse(_message.Message):
-    __slots__ = ("tokens", "state", "progress", "image", "report", "preview", "output")
+    __slots__ = ("tokens", "tensor", "progress", "image", "report", "preview", "output")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
-    STATE_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     PREVIEW_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
     tokens: Tokens
-    state: StateChunk
+    tensor: NamedChunk
     progress: _gateway_pb2.Progress
     image: _gateway_pb2.ImageChunk
     report: Report
     preview: _gateway_pb2.Preview
     output: _gateway_pb2.OutputChunk
-    def __init__(self, tokens: _Optional[_Union[Tokens, _Mapping]] = ..., state: _Optional[_Union[StateChunk, _Mapping]] = ..., progress: _Optional[_Union[_gateway_pb2.Progress, _Mapping]] = ..., image: _Optional[_Union[_gateway_pb2.ImageChunk, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., preview: _Optional[_Union[_gateway_pb2.Preview, _Mapping]] = ..., output: _Optional[_Union[_gateway_pb2.OutputChunk, _Mapping]] = ...) -> None: ...
+    def __init__(self, tokens: _Optional[_Union[Tokens, _Mapping]] = ..., tensor: _Optional[_Union[NamedChunk, _Mapping]] = ..., progress: _Optional[_Union[_gateway_pb2.Progress, _Mapping]] = ..., image: _Optional[_Union[_gateway_pb2.ImageChunk, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., preview: _Optional[_Union[_gateway_pb2.Preview, _Mapping]] = ..., output: _Optional[_Union[_gateway_pb2.OutputChunk, _Mapping]] = ...) -> None: ...
 
 class Tokens(_message.Message):
-    __slots__ = ("ids", "logprob", "report")
+    __slots__ = ("ids", "logprob", "report", "stage")
     IDS_FIELD_NUMBER: _ClassVar[int]
     LOGPROB_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
     ids: _containers.RepeatedScalarFieldContainer[int]
     logprob: _gateway_pb2.TokenLogprob
     report: Report
-    def __init__(self, ids: _Optional[_Iterable[int]] = ..., logprob: _Optional[_Union[_gateway_pb2.TokenLogprob, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
+    stage: str
+    def __init__(self, ids: _Optional[_Iterable[int]] = ..., logprob: _Optional[_Union[_gateway_pb2.TokenLogprob, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., stage: _Optional[str] = ...) -> None: ...
 
-class StateChunk(_message.Message):
-    __slots__ = ("tensor", "start", "row")
-    TENSOR_FIELD_NUMBER: _ClassVar[int]
+class NamedChunk(_message.Message):
+    __slots__ = ("chunk", "start", "row", "name")
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     ROW_FIELD_NUMBER: _ClassVar[int]
-    tensor: _tensor_pb2.TensorChunk
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    chunk: _tensor_pb2.TensorChunk
     start: int
     row: int
-    def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorChunk, _Mapping]] = ..., start: _Optional[int] = ..., row: _Optional[int] = ...) -> None: ...
+    name: str
+    def __init__(self, chunk: _Optional[_Union[_tensor_pb2.TensorChunk, _Mapping]] = ..., start: _Optional[int] = ..., row: _Optional[int] = ..., name: _Optional[str] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("timing", "truncated", "steps", "handoff_s", "cached_tokens", "step_cache")

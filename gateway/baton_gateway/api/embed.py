@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from baton.config.limits import MAX_REQUEST_BYTES, check_embed_limits
+from baton.config.limits import MAX_REQUEST_BYTES
+from baton.config.request_checks import check_embed_limits
 from baton.errors import invalid
 from baton.rpc import tensors
 from baton.v1 import gateway_pb2 as pb
@@ -29,7 +30,8 @@ async def embed(call: Call, message: pb.EmbedRequest) -> pb.EmbedResponse:
     async def run_inputs(route: Route, waiting: Iterator[tuple[int, ArWork]]) -> None:
         for number, work in waiting:
             decoder, cached = tensors.Decoder("output", MAX_REQUEST_BYTES), 0
-            async with call.events(route, model.plan({"ar": work}, route, message.priority, scales)) as events:
+            plan = model.planner.plan({route.last.stage.id: work}, route, message.priority, scales)
+            async with call.events(route, plan) as events:
                 async for event in events:
                     cached += event.report.cached_tokens
                     if event.HasField("output") and (tensor := decoder.feed(event.output.tensor)):

@@ -3,18 +3,22 @@
 import asyncio
 import secrets
 import time
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 
 import structlog
 
 from baton.telemetry import metrics, tracing
 from baton.v1 import gateway_pb2 as pb
+from baton.v1.stage_pb2 import ArWork
 from baton_gateway.api.call import Call
 from baton_gateway.planning import rewriting
 from baton_gateway.planning.families import Work
+from baton_gateway.planning.plan import Scales
 from baton_gateway.planning.request import Request, check_request
-from baton_gateway.planning.served_model import Scales, ServedModel
+from baton_gateway.planning.served_model import ServedModel
 from baton_gateway.routing.failover import Route
 from baton_gateway.routing.fleet import RouteHints
 from baton_gateway.streaming.responses import Responses
@@ -28,28 +32,30 @@ _MOST_WAITED_S = 600  # in the metrics, which one wrong `arrival_time` must not 
 
 @dataclass(frozen=True)
 class _Prepared:
+    """A request that is ready for one model's stages."""
+
     model: ServedModel
+    message: pb.GenerateRequest
     request: Request
     scales: Scales
     work: Work
     hints: RouteHints
+    drawing: pb.GenerateRequest | None = None  # when this one rewrites the prompt: the request that follows it
+
+    def with_notices(self, notices: Iterable[str]) -> "_Prepared":
+        return replace(self, work=replace(self.work, notices=(*notices, *self.work.notices)))
 
 
 async def generate(call: Call, message: pb.GenerateRequest, arrived: float) -> None:
     model, written = call.model, None
     waited = max(0, time.time() - message.arrival_time) if message.HasField("arrival_time") else 0
-    if model.writer and message.mode != pb.MODE_DIRECT:
-        writing, drawing = rewriting.divide(message, model.writer, model)
-        await _prepare(call, model, drawing, arrived)  # so that a bad option is refused before anything is written
-        prepared = await _prepare(call, model.writer, writing, arrived)
-        prepared = replace(prepared, work=rewriting.as_caption(prepared.work, model.writer, writing))
+    prepared = await _in_thread(partial(_plan_with_defaults, call), message, arrived)
+    if (drawing := prepared.drawing) is not None:
         responses = await _run(call, prepared, message, arrived, waited)
         written = responses.done().done
-        notices = rewriting.set_prompt(drawing, writing, responses.text, model.writer)
-        prepared = await _prepare(call, model, drawing, time.perf_counter(), rewritten=True)
-        prepared = replace(prepared, work=replace(prepared.work, notices=notices + prepared.work.notices))
-    else:
-        prepared = await _prepare(call, model, message, arrived)
+        notices = rewriting.set_prompt(drawing, prepared.message, responses.text, prepared.model)
+        prepared = await _in_thread(partial(_plan, call, model, rewritten=True), drawing, time.perf_counter())
+        prepared = prepared.with_notices(notices)
     last = (await _run(call, prepared, message, arrived, waited)).done()
     if written:
         rewriting.merge(last.done, written, waited)
@@ -63,17 +69,20 @@ async def generate(call: Call, message: pb.GenerateRequest, arrived: float) -> N
 async def _run(
     call: Call, prepared: _Prepared, message: pb.GenerateRequest, arrived: float, waited: float
 ) -> Responses:
-    """Sends all the events but the last."""
+    """Sends all the events but the last. `message` is the caller's own, by which failover knows the request."""
     model, request, work, hints = prepared.model, prepared.request, prepared.work, prepared.hints
     log.info("request started", model=model.alias, seed=request.seed, prompt_tokens=work.prompt_tokens)
     responses = Responses(request, work, model.prompter.part_after, call.caller.request_id, arrived, waited)
 
     async def attempt(route: Route) -> None:
-        if work.ar:
-            work.ar.replay[:] = responses.token_ids
-            work.ar.hold_as = secrets.token_hex(16) if request.resumable else ""
+        for stage_id, stage_work in work.stages.items():
+            if isinstance(stage_work, ArWork):
+                stage_work.replay[:] = responses.token_ids_by_stage[stage_id]
+        if work.ar and request.resumable:
+            work.ar.hold_as = secrets.token_hex(16)
         responses.begin_attempt(route)
-        async with call.events(route, model.plan(work.by_kind, route, message.priority, prepared.scales)) as events:
+        plan = model.planner.plan(work.stages, route, prepared.message.priority, prepared.scales)
+        async with call.events(route, plan) as events:
             async for event in events:
                 if event.HasField("report"):
                     route.release(event.report.timing.stage)
@@ -88,17 +97,33 @@ async def _run(
     return responses
 
 
-async def _prepare(
-    call: Call, model: ServedModel, message: pb.GenerateRequest, since: float, rewritten: bool = False
+async def _in_thread(
+    plan: Callable[[pb.GenerateRequest], _Prepared], message: pb.GenerateRequest, since: float
 ) -> _Prepared:
-    """In threads, so that a long prompt or a large image stalls no other stream."""
+    """Plans off the event loop, so that a long prompt or a large image stalls no other stream."""
     threads = _DECODERS if message.images or any(turn.images for turn in message.messages) else None
-    prepared = await asyncio.get_running_loop().run_in_executor(threads, _plan, call, model, message, rewritten)
+    prepared = await asyncio.get_running_loop().run_in_executor(threads, plan, message)
     tracing.phase("prepare", since, time.perf_counter())
     return prepared
 
 
-def _plan(call: Call, model: ServedModel, message: pb.GenerateRequest, rewritten: bool) -> _Prepared:
+def _plan_with_defaults(call: Call, message: pb.GenerateRequest) -> _Prepared:
+    prepared, notices = call.model.defaults.plan(message, call.template, partial(_plan_first, call))
+    return prepared.with_notices(notices) if notices else prepared
+
+
+def _plan_first(call: Call, message: pb.GenerateRequest) -> _Prepared:
+    """Plans the rewriting stage, if the request has one, and otherwise the model's own stages."""
+    model, writer = call.model, call.model.writer
+    if not writer or message.mode == pb.MODE_DIRECT:
+        return _plan(call, model, message)
+    writing, drawing = rewriting.divide(message, writer, model)
+    _plan(call, model, drawing)  # so that a bad option is refused before anything is written
+    prepared = _plan(call, writer, writing)
+    return replace(prepared, work=rewriting.as_caption(prepared.work, writer, writing), drawing=drawing)
+
+
+def _plan(call: Call, model: ServedModel, message: pb.GenerateRequest, rewritten: bool = False) -> _Prepared:
     tenant = call.tenant
     request = replace(check_request(message, model.pipeline), cache_salt=tenant.salt(message.cache_salt))
     if model is call.model:  # not the one that rewrites its prompts
@@ -113,4 +138,4 @@ def _plan(call: Call, model: ServedModel, message: pb.GenerateRequest, rewritten
         tenant.check_drawing(work.dit)
     hints = model.hints(message, work.prompt, scales)
     hints = replace(hints, prefix=None, holder=request.resume.holder) if request.resume else hints
-    return _Prepared(model, request, scales, work, hints)
+    return _Prepared(model, message, request, scales, work, hints)

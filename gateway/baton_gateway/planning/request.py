@@ -3,36 +3,31 @@
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from baton.config import information
-from baton.config.limits import MODES, PROMPT_FIELDS, check_limits, parse_format, parse_size
+from baton.config.geometry import Geometry
+from baton.config.limits import MODES, PROMPT_FIELDS, parse_format, parse_size
+from baton.config.options import names_in
+from baton.config.request_checks import check_limits
 from baton.config.step_caches import backend_name, read_struct
 from baton.config.topology import Pipeline
 from baton.errors import invalid
 from baton.rpc.tensors import read_floats
 from baton.v1 import gateway_pb2 as pb
+from baton.v1.stage_pb2 import DitInfo
 from baton_gateway.planning.resume import ResumeToken
 
 Tokens = list[int] | NDArray[np.float32]  # ids, or embeddings [tokens, width]
+# The system prompts that a checkpoint may bring, as vLLM-Omni's clients name them.
+SystemName = Literal["dynamic", "en_unified", "en_vanilla", "en_recaption", "en_think_recaption"]
 
 _MODE_NAMES = {number: name for name, number in MODES.items()}
-SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "logprobs")
-_IMAGE_OPTIONS = (
-    "mode",
-    "size",
-    "steps",
-    "guidance",
-    "true_cfg_scale",
-    "n",
-    "negative_prompt",
-    "format",
-    "quality",
-    "previews",
-)
+SAMPLING = names_in("sampling")
+_IMAGE_OPTIONS = names_in("image")
 _OUTPUTS = {"ar": "hidden_states", "dit": "latents"}
 
 
@@ -63,7 +58,7 @@ class TemplateOptions:
 
     plain: bool = False  # the tokenizer's special tokens, and no chat template
     system_name: str | None = None  # one of the checkpoint's own system prompts
-    lenient: bool = False  # a true_cfg_scale that the model has no use for is no error
+    lenient: bool = False  # a true_cfg_scale or a prompt that the model has no use for gets a notice, and no error
 
 
 @dataclass(frozen=True)
@@ -72,6 +67,7 @@ class Request:
 
     turns: list[Turn]  # without a leading system message. A prompt is one user's turn
     field: str  # where the turns came from
+    options: dict[str, Any]  # the message's fields that are set, by name
     seed: int
     system: str | None
     truncation: Truncation | None
@@ -89,13 +85,14 @@ class Request:
     negative_prompt: str  # empty for one that is only white space
     given_negative: str
     output: dict[str, Any]  # the fields of `DitWork` that pass through as they are
-    latent_shape: tuple[int, ...] | None  # of the given initial latents: channels, h, w
+    latents_shape: tuple[int, ...] | None  # of the given initial latents, with or without an axis for the images
     cache_backend: str
     cache_config: dict[str, Any]
     hidden_states: bool
     resumable: bool
     resume: ResumeToken | None
     template: TemplateOptions = TemplateOptions()
+    dit_info: DitInfo | None = None  # what the DiT stage's workers say of their model
 
     def longest_field(self, prompt_tokens: int) -> str:
         """The one to blame for a prompt that is too long."""
@@ -103,6 +100,19 @@ class Request:
         if self.has_images and 2 * (system + own) < prompt_tokens:
             return "images"
         return "system" if system > own else self.field
+
+    @property
+    def geometry(self) -> Geometry:
+        assert self.dit_info
+        reported = self.dit_info.geometry
+        return Geometry(tuple(reported.leading), reported.scale, reported.size_multiple)
+
+    @property
+    def latent_shape(self) -> tuple[int, ...] | None:
+        """The shape of one image's initial latents, when the request gives them."""
+        if self.latents_shape is None:
+            return None
+        return information.shape_of_one(self.latents_shape, self.geometry.rank, self.output["n"])
 
     @property
     def held_tokens(self) -> int:
@@ -122,24 +132,25 @@ def check_request(message: pb.GenerateRequest, pipeline: Pipeline) -> Request:
     given = {field.name: value for field, value in message.ListFields()}
     check_limits(message)
     _check_against(pipeline, message, given)
-    field = next(name for name in PROMPT_FIELDS if name in given)
+    field = next((name for name in PROMPT_FIELDS if name in given), "prompt")
     turns, system = _turns(message, field), given.get("system")
     if turns[0].role == "system":
         system = message.messages[0].content
         if turns.pop(0).images or not turns:
             raise invalid("messages", "need a message to answer after the system message, which takes no images")
     _check_template(message, field, system)
-    steps, count, latent_shape = _from_information(message, given.get("steps"), given.get("n"))
+    latents = information.initial_latents(message.additional_information)
     return Request(
         turns=turns,
         field=field,
+        options=given,
         seed=given.get("seed", random_seed()),
         system=system,
         truncation=Truncation.of(message),
         add_special_tokens=given.get("add_special_tokens"),
         mode=_MODE_NAMES.get(message.mode),
         size=parse_size(message.size),
-        steps=steps,
+        steps=_steps(message, given.get("steps")),
         guidance=given.get("guidance"),
         true_cfg_scale=given.get("true_cfg_scale"),
         given_negative=message.negative_prompt,
@@ -150,14 +161,14 @@ def check_request(message: pb.GenerateRequest, pipeline: Pipeline) -> Request:
         cache_salt=message.cache_salt,
         negative_prompt=message.negative_prompt if message.negative_prompt.strip() else "",
         output={
-            "n": count or 1,
+            "n": given.get("n", 1),
             "format": parse_format(message.format),
             "quality": given.get("quality", 90),
             "previews": message.previews,
             "additional_information": message.additional_information,
             "emit_latents": "latents" in message.outputs,
         },
-        latent_shape=latent_shape,
+        latents_shape=None if latents is None else latents.shape,
         cache_backend=message.cache_backend,
         cache_config=read_struct(message.cache_config),
         hidden_states="hidden_states" in message.outputs,
@@ -170,7 +181,7 @@ def _check_against(pipeline: Pipeline, message: pb.GenerateRequest, given: dict[
     kinds = {stage.kind for stage in pipeline.stages}
     if "dit" not in kinds:
         wants_cache = {"cache_backend": backend_name(message.cache_backend), "cache_config": message.cache_config}
-        for name in (*_IMAGE_OPTIONS, *wants_cache):
+        for name in _IMAGE_OPTIONS:
             if wants_cache.get(name, name in given):
                 raise invalid(name, f"applies to images, and pipeline {pipeline.name} writes only text")
     elif message.stop:
@@ -181,9 +192,8 @@ def _check_against(pipeline: Pipeline, message: pb.GenerateRequest, given: dict[
     if "ar" not in kinds:
         for name, needs_ar in (
             ("mode", message.mode in (pb.MODE_RECAPTION, pb.MODE_THINK)),
-            ("size", "encoder" not in kinds and "size" in given and parse_size(message.size) is None),
             ("temperature", message.temperature > 0),
-            *((name, name in given) for name in ("max_tokens", "stop_token_ids", *SAMPLING[1:])),
+            *((name, name in given) for name in names_in("sampling", "stopping") if name != "temperature"),
         ):
             if needs_ar:
                 raise invalid(name, f"this value needs an AR stage, and pipeline {pipeline.name} has none")
@@ -201,7 +211,7 @@ def _turns(message: pb.GenerateRequest, field: str) -> list[Turn]:
         turns = [Turn(m.role, m.content, named(f"messages[{i}].", m.images)) for i, m in enumerate(message.messages)]
         turns[-1].images.update(named("", message.images))
         return turns
-    content: str | Tokens = message.prompt or list(message.prompt_token_ids)
+    content: str | Tokens = list(message.prompt_token_ids) if field == "prompt_token_ids" else message.prompt
     if field == "prompt_embeds":
         content = read_floats(field, message.prompt_embeds)
         if content.ndim != 2 or not len(content):
@@ -216,16 +226,11 @@ def _check_template(message: pb.GenerateRequest, field: str, system: str | None)
         raise invalid("system", "cannot go with resume, since the sequence has begun")
 
 
-def _from_information(
-    message: pb.GenerateRequest, steps: int | None, count: int | None
-) -> tuple[int | None, int | None, tuple[int, ...] | None]:
-    """The steps, the number of images and their latents' shape, which given sigmas and latents settle."""
-    if sigmas := information.sigmas_of(message.additional_information):
-        if steps not in (None, len(sigmas) - 1):
-            raise invalid("steps", f"is {steps}, and the sigmas make {len(sigmas) - 1}")
-        steps = len(sigmas) - 1
-    if (latents := information.initial_latents(message.additional_information)) is None:
-        return steps, count, None
-    if (count or 1) != len(latents):
-        raise invalid("n", f"is {count or 1}, and the latents are for {len(latents)} images")
-    return steps, count, latents.shape[1:]
+def _steps(message: pb.GenerateRequest, steps: int | None) -> int | None:
+    """Given sigmas settle the number of steps."""
+    sigmas = information.sigmas_of(message.additional_information)
+    if not sigmas:
+        return steps
+    if steps not in (None, len(sigmas) - 1):
+        raise invalid("steps", f"is {steps}, and the sigmas make {len(sigmas) - 1}")
+    return len(sigmas) - 1

@@ -3,17 +3,17 @@
 from dataclasses import replace
 from typing import Any
 
-from baton.config.limits import PROMPT_FIELDS, check_limits
+from baton.config.options import names_in
+from baton.config.request_checks import check_limits, has_prompt
 from baton.errors import BatonError, check_range, invalid, unusable
 from baton.v1 import gateway_pb2 as pb
 from baton_gateway.planning.families import Work
-from baton_gateway.planning.request import SAMPLING, check_request, random_seed
+from baton_gateway.planning.request import check_request, random_seed
 from baton_gateway.planning.served_model import ServedModel
 
 _SYSTEM = "Rewrite the user's request as one detailed description of a picture. Answer with the description alone."
 _MAX_TOKENS = 256
-_WRITING = {*PROMPT_FIELDS, *SAMPLING, "system", "max_tokens", "stop", "stop_token_ids", "add_special_tokens"}
-_WRITING |= {"truncate_prompt_tokens", "truncation_side"}
+_WRITING = {"prompt", *names_in("prompt", "sampling", "stopping")}
 _BOTH = {"seed", "priority", "cache_salt"}
 
 
@@ -43,6 +43,8 @@ def divide(
 ) -> tuple[pb.GenerateRequest, pb.GenerateRequest]:
     """The second has a stand-in for its prompt."""
     check_limits(message)
+    if not has_prompt(message):
+        raise invalid("prompt", "is empty")
     if message.mode == pb.MODE_THINK:
         raise invalid("mode", f"pipeline {rest.pipeline.name} has the modes recaption and direct")
     given: dict[str, Any] = {field.name: value for field, value in message.ListFields()} | {"mode": pb.MODE_DIRECT}

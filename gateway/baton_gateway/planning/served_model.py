@@ -1,24 +1,26 @@
 """One model behind the gateway: what it can do, and a request's plan for it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 from baton.config.checkpoint import Checkpoint
-from baton.config.limits import MAX_TEXT_BYTES, RANGES
+from baton.config.families import detect_family
+from baton.config.limits import MAX_TEXT_BYTES
+from baton.config.options import range_of
 from baton.config.settings import GatewaySettings
+from baton.config.step_caches import backend_name
 from baton.config.topology import Pipeline
-from baton.errors import check_range, invalid
+from baton.errors import check_range, invalid, unusable
 from baton.v1 import gateway_pb2 as pb
-from baton.v1.stage_pb2 import HIDDEN_ALL, InfoResponse, Prompt, Resumption, RunRequest
+from baton.v1.stage_pb2 import HIDDEN_ALL, DitInfo, InfoResponse, Prompt, Resumption
 from baton_gateway.planning.adapters import scales_by_stage
+from baton_gateway.planning.defaults import Defaults
 from baton_gateway.planning.families import NoTrueCfg, Work, load_prompter
+from baton_gateway.planning.plan import Planner, Scales
 from baton_gateway.planning.request import Request
 from baton_gateway.planning.step_caches import StepCaches
-from baton_gateway.routing.failover import Message, Route
+from baton_gateway.routing.failover import Message
 from baton_gateway.routing.fleet import Fleet, RouteHints
-
-Scales = dict[str, dict[str, float]]  # by stage, then by adapter
 
 
 class ServedModel:
@@ -28,10 +30,15 @@ class ServedModel:
         self.writer: ServedModel | None = None
         if writing:
             self.writer = ServedModel(alias, settings, Checkpoint(writing.stages[0].model), writing)
+        self._family = family = detect_family(checkpoint)
         self.prompter = load_prompter(checkpoint, self.pipeline)
-        self.fleet = Fleet(alias, self.pipeline, checkpoint.fingerprint, settings)
-        self._fingerprint, self._silence_s = checkpoint.fingerprint, settings.worker_timeout
+        self.planner = Planner(family, self.pipeline, checkpoint.fingerprint, settings.worker_timeout)
+        self.defaults = Defaults(settings.models[alias].defaults)
+        self.fleet = Fleet(alias, family, self.pipeline, checkpoint.fingerprint, settings)
+        self._fingerprint = checkpoint.fingerprint
         self._step_caches = StepCaches(settings.models[alias], checkpoint) if self.pipeline.draws else None
+        if not family.takes_prompt and backend_name(settings.models[alias].step_cache[0]):
+            raise unusable("cache_backend: would do nothing, since a stock pipeline has no step caches")
 
     @property
     def fleets(self) -> list[Fleet]:
@@ -50,6 +57,10 @@ class ServedModel:
     @property
     def _identity(self) -> str:
         return next((f"{self._fingerprint}-{info.stage_weights_id}" for info in self.fleet.pools[-1].infos), "")
+
+    @property
+    def _dit_info(self) -> DitInfo:
+        return next(iter(self.fleet.pools[-1].infos), InfoResponse()).dit
 
     @property
     def _reader(self) -> InfoResponse:
@@ -88,6 +99,7 @@ class ServedModel:
         """It may take a while, and any thread may call it."""
         self._check_prompt(request)
         work, context = self._leniently(request, scales), self.context_tokens
+        self.planner.connect(work.stages)
         if work.ar and request.hidden_states:
             work.ar.hidden = HIDDEN_ALL
         if work.ar and request.resume:
@@ -98,6 +110,10 @@ class ServedModel:
         return work
 
     def _check_prompt(self, request: Request) -> None:
+        if not self._family.takes_prompt:  # its prompter refuses one
+            return
+        if request.field == "prompt" and not request.options.get("prompt", "").strip():
+            raise invalid("prompt", "is empty")
         if request.field == "messages":
             self.check_task("chat", "messages")
         if request.has_images:
@@ -132,6 +148,9 @@ class ServedModel:
         if self._step_caches is None:
             return self.prompter.work(request)
         self.fleet.check_known()
+        request = replace(request, dit_info=self._dit_info)
+        if not self._family.takes_prompt:
+            return self.prompter.work(request)
         choice = self._step_caches.choose(request, self._identity)
         steps = request.steps or (choice.config.num_inference_steps if choice.config else None)
         work = self.prompter.work(replace(request, steps=steps))
@@ -147,23 +166,11 @@ class ServedModel:
         prefix = self.fleet.prefix(prompt, scales[self.pipeline.chain[0].id])
         return RouteHints(prefix, message.data_parallel_rank if message.HasField("data_parallel_rank") else None)
 
-    def plan(self, works: Mapping[str, Any], route: Route, priority: int, scales: Scales) -> RunRequest:
-        """The last stage's work, with the plan of the stage before it nested inside. `works` are by kind."""
-        plan = inner = RunRequest()
-        # Filled in place, since nesting a finished plan would copy its tensors again.
-        for stage, replica in reversed(route.replicas.items()):
-            if replica is not route.last:
-                inner.upstream.address, inner.upstream.server_name = replica.address, replica.server_name
-                inner = inner.upstream.plan
-            inner.stage, inner.fingerprint, inner.priority = stage, self._fingerprint, priority
-            inner.silence_s, inner.retry = self._silence_s, route.retries > 0
-            inner.adapters.update(scales[stage])
-            getattr(inner, replica.stage.kind).CopyFrom(works[replica.stage.kind])
-        return plan
-
     def describe(self) -> pb.Model:
         sizes = [f"{width}x{height}" for width, height in self.prompter.sizes]
-        steps = int(RANGES["steps"][1]) if self.pipeline.draws else 0
+        if self._dit_info.HasField("size"):
+            sizes = [f"{self._dit_info.size.width}x{self._dit_info.size.height}"]
+        steps = int(range_of("steps")[1]) if self.pipeline.draws else 0
         return pb.Model(
             alias=self.alias,
             pipeline=self.pipeline.name,
@@ -174,7 +181,7 @@ class ServedModel:
             adapters=sorted(set().union(*self._adapters.values())),
             limits=pb.Limits(
                 context_tokens=self.context_tokens,
-                text_bytes=MAX_TEXT_BYTES,
+                text_bytes=MAX_TEXT_BYTES if self._family.takes_prompt else 0,
                 steps=steps,
                 sizes=sizes,
                 vocabulary=self._reader.vocabulary,

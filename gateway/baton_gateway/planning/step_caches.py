@@ -42,7 +42,8 @@ class Choice:
 
 class StepCaches:
     def __init__(self, settings: ModelSettings, checkpoint: Checkpoint) -> None:
-        self._backend, self._keys = backend_name(settings.cache_backend), settings.cache_config or {}
+        backend, keys = settings.step_cache
+        self._backend, self._keys = backend_name(backend), keys or {}
         self._calibrations = find_calibrations(checkpoint, settings.calibration)
         if self._calibrations:
             log.info("calibrations read", backends=sorted({found.backend for found in self._calibrations}))

@@ -42,6 +42,10 @@ class Route:
         for replica in replicas:
             replica.in_flight += 1
 
+    def caller_of(self, stage: str) -> Replica:
+        """The replica of the next stage. The last stage stands for itself, since the gateway calls it."""
+        return next((replica for replica in self.replicas.values() if stage in replica.stage.inputs), self.last)
+
     def release(self, *stages: str) -> None:
         for stage in stages:
             if replica := self._busy.pop(stage, None):
@@ -111,7 +115,7 @@ class Failover:
                 failure.__traceback__ = None  # its frames hold the plan
                 if failure.lost:
                     return failure
-                refusals.add(failure, replica, route.last)
+                refusals.add(failure, replica, route.caller_of(failure.stage))
             finally:
                 route.release(*route.replicas)
 

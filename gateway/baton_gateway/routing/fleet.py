@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import grpc
 
+from baton.config.families import FamilySpec
 from baton.config.settings import GatewaySettings
 from baton.config.topology import Pipeline
 from baton.errors import BatonError, check_range, invalid, overloaded, unusable
@@ -31,11 +32,15 @@ class RouteHints:
 
 
 class Fleet:
-    def __init__(self, alias: str, pipeline: Pipeline, fingerprint: str, settings: GatewaySettings) -> None:
+    def __init__(
+        self, alias: str, family: FamilySpec, pipeline: Pipeline, fingerprint: str, settings: GatewaySettings
+    ) -> None:
         self.alias = alias
         self.pools: list[Pool] = []  # upstream first
         self.ready_at = -math.inf  # when it last had a ready replica of every stage
         self._admitted = 0
+        self._takes_prompt = family.takes_prompt
+        self._family_ids = family.own_stage_ids(pipeline)
         self._fingerprint, self._timeout = fingerprint, settings.worker_timeout
         stages, cluster = settings.models[alias].stages, Cluster(settings)
         for stage in pipeline.chain:
@@ -93,12 +98,16 @@ class Fleet:
             return unusable(
                 f"{name} holds another model: its fingerprint is {info.fingerprint}, not {self._fingerprint}"
             )
-        if not stage.inputs and not info.reads_tokens:
+        if info.stage != self._family_ids[stage.id]:
+            return unusable(
+                f"{name} needs a worker with --stage {self._family_ids[stage.id]}, and its has {info.stage}"
+            )
+        if self._takes_prompt and not stage.inputs and not info.reads_tokens:
             return unusable(f"{name} has no upstream, so its worker must be started with --own-prefix")
         for other in (other.info for other in self.replicas if other is not replica and not other.problem):
             if _weights_differ(info, other):
                 return unusable(f"{name} has a worker with different weights from those of model {self.alias!r}")
-            if other.kind == info.kind and other.dtype != info.dtype:  # a failover would change the picture
+            if other.stage == info.stage and other.dtype != info.dtype:  # a failover would change the picture
                 return unusable(f"{name} has a worker in {info.dtype} beside those in {other.dtype}; set --dtype")
         return None
 
@@ -151,6 +160,6 @@ class Fleet:
 def _weights_differ(one: InfoResponse, other: InfoResponse) -> bool:
     return (
         one.weights_id != other.weights_id
-        or (one.kind == other.kind and one.stage_weights_id != other.stage_weights_id)
+        or (one.stage == other.stage and one.stage_weights_id != other.stage_weights_id)
         or any(other.adapters.get(name, own) != own for name, own in one.adapters.items())
     )

@@ -16,7 +16,7 @@ class Refusals:
         self.doubts = Counter[Replica]()  # these are asked last
 
     def add(self, failure: StageFailure, replica: Replica, caller: Replica) -> None:
-        """`caller` is the last stage's replica. When it could not reach `replica`, either may be at fault."""
+        """`caller` is the replica that called `replica`. When it could not reach `replica`, either may be at fault."""
         self.doubts.update({replica, caller} if failure.code == grpc.StatusCode.UNAVAILABLE else {replica})
         if not replica.is_proxy or self.doubts[replica] >= _PROXY_TRIES:
             self.standing[replica] = failure

@@ -1,7 +1,8 @@
 """Turns one request's stage events into the client's events."""
 
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import Report, RunResponse, Tokens
@@ -18,7 +19,7 @@ class Responses:
         self,
         request: Request,
         work: Work,
-        part_after: dict[int, pb.TextPart],
+        part_after: Mapping[int, pb.TextPart],
         request_id: str,
         arrived: float,
         waited: float,
@@ -26,6 +27,7 @@ class Responses:
         """`waited` is the request's time before it reached the gateway, at `arrived`."""
         self._work = work
         self.token_ids: list[int] = []  # those sent so far
+        self.token_ids_by_stage: dict[str, list[int]] = defaultdict(list)
         self._pieces: list[str] = []
         self._deduplicator = EventDeduplicator()
         self._text = work.text
@@ -109,6 +111,7 @@ class Responses:
             delta.logprobs.append(tokens.logprob)
             for entry in (delta.logprobs[0], *delta.logprobs[0].top):
                 entry.text = self._text.spell(entry.token_id) if self._text else ""
+        self.token_ids_by_stage[tokens.stage].extend(tokens.ids)
         for token in tokens.ids:
             delta.token_ids.append(token)
             self.token_ids.append(token)

@@ -8,14 +8,14 @@ from functools import cache
 import torch
 
 
-def _alone() -> None:
+def use_one_thread() -> None:
     torch.get_num_threads()  # a thread's first call would undo the next
     torch.set_num_threads(1)
 
 
 @cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1024, "rows", _alone)  # it starts only as many as are needed at once
+    return ThreadPoolExecutor(1024, "rows", use_one_thread)  # it starts only as many as are needed at once
 
 
 def side_by_side(run: Callable[[list[int]], None], rows: list[int], device: torch.device) -> None:

@@ -1,18 +1,20 @@
 """One module or package for each model family. Nothing here knows gRPC."""
 
-import importlib
+import pkgutil
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 from baton.config.checkpoint import Checkpoint
-from baton.config.topology import detect_family
+from baton.config.families import detect_family
 from baton_services.backends.lora import Factors
 from baton_services.weights.build import BuildConfig, LoadedModel, MemoryEstimate
 from baton_services.weights.peft_files import Target, install_adapters
 
 
-class Family(Protocol):
+class Loader(Protocol):
+    """A family's side in a worker. A module with these functions is one too."""
+
     def degrees(self, checkpoint: Checkpoint) -> list[int]:
         """The numbers of ranks that divide the model."""
 
@@ -26,21 +28,19 @@ class Family(Protocol):
     def read_adapter(self, source: str, targets: Mapping[str, Target]) -> tuple[dict[str, Factors], str]: ...
 
 
-def family_of(checkpoint: Checkpoint) -> Family:
-    """Its module's `FAMILY`, or else the module."""
-    module = importlib.import_module(f"{__name__}.{detect_family(checkpoint).name}")
-    return cast(Family, getattr(module, "FAMILY", module))
+def loader_of(checkpoint: Checkpoint) -> Loader:
+    return pkgutil.resolve_name(detect_family(checkpoint).loader)
 
 
 def load_model(checkpoint: Checkpoint, build: BuildConfig, adapters: Mapping[str, str] | None = None) -> LoadedModel:
     """Every rank calls it."""
-    family = family_of(checkpoint)
-    loaded = family.load(checkpoint, build)
+    loader = loader_of(checkpoint)
+    loaded = loader.load(checkpoint, build)
     build.ranks.register(loaded.model)
     if adapters:
-        targets = family.adapter_targets(loaded.model)
+        targets = loader.adapter_targets(loaded.model)
         identities = build.ranks.together(
-            lambda: install_adapters(adapters, family.read_adapter, targets, build.device)
+            lambda: install_adapters(adapters, loader.read_adapter, targets, build.device)
         )[0]
         loaded = replace(loaded, adapters=identities)
     if build.compile:

@@ -8,36 +8,31 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from baton_services.backends.packing import Packed
-from baton_services.models.diffusion.dit import Dit, hidden_states, patches, token_grid
+from baton_services.models.diffusion.dit import Dit, patches, token_grid
 from baton_services.models.diffusion.encoder import Encoder
-from baton_services.models.diffusion.family import Family
-from baton_services.models.interfaces import Rows, Source
+from baton_services.models.diffusion.loader import DiffusersLoader
+from baton_services.models.interfaces import Grid, Rows, Tensors, TensorSpec
 from baton_services.weights.build import BuildConfig
 from baton_services.weights.diffusers_lora import LoraFiles
 from baton_services.weights.parts import Parts
 
 
-def _state_width(config: dict[str, Any]) -> int:
-    """CLIP's vector travels as one more token."""
-    return max(config["joint_attention_dim"], config["pooled_projection_dim"])
-
-
 class _Encoder(Encoder):
     def __init__(self, parts: Parts) -> None:
-        super().__init__(
-            parts.encoder("text_encoder_2"), _state_width(parts.checkpoint.json("transformer/config.json"))
-        )
+        t5 = parts.encoder("text_encoder_2")
+        super().__init__(t5, t5.config.d_model)
         self.clip = parts.encoder("text_encoder")
-        self.pooled_vocab_size = self.clip.config.vocab_size
+        self.reads = {"clip_ids": TensorSpec((None,), below=self.clip.config.vocab_size)}
+        self.writes["pooled"] = TensorSpec((self.clip.config.hidden_size,))
         self.adaptable = {"text_encoder": self.clip}
 
     def hidden_states(self, ids: Tensor) -> Tensor:
         return self.network(input_ids=ids).last_hidden_state
 
-    def encode(self, texts: Sequence[Sequence[int]], pooled: Sequence[Sequence[int]]) -> list[Tensor]:
-        vectors = self.clip(torch.tensor(pooled, device=self.device)).pooler_output[:, None]
-        pairs = zip(super().encode(texts, pooled), vectors, strict=True)
-        return [torch.cat([F.pad(part, (0, self.width - part.shape[1])) for part in pair]) for pair in pairs]
+    def encode(self, texts: Sequence[Sequence[int]], inputs: Sequence[Tensors]) -> list[dict[str, Tensor]]:
+        clip_ids = torch.stack([own["clip_ids"] for own in inputs]).to(self.device)
+        pairs = zip(super().encode(texts, inputs), self.clip(clip_ids).pooler_output, strict=True)
+        return [outputs | {"pooled": pooled} for outputs, pooled in pairs]
 
 
 class _Dit(Dit):
@@ -50,19 +45,25 @@ class _Dit(Dit):
                 block.act_mlp.forward = block.proj_mlp.take_gelu()
         return self
 
-    def widths(self) -> tuple[int, int]:
-        return self.transformer.inner_dim, _state_width(self.transformer.config)
+    def block_width(self) -> int:
+        return self.transformer.inner_dim
+
+    def inputs(self) -> dict[str, TensorSpec]:
+        config = self.transformer.config
+        return {
+            "hidden_states": TensorSpec((None, config.joint_attention_dim)),
+            "pooled": TensorSpec((config.pooled_projection_dim,)),
+            "guidance": TensorSpec(()),  # what a distilled model is told
+        }
 
     def stack(self) -> Sequence[nn.Module]:
         return [*self.transformer.transformer_blocks, *self.transformer.single_transformer_blocks]
 
-    def read(self, source: Source, grid: tuple[int, int]) -> tuple[Tensor, Any]:
-        states, config = hidden_states(source), self.transformer.config
-        text = self.transformer.context_embedder(states[:, :-1, : config.joint_attention_dim].contiguous())
+    def embed_text(self, tensors: Tensors, grid: Grid) -> tuple[Tensor, Any]:
+        text = self.transformer.context_embedder(tensors["hidden_states"][None])
         places = torch.cartesian_prod(*(torch.arange(side) for side in (1, *token_grid(grid))))  # the text's are all 0
         rope = self.transformer.pos_embed(F.pad(places, (0, 0, text.shape[1], 0)).to(self.device))
-        guidance = 1000 * states.new_tensor(source.embedded_guidance)
-        return text, (states[0, -1, : config.pooled_projection_dim].clone(), guidance, rope)
+        return text, (tensors["pooled"], 1000 * tensors["guidance"], rope)
 
     def embed_image(self, latents: Tensor, rows: Rows) -> Tensor:
         return self.transformer.x_embedder(patches(latents))
@@ -82,4 +83,6 @@ class _Dit(Dit):
         return self.transformer.transformer_blocks[0].norm1(image, emb=modulation)[0]
 
 
-FAMILY = Family(_Encoder, _Dit, LoraFiles("FluxLoraLoaderMixin", ("transformer", "text_encoder"), alphas_apart=True))
+LOADER = DiffusersLoader(
+    _Encoder, _Dit, LoraFiles("FluxLoraLoaderMixin", ("transformer", "text_encoder"), alphas_apart=True)
+)

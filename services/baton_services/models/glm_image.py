@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from baton_services.models.causal_lm.model import CausalLm
 from baton_services.models.causal_lm.probe import adapt
 from baton_services.models.diffusion.dit import Dit, denormalized, token_grid
-from baton_services.models.diffusion.family import Family
-from baton_services.models.interfaces import KvShape, Rows, Source
+from baton_services.models.diffusion.loader import DiffusersLoader
+from baton_services.models.interfaces import Grid, KvShape, Rows, Tensors, TensorSpec
 from baton_services.weights.build import BuildConfig
 from baton_services.weights.diffusers_lora import LoraFiles
 from baton_services.weights.parts import Parts
@@ -36,31 +36,44 @@ class _Prior:
 
 
 class _Dit(Dit):
+    context_length = 32_768  # the prior of the largest picture, with its preview
     most_leading = 2048
+    latents_multiple = 4  # one of the prior's tokens stands for 2 x 2 of the transformer's
     masks = False  # its attention adds a mask's 0 and 1 to the scores, which hides nothing
 
     def __init__(self, parts: Parts) -> None:
+        self._glyph_vocabulary: int = parts.checkpoint.json("text_encoder/config.json")["vocab_size"]
         super().__init__(parts)
-        self.letters = parts.encoder("text_encoder")
+        self.glyph_encoder = parts.encoder("text_encoder")
 
-    def widths(self) -> tuple[int, int]:
-        return self.transformer.proj_out.in_features, self.transformer.config.text_embed_dim
+    def block_width(self) -> int:
+        return self.transformer.proj_out.in_features
+
+    def inputs(self) -> dict[str, TensorSpec]:
+        return {
+            "token_ids": TensorSpec((None,), below=self.transformer.config.prior_vq_quantizer_codebook_size),
+            "glyph_ids": TensorSpec((None,), below=self._glyph_vocabulary),  # of all the texts in quotes
+            "glyph_lengths": TensorSpec((None,), below=self.most_leading + 1),  # of each text
+        }
 
     def stack(self) -> Sequence[nn.Module]:
         return self.transformer.transformer_blocks
 
-    def read(self, source: Source, grid: tuple[int, int]) -> tuple[Tensor, Any]:
+    def embed_text(self, tensors: Tensors, grid: Grid) -> tuple[Tensor, Any]:
         """The extra is what the prior adds to the image's tokens, and their rotation."""
         network, (h, w) = self.transformer, token_grid(grid)
-        words = [
-            self.letters(torch.tensor([list(ids)], device=self.device)).last_hidden_state for ids in source.lettering
-        ]
-        after_preview = source.tokens[-(h * w // 4) :]
-        coarse = torch.tensor(after_preview, device=self.device).view(h // 2, w // 2)
-        prior = network.prior_token_embedding(coarse.repeat_interleave(2, 0).repeat_interleave(2, 1).view(1, -1))
+        texts = tensors["glyph_ids"].split(tensors["glyph_lengths"].tolist())
+        words = [self.glyph_encoder(ids[None].to(self.device)).last_hidden_state for ids in texts]
+        if "token_ids" in tensors:
+            after_preview = tensors["token_ids"][-(h * w // 4) :]
+            coarse = after_preview.to(self.device).view(h // 2, w // 2)
+            prior = network.prior_token_embedding(coarse.repeat_interleave(2, 0).repeat_interleave(2, 1).view(1, -1))
+        else:  # the unconditional row has no prior
+            table = network.prior_token_embedding.weight
+            prior = table.new_zeros(1, h * w, table.shape[1])
         rope = tuple(part.to(self.device) for part in network.rope(torch.empty(1, 1, *grid)))
         text = network.glyph_projector(torch.cat(words, dim=1).to(self.dtype))
-        return text, (network.prior_projector(prior * source.conditional), rope)
+        return text, (network.prior_projector(prior), rope)
 
     def embed_image(self, latents: Tensor, rows: Rows) -> Tensor:
         return self.transformer.image_projector(latents) + torch.cat([row.extra[0] for row in rows.conditions])
@@ -79,7 +92,7 @@ class _Dit(Dit):
     def modulated(self, image: Tensor, modulation: Tensor) -> Tensor:
         return self.transformer.transformer_blocks[0].norm1(image, image[:, :1], modulation)[0]
 
-    def schedule(self, steps: int, grid: tuple[int, int], shift: float) -> list[float]:
+    def schedule(self, steps: int, grid: Grid, shift: float) -> list[float]:
         config = self.scheduler.config
         mu = config.base_shift + config.max_shift * (self.image_tokens(grid) / config.base_image_seq_len) ** 0.5
         return self.shifted(self._even_times(steps) / config.num_train_timesteps, mu)
@@ -95,4 +108,4 @@ class _Dit(Dit):
         return self.vae.decode(denormalized(latents, self.vae.config).to(self.dtype)).sample.float()
 
 
-FAMILY = Family(_Prior, _Dit, LoraFiles())
+LOADER = DiffusersLoader(_Prior, _Dit, LoraFiles())

@@ -1,18 +1,38 @@
 """What the schedulers ask of a model family. Models take and return tensors, and keep no state between calls."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from baton.config.geometry import Geometry
 from baton_services.backends.lora import Scales
 from baton_services.parallel.ranks import Ranks
 
 # (layer, queries [tokens, heads, d], keys, values [tokens, kv heads, d]) -> [tokens, heads, d].
 # The caller supplies it, so the caller decides who sees whom and where keys and values are kept.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+
+Grid = tuple[int, ...]  # the latents' axes after the first: height and width last, and any others before them
+Tensors = Mapping[str, Tensor]  # one guidance row's, by name
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A named tensor that a model reads or writes."""
+
+    shape: tuple[int | None, ...]  # None marks the token axis. Along it, a tensor may arrive in runs
+    below: int | None = None  # when set, the tensor has integers from 0 up to this and stays on the host
+
+    @property
+    def token_axis(self) -> int | None:
+        return self.shape.index(None) if None in self.shape else None
+
+    def numel(self, tokens: int) -> int:
+        return math.prod(tokens if side is None else side for side in self.shape)
 
 
 @dataclass(frozen=True)
@@ -77,6 +97,23 @@ class Stateful(Protocol):
     def dtype(self) -> torch.dtype: ...
 
 
+class Reader(Protocol):
+    """A model that takes named tensors, from its upstream or from the family's prompter."""
+
+    @property
+    def reads(self) -> Mapping[str, TensorSpec]: ...
+
+    @property
+    def context_length(self) -> int:
+        """The longest token axis."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+
 class SequenceModel(Stateful, Protocol):
     ranks: Ranks
     attention_params: Sequence[AttentionParams]  # one for each layer
@@ -94,14 +131,15 @@ class SequenceModel(Stateful, Protocol):
         """[ids, width]: the embeddings of an input image's tokens. Each view is uint8 [height, width, 3]."""
 
 
-class EncoderModel(Stateful, Protocol):
-    """Its state is its hidden states."""
-
+class EncoderModel(Reader, Protocol):
     vocab_size: int
-    pooled_vocab_size: int  # 0 when it has no second encoder
 
-    def encode(self, texts: Sequence[Sequence[int]], pooled: Sequence[Sequence[int]]) -> list[Tensor]:
-        """[tokens, width] for each text."""
+    @property
+    def writes(self) -> Mapping[str, TensorSpec]:
+        """Floats, whose last axis is not the token axis."""
+
+    def encode(self, texts: Sequence[Sequence[int]], inputs: Sequence[Tensors]) -> Sequence[Tensors]:
+        """The outputs for each text. With no upstream, their token axes have one entry for each of its tokens."""
 
 
 @dataclass(frozen=True)
@@ -116,18 +154,6 @@ class StepInputs:
     def select(self, index: Sequence[int]) -> "StepInputs":
         chosen = torch.tensor(index).to(self.sigma.device, non_blocking=True)
         return StepInputs(self.sigma[chosen], self.next_sigma[chosen], self.guidance[chosen], self.time[chosen])
-
-
-@dataclass(frozen=True)
-class Source:
-    """What one guidance row of a request draws from."""
-
-    state: Tensor | None  # [layers, parts, heads, tokens, d]
-    scales: Scales = field(default_factory=dict)
-    conditional: bool = True
-    tokens: Sequence[int] = ()  # those that the upstream wrote
-    lettering: Sequence[Sequence[int]] = ()
-    embedded_guidance: float = 0
 
 
 class Condition(Protocol):
@@ -148,7 +174,7 @@ class Rows:
     conditions: Sequence[Any]
     step: StepInputs
     images: Sequence[int]  # where each one's latents are in the pass
-    grid: tuple[int, int]  # the latents' h and w
+    grid: Grid
 
     def select(self, index: Sequence[int]) -> "Rows":
         if list(index) == list(range(len(self.images))):
@@ -157,12 +183,14 @@ class Rows:
         return Rows(conditions, self.step.select(index), images, self.grid)
 
 
-class DitModel(Stateful, Protocol):
+class DitModel(Reader, Protocol):
     """A denoise step is `output(blocks(embed(latents)))`.
 
     Between those, a row is its leading tokens, then padding up to the batch's longest, then its image's tokens.
     """
 
+    geometry: Geometry
+    solver: str  # the name of the one that it was trained for
     depth: int  # its blocks
     width: int
     most_leading: int
@@ -170,27 +198,25 @@ class DitModel(Stateful, Protocol):
     tile: int  # the default `vae_tile`
     watches_input: bool  # `watched` depends on the latents
 
-    def latent_shape(self, width: int, height: int) -> tuple[int, int, int]:
-        """(channels, h, w) for a picture of this size in pixels."""
+    def image_tokens(self, grid: Grid) -> int: ...
 
-    def image_tokens(self, grid: tuple[int, int]) -> int: ...
-
-    def schedule(self, steps: int, grid: tuple[int, int], shift: float) -> list[float]:
+    def schedule(self, steps: int, grid: Grid, shift: float) -> list[float]:
         """steps + 1 noise levels, down to 0."""
 
     def times(self, sigmas: list[float]) -> list[float]:
         """The timestep that the model is told in each step."""
 
-    def condition(self, source: Source, grid: tuple[int, int]) -> Condition: ...
+    def condition(self, tensors: Tensors, scales: Scales, grid: Grid) -> Condition:
+        """Works out, once for each guidance row, all that no step changes."""
 
     def embed(self, latents: Tensor, rows: Rows) -> Tensor:
-        """[images, channels, h, w] to [rows, tokens, width]."""
+        """[images, *latent shape] to [rows, tokens, width]."""
 
     def blocks(self, hidden: Tensor, rows: Rows, start: int = 0, stop: int | None = None) -> Tensor:
         """Runs blocks[start:stop] on [rows, tokens, width]."""
 
     def output(self, hidden: Tensor, rows: Rows) -> Tensor:
-        """The image's tokens [rows, tokens, width] to float32 velocities [rows, channels, h, w]."""
+        """The image's tokens [rows, tokens, width] to float32 velocities [rows, *latent shape]."""
 
     def guide(self, velocities: Sequence[Tensor], guidance: float) -> Tensor:
         """Mixes an image's rows, the conditional one first."""
@@ -199,4 +225,17 @@ class DitModel(Stateful, Protocol):
         """[rows, ...]: the first block's modulated input, or else the timestep's embedding."""
 
     def decode(self, latents: Tensor) -> Tensor:
-        """[images, channels, h, w] to pixels [images, 3, height, width], nominally in [-1, 1]."""
+        """[images, *latent shape] to pixels [images, 3, height, width], nominally in [-1, 1]."""
+
+
+@dataclass(frozen=True)
+class StockModel:
+    """A pipeline of diffusers that runs unchanged. Baton takes over only its calls to its denoiser."""
+
+    pipeline: Any
+    denoiser: nn.Module
+    denoiser_name: str  # the pipeline's attribute
+    device: torch.device
+    dtype: torch.dtype  # the denoiser's. The pipeline's own arithmetic is in float32
+    context_length: int = 0
+    reads: Mapping[str, TensorSpec] = field(default_factory=dict)

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from baton_services.models import flow
-from baton_services.models.diffusion.dit import PATCH, Dit, denormalized, hidden_states, patches, token_grid
+from baton_services.models.diffusion.dit import PATCH, Dit, denormalized, patches, token_grid
 from baton_services.models.diffusion.encoder import Encoder
-from baton_services.models.diffusion.family import Family
-from baton_services.models.interfaces import Rows, Source
+from baton_services.models.diffusion.loader import DiffusersLoader
+from baton_services.models.interfaces import Grid, Rows, Tensors, TensorSpec
 from baton_services.weights.diffusers_lora import LoraFiles
 from baton_services.weights.parts import Parts
 from baton_services.weights.pretrained import Unservable
@@ -40,8 +40,11 @@ class _Dit(Dit):
             if isinstance(layer, nn.Conv3d):
                 layer.forward = partial(_on_one_frame, layer)  # type: ignore[method-assign]
 
-    def widths(self) -> tuple[int, int]:
-        return self.transformer.inner_dim, self.transformer.config.joint_attention_dim
+    def block_width(self) -> int:
+        return self.transformer.inner_dim
+
+    def inputs(self) -> dict[str, TensorSpec]:
+        return {"hidden_states": TensorSpec((None, self.transformer.config.joint_attention_dim))}
 
     def stack(self) -> Sequence[nn.Module]:
         return self.transformer.transformer_blocks
@@ -49,8 +52,8 @@ class _Dit(Dit):
     def latent_space(self) -> tuple[int, int]:
         return self.vae.config.z_dim, 2 ** len(self.vae.config.temperal_downsample)
 
-    def read(self, source: Source, grid: tuple[int, int]) -> tuple[Tensor, Any]:
-        return self.transformer.txt_in(self.transformer.txt_norm(hidden_states(source))), None
+    def embed_text(self, tensors: Tensors, grid: Grid) -> tuple[Tensor, Any]:
+        return self.transformer.txt_in(self.transformer.txt_norm(tensors["hidden_states"][None])), None
 
     def embed_image(self, latents: Tensor, rows: Rows) -> Tensor:
         return self.transformer.img_in(patches(latents))
@@ -84,4 +87,4 @@ class _Dit(Dit):
         return self.vae.decode(frames).sample[:, :, 0].float()
 
 
-FAMILY = Family(_encoder, _Dit, LoraFiles("QwenImageLoraLoaderMixin"))
+LOADER = DiffusersLoader(_encoder, _Dit, LoraFiles("QwenImageLoraLoaderMixin"))

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from baton.config.checkpoint import INDEX
-from baton_services.models.diffusion.dit import PATCH, Dit, hidden_states, token_grid
+from baton_services.models.diffusion.dit import PATCH, Dit, token_grid
 from baton_services.models.diffusion.encoder import Encoder
-from baton_services.models.diffusion.family import Family
-from baton_services.models.interfaces import Rows, Source
+from baton_services.models.diffusion.loader import DiffusersLoader
+from baton_services.models.interfaces import Grid, Rows, Tensors, TensorSpec
 from baton_services.weights.diffusers_lora import LoraFiles
 from baton_services.weights.parts import Parts
 
@@ -36,16 +36,19 @@ class _Encoder(Encoder):
 class _Dit(Dit):
     most_leading = 512 + _MULTIPLE
 
-    def widths(self) -> tuple[int, int]:
-        return self.transformer.config.dim, self.transformer.config.cap_feat_dim
+    def block_width(self) -> int:
+        return self.transformer.config.dim
+
+    def inputs(self) -> dict[str, TensorSpec]:
+        return {"hidden_states": TensorSpec((None, self.transformer.config.cap_feat_dim))}
 
     def stack(self) -> Sequence[nn.Module]:
         return [*self.transformer.noise_refiner, *self.transformer.layers]
 
-    def read(self, source: Source, grid: tuple[int, int]) -> tuple[Tensor, Any]:
+    def embed_text(self, tensors: Tensors, grid: Grid) -> tuple[Tensor, Any]:
         """The extra is the rotation of the leading tokens, and that of the image's."""
         network = self.transformer
-        text = network.cap_embedder(hidden_states(source))
+        text = network.cap_embedder(tensors["hidden_states"][None])
         text = torch.cat([text, network.cap_pad_token.expand(1, -text.shape[1] % _MULTIPLE, -1)], dim=1)
         length, fillers = text.shape[1], self._fillers(grid)
         places = torch.cartesian_prod(torch.tensor([length + 1]), *map(torch.arange, token_grid(grid)))
@@ -87,8 +90,8 @@ class _Dit(Dit):
         by_channel = out.unflatten(2, (-1, self.channels)).permute(0, 3, 2, 1).flatten(1, 2)
         return -F.pixel_shuffle(by_channel.unflatten(2, token_grid(rows.grid)), PATCH)
 
-    def _fillers(self, grid: tuple[int, int]) -> int:
+    def _fillers(self, grid: Grid) -> int:
         return -self.image_tokens(grid) % _MULTIPLE
 
 
-FAMILY = Family(_Encoder, _Dit, LoraFiles("ZImageLoraLoaderMixin"))
+LOADER = DiffusersLoader(_Encoder, _Dit, LoraFiles("ZImageLoraLoaderMixin"))

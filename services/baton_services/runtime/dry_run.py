@@ -8,7 +8,7 @@ import torch
 from baton.config.checkpoint import Checkpoint
 from baton.config.settings import WorkerSettings
 from baton.telemetry.logs import printable
-from baton_services.models import family_of
+from baton_services.models import loader_of
 from baton_services.parallel.ranks import Ranks
 from baton_services.runtime.device import count_gpus, local_devices
 from baton_services.runtime.memory import free_memory, state_budget
@@ -67,9 +67,9 @@ def _plan(name: tuple[str, str, int], settings: WorkerSettings, gpus: int) -> _W
     checkpoint, size = Checkpoint(settings.model), settings.tensor_parallel
     check_degree(checkpoint, size)
     devices = enumerate(local_devices(settings, gpus))
-    builds = [replace(build_for(settings, device), ranks=Ranks(rank, size)) for rank, device in devices]
+    builds = [replace(build_for(checkpoint, settings, device), ranks=Ranks(rank, size)) for rank, device in devices]
     estimates = [
-        family_of(checkpoint).estimate(checkpoint, build) for build in builds[:2]
+        loader_of(checkpoint).estimate(checkpoint, build) for build in builds[:2]
     ]  # the others are like rank 1
     return _Worker(name, settings, checkpoint, [(build, estimates[bool(build.ranks.rank)]) for build in builds])
 

@@ -3,19 +3,20 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import structlog
 import torch
 
 from baton.config.checkpoint import Checkpoint
 from baton.config.settings import WorkerSettings
-from baton.config.topology import check_kind
 from baton.errors import unusable
 from baton.launch.process import Report
 from baton.rpc.stage_calls import Cluster
 from baton.v1.stage_pb2 import InfoResponse
 from baton_services.kv.store import PromptCache
 from baton_services.models import load_model
+from baton_services.models.interfaces import StockModel
 from baton_services.parallel.processes import RankProcesses
 from baton_services.runtime.device import CoreShare, pick_device, use
 from baton_services.runtime.memory import free_memory, open_cache, open_store, state_budget
@@ -23,9 +24,14 @@ from baton_services.runtime.memory_plan import build_for, check_degree, check_fi
 from baton_services.runtime.watchdog import beat_in_layers
 from baton_services.stages.ar.sessions import DEFAULT_SECONDS
 from baton_services.stages.ar.stage import ArStage
+from baton_services.stages.dit.block_runner import BlockRunner
+from baton_services.stages.dit.runner import Runner
 from baton_services.stages.dit.stage import DitStage
+from baton_services.stages.dit.stock.runner import StockRunner
+from baton_services.stages.encoder.cache import CacheLayout
 from baton_services.stages.encoder.stage import EncoderStage
 from baton_services.transfer.tensors import dtype_name
+from baton_services.transfer.upstreams import Upstreams
 from baton_services.weights.build import BuildConfig, LoadedModel
 
 log = structlog.get_logger()
@@ -56,10 +62,9 @@ def load_rank(
     settings: WorkerSettings, processes: RankProcesses, progress: Callable[[float], None] = lambda _: None
 ) -> LoadedRank:
     checkpoint = Checkpoint(settings.model)
-    check_kind(settings.kind, settings.own_prefix, checkpoint)
     check_degree(checkpoint, settings.tensor_parallel)
     use(device := pick_device(settings))
-    build = replace(build_for(settings, device), ranks=processes.connect(device), progress=progress)
+    build = replace(build_for(checkpoint, settings, device), ranks=processes.connect(device), progress=progress)
     _check_alike(settings, checkpoint, build)
     estimate = check_fit(checkpoint, settings, build)
     if settings.compile:  # code is compiled for one number of threads
@@ -94,40 +99,51 @@ def load_stage(settings: WorkerSettings, processes: RankProcesses, report: Repor
     cache = None
     if settings.reads_tokens:
         rounding = f" over {settings.tensor_parallel}" * rank.build.int8  # each slice has scales of its own
-        cache = open_cache(settings, model, f"{info.fingerprint} {rank.loaded.whole_id} {info.dtype}{rounding}")
+        cache = open_cache(
+            settings,
+            CacheLayout.of(model) if settings.kind == "encoder" else model,
+            f"{info.fingerprint} {rank.loaded.whole_id} {info.dtype}{rounding}",
+        )
     info.caches = cache is not None
     stage: Stage
+    upstreams = Upstreams(Cluster(settings))
     if settings.kind == "ar":
         info.resume_seconds = settings.resume_seconds or DEFAULT_SECONDS
-        stage = ArStage(model, open_store(rank.budget, model, cache), info.max_batch, cores, info.resume_seconds)
+        store = open_store(rank.budget, model, cache)
+        stage = ArStage(model, store, info.max_batch, cores, upstreams, info.resume_seconds)
     elif settings.kind == "encoder":
-        stage = EncoderStage(model, info.max_batch, cores, cache)
+        stage = EncoderStage(model, info.max_batch, cores, upstreams, cache)
     else:
+        runner = _runner(model, settings)
+        info.dit.CopyFrom(runner.describe())
         stage = DitStage(
-            model,
-            info.max_batch,
-            cores,
-            own_prefix=settings.own_prefix,
-            cache=cache,
-            memory=rank.budget,
-            tile=settings.vae_tile or model.tile,
-            cluster=Cluster(settings),
+            runner, info.max_batch, cores, upstreams, own_prefix=settings.own_prefix, cache=cache, memory=rank.budget
         )
     info.context_tokens = stage.context_tokens
     log.info("model loaded", device=info.device, dtype=info.dtype, seconds=round(time.perf_counter() - started, 2))
     return LoadedStage(stage, info, cores, cache, model.device)
 
 
+def _runner(model: Any, settings: WorkerSettings) -> Runner:
+    if not isinstance(model, StockModel):
+        return BlockRunner(model, settings.vae_tile)
+    if settings.vae_tile:
+        raise unusable("vae_tile: would do nothing, since this pipeline has no autoencoder")
+    return StockRunner(model)
+
+
 def _describe(settings: WorkerSettings, rank: LoadedRank) -> InfoResponse:
     loaded, model = rank.loaded, rank.loaded.model
+    takes_embeddings = (settings.kind == "ar" or settings.own_prefix) and model.takes_embeddings
     return InfoResponse(
         kind=settings.kind,
+        stage=rank.build.stage,
         fingerprint=rank.checkpoint.fingerprint,
         weights_id=loaded.shared_id,
         stage_weights_id=loaded.stage_id,
         adapters=loaded.adapters,
-        vocabulary=model.vocab_size,
-        embedding_width=model.width * model.takes_embeddings,
+        vocabulary=model.vocab_size if settings.reads_tokens else 0,
+        embedding_width=model.width if takes_embeddings else 0,
         device=",".join(rank.devices),
         dtype=dtype_name(rank.build.dtype) + "+int8" * rank.build.int8,
         reads_tokens=settings.reads_tokens,

@@ -6,9 +6,10 @@ from dataclasses import replace
 import torch
 
 from baton.config.checkpoint import Checkpoint
+from baton.config.families import detect_family, find_stage
 from baton.config.settings import WorkerSettings
 from baton.errors import BatonError, unusable
-from baton_services.models import family_of
+from baton_services.models import loader_of
 from baton_services.parallel.ranks import Ranks
 from baton_services.runtime.device import pick_dtype
 from baton_services.runtime.memory import free_memory
@@ -18,10 +19,19 @@ LARGE_GPU = 80 * 10**9  # bytes, for a GPU that is not here to be asked
 _WEIGHTS_SHARE = 0.8  # advice leaves the rest of a device to state and activations
 
 
-def build_for(settings: WorkerSettings, device: torch.device) -> BuildConfig:
-    dtype, ranks = pick_dtype(settings.dtype, device), Ranks(settings.place.rank, settings.tensor_parallel)
+def build_for(checkpoint: Checkpoint, settings: WorkerSettings, device: torch.device) -> BuildConfig:
+    """Refuses a stage that the model does not have."""
+    stage = find_stage(checkpoint, settings.kind, settings.stage, settings.own_prefix)
+    dtype = detect_family(checkpoint).auto_dtype if settings.dtype == "auto" else settings.dtype
     return BuildConfig(
-        settings.kind, settings.own_prefix, device, dtype, bool(settings.quantize), settings.compile, ranks
+        kind=settings.kind,
+        own_prefix=settings.own_prefix,
+        device=device,
+        dtype=pick_dtype(dtype, device),
+        int8=bool(settings.quantize),
+        compile=settings.compile,
+        ranks=Ranks(settings.place.rank, settings.tensor_parallel),
+        stage=stage,
     )
 
 
@@ -30,7 +40,7 @@ def in_units(size: int) -> str:
 
 
 def check_degree(checkpoint: Checkpoint, degree: int) -> None:
-    if degree not in (degrees := family_of(checkpoint).degrees(checkpoint)):
+    if degree not in (degrees := loader_of(checkpoint).degrees(checkpoint)):
         listed = ", ".join(map(str, degrees))
         raise unusable(f"tensor_parallel: {degree} does not divide model {checkpoint.name!r}, which takes {listed}")
 
@@ -42,7 +52,7 @@ def demanded_state(settings: WorkerSettings, build: BuildConfig) -> int:
 
 def check_fit(checkpoint: Checkpoint, settings: WorkerSettings, build: BuildConfig) -> MemoryEstimate:
     """Every rank calls it, before any reads a weight."""
-    estimate, free = family_of(checkpoint).estimate(checkpoint, build), free_memory(build.device)
+    estimate, free = loader_of(checkpoint).estimate(checkpoint, build), free_memory(build.device)
     sizes, on_gpu = build.ranks.together(lambda: estimate.weight_bytes), build.device.type == "cuda"
     first = settings.place.rank - settings.place.local_rank
     weights = estimate.weight_bytes if on_gpu else sum(sizes[first : first + settings.local_ranks])
@@ -72,7 +82,7 @@ def advice(checkpoint: Checkpoint, build: BuildConfig, room: int) -> str:
 
 def _fitting(checkpoint: Checkpoint, build: BuildConfig, room: int) -> Iterator[str]:
     """With full weights and with small ones, the flags for the fewest devices. Ranks on a CPU share its memory."""
-    family, on_gpu = family_of(checkpoint), build.device.type == "cuda"
+    family, on_gpu = loader_of(checkpoint), build.device.type == "cuda"
     dtype = torch.bfloat16 if build.dtype == torch.float32 else build.dtype
     for int8 in (False, True):
         for degree in family.degrees(checkpoint) if on_gpu else [1]:

@@ -1,74 +1,124 @@
-"""The receiving side of a bridge: the upstream's state and tokens, gathered as they come."""
+"""A stage's named inputs for one request, gathered as they come and checked against what its model reads."""
 
 import time
+from collections import defaultdict
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from baton.errors import invalid
+from baton.rpc.tensors import from_message
 from baton.telemetry import metrics
-from baton.v1.stage_pb2 import Tokens
-from baton_services.models.interfaces import Stateful
+from baton.v1.stage_pb2 import NamedValues
+from baton_services.models.interfaces import Reader, TensorSpec
 from baton_services.transfer.copies import upload
 from baton_services.transfer.tensors import from_raw
-from baton_services.transfer.wire import Message, StateReader
+from baton_services.transfer.wire import Message, TensorReader
+
+_ROWS = 2  # the conditional one and the unconditional one
 
 
 class Handoff:
-    def __init__(self, model: Stateful) -> None:
+    def __init__(self, model: Reader) -> None:
         self._model = model
-        largest = model.context_length * model.kv_shape.values * 4
-        self._reader = StateReader(largest)
-        self._pieces: tuple[list[Tensor], list[Tensor]] = ([], [])  # by row; each [layers, 2, kv heads, tokens, d]
-        self._lengths = [0, 0]
-        self.tokens: list[int] = []
-        self.started_at = time.perf_counter()  # when the last token came or, with no tokens, the last state
+        largest = max((spec.numel(model.context_length) for spec in model.reads.values()), default=0)
+        self._reader = TensorReader(8 * largest)
+        self._runs: list[dict[str, list[Tensor]]] = [defaultdict(list) for _ in range(_ROWS)]
+        self._lengths: list[dict[str, int]] = [defaultdict(int) for _ in range(_ROWS)]  # along the token axis
+        self._saw_tokens = False
+        self.started_at = time.perf_counter()  # when the last token came or, with no tokens, the last tensor
 
     @property
     def lengths(self) -> list[int]:
-        return [length for length in self._lengths if length]
+        """Each row's longest token axis."""
+        return [max(lengths.values()) for lengths in self._lengths if lengths]
 
-    def add_tokens(self, tokens: Tokens) -> None:
-        if tokens.ids:
-            self.tokens += tokens.ids
-            self.started_at = time.perf_counter()
+    @property
+    def is_empty(self) -> bool:
+        return not any(self._runs)
 
-    def add_state(self, message: Message) -> None:
-        if state := self._reader.feed(message):
-            metrics.HANDOFF_BYTES.inc(len(state.tensor.data))
-            self.add_piece(state.row, state.start, from_raw(state.tensor))
+    def note_tokens(self) -> None:
+        """Call it when the upstream has written tokens."""
+        self._saw_tokens = True
+        self.started_at = time.perf_counter()
 
-    def add_piece(self, row: int, start: int, piece: Tensor) -> None:
-        self._check(row, start, piece)
-        pieces, length = self._pieces[row], self._lengths[row]
-        while length > start:  # the upstream went back
-            replaced = pieces.pop()
-            length -= replaced.shape[3]
-            if length < start:
-                pieces.append(replaced[..., : start - length, :])
-        pieces.append(upload(piece, self._model.device))
-        self._lengths[row] = start + piece.shape[3]
-        if not self.tokens:
-            self.started_at = time.perf_counter()
+    def add_message(self, message: Message) -> None:
+        if named := self._reader.feed(message):
+            metrics.HANDOFF_BYTES.inc(len(named.tensor.data))
+            self.add(named.name, named.row, named.start, from_raw(named.tensor))
+            if not self._saw_tokens:
+                self.started_at = time.perf_counter()
 
-    def close(self, needs_state: bool = True) -> None:
+    def add_values(self, rows: Iterable[NamedValues]) -> None:
+        """Those that the family's prompter put in the plan."""
+        for row, values in enumerate(rows):
+            for name, message in values.tensors.items():
+                self.add(name, row, 0, from_raw(from_message("values", message)))
+
+    def add(self, name: str, row: int, start: int, run: Tensor) -> None:
+        """The run replaces all that this tensor had from token `start` on."""
+        spec = self._check(name, row, start, run)
+        runs, axis = self._runs[row][name], spec.token_axis
+        if axis is None:
+            runs.clear()
+        else:
+            _truncate(runs, axis, self._lengths[row][name], start)
+            self._lengths[row][name] = start + run.shape[axis]
+        runs.append(run if spec.below else upload(run, self._model.device))
+
+    def close(self, expected: Iterable[str]) -> None:
+        """Call it when the upstream has ended."""
         self._reader.close()
-        if needs_state and not self._lengths[0]:
-            raise invalid("state", "the upstream sent none")
+        for name in expected:
+            if name not in self._runs[0]:
+                raise invalid("tensors", f"the upstream sent no {name}")
 
-    def take(self) -> list[Tensor]:
-        """Each row's whole state, on the model's device and in its dtype."""
-        rows, self._pieces, model = self._pieces, ([], []), self._model
-        return [torch.cat([piece.to(model.dtype) for piece in row], dim=3) for row in rows if row]
+    def last_token(self) -> int | None:
+        runs = self._runs[0].get("token_ids")
+        return int(runs[-1][-1]) if runs and len(runs[-1]) else None
 
-    def _check(self, row: int, start: int, piece: Tensor) -> None:
-        kv, shape = self._model.kv_shape, list(piece.shape)
-        if not (
-            shape[:3] + shape[4:] == [kv.layers, kv.parts, kv.heads, kv.head_dim]
-            and shape[3]
-            and piece.is_floating_point()
-        ):
-            wanted = f"[{kv.layers}, {kv.parts}, {kv.heads}, tokens, {kv.head_dim}]"
-            raise invalid("state", f"must be floats of shape {wanted}, got {piece.dtype} of shape {shape}")
-        if row not in (0, 1) or not 0 <= start <= self._lengths[row] or start + shape[3] > self._model.context_length:
-            raise invalid("state", f"{shape[3]} tokens at {start} in row {row} leave a gap or pass the context")
+    def take(self) -> list[dict[str, Tensor]]:
+        """Each row's whole tensors, once. Floats are on the model's device and in its dtype."""
+        rows = [{name: self._join(name, runs) for name, runs in row.items()} for row in self._runs if row]
+        self.clear()
+        return rows
+
+    def clear(self) -> None:
+        for row in self._runs:
+            row.clear()
+
+    def _join(self, name: str, runs: list[Tensor]) -> Tensor:
+        spec = self._model.reads[name]
+        runs = [run.to(torch.long if spec.below else self._model.dtype) for run in runs]
+        return runs[0] if len(runs) == 1 else torch.cat(runs, dim=spec.token_axis or 0)
+
+    def _check(self, name: str, row: int, start: int, run: Tensor) -> TensorSpec:
+        spec = self._model.reads.get(name)
+        if spec is None:
+            known = ", ".join(self._model.reads) or "none"
+            raise invalid("tensors", f"this stage reads no tensor {name[:40]!r}; it reads {known}")
+        fits = run.ndim == len(spec.shape) and all(
+            wanted in (None, side) for wanted, side in zip(spec.shape, run.shape, strict=True)
+        )
+        if not fits or run.is_floating_point() != (spec.below is None):
+            shape = ", ".join("tokens" if side is None else str(side) for side in spec.shape)
+            wanted = f"{'integers' if spec.below else 'floats'} of shape [{shape}]"
+            raise invalid("tensors", f"{name} must be {wanted}, got {run.dtype} of shape {list(run.shape)}")
+        if spec.below and run.numel() and not 0 <= int(run.min()) <= int(run.max()) < spec.below:
+            raise invalid("tensors", f"{name} must have values from 0 to {spec.below - 1}")
+        tokens = 0 if spec.token_axis is None else run.shape[spec.token_axis]
+        follows = 0 <= row < _ROWS and 0 <= start <= self._lengths[row].get(name, 0)
+        if not follows or start + tokens > self._model.context_length:
+            problem = f"{tokens} tokens of {name} at {start} in row {row} leave a gap or pass the context"
+            raise invalid("tensors", problem)
+        return spec
+
+
+def _truncate(runs: list[Tensor], axis: int, length: int, keep: int) -> None:
+    """Drops all but the first `keep` of the runs' `length` tokens. An upstream goes back when it cuts its sequence."""
+    while length > keep:
+        last = runs.pop()
+        length -= last.shape[axis]
+        if length < keep:
+            runs.append(last.narrow(axis, 0, keep - length))

@@ -20,6 +20,7 @@ class BuildConfig:
     compile: bool = False
     ranks: Ranks = ALONE
     progress: Callable[[float], None] = lambda share: None  # of the weights that have been read
+    stage: str = ""  # the family's id for the stage, which tells apart several of one kind
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class MemoryEstimate:
 
 @dataclass(frozen=True)
 class LoadedModel:
-    model: Any  # a `SequenceModel`, or a `DitModel`
+    model: Any  # a `SequenceModel`, an `EncoderModel`, a `DitModel` or a `StockModel`
     weights: int  # how many this rank has
     shared_id: str  # stands for the weights that all the stages hold
     stage_id: str  # stands for those that every worker of this kind holds

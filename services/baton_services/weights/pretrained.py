@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 from baton.config.checkpoint import Checkpoint
-from baton.config.topology import architectures_of
+from baton.config.families import architectures_of
 from baton.errors import BatonError, summary, unusable
 from baton_services.weights.build import BuildConfig, LoadedModel
 from baton_services.weights.identity import combine, digest

@@ -16,8 +16,9 @@ from baton.cli.batch.folder import RESULTS, open_folder
 from baton.cli.batch.prompts import PromptFile
 from baton.cli.batch.run import Batch
 from baton.client.clients import Client
-from baton.client.requests import Options, build_request
-from baton.config.limits import check_limits
+from baton.client.requests import build_request
+from baton.config.options import Options
+from baton.config.request_checks import check_limits
 from baton.errors import BatonError, invalid, unavailable
 from baton.telemetry.logs import printable
 
@@ -25,7 +26,7 @@ from baton.telemetry.logs import printable
 def run_file(
     context: typer.Context, path: Path, output: Path, shared: Options, concurrency: int, as_json: bool
 ) -> None:
-    check_limits(build_request("a", shared))  # or a bad flag would be blamed on every line
+    check_limits(build_request("", shared))  # or a bad flag would be blamed on every line
     file = PromptFile.read(path)
     if output.is_file():
         raise invalid("--output", f"must be a folder with --prompts, and {output} is a file")

@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from baton.client.requests import Options, image_file
+from baton.client.requests import image_file
 from baton.config.limits import MAX_IMAGES
+from baton.config.options import OPTIONS
 from baton.errors import invalid
 
 _MAX_BYTES = 256 << 20
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_NOT_FOR_A_FILE = {"prompt_embeds", "prompt_token_ids", "additional_information", "outputs", "trace_headers"}
-_NOT_FOR_A_FILE |= {"previews", "arrival_time", "resumable", "resume"}
-_KEYS = ["prompt", *(name for name in Options.__annotations__ if name not in _NOT_FOR_A_FILE)]
+_KEYS = ["prompt", *(name for name, option in OPTIONS.items() if option.in_file)]
 
 
 @dataclass(frozen=True)

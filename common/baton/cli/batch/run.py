@@ -15,8 +15,9 @@ from baton.cli.batch.folder import Folder, Job
 from baton.cli.batch.prompts import PromptFile
 from baton.client.clients import AsyncClient
 from baton.client.events import Result
-from baton.client.requests import Options, build_request
-from baton.config.limits import check_limits
+from baton.client.requests import build_request
+from baton.config.options import Options
+from baton.config.request_checks import check_limits
 from baton.config.step_caches import backend_name
 from baton.errors import BatonError, unavailable
 

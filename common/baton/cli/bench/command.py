@@ -18,7 +18,7 @@ from baton.cli.bench.plot import draw
 from baton.cli.sample_prompts import prompt_for
 from baton.client.clients import AsyncClient
 from baton.client.events import Result
-from baton.client.requests import Options
+from baton.config.options import Options
 from baton.errors import BatonError, invalid
 
 _MAX_CONCURRENCY = 10_000
@@ -90,7 +90,8 @@ async def _run(
         for number in waiting:
             sent = time.perf_counter()
             try:
-                result: Result = await client.generate(prompt_for(number), **(shared | {"seed": seed + number}))
+                prompt = prompt_for(number) if takes_prompt else ""
+                result: Result = await client.generate(prompt, **(shared | {"seed": seed + number}))
                 latencies.append(time.perf_counter() - sent)
                 tokens += result.usage.completion_tokens
             except BatonError as error:
@@ -98,7 +99,9 @@ async def _run(
             bar.advance(task)
 
     async with AsyncClient(**access) as client:
-        await client.models()  # connects, so that the first request's time does not include that
+        models = await client.models()  # this also connects, so the first request's time does not include that
+        model = next((model for model in models if model.alias == shared.get("model")), models[0])
+        takes_prompt = "unconditional" not in model.tasks
         console = Console(stderr=True)
         with Progress(console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal) as bar:
             task = bar.add_task(f"{concurrency} at a time", total=requests)

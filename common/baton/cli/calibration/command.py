@@ -15,8 +15,8 @@ from baton.cli.calibration import plot
 from baton.cli.calibration.sweep import Trials, is_good
 from baton.cli.sample_prompts import prompt_for
 from baton.client.clients import Client
-from baton.client.requests import Options
 from baton.config.calibrations import Calibration, Trial, read_folder, user_folder
+from baton.config.options import Options
 from baton.config.step_caches import CONFIGS, backend_name
 from baton.errors import BatonError, invalid
 

@@ -10,8 +10,8 @@ import numpy as np
 from baton.cli.calibration.recipes import RECIPES, Keys
 from baton.client.clients import Client
 from baton.client.events import Image, Result
-from baton.client.requests import Options
 from baton.config.calibrations import Calibration, Trial
+from baton.config.options import Options
 from baton.errors import invalid
 
 _IN_FLIGHT = 16

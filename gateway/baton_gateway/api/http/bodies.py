@@ -13,11 +13,12 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 
-from baton.config.limits import MAX_ENTRIES, MAX_IMAGE_BYTES, MAX_IMAGES
+from baton.config.limits import MAX_EMBED_INPUTS, MAX_IMAGE_BYTES, MAX_IMAGES
+from baton.config.options import OPTIONS
 from baton.errors import BatonError, invalid
 
 Entry = TypeVar("Entry")
-ListOf = Annotated[list[Entry], Field(fail_fast=True, max_length=MAX_ENTRIES["messages"])]  # the longest of any list
+ListOf = Annotated[list[Entry], Field(fail_fast=True, max_length=OPTIONS["messages"].max_entries)]  # the longest list
 
 _MAX_VALUES = 1 << 22  # above the longest list of token ids. Parsed, each may take 30 times its bytes
 _MAX_FORM_FIELDS = 512
@@ -153,8 +154,8 @@ def image_bytes(image: Any) -> bytes:
 def texts_or_ids(given: Any) -> list[str | list[int]]:
     """OpenAI's four forms: a text, a list of token ids, or a list of either."""
     entries = given if isinstance(given, list) and not (given and isinstance(given[0], int)) else [given]
-    if len(entries) > MAX_ENTRIES["inputs"]:
-        raise ValueError(f"has {len(entries)} entries; the limit is {MAX_ENTRIES['inputs']}")
+    if len(entries) > MAX_EMBED_INPUTS:
+        raise ValueError(f"has {len(entries)} entries; the limit is {MAX_EMBED_INPUTS}")
     if not (entries and all(isinstance(entry, str | list) for entry in entries)):
         raise ValueError("must be a text, a list of token ids, or a list of one or more of those")
     return entries

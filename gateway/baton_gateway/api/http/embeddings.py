@@ -8,7 +8,8 @@ from fastapi import APIRouter, Response
 from pydantic import BeforeValidator
 
 from baton.client.events import read_embeddings
-from baton.client.requests import EmbedOptions, build_embed_request
+from baton.client.requests import build_embed_request
+from baton.config.options import EmbedOptions
 from baton.v1 import gateway_pb2 as pb
 from baton_gateway.api.http import bodies
 from baton_gateway.api.http.bodies import texts_or_ids

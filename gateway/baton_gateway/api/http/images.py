@@ -32,7 +32,7 @@ class _Generation(Drawing):
         "style": [],
     }
 
-    prompt: str
+    prompt: str = ""
     n: int | None = None
     output_format: str = ""
     output_compression: int = 100

@@ -1,18 +1,25 @@
 """The fields that several routes share, under OpenAI's and vLLM-Omni's names, and the options that they become."""
 
 import json
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, create_model, model_validator
 
-from baton.client.requests import Options, build_request
+from baton.client.requests import build_request
+from baton.config.options import EMBED_OPTIONS, OPTIONS, Options, names_in
 from baton.v1 import gateway_pb2 as pb
 from baton_gateway.api.http.bodies import Body, Fields, ListOf, listed
-from baton_gateway.planning.families.hunyuan_system import SystemName
-from baton_gateway.planning.request import TemplateOptions
+from baton_gateway.planning.request import SystemName, TemplateOptions
 
-# The caller's names for the options that have others here.
-PARAMS = {"steps": "num_inference_steps", "guidance": "guidance_scale", "mode": "bot_task", "system": "system_prompt"}
+# The options that HTTP takes as they are, each with its field's name.
+_PLAIN = {
+    name: name if option.http is True else option.http
+    for name, option in OPTIONS.items()
+    if option.scalar and option.http
+}
+# The caller's names for the fields of `GenerateRequest`, for errors.
+PARAMS = _PLAIN | {"mode": "bot_task", "system": "system_prompt"}
 _MODES = {
     "image": "direct",
     "vanilla": "direct",
@@ -44,45 +51,45 @@ def _from_json(value: Any) -> Any:
         raise ValueError("is not JSON") from None
 
 
-class Common(Body):
+def _plain_fields(names: Iterable[str]) -> Any:
+    """A base class with a field for each of these options that HTTP takes as it is."""
+    fields: Any = {_PLAIN[name]: (OPTIONS[name].scalar | None, None) for name in names if name in _PLAIN}
+    return create_model("PlainFields", **fields)
+
+
+_CommonFields = _plain_fields(EMBED_OPTIONS)
+_WritingFields = _plain_fields(name for name, option in OPTIONS.items() if option.group != "image")
+_DrawingFields = _plain_fields(names_in("image"))
+
+
+class Common(Body, _CommonFields):  # type: ignore[misc, valid-type]
     model: str = ""
-    cache_salt: str | None = None
     adapters: Annotated[ListOf[Annotated[_Adapter, BeforeValidator(_named)]], BeforeValidator(_adapters)] | None = None
-    truncate_prompt_tokens: int | None = None
 
     def options(self) -> dict[str, Any]:
-        return self.model_dump(include=Common.model_fields.keys() - Body.model_fields.keys())
+        fields = type(self).model_fields
+        plain = {name: getattr(self, field) for name, field in _PLAIN.items() if field in fields}
+        return plain | self.model_dump(include={"model", "adapters"})
 
 
-class Writing(Common):
-    seed: int | None = None
-    max_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
+class Writing(Common, _WritingFields):  # type: ignore[misc, valid-type]
     stop_token_ids: Annotated[ListOf[int], BeforeValidator(listed)] | None = None
     stream: bool = False
 
     def options(self) -> dict[str, Any]:
-        own = self.model_dump(include=Writing.model_fields.keys() - Common.model_fields.keys() - {"stream"})
-        return super().options() | own | ({"top_k": 0} if self.top_k == -1 else {})  # vLLM's way to keep all
+        options = super().options() | {"stop_token_ids": self.stop_token_ids}
+        if self.top_k == -1:  # vLLM's way to keep all
+            options["top_k"] = 0
+        return options
 
     def message(self, prompt: str, **options: Any) -> pb.GenerateRequest:
         return build_request(prompt, cast(Options, self.options() | options))
 
 
-class Drawing(Writing):
-    size: str | None = None
-    num_inference_steps: int | None = None
-    guidance_scale: float | None = None
-    true_cfg_scale: float | None = None
-    negative_prompt: str | None = None
+class Drawing(Writing, _DrawingFields):  # type: ignore[misc, valid-type]
     bot_task: Literal["auto", "image", "vanilla", "recaption", "think", "think_recaption"] = "auto"
     use_system_prompt: Literal["None", "custom", SystemName] | None = None
     system_prompt: str | None = None
-    cache_backend: str | None = None
     cache_config: Annotated[dict[str, Any], BeforeValidator(_from_json)] | None = None
 
     @model_validator(mode="after")
@@ -100,10 +107,5 @@ class Drawing(Writing):
 
     def options(self) -> dict[str, Any]:
         system = "" if self.use_system_prompt == "None" else None if self.template.system_name else self.system_prompt
-        same = ("size", "true_cfg_scale", "negative_prompt", "cache_backend", "cache_config")
-        return (
-            super().options()
-            | {name: getattr(self, name) for name in same}
-            | {"steps": self.num_inference_steps, "guidance": self.guidance_scale}
-            | {"mode": _MODES.get(self.bot_task), "system": system}
-        )
+        own = {"mode": _MODES.get(self.bot_task), "system": system, "cache_config": self.cache_config}
+        return super().options() | own

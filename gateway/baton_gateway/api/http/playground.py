@@ -10,6 +10,7 @@ from fastapi import APIRouter, Response
 from fastapi.responses import HTMLResponse
 from google.protobuf.json_format import MessageToDict, ParseDict, ParseError
 
+from baton.config.options import OPTIONS
 from baton.config.step_caches import CONFIGS
 from baton.v1 import gateway_pb2 as pb
 from baton_gateway.api.http import bodies
@@ -19,6 +20,19 @@ from baton_gateway.planning.request import TemplateOptions
 router = APIRouter()
 
 _PAGE = resources.files(__package__).joinpath("playground.html").read_text("utf-8")
+# The page makes a control for each.
+_NUMBERS = [
+    {
+        "name": name,
+        "label": row.label,
+        "help": row.help,
+        "range": row.range,
+        "whole": row.scalar is int,
+        "group": row.group,
+    }
+    for name, row in OPTIONS.items()
+    if row.label
+]
 
 
 def _only_its_own(tag: str) -> str:
@@ -39,7 +53,7 @@ async def page() -> Response:
 @router.get("/playground/models")
 async def models(exchange: Current) -> Response:
     models = MessageToDict(await exchange.endpoints.list_models(), preserving_proto_field_name=True)
-    return whole(models | {"backends": ["none", *CONFIGS]} | exchange.request.app.state.access())
+    return whole(models | {"backends": ["none", *CONFIGS], "numbers": _NUMBERS} | exchange.request.app.state.access())
 
 
 @router.post("/playground/generate")

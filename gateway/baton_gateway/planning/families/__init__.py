@@ -1,59 +1,92 @@
 """One module for each model family. Its `Prompter` turns a request into each stage's work, in token ids."""
 
-import importlib
+import pkgutil
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from types import MappingProxyType
+from typing import TypeVar
 
+import numpy as np
 from grpc import StatusCode
+from numpy.typing import ArrayLike
 
 from baton.config.checkpoint import Checkpoint
-from baton.config.topology import Pipeline, detect_family
+from baton.config.families import detect_family
+from baton.config.topology import Pipeline
 from baton.errors import BatonError
+from baton.rpc.tensors import RawTensor, to_message
 from baton.v1.gateway_pb2 import TEXT_PART_UNSPECIFIED, TextPart
-from baton.v1.stage_pb2 import ArWork, DitWork, EncoderWork, Prompt
+from baton.v1.stage_pb2 import ArWork, DitWork, EncoderWork, NamedValues, Prompt
 from baton_gateway.planning.request import Request
-from baton_gateway.planning.tokenizer import TextStream
+from baton_gateway.streaming.detokenizer import TextStream
+
+StageWork = ArWork | EncoderWork | DitWork
+Kind = TypeVar("Kind", ArWork, EncoderWork, DitWork)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Work:
-    ar: ArWork | None = None
-    encoder: EncoderWork | None = None
-    dit: DitWork | None = None
+    """What a request asks of each stage, and what the gateway needs to report on it."""
+
+    stages: dict[str, StageWork]  # by stage id, upstream first
     prompt_tokens: int
-    text: TextStream | None = None  # for the generated tokens, if they have any
-    first_part: TextPart = TEXT_PART_UNSPECIFIED  # what the first of them belong to
+    text: TextStream | None = None  # decodes the generated tokens, if they have text
+    first_part: TextPart = TEXT_PART_UNSPECIFIED  # what the first generated tokens belong to
     notices: tuple[str, ...] = ()
-    unpadded_negative: int | None = None  # the other row's tokens, where padding is among its ids
+    unpadded_negative: int | None = None  # the unconditional row's length, when its ids include padding
 
     @property
-    def by_kind(self) -> dict[str, ArWork | EncoderWork | DitWork | None]:
-        return {"ar": self.ar, "encoder": self.encoder, "dit": self.dit}
+    def ar(self) -> ArWork | None:
+        return self._last(ArWork)
+
+    @property
+    def encoder(self) -> EncoderWork | None:
+        return self._last(EncoderWork)
+
+    @property
+    def dit(self) -> DitWork | None:
+        return self._last(DitWork)
+
+    @property
+    def prompt(self) -> Prompt:
+        """The first stage's."""
+        return next(iter(self.stages.values())).prompt
 
     @property
     def negative_tokens(self) -> int:
         return len(self.prompt.unconditional_ids) if self.unpadded_negative is None else self.unpadded_negative
 
-    @property
-    def prompt(self) -> Prompt:
-        """That of the stage that reads it."""
-        first = self.ar or self.encoder or self.dit
-        assert first
-        return first.prompt
+    def _last(self, kind: type[Kind]) -> Kind | None:
+        """The work of the last stage of this kind."""
+        return next((work for work in reversed(self.stages.values()) if isinstance(work, kind)), None)
 
 
-class Prompter(Protocol):
+def by_stage(pipeline: Pipeline, works: Iterable[StageWork]) -> dict[str, StageWork]:
+    """Pairs the works, upstream first, with the stages' ids. A stack file may have chosen those."""
+    return {stage.id: work for stage, work in zip(pipeline.chain, works, strict=True)}
+
+
+def named_values(**arrays: ArrayLike) -> NamedValues:
+    """One guidance row's inputs for the family's own model. The model's `reads` describes them."""
+    return NamedValues(tensors={name: to_message(RawTensor.of(np.asarray(array))) for name, array in arrays.items()})
+
+
+class BasePrompter:
+    """A family's class inherits from this, and keeps the defaults that fit it."""
+
     tasks: list[str]
-    sizes: list[tuple[int, int]]  # the (width, height) that it draws
-    part_after: dict[int, TextPart]  # the tags that change what the following text belongs to
-    system_names: list[str]  # the checkpoint's own system prompts
-    frame: tuple[list[int], list[int]]  # the tokenizer's special tokens, before and after a text
+    sizes: Sequence[tuple[int, int]] = ()  # the (width, height) that it draws. Empty is any
+    part_after: Mapping[int, TextPart] = MappingProxyType({})  # the tags that change what the next text belongs to
+    system_names: Sequence[str] = ()  # the checkpoint's own system prompts
+    frame: tuple[list[int], list[int]] = ([], [])  # the tokenizer's special tokens, before and after a text
 
     def encode(self, text: str) -> list[int]:
-        """A user's text, with no special tokens."""
+        """Tokenizes a user's text, with no special tokens. Only the task "embed" needs it."""
+        raise NotImplementedError
 
     def work(self, request: Request) -> Work:
         """With `request.resume`, the prompt has only the new tokens, and `prompt_tokens` counts the held ones too."""
+        raise NotImplementedError
 
 
 class NoTrueCfg(BatonError):
@@ -67,5 +100,5 @@ def refuse_true_cfg_scale(request: Request) -> None:
         raise NoTrueCfg
 
 
-def load_prompter(checkpoint: Checkpoint, pipeline: Pipeline) -> Prompter:
-    return importlib.import_module(f"{__name__}.{detect_family(checkpoint).name}").Prompter(checkpoint, pipeline)
+def load_prompter(checkpoint: Checkpoint, pipeline: Pipeline) -> BasePrompter:
+    return pkgutil.resolve_name(detect_family(checkpoint).prompter)(checkpoint, pipeline)

@@ -8,12 +8,12 @@ from baton.config.topology import Pipeline
 from baton.errors import invalid, summary
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import ArWork, Instruction, Sample
-from baton_gateway.planning.families import Work
+from baton_gateway.planning.families import BasePrompter, Work, by_stage
 from baton_gateway.planning.families.pretrained import Escaper, load_tokenizer
 from baton_gateway.planning.families.sequence import Sequence, truncated
 from baton_gateway.planning.request import Request, Turn
 from baton_gateway.planning.sampling import SamplingDefaults
-from baton_gateway.planning.tokenizer import TextStream
+from baton_gateway.streaming.detokenizer import TextStream
 
 
 class _Defaults(SamplingDefaults):
@@ -21,8 +21,9 @@ class _Defaults(SamplingDefaults):
     suppress_tokens: tuple[int, ...] = ()
 
 
-class Prompter:
+class Prompter(BasePrompter):
     def __init__(self, checkpoint: Checkpoint, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
         self._tokenizer = load_tokenizer(checkpoint)
         self._escaper = Escaper(self._tokenizer)
         self._backend = self._tokenizer.backend_tokenizer
@@ -33,9 +34,6 @@ class Prompter:
         self.tasks = ["text", *["chat"] * bool(self._tokenizer.chat_template), "embed"]
         self._options = {"enable_thinking": False} if pipeline.stages[0].model else {}  # when it rewrites prompts
         self.frame = self._escaper.frame
-        self.sizes: list[tuple[int, int]] = []
-        self.system_names: list[str] = []
-        self.part_after: dict[int, pb.TextPart] = {}
 
     def encode(self, text: str) -> list[int]:
         return self._escaper.encode(self._escaper.escape(text))
@@ -56,7 +54,8 @@ class Prompter:
         )
         continued = None if chats else [id_ for id_ in sequence.ids[-8:] if id_ != NO_ID] or self.encode("a")
         text = TextStream(self._backend, {*self._escaper.special_ids, *self._stop_ids}, continued)
-        return Work(ar=ar, prompt_tokens=request.held_tokens + len(sequence), text=text, first_part=pb.TEXT_PART_ANSWER)
+        stages, length = by_stage(self._pipeline, [ar]), request.held_tokens + len(sequence)
+        return Work(stages=stages, prompt_tokens=length, text=text, first_part=pb.TEXT_PART_ANSWER)
 
     def _plain(self, request: Request, turn: Turn, framed: bool) -> Sequence:
         if request.system and "chat" in self.tasks:

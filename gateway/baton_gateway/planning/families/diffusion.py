@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from baton.config.checkpoint import Checkpoint
 from baton.config.topology import Pipeline
 from baton.errors import invalid
-from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import DitWork, EncoderWork, Prompt, SizeChoice
-from baton_gateway.planning.families import Work, refuse_true_cfg_scale
+from baton_gateway.planning.families import BasePrompter, Work, by_stage, refuse_true_cfg_scale
 from baton_gateway.planning.families.pretrained import Escaper, load_tokenizer
 from baton_gateway.planning.request import Request
 
@@ -22,24 +21,19 @@ class Guidance:
     embedded: float = 0
 
 
-class Prompter:
+class Prompter(BasePrompter):
     """A family gives `guidance`, and `row` or the whole `work`."""
 
     steps = 50
     tokenizer_folder = "tokenizer"
-    patch = 2  # latents along the side of what the model cannot divide
     drop = 0  # see `EncoderWork.drop`
 
     def __init__(self, checkpoint: Checkpoint, pipeline: Pipeline) -> None:
         self.tokenizer = load_tokenizer(checkpoint, self.tokenizer_folder)
         self.escaper = Escaper(self.tokenizer)
         self.frame = self.escaper.frame
-        self.tasks, self.sizes, self.part_after = ["image"], list[tuple[int, int]](), dict[int, pb.TextPart]()
-        self.system_names: list[str] = []
-        self._name = pipeline.name
-        vae = checkpoint.json("vae/config.json")
-        halvings = len(vae["temperal_downsample"]) if "z_dim" in vae else len(vae["block_out_channels"]) - 1
-        self._channels, self._scale = vae.get("z_dim") or vae["latent_channels"], 2**halvings
+        self.tasks = ["image"]
+        self.pipeline = pipeline
 
     def guidance(self, request: Request) -> Guidance:
         raise NotImplementedError
@@ -71,7 +65,12 @@ class Prompter:
         encoder, tokens = EncoderWork(prompt=prompt, drop=self.drop), min(len(rows["prompt"]), len(own))
         negative_tokens = min(len(rows.get("negative_prompt", ())), len(prompt.unconditional_ids))
         dit = self.drawing(request, guidance)
-        return Work(encoder=encoder, dit=dit, prompt_tokens=tokens, notices=notices, unpadded_negative=negative_tokens)
+        return Work(
+            stages=by_stage(self.pipeline, [encoder, dit]),
+            prompt_tokens=tokens,
+            notices=notices,
+            unpadded_negative=negative_tokens,
+        )
 
     def text(self, request: Request) -> str:
         """The prompt, from a request that asks for nothing that these models lack."""
@@ -84,7 +83,9 @@ class Prompter:
             ("stop_token_ids", request.stop_token_ids),
         ):
             if given:
-                raise invalid(field, f"pipeline {self._name} draws from a plain prompt, and has no use for this")
+                raise invalid(
+                    field, f"pipeline {self.pipeline.name} draws from a plain prompt, and has no use for this"
+                )
         text = str(request.turns[0].content)
         if request.truncation and len(ids := self.encode(text)) > request.truncation.tokens:
             return self.tokenizer.backend_tokenizer.decode(request.truncation.cut(ids, request.truncation.tokens))
@@ -96,16 +97,16 @@ class Prompter:
             sizes=[SizeChoice(width=width, height=height)],
             steps=request.steps or self.steps,
             guidance=guidance.scale,
-            embedded_guidance=guidance.embedded,
             seed=request.seed,
             **request.output,
         )
 
     def _size(self, request: Request) -> tuple[int, int]:
-        unit, shape = self._scale * self.patch, request.latent_shape
-        wanted = request.size or ((shape[2] * self._scale, shape[1] * self._scale) if shape else _DEFAULT_SIZE)
-        width, height = (side // unit * unit for side in wanted)
-        if shape and shape != (fitting := (self._channels, height // self._scale, width // self._scale)):
+        geometry, shape = request.geometry, request.latent_shape
+        wanted = request.size or (geometry.size_of(shape) if shape else _DEFAULT_SIZE)
+        width, height = geometry.round_down(*wanted)
+        unit, fitting = geometry.size_multiple, geometry.latent_shape(width, height)
+        if shape and shape != fitting:
             problem = f"has the shape {list(shape)}; {width}x{height} takes {list(fitting)}"
             raise invalid("additional_information.latents", problem)
         if not 0 < width * height <= _MOST_PIXELS:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from baton.config.checkpoint import Checkpoint
 from baton.config.topology import Pipeline
-from baton_gateway.planning.families import Work, diffusion
+from baton_gateway.planning.families import Work, diffusion, named_values
 from baton_gateway.planning.families.pretrained import Escaper, load_tokenizer
 from baton_gateway.planning.request import Request
 
@@ -43,9 +43,11 @@ class Prompter(diffusion.Prompter):
         negative = guidance.negative
         if not self._distilled and (request.guidance or 0) > 1 and request.guidance != guidance.scale:
             work = replace(work, notices=(*work.notices, _NO_GUIDANCE))
-        assert work.encoder
-        work.encoder.pooled.ids[:] = self._for_clip(self.text(request))
-        work.encoder.pooled.unconditional_ids[:] = [] if negative is None else self._for_clip(negative)
+        assert work.encoder and work.dit
+        texts = [self.text(request)] if negative is None else [self.text(request), negative]
+        for text in texts:
+            work.encoder.values.append(named_values(clip_ids=self._for_clip(text)))
+            work.dit.values.append(named_values(guidance=float(guidance.embedded)))
         return work
 
     def _for_clip(self, text: str) -> list[int]:

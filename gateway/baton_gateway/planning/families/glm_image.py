@@ -11,15 +11,15 @@ from baton.config.topology import Pipeline
 from baton.errors import invalid
 from baton.rpc.tensors import RawTensor, to_message
 from baton.v1 import gateway_pb2 as pb
-from baton.v1.stage_pb2 import ArWork, Instruction, Lettering, Prompt, Sample
-from baton_gateway.planning.families import Work, diffusion
+from baton.v1.stage_pb2 import ArWork, Instruction, NamedValues, Prompt, Sample
+from baton_gateway.planning.families import Work, by_stage, diffusion, named_values
 from baton_gateway.planning.families.pretrained import load_tokenizer
 from baton_gateway.planning.request import Request
 from baton_gateway.planning.sampling import SamplingDefaults
 
 _PIXELS, _PREVIEW_SIDE = 32, 16  # along a token's side; and the tokens along that of a square preview
 _QUOTED = ("'([^']*)'", "“([^“”]*)”", '"([^"]*)"', "「([^「」]*)」")
-_MOST_LETTERS = 2048
+_MAX_GLYPH_BYTES = 2048
 
 
 class _Defaults(SamplingDefaults):
@@ -28,11 +28,10 @@ class _Defaults(SamplingDefaults):
 
 class Prompter(diffusion.Prompter):
     tokenizer_folder = "processor"
-    patch = 4
 
     def __init__(self, checkpoint: Checkpoint, pipeline: Pipeline) -> None:
         super().__init__(checkpoint, pipeline)
-        self._letters = load_tokenizer(checkpoint, "tokenizer")
+        self._glyph_tokenizer = load_tokenizer(checkpoint, "tokenizer")
         file = "vision_language_encoder/generation_config.json"
         defaults = checkpoint.parse(file, _Defaults) if checkpoint.find(file) else _Defaults()
         self._defaults = defaults.model_copy(update={"do_sample": True})
@@ -47,7 +46,7 @@ class Prompter(diffusion.Prompter):
     def work(self, request: Request) -> Work:
         text, guidance = self.text(request), self.guidance(request)
         dit = self.drawing(request, guidance)
-        dit.lettering.extend(self._lettering(own) for own in (text, guidance.negative) if own is not None)
+        dit.values.extend(self._glyphs(own) for own in (text, guidance.negative) if own is not None)
         h, w = dit.sizes[0].height // _PIXELS, dit.sizes[0].width // _PIXELS
         preview = int(math.sqrt(h / w) * _PREVIEW_SIDE), int(math.sqrt(1 / (h / w)) * _PREVIEW_SIDE)
         ids = self._opening(text, [(h, w), preview])
@@ -62,7 +61,7 @@ class Prompter(diffusion.Prompter):
             max_tokens=len(places) - len(ids),
         )
         ar.sampling.like_torch = True
-        return Work(ar=ar, dit=dit, prompt_tokens=len(ids), first_part=pb.TEXT_PART_PRIOR)
+        return Work(stages=by_stage(self.pipeline, [ar, dit]), prompt_tokens=len(ids), first_part=pb.TEXT_PART_PRIOR)
 
     def _opening(self, text: str, grids: list[tuple[int, int]]) -> list[int]:
         tokenizer, turns = (
@@ -72,11 +71,14 @@ class Prompter(diffusion.Prompter):
         sizes = "".join(f"{tokenizer.grid_bos_token}{h} {w}{tokenizer.grid_eos_token}" for h, w in grids)
         return self.framed(tokenizer.apply_chat_template(turns, tokenize=False) + sizes + tokenizer.bos_token)
 
-    def _lettering(self, text: str) -> Lettering:
-        """What stands in quotes. As in training, an even number of texts has a padding token before each."""
+    def _glyphs(self, text: str) -> NamedValues:
+        """The texts in quotes, for the picture to show.
+
+        As in training, an even number of texts has a padding token before each.
+        """
         words = [word for pattern in _QUOTED for word in re.findall(pattern, text)] or [""]
-        if (size := sum(len(word.encode()) + 2 for word in words)) > _MOST_LETTERS:
-            raise invalid("prompt", f"has {size} bytes in quotes; the limit is {_MOST_LETTERS}")
-        before = [self._letters.pad_token_id] * (len(words) % 2 == 0)
-        rows = [before + self._letters.encode(word, split_special_tokens=True) for word in words]
-        return Lettering(ids=[id_ for row in rows for id_ in row], lengths=map(len, rows))
+        if (size := sum(len(word.encode()) + 2 for word in words)) > _MAX_GLYPH_BYTES:
+            raise invalid("prompt", f"has {size} bytes in quotes; the limit is {_MAX_GLYPH_BYTES}")
+        before = [self._glyph_tokenizer.pad_token_id] * (len(words) % 2 == 0)
+        rows = [before + self._glyph_tokenizer.encode(word, split_special_tokens=True) for word in words]
+        return named_values(glyph_ids=[id_ for row in rows for id_ in row], glyph_lengths=[len(row) for row in rows])

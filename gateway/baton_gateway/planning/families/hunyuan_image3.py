@@ -11,21 +11,21 @@ instead the whole sequence that would draw the negative prompt, from the same im
 from dataclasses import replace
 from typing import Literal
 
-from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from baton.config.checkpoint import Checkpoint
 from baton.config.topology import Pipeline
 from baton.errors import invalid
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import ArWork, Choose, Cut, DitWork, Force, Instruction, Prompt, Sample, SizeChoice
-from baton_gateway.planning.families import Work, refuse_true_cfg_scale
-from baton_gateway.planning.families.hunyuan_system import SystemName, SystemPrompts
+from baton_gateway.planning.families import BasePrompter, Work, by_stage, refuse_true_cfg_scale
+from baton_gateway.planning.families.hunyuan_system import SystemPrompts
 from baton_gateway.planning.families.hunyuan_template import ImageConfig, Template, size_of
 from baton_gateway.planning.families.hunyuan_views import Size, nearest
 from baton_gateway.planning.families.sequence import Sequence
 from baton_gateway.planning.hints import KnownWords
 from baton_gateway.planning.input_images import Picture
-from baton_gateway.planning.request import Request, Turn
+from baton_gateway.planning.request import Request, SystemName, Turn
 from baton_gateway.planning.sampling import SamplingDefaults, Share
 from baton_gateway.planning.tokenizer import Tokenizer
 
@@ -34,13 +34,8 @@ _MODE_OF_TASK = {"image": "direct", "recaption": "recaption", "think_recaption":
 _TAGS_OF_MODE = {"direct": [], "recaption": ["recaption"], "think": ["think", "recaption"]}
 
 
-class _Vae(BaseModel):
-    latent_channels: PositiveInt
-
-
 class _Config(ImageConfig):
     max_position_embeddings: PositiveInt
-    vae: _Vae
     cfg_distilled: bool = False
     use_meanflow: bool = False
     image_sizes: list[tuple[PositiveInt, PositiveInt]] | None = None  # Baton's key: (width, height) for each ratio
@@ -72,10 +67,11 @@ def _force(ids: list[int], silent: bool = False) -> Instruction:
     return Instruction(force=Force(ids=ids, silent=silent))
 
 
-class Prompter:
+class Prompter(BasePrompter):
     def __init__(self, checkpoint: Checkpoint, pipeline: Pipeline) -> None:
         self._config = config = checkpoint.parse("config.json", _Config)
         self._defaults = defaults = checkpoint.parse("generation_config.json", _Defaults)
+        self._pipeline = pipeline
         self._kinds = {stage.kind for stage in pipeline.stages}
         self._instruct = defaults.sequence_template == "instruct"
         self.tokenizer = tokenizer = Tokenizer(checkpoint)
@@ -92,7 +88,7 @@ class Prompter:
         ratios = {size: choice.token_id for size, choice in self._by_size.items()}
         self._template = Template(tokenizer, config, ratios, self._instruct)
         self._head = [tag("<answer>")] * self._instruct + self._template.image_start
-        self.frame: tuple[list[int], list[int]] = [tag("<|startoftext|>")], []
+        self.frame = [tag("<|startoftext|>")], []
         draws = "dit" in self._kinds
         self.tasks = ["image" if draws else "text", *["chat"] * self._instruct]
         self.tasks += ["edit" if draws else "describe"] * bool(config.vit) + ["embed"] * (not draws)
@@ -120,11 +116,19 @@ class Prompter:
         ar = self._ar(request, sequence.prompt(request.cache_salt), [Instruction(sample=sample)])
         ar.max_tokens = self._token_budget(request, length, reserved=0, samples=True)
         text, hint = self.tokenizer.text_stream(), self._hint(request)
-        return Work(ar=ar, prompt_tokens=length, text=text, first_part=pb.TEXT_PART_ANSWER, notices=hint)
+        return Work(
+            stages=by_stage(self._pipeline, [ar]),
+            prompt_tokens=length,
+            text=text,
+            first_part=pb.TEXT_PART_ANSWER,
+            notices=hint,
+        )
 
     def _image(self, request: Request, pictures: dict[str, Picture]) -> Work:
         config, defaults = self._config, self._defaults
         refuse_true_cfg_scale(request)
+        if "ar" not in self._kinds and "size" in request.options and request.size is None:
+            raise invalid("size", f"this value needs an AR stage, and pipeline {self._pipeline.name} has none")
         mode = request.mode or (_MODE_OF_TASK[defaults.bot_task] if "ar" in self._kinds else "direct")
         tags = _TAGS_OF_MODE[mode]
         guidance = defaults.diff_guidance_scale if request.guidance is None else request.guidance
@@ -150,18 +154,18 @@ class Prompter:
             seed=request.seed,
             **request.output,
         )
-        ar = None
         if "ar" in self._kinds:
             ar = self._ar(request, prompt, script)
             ar.max_tokens = budget if request.max_tokens else min(budget, defaults.max_new_tokens)
-            ar.emit_state = True
             if not request.negative_prompt:
                 ar.blank_id = self._tag("<cfg>")
+            stages = by_stage(self._pipeline, [ar, dit])
         else:
             dit.prompt.CopyFrom(prompt)
+            stages = by_stage(self._pipeline, [dit])
         first_part = pb.TEXT_PART_THOUGHT if mode == "think" else pb.TEXT_PART_CAPTION
         text, hint = self.tokenizer.text_stream(), self._hint(request)
-        return Work(ar=ar, dit=dit, prompt_tokens=len(prompt.ids), text=text, first_part=first_part, notices=hint)
+        return Work(stages=stages, prompt_tokens=len(prompt.ids), text=text, first_part=first_part, notices=hint)
 
     def _negative_row(
         self, request: Request, pictures: dict[str, Picture], guidance: float, sizes: list[SizeChoice]
@@ -200,7 +204,7 @@ class Prompter:
 
     def _size_of_latents(self, request: Request) -> Size:
         sizes = [nearest(list(self._by_size), request.size)] if request.size else list(self._by_size)
-        shapes = {(self._config.vae.latent_channels, *self._config.grid(size)): size for size in sizes}
+        shapes = {request.geometry.latent_shape(*size): size for size in sizes}
         if request.latent_shape not in shapes:
             shape, size = (
                 next(iter(shapes.items())) if request.size else min(shapes.items(), key=lambda pair: max(pair[1]))

@@ -2,13 +2,10 @@
 
 import ast
 from pathlib import Path
-from typing import Literal
 
 from baton.config.checkpoint import Checkpoint
 from baton.errors import unusable
 from baton_gateway.planning.tokenizer import Tokenizer
-
-SystemName = Literal["dynamic", "en_unified", "en_vanilla", "en_recaption", "en_think_recaption"]
 
 _FILE = "system_prompt.py"
 _DYNAMIC = {"direct": "en_vanilla", "recaption": "en_recaption", "think": "en_think_recaption"}  # by mode

@@ -11,11 +11,12 @@ import torch.nn.functional as F
 from diffusers.models.activations import GELU
 from torch import Tensor, nn
 
+from baton.config.geometry import Geometry
 from baton_services.backends.lora import Scales, use_loras_by_row
 from baton_services.backends.packing import Packed, pack
 from baton_services.backends.threads import side_by_side
 from baton_services.models import flow
-from baton_services.models.interfaces import KvShape, Rows, Source
+from baton_services.models.interfaces import Grid, Rows, Tensors, TensorSpec
 from baton_services.weights.build import BuildConfig
 from baton_services.weights.parts import Parts
 
@@ -43,7 +44,8 @@ class Dit(nn.Module):
     most_image_tokens = 256 * 256
     tile = 2048
     watches_input = True
-    takes_embeddings, vocab_size = False, 0
+    solver = "euler"
+    latents_multiple = PATCH  # the latents' sides are multiples of this
     masks = True  # `run` can hide the padding after a text
     guide = staticmethod(flow.guide)
 
@@ -56,8 +58,9 @@ class Dit(nn.Module):
         )
         self.adaptable = {"transformer": self.transformer}
         self.channels, self.scale = self.latent_space()
-        self.width, text_width = self.widths()
-        self.kv_shape = KvShape(1, 1, text_width, parts=1)
+        self.geometry = Geometry((self.channels,), self.scale, self.scale * self.latents_multiple)
+        self.width = self.block_width()
+        self.reads = self.inputs()
         self.depth = len(self.stack())
         for block in self.stack():
             block.takes_int8 = True  # type: ignore[assignment]
@@ -73,15 +76,18 @@ class Dit(nn.Module):
                 module.gelu = module.proj.take_gelu()
         return self
 
-    def widths(self) -> tuple[int, int]:
-        """The blocks', and that of the first stage's hidden states."""
+    def block_width(self) -> int:
+        raise NotImplementedError
+
+    def inputs(self) -> dict[str, TensorSpec]:
+        """The named tensors that `embed_text` reads."""
         raise NotImplementedError
 
     def stack(self) -> Sequence[nn.Module]:
         """The blocks, in order."""
         raise NotImplementedError
 
-    def read(self, source: Source, grid: tuple[int, int]) -> tuple[Tensor, Any]:
+    def embed_text(self, tensors: Tensors, grid: Grid) -> tuple[Tensor, Any]:
         """A `Text`'s tokens, as [1, leading, width], and its extra."""
         raise NotImplementedError
 
@@ -113,7 +119,7 @@ class Dit(nn.Module):
         config = self.vae.config
         return self.vae.decode((latents / config.scaling_factor + config.shift_factor).to(self.dtype)).sample.float()
 
-    def schedule(self, steps: int, grid: tuple[int, int], shift: float) -> list[float]:
+    def schedule(self, steps: int, grid: Grid, shift: float) -> list[float]:
         """It bends further for a larger image, along a line through two sizes."""
         config = self.scheduler.config
         along = (self.image_tokens(grid) - config.base_image_seq_len) / (
@@ -132,16 +138,13 @@ class Dit(nn.Module):
     def times(self, sigmas: list[float]) -> list[float]:
         return [sigma * self.scheduler.config.num_train_timesteps for sigma in sigmas]
 
-    def latent_shape(self, width: int, height: int) -> tuple[int, int, int]:
-        return self.channels, height // (self.scale * PATCH) * PATCH, width // (self.scale * PATCH) * PATCH
-
-    def image_tokens(self, grid: tuple[int, int]) -> int:
+    def image_tokens(self, grid: Grid) -> int:
         return grid[0] * grid[1] // PATCH**2
 
-    def condition(self, source: Source, grid: tuple[int, int]) -> Text:
-        with use_loras_by_row([source.scales]):
-            tokens, extra = self.read(source, grid)
-        return Text(tokens[0], extra, source.scales)
+    def condition(self, tensors: Tensors, scales: Scales, grid: Grid) -> Text:
+        with use_loras_by_row([scales]):
+            tokens, extra = self.embed_text(tensors, grid)
+        return Text(tokens[0], extra, scales)
 
     def embed(self, latents: Tensor, rows: Rows) -> Tensor:
         texts = nn.utils.rnn.pad_sequence([row.tokens for row in rows.conditions], batch_first=True)
@@ -181,19 +184,13 @@ class Dit(nn.Module):
         return self.embed_image(torch.stack([latents[image] for image in rows.images]).to(self.dtype), rows)
 
 
-def token_grid(grid: tuple[int, int]) -> tuple[int, int]:
+def token_grid(grid: Grid) -> tuple[int, int]:
     return grid[0] // PATCH, grid[1] // PATCH
 
 
 def patches(latents: Tensor) -> Tensor:
     """[rows, channels, h, w] to [rows, image tokens, channels * 4]."""
     return F.pixel_unshuffle(latents, PATCH).flatten(2).mT.contiguous()
-
-
-def hidden_states(source: Source) -> Tensor:
-    """The first stage's, as [1, tokens, width]."""
-    assert source.state is not None
-    return source.state[0, 0]
 
 
 def denormalized(latents: Tensor, config: Any) -> Tensor:

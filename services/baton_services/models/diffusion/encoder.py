@@ -6,20 +6,19 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from baton_services.models.interfaces import KvShape
+from baton_services.models.interfaces import Tensors, TensorSpec
 from baton_services.weights.build import BuildConfig
 
 
 class Encoder(nn.Module):
     context_length = 1024
-    pooled_vocab_size = 0
-    takes_embeddings = False
 
     def __init__(self, network: Any, width: int) -> None:
         super().__init__()
-        self.network, self.width = network, width
+        self.network = network
         self.vocab_size: int = network.config.vocab_size
-        self.kv_shape = KvShape(1, 1, width, parts=1)
+        self.reads: dict[str, TensorSpec] = {}
+        self.writes = {"hidden_states": TensorSpec((None, width))}
         self.adaptable: dict[str, nn.Module] = {}  # by the prefix in a LoRA file
 
     def ready(self, build: BuildConfig) -> Self:
@@ -30,8 +29,9 @@ class Encoder(nn.Module):
         """[texts, tokens] to [texts, tokens, width]."""
         return self.network(input_ids=ids, use_cache=False).last_hidden_state
 
-    def encode(self, texts: Sequence[Sequence[int]], pooled: Sequence[Sequence[int]]) -> list[Tensor]:
+    def encode(self, texts: Sequence[Sequence[int]], inputs: Sequence[Tensors]) -> list[dict[str, Tensor]]:
         """Padding needs no mask: in a causal encoder no token sees it, and the others' texts all have one length."""
         longest = max(map(len, texts))
         ids = torch.tensor([[*text, *[0] * (longest - len(text))] for text in texts], device=self.device)
-        return [own[: len(text)] for own, text in zip(self.hidden_states(ids).to(self.dtype), texts, strict=True)]
+        padded = self.hidden_states(ids).to(self.dtype)
+        return [{"hidden_states": own[: len(text)]} for own, text in zip(padded, texts, strict=True)]

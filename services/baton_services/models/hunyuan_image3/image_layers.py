@@ -52,6 +52,6 @@ class FinalLayer(nn.Module):
         head = nn.Sequential(nn.GroupNorm(groups, inner), nn.SiLU(), _conv(inner, channels))
         self.model = nn.ModuleList([ResidualBlock(width, inner, width, groups), head])
 
-    def forward(self, tokens: Tensor, time: Tensor, grid: tuple[int, int]) -> Tensor:
+    def forward(self, tokens: Tensor, time: Tensor, grid: tuple[int, ...]) -> Tensor:
         """[rows, h * w, width] to [rows, channels, h, w]."""
         return self.model[1](self.model[0](tokens.contiguous().mT.unflatten(2, grid), time))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from baton.config.geometry import Geometry
 from baton_services.backends.experts import Experts
 from baton_services.backends.lora import Scales, active_loras, use_loras
 from baton_services.models import flow
@@ -14,7 +15,18 @@ from baton_services.models.hunyuan_image3.config import Config
 from baton_services.models.hunyuan_image3.image_layers import FinalLayer, PatchEmbed, TimestepEmbedder
 from baton_services.models.hunyuan_image3.step_attention import Condition, attention_for, rotation_for
 from baton_services.models.hunyuan_image3.vae import Decoder, Encoder
-from baton_services.models.interfaces import Attend, AttentionParams, Batch, Insert, KvShape, Rows, Source, StepInputs
+from baton_services.models.interfaces import (
+    Attend,
+    AttentionParams,
+    Batch,
+    Grid,
+    Insert,
+    KvShape,
+    Rows,
+    StepInputs,
+    Tensors,
+    TensorSpec,
+)
 from baton_services.parallel.ranks import ALONE, Ranks, on_all_ranks
 
 _WARM_UP_TOKENS = {"cpu": (256, 1), "cuda": (4096, 1)}  # code for any number of tokens is tuned for the first
@@ -35,6 +47,7 @@ def _run_layers(
 
 class HunyuanImage3(nn.Module):
     tile = 1024
+    solver = "euler"
     watches_input = False
     guide = staticmethod(flow.guide)
 
@@ -46,6 +59,11 @@ class HunyuanImage3(nn.Module):
         self.kv_shape = KvShape(config.num_hidden_layers, config.num_key_value_heads, config.attention_head_dim)
         self.attention_params = [AttentionParams()] * config.num_hidden_layers
         self.vocab_size = config.vocab_size
+        self.geometry = Geometry((config.vae.latent_channels,), config.vae.ffactor_spatial, config.vae.ffactor_spatial)
+        self.reads = {
+            "kv": TensorSpec((self.kv_shape.layers, 2, self.kv_shape.heads, None, self.kv_shape.head_dim)),
+            "token_ids": TensorSpec((None,), below=config.vocab_size),
+        }
         self.context_length = config.max_position_embeddings
         self.depth = config.num_hidden_layers
         self.leading = 1 + config.cfg_distilled + config.use_meanflow  # a step's tokens before the image's
@@ -144,24 +162,19 @@ class HunyuanImage3(nn.Module):
         ]
         return torch.cat(pieces, dim=1)
 
-    def latent_shape(self, width: int, height: int) -> tuple[int, int, int]:
-        vae = self.config.vae
-        return vae.latent_channels, height // vae.ffactor_spatial, width // vae.ffactor_spatial
-
-    def image_tokens(self, grid: tuple[int, int]) -> int:
+    def image_tokens(self, grid: Grid) -> int:
         return grid[0] * grid[1]
 
-    def schedule(self, steps: int, grid: tuple[int, int], shift: float) -> list[float]:
+    def schedule(self, steps: int, grid: Grid, shift: float) -> list[float]:
         return flow.schedule(steps, shift or 1)
 
     def times(self, sigmas: list[float]) -> list[float]:
         return [1000 * sigma for sigma in sigmas]
 
-    def condition(self, source: Source, grid: tuple[int, int]) -> Condition:
-        prefix = source.state
-        assert prefix is not None
+    def condition(self, tensors: Tensors, scales: Scales, grid: Grid) -> Condition:
+        prefix = tensors["kv"]
         cos_sin = self.rotation(rope.image_positions(prefix.shape[3], self.leading, grid).to(prefix.device))
-        return self.ranks.hold(Condition, self.ranks.split(prefix, 2), cos_sin, self.leading, source.scales)
+        return self.ranks.hold(Condition, self.ranks.split(prefix, 2), cos_sin, self.leading, scales)
 
     def watched(self, latents: Tensor, rows: Rows) -> Tensor:
         return self.time_embed(1000 * rows.step.sigma[:1])

@@ -8,7 +8,7 @@ def text_positions(index: Tensor) -> Tensor:
     return index[:, None].expand(-1, 2)
 
 
-def image_positions(start: int, leading: int, grid: tuple[int, int]) -> Tensor:
+def image_positions(start: int, leading: int, grid: tuple[int, ...]) -> Tensor:
     """[leading + h * w, 2]: ordinary tokens from index `start`, then a grid centred on the indexes that it takes up."""
     h, w = grid
     first = start + leading

@@ -22,6 +22,8 @@ def token_budget(work: ArWork, model: SequenceModel, blocks: int) -> int:
         check_range("repetition_penalty", sampling.repetition_penalty, 1e-3, 1e3)
     check_range("max_tokens", work.max_tokens, 0, math.inf)
     check_ids("blank_id", [work.blank_id], model.vocab_size)
+    if unknown := set(work.send) - {"kv", "token_ids"}:
+        raise invalid("send", f"an AR stage has kv and token_ids, and no {min(unknown)[:40]!r}")
     check_ids("replay", work.replay, model.vocab_size)
 
     known, other = (

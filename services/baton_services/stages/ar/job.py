@@ -4,6 +4,7 @@ import math
 from collections import deque
 
 import grpc
+import torch
 from torch import Tensor
 
 from baton.errors import BatonError, invalid
@@ -18,7 +19,7 @@ from baton_services.stages.ar.sessions import SessionStore
 from baton_services.stages.prompt import rows_of
 from baton_services.transfer.copies import Download
 from baton_services.transfer.tensors import to_raw
-from baton_services.transfer.wire import State
+from baton_services.transfer.wire import NamedTensor
 
 _STATE_TOKENS = 512  # the most in one event, which bounds what an outbox holds
 
@@ -27,8 +28,8 @@ def _closing(step: Sample) -> list[int]:
     return [step.closing_id] if step.HasField("closing_id") else []
 
 
-class ArJob(Job[Tokens | State | Tensor]):
-    """Its tensors are hidden states."""
+class ArJob(Job[Tokens | NamedTensor | Tensor]):
+    """Its plain tensors are hidden states for the client, and its named ones are for the next stage."""
 
     def __init__(
         self,
@@ -56,6 +57,9 @@ class ArJob(Job[Tokens | State | Tensor]):
         self._script = deque(work.script)
         self._tokens = Tokens()  # the next event
         self._replay = deque(work.replay)
+        self._generated: list[int] = []  # the tokens of all its events, with the replayed ones
+        self._owes_token_ids = "token_ids" in work.send
+        self._sends_kv = "kv" in work.send
         self._sent = [0] * len(self.rows)  # for each row, the tokens whose state has left
         self._written = self.rows if work.HasField("blank_id") else self.rows[:1]  # a negative prompt gets no text
         self._run_known_instructions()
@@ -103,15 +107,18 @@ class ArJob(Job[Tokens | State | Tensor]):
         if self._tokens.ids:
             self.outbox.append(self._tokens)
             self._tokens = Tokens()
-        for number, row in enumerate(self.rows if self._work.emit_state else ()):
+        if self._owes_token_ids and not self._script:
+            self._owes_token_ids = False
+            self.outbox.append(NamedTensor("token_ids", 0, 0, to_raw(torch.tensor(self._generated, dtype=torch.int32))))
+        for number, row in enumerate(self.rows if self._sends_kv else ()):
             sent = self._sent[number]
             ready = min(sent + _STATE_TOKENS, row.computed)
             # Runs of a block make few messages, and leave little to send at the end.
             if ready - sent >= BLOCK_SIZE or (not self._script and sent < ready == len(row.ids)):
                 copy = Download(self._store.read(row, sent, ready))
-                self.outbox.append(State(number, sent, to_raw(copy.host), None if copy.done else copy.wait))
+                self.outbox.append(NamedTensor("kv", number, sent, to_raw(copy.host), None if copy.done else copy.wait))
                 self._sent[number] = ready
-        if self._work.emit_state:
+        if self._sends_kv:
             complete = self._sent == [len(row.ids) for row in self.rows]
         else:  # an answer's last token is never read. With no script, reading the prompt is the whole work
             complete = bool(self._work.script) or not self.rows[0].pending
@@ -191,6 +198,7 @@ class ArJob(Job[Tokens | State | Tensor]):
         for row, added in zip(self._written, (ids, unconditional or ids), strict=False):
             row.ids += added
         for token in () if silent else ids:
+            self._generated.append(token)
             if not self._replay:
                 self._tokens.ids.append(token)
             elif self._replay.popleft() != token:

@@ -1,11 +1,7 @@
 """The AR stage's side of `Run`."""
 
-import asyncio
-from collections.abc import Iterable
-
 from torch import Tensor
 
-from baton.errors import invalid
 from baton.rpc.server import Caller
 from baton.telemetry import metrics
 from baton.v1.stage_pb2 import Report, RunRequest, RunResponse, Tokens
@@ -18,23 +14,34 @@ from baton_services.stages.ar.checks import context_tokens
 from baton_services.stages.ar.job import ArJob
 from baton_services.stages.ar.scheduler import Scheduler
 from baton_services.stages.ar.sessions import SessionStore
+from baton_services.stages.ar.upstream_input import PromptReader, extend_prompt
 from baton_services.transfer import wire
 from baton_services.transfer.tensors import output_messages
+from baton_services.transfer.upstreams import Upstreams
 
 
 class ArStage:
     def __init__(
-        self, model: SequenceModel, store: KvStore, max_batch: int, cores: CoreShare, resume_seconds: float
+        self,
+        model: SequenceModel,
+        store: KvStore,
+        max_batch: int,
+        cores: CoreShare,
+        upstreams: Upstreams,
+        resume_seconds: float,
     ) -> None:
         self._model = model
         self._store = store
+        self._upstreams = upstreams
+        self._reader = PromptReader(model)
         self._sessions = SessionStore(store, resume_seconds)
         self.context_tokens = context_tokens(model, store.capacity)
         self.engine = Engine[ArJob](Scheduler(model, store, max_batch, self._sessions).step, cores, model.device)
 
     async def run(self, plan: RunRequest, loras: LoraSelection, caller: Caller) -> None:
         if plan.HasField("upstream"):
-            raise invalid("upstream", "an AR stage takes none")
+            handoff = await self._upstreams.receive(plan, self._reader, caller)
+            extend_prompt(plan.ar.prompt, handoff.take())
         job = ArJob(plan.ar, self._model, self._store, plan.priority, loras, self._sessions)
         reported = False
         try:
@@ -43,23 +50,22 @@ class ArStage:
                     if isinstance(event, Tokens) and not reported:
                         event.report.CopyFrom(_report(job, plan))
                         reported = True
-                    if isinstance(event, wire.State) and event.wait:
-                        await asyncio.to_thread(event.wait)
-                    for response in _messages(event):
-                        await caller.write(response)
+                    await _send(event, plan.stage, caller)
         finally:  # a stop string ends the call early
             _record(job, plan)
         await caller.write(RunResponse(report=_report(job, plan)))
 
 
-def _messages(event: Tokens | wire.State | Tensor) -> Iterable[wire.Message]:
+async def _send(event: Tokens | wire.NamedTensor | Tensor, stage: str, caller: Caller) -> None:
     if isinstance(event, Tokens):
+        event.stage = stage
         metrics.GENERATED_TOKENS.inc(len(event.ids))
-        return [RunResponse(tokens=event)]
-    if isinstance(event, Tensor):
-        return output_messages("hidden_states", event)
-    metrics.HANDOFF_BYTES.inc(len(event.tensor.data))
-    return wire.messages(event)
+        await caller.write(RunResponse(tokens=event))
+    elif isinstance(event, Tensor):
+        for response in output_messages("hidden_states", event):
+            await caller.write(response)
+    else:
+        await wire.send(event, caller)
 
 
 def _record(job: ArJob, plan: RunRequest) -> None:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton_services.models.interfaces import DitModel, Rows, StepInputs
+from baton_services.models.interfaces import DitModel, Grid, Rows, StepInputs
 from baton_services.stages.dit.caches.base import Reuses, Step
 from baton_services.stages.dit.denoise_state import CacheGroup, DenoiseState, Prediction
 
@@ -52,7 +52,7 @@ def _fit(hidden: Tensor, leading: int, image_tokens: int) -> Tensor:
     return torch.cat([F.pad(before, (0, 0, 0, leading - before.shape[1])), image], dim=1)
 
 
-def predict(model: DitModel, states: list[DenoiseState], grid: tuple[int, int]) -> list[list[Prediction]]:
+def predict(model: DitModel, states: list[DenoiseState], grid: Grid) -> list[list[Prediction]]:
     """An outcome for each track of each canvas. It changes nothing, so a pass that fails can be tried again."""
     tokens = model.image_tokens(grid)
     if model.device.type == "cpu":

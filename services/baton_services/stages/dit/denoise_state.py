@@ -8,6 +8,7 @@ from torch import Tensor
 
 from baton_services.models.interfaces import Condition, DitModel
 from baton_services.stages.dit.caches.base import Reuses, Step, StepCache
+from baton_services.stages.dit.solvers import SOLVERS
 
 
 @dataclass
@@ -23,7 +24,7 @@ class CacheGroup:
 class Prediction:
     """What a track did in a step."""
 
-    velocities: Tensor  # [rows, channels, h, w]
+    velocities: Tensor  # [rows, *latent shape]
     skipped: bool
     share: float  # of the blocks, that ran
     residual: Tensor | None = None
@@ -34,10 +35,11 @@ class DenoiseState:
     def __init__(
         self, noise: Tensor, sigmas: list[float], guidance: float, groups: list[CacheGroup], model: DitModel
     ) -> None:
-        self.latents = noise  # [channels, h, w], float32. Never changed in place, so others may keep it
+        self.latents = noise  # float32. Never changed in place, so others may keep it
         self.groups = groups
         self.computed: list[float] = []  # the share of each step so far
         self._sigmas, self._times = sigmas, model.times(sigmas)
+        self._solver = SOLVERS[model.solver](sigmas)
         self._guide = model.guide
         self._guidance = guidance
         self._ask_caches()
@@ -59,25 +61,43 @@ class DenoiseState:
         return not (self.will_skip and self.groups[0].cache.reuses is Reuses.PREDICTION)
 
     @property
-    def guess(self) -> Tensor:
-        """The latents that the last step aimed at."""
-        return self.latents - self._sigmas[len(self.computed)] * self._velocity
+    def denoised(self) -> Tensor:
+        return self._solver.denoised(self._last_step.index, self._last_step.latents, self._velocity)
+
+    @property
+    def result(self) -> Tensor:
+        return self.latents
+
+    @property
+    def measured(self) -> list[dict[str, list[float]]]:
+        return [group.cache.measured for group in self.groups]
+
+    def close(self) -> None:
+        pass
+
+    def skip_step(self) -> bool:
+        if self.needs_model:
+            return False
+        self.replay()
+        return True
 
     def replay(self) -> None:
         """Takes a step that does not need the model."""
         self.advance([Prediction(group.cache.reuse(self.step), True, 0) for group in self.groups])
 
     def advance(self, predictions: list[Prediction]) -> None:
-        """One Euler step, from each track's outcome."""
+        """Takes one step, from each group's prediction."""
         for group, prediction in zip(self.groups, predictions, strict=True):
             cache = group.cache
             cache.skipped_in_a_row = cache.skipped_in_a_row + 1 if prediction.skipped else 0
             if not prediction.skipped and cache.reuses is not Reuses.NOTHING:
                 value = prediction.velocities.clone() if prediction.residual is None else prediction.residual
                 cache.store(self.step, value, prediction.probe)
-        sigma, next_sigma, guidance, _ = self.step_inputs
-        self._velocity = self._guide([row for prediction in predictions for row in prediction.velocities], guidance)
-        self.latents = self.latents + (next_sigma - sigma) * self._velocity
+        self._velocity = self._guide(
+            [row for prediction in predictions for row in prediction.velocities], self._guidance
+        )
+        self.latents = self._solver.step(self.step.index, self.latents, self._velocity)
+        self._last_step = self.step
         self.computed.append(sum(prediction.share for prediction in predictions) / len(predictions))
         if not self.done:
             self._ask_caches()

@@ -1,28 +1,23 @@
-"""One request in the DiT worker: a prefix, and the images that are denoised against it."""
+"""One request in the DiT worker: its inputs, and the images that are denoised from them."""
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise, zip_longest
+from itertools import zip_longest
 from statistics import fmean
+from typing import Any
 
 import grpc
-import torch
 from torch import Tensor
 
-from baton.config.information import initial_latents, sigmas_of
 from baton.errors import BatonError, invalid
 from baton.v1.gateway_pb2 import Progress, StepCacheReport, Steps
 from baton.v1.stage_pb2 import DitWork, Report
 from baton_services.kv.row import NO_LORAS, LoraSelection
-from baton_services.models import flow
-from baton_services.models.interfaces import DitModel, Source
 from baton_services.runtime.engine import Job
-from baton_services.stages.dit.caches import new_cache
-from baton_services.stages.dit.checks import cache_config
-from baton_services.stages.dit.denoise_state import CacheGroup, DenoiseState, Prediction
 from baton_services.stages.dit.own_prefix import OwnPrefix
+from baton_services.stages.dit.runner import ImageState, Runner
 from baton_services.transfer.handoff import Handoff
 
 PROGRESS_INTERVAL_S = 0.05  # an event wakes three processes, which would slow a small model's steps
@@ -38,64 +33,56 @@ class PreviewLatents:
 
 
 class DitJob(Job[Progress | PreviewLatents]):
-    """It gets its prefix from `source`, and finishes when it has every image's latents."""
+    """It finishes when every image is denoised. With an `own_prefix`, that is computed first."""
 
     def __init__(
         self,
         work: DitWork,
-        source: Handoff | OwnPrefix,
-        model: DitModel,
+        handoff: Handoff,
+        runner: Runner,
         priority: int = 0,
         loras: LoraSelection = NO_LORAS,
+        own_prefix: OwnPrefix | None = None,
     ) -> None:
         super().__init__(priority)
-        self._tokens = source.tokens if isinstance(source, Handoff) else []
-        last_token = self._tokens[-1] if self._tokens else None
+        last_token = handoff.last_token()
         sizes = [size for size in work.sizes if len(work.sizes) == 1 or size.token_id == last_token]
         if not sizes:
             raise invalid("sizes", f"none stands for the upstream's last token, {last_token}")
-        self.size, self.priority = sizes[0], priority
-        self._shape = model.latent_shape(self.size.width, self.size.height)
+        handoff.add_values(work.values)
+        self.size = sizes[0]
+        self.priority = priority
+        self.batch_key = runner.batch_key(self.size)
+        self.own_prefix = own_prefix
+        self.states: Sequence[ImageState] = []  # empty until `begin`
+        self.denoising_from = 0.0  # the start of its first denoise step
+        self.results: list[Any] = []  # for `Runner.decode`, once it has finished
+        self.report = Report()
         self._work = work
+        self._handoff = handoff
+        self._runner = runner
         self._scales = loras.scales
         self._reported_at = -math.inf
         self._preview_steps = {max(1, work.steps * (i + 1) // (work.previews + 1)) for i in range(work.previews)}
-        self.grid = self._shape[1:]
-        self.source: Handoff | OwnPrefix | None = source
-        self.states: list[DenoiseState] = []
-        self.denoising_from = 0.0  # the start of its first denoise step
-        self.latents: list[Tensor] = []  # the result, like `report`
-        self.report = Report()
 
-    def begin(self, prefix: Sequence[Tensor], model: DitModel) -> None:
-        """prefix: each row's state. All the images share it."""
-        work, config = self._work, cache_config(self._work)
-        rows = [model.condition(source, self.grid) for source in self._sources(prefix)]
-        row_groups = [[row] for row in rows] if new_cache(config, model).row_by_row else [rows]
-        sigmas = sigmas_of(work.additional_information) or model.schedule(work.steps, self.grid, work.flow_shift)
-        given = initial_latents(work.additional_information)
-        for index in range(work.n):
-            seed = (work.seed + index) % 2**64
-            noise = flow.noise(self._shape, seed) if given is None else torch.from_numpy(given[index])
-            groups = [CacheGroup(group, new_cache(config, model, group)) for group in row_groups]
-            self.states.append(DenoiseState(noise.to(model.device), sigmas, work.guidance, groups, model))
-        self.source = None
+    def begin(self, own_kv: Sequence[Tensor] = ()) -> None:
+        """Makes the images. `own_kv` is each row's state from `own_prefix`."""
+        own: list[dict[str, Tensor]] = [{"kv": kv} for kv in own_kv]
+        rows = [(given or {}) | (computed or {}) for given, computed in zip_longest(self._handoff.take(), own)]
+        self.own_prefix = None
+        try:
+            self.states = self._runner.start(self._work, self.size, rows, self._scales)
+        except BatonError as error:
+            self.finish(error)
 
-    def _sources(self, prefix: Sequence[Tensor]) -> Iterator[Source]:
-        work = self._work
-        for row, (state, own) in enumerate(zip_longest(prefix, work.lettering)):
-            texts = [own.ids[start:stop] for start, stop in pairwise(accumulate(own.lengths, initial=0))] if own else []
-            yield Source(state, self._scales, row == 0, self._tokens, texts, work.embedded_guidance)
-
-    def advance(self, state: DenoiseState, predictions: list[Prediction]) -> None:
+    def advance(self, state: ImageState, prediction: Any) -> None:
         """Takes the step that the model has run, and those after it that do not need the model."""
-        state.advance(predictions)
+        state.advance(prediction)
         while not state.done:
             if len(state.computed) in self._preview_steps:
-                self.outbox.append(PreviewLatents(self.states.index(state), len(state.computed), state.guess))
-            if state.needs_model:
+                self.outbox.append(PreviewLatents(self.states.index(state), len(state.computed), state.denoised))
+            if not state.skip_step():
                 break
-            state.replay()
         if not state.latents.isfinite().all():
             self.finish(BatonError(grpc.StatusCode.INTERNAL, "the image's values are not finite"))
             return
@@ -105,18 +92,23 @@ class DitJob(Job[Progress | PreviewLatents]):
             self.outbox.append(Progress(step=ended, total=self._work.steps))
         self.steps_run = ended
         if ended == self._work.steps:
-            self.latents, self.report = [own.latents for own in self.states], self._summary()
+            self.results = [own.result for own in self.states]
+            self.report = self._summary()
             self.finish()
 
     def release(self) -> None:
-        self.source, self.states = None, []
+        for state in self.states:
+            state.close()
+        self._handoff.clear()
+        self.own_prefix = None
+        self.states = []
 
     def _summary(self) -> Report:
         computed = _means([state.computed for state in self.states])
         report = Report(steps=Steps(total=self._work.steps, computed=round(sum(computed), 9)))
         if self._work.cache_backend:
             report.step_cache.CopyFrom(StepCacheReport(backend=self._work.cache_backend, computed=computed))
-            measured = [group.cache.measured for state in self.states for group in state.groups]
+            measured = [own for state in self.states for own in state.measured]
             report.step_cache.measured.update({name: _means([own[name] for own in measured]) for name in measured[0]})
         return report
 

@@ -4,10 +4,10 @@ import asyncio
 import io
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import grpc
 import PIL.Image
-import torch
 from torch import Tensor
 
 from baton.config.limits import parse_format
@@ -15,22 +15,19 @@ from baton.errors import BatonError
 from baton.rpc.tensors import CHUNK_BYTES
 from baton.v1.gateway_pb2 import ImageChunk, Preview
 from baton.v1.stage_pb2 import DitWork
-from baton_services.models.interfaces import DitModel
 from baton_services.runtime.device import CoreShare, use
 from baton_services.stages.dit.job import PreviewLatents
-from baton_services.stages.dit.tiles import decode_in_tiles
+from baton_services.stages.dit.runner import Runner
 
 _PREVIEW_SIDE, _PREVIEW_QUALITY = 512, 80
 
 
-@torch.inference_mode()
-def decode(model: DitModel, latents: Tensor, tile: int | None = None) -> PIL.Image.Image:
-    tile = tile or model.tile
-    pixels = decode_in_tiles(model.decode, latents, model.latent_shape(tile, tile)[1])
+def to_picture(pixels: Tensor) -> PIL.Image.Image:
+    """pixels: [1 or 3, height, width], nominally in [-1, 1]."""
     if not pixels.isfinite().all():
         raise BatonError(grpc.StatusCode.INTERNAL, "the image's values are not finite")
     levels = (pixels / 2 + 0.5).clamp(0, 1).mul(255).round().byte()
-    return PIL.Image.fromarray(levels.permute(1, 2, 0).cpu().numpy())
+    return PIL.Image.fromarray(levels.permute(1, 2, 0).squeeze(2).cpu().numpy())
 
 
 def encode(picture: PIL.Image.Image, kind: str = "png", quality: int = 0) -> bytes:
@@ -49,15 +46,16 @@ def image_chunks(file: ImageChunk) -> Iterator[ImageChunk]:
 
 
 class PictureEncoder:
-    def __init__(self, model: DitModel, tile: int, cores: CoreShare) -> None:
-        self._model = model
-        self._tile = tile
+    def __init__(self, runner: Runner, cores: CoreShare) -> None:
+        self._runner = runner
         self._cores = cores
-        self._decoder = ThreadPoolExecutor(1, "decoder", use, (model.device,))  # one, since activations are large
+        self._decoder = ThreadPoolExecutor(
+            1, "decoder", use, (runner.model.device,)
+        )  # one, since activations are large
 
-    async def file(self, latents: Tensor, work: DitWork) -> ImageChunk:
+    async def file(self, result: Any, work: DitWork) -> ImageChunk:
         """The whole file, which may be too large for one message."""
-        picture, kind = await self._picture(latents), parse_format(work.format)
+        picture, kind = await self._picture(result), parse_format(work.format)
         data = await asyncio.to_thread(encode, picture, kind, work.quality)
         return ImageChunk(data=data, mime_type=f"image/{kind}", width=picture.width, height=picture.height)
 
@@ -69,11 +67,11 @@ class PictureEncoder:
             data=data, mime_type="image/jpeg", width=width, height=height, index=draft.index, step=draft.step
         )
 
-    async def _picture(self, latents: Tensor) -> PIL.Image.Image:
+    async def _picture(self, result: Any) -> PIL.Image.Image:
         def on_its_share_of_the_cores() -> PIL.Image.Image:
             self._cores.claim()
             try:
-                return decode(self._model, latents, self._tile)
+                return self._runner.decode(result)
             finally:
                 self._cores.release()
 

@@ -1,38 +1,35 @@
 """The DiT stage's step.
 
-Only images of one size can share a pass, so each size is a lane, and prefixes that the stage computes itself are one
-more. Lanes share the device by time, not by turns: a small image takes many steps for each step of a large one.
+Only images with equal batch keys can share a pass, so each key is a lane. Prefixes that the stage computes itself are
+one more. Lanes share the device by time, not by turns: a small image takes many steps for each step of a large one.
 """
 
 import time
 from collections import defaultdict
+from collections.abc import Hashable
 from functools import partial
 
-from baton_services.models.interfaces import DitModel
 from baton_services.runtime.engine import run_bisecting
-from baton_services.stages.dit.denoise import predict
-from baton_services.stages.dit.denoise_state import DenoiseState
 from baton_services.stages.dit.job import DitJob
-from baton_services.stages.dit.own_prefix import OwnPrefix
-from baton_services.transfer.handoff import Handoff
+from baton_services.stages.dit.runner import ImageState, Runner
 
-Lane = tuple[int, int] | None  # a grid, or None for prefixes
+Lane = Hashable  # a batch key, or None for prefixes
 
 _MOST_HALVINGS = 6  # each point of priority below the highest halves a lane's share of the time, so far and no further
 
 
 class Scheduler:
-    def __init__(self, model: DitModel, max_batch: int) -> None:
-        self._model = model
+    def __init__(self, runner: Runner, max_batch: int) -> None:
+        self._runner = runner
         self._max_batch = max_batch
         self._used: dict[Lane, float] = {}  # the seconds that each lane is ahead of the one that has had the least
 
     def step(self, ready: list[DitJob], stalled: list[DitJob]) -> list[DitJob]:
         lanes: dict[Lane, list[DitJob]] = defaultdict(list)
         for job in ready:
-            lanes[None if isinstance(job.source, OwnPrefix) else job.grid].append(job)
+            lanes[None if job.own_prefix else job.batch_key].append(job)
         lane, started = self._next_lane(list(lanes)), time.perf_counter()
-        batch = self._denoise(lanes[lane], lane) if lane else self._read(lanes[lane][0])
+        batch = self._prefill(lanes[lane][0]) if lane is None else self._denoise(lanes[lane])
         behind = max(job.priority for job in ready) - max(job.priority for job in lanes[lane])
         self._used[lane] += (time.perf_counter() - started) * 2 ** min(behind, _MOST_HALVINGS)
         return batch
@@ -44,24 +41,25 @@ class Scheduler:
         self._used = dict.fromkeys(lanes, 0.0) | {lane: used - least for lane, used in known.items() if used > least}
         return min(lanes, key=lambda lane: (self._used[lane], lane in known))
 
-    def _read(self, job: DitJob) -> list[DitJob]:
-        assert isinstance(job.source, OwnPrefix)
+    def _prefill(self, job: DitJob) -> list[DitJob]:
+        assert job.own_prefix
         job.start()
         with job.failing_alone():
-            if (prefix := job.source.advance()) is not None:
-                job.begin(prefix, self._model)
+            if (kv := job.own_prefix.advance()) is not None:
+                job.begin(kv)
         return [job]
 
-    def _denoise(self, jobs: list[DitJob], grid: tuple[int, int]) -> list[DitJob]:
-        batch: dict[DitJob, list[DenoiseState]] = {}
+    def _denoise(self, jobs: list[DitJob]) -> list[DitJob]:
+        batch: dict[DitJob, list[ImageState]] = {}
         room = self._max_batch
         for job in jobs:
             if not room:
                 break
             job.start()
-            with job.failing_alone():
-                if isinstance(job.source, Handoff):
-                    job.begin(job.source.take(), self._model)
+            if not job.states:
+                with job.failing_alone():
+                    job.begin()
+            if not job.finished:
                 job.denoising_from = job.denoising_from or time.perf_counter()
                 batch[job] = [state for state in job.states if not state.done][:room]
                 room -= len(batch[job])
@@ -69,13 +67,13 @@ class Scheduler:
         # and the passes that do run the blocks are full.
         cheap = {job: own for job in batch if (own := [state for state in batch[job] if state.will_skip])}
         if chosen := cheap or batch:
-            run_bisecting(list(chosen), partial(self._run, chosen, grid))
+            run_bisecting(list(chosen), partial(self._run, chosen))
         return list(batch)
 
-    def _run(self, batch: dict[DitJob, list[DenoiseState]], grid: tuple[int, int], jobs: list[DitJob]) -> None:
+    def _run(self, batch: dict[DitJob, list[ImageState]], jobs: list[DitJob]) -> None:
         members = [(job, state) for job in jobs for state in batch[job]]
-        predictions = predict(self._model, [state for _, state in members], grid)
-        for (job, state), own in zip(members, predictions, strict=True):
+        predictions = self._runner.predict([state for _, state in members])
+        for (job, state), prediction in zip(members, predictions, strict=True):
             with job.failing_alone():
                 if not job.finished:
-                    job.advance(state, own)
+                    job.advance(state, prediction)

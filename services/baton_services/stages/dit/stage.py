@@ -1,4 +1,4 @@
-"""The DiT stage's side of `Run`: wait for memory, gather the upstream's state, denoise, send the pictures."""
+"""The DiT stage's side of `Run`: wait for memory, gather the upstream's tensors, denoise, send the pictures."""
 
 import asyncio
 import time
@@ -7,13 +7,12 @@ from typing import cast
 
 from baton.errors import unusable
 from baton.rpc.server import Caller
-from baton.rpc.stage_calls import Cluster
 from baton.telemetry import metrics, tracing
 from baton.v1.gateway_pb2 import Progress
-from baton.v1.stage_pb2 import Report, RunRequest, RunResponse, Tokens, Upstream
+from baton.v1.stage_pb2 import Report, RunRequest, RunResponse
 from baton_services.kv.row import LoraSelection
 from baton_services.kv.store import PromptCache
-from baton_services.models.interfaces import DitModel, SequenceModel
+from baton_services.models.interfaces import SequenceModel
 from baton_services.runtime.device import CoreShare
 from baton_services.runtime.engine import Engine, rank
 from baton_services.stages.dit.admission import MemoryBudget
@@ -21,8 +20,8 @@ from baton_services.stages.dit.checks import check_work, longest_prefixes, memor
 from baton_services.stages.dit.job import DitJob, PreviewLatents
 from baton_services.stages.dit.own_prefix import OwnPrefix
 from baton_services.stages.dit.pictures import PictureEncoder, image_chunks
+from baton_services.stages.dit.runner import Runner
 from baton_services.stages.dit.scheduler import Scheduler
-from baton_services.transfer.handoff import Handoff
 from baton_services.transfer.tensors import output_messages
 from baton_services.transfer.upstreams import Upstreams
 
@@ -30,41 +29,41 @@ from baton_services.transfer.upstreams import Upstreams
 class DitStage:
     def __init__(
         self,
-        model: DitModel,
+        runner: Runner,
         max_batch: int,
         cores: CoreShare,
+        upstreams: Upstreams,
         *,
         own_prefix: bool,
         cache: PromptCache | None,
         memory: int,
-        tile: int,
-        cluster: Cluster,
     ) -> None:
-        self._model = model
+        self._runner = runner
         self._own_prefix = own_prefix
         self._cache = cache
         self._memory = MemoryBudget(memory)
-        self._pictures = PictureEncoder(model, tile, cores)
-        self._upstreams = Upstreams(cluster)
-        self.context_tokens = model.context_length
-        self.engine = Engine[DitJob](Scheduler(model, max_batch).step, cores, model.device)
+        self._pictures = PictureEncoder(runner, cores)
+        self._upstreams = upstreams
+        self.context_tokens = runner.model.context_length
+        self.engine = Engine[DitJob](Scheduler(runner, max_batch).step, cores, runner.model.device)
 
     async def run(self, plan: RunRequest, loras: LoraSelection, caller: Caller) -> None:
-        check_work(plan.dit, self._model)
-        if not (plan.HasField("upstream") or self._own_prefix):
+        check_work(plan.dit, self._runner)
+        has_inputs = plan.HasField("upstream") or plan.dit.values or not self._runner.model.reads
+        if not self._own_prefix and (plan.dit.HasField("prompt") or not has_inputs):
             raise unusable(f"stage {plan.stage!r} has no upstream, so its worker must be started with --own-prefix")
         arrived, place = time.perf_counter(), rank(plan.priority)
-        most = memory_needed(plan.dit, longest_prefixes(plan, self._model), list(plan.dit.sizes), self._model)
+        most = memory_needed(plan.dit, longest_prefixes(plan, self._runner), plan.dit.sizes, self._runner)
         async with self._memory.hold(most, place) as hold_only:
             waited = time.perf_counter() - arrived
             tracing.phase("admission", arrived, arrived + waited)
             job = await self._denoise(plan, loras, caller, place, hold_only)
             denoised = time.perf_counter()
-            files = [await self._pictures.file(latents, plan.dit) for latents in job.latents]
+            files = [await self._pictures.file(result, plan.dit) for result in job.results]
             tracing.phase("decode", denoised, time.perf_counter())
-            wanted = job.latents if plan.dit.emit_latents else []
+            wanted = job.results if plan.dit.emit_latents else []
             outputs = [response for latents in wanted for response in output_messages("latents", latents[None])]
-            job.latents.clear()
+            job.results.clear()
             job.finish()  # its time includes the files
             # All that a client that stops reading can hold up.
             hold_only(sum(message.ByteSize() for message in (*files, *outputs)))
@@ -81,15 +80,17 @@ class DitStage:
     async def _denoise(
         self, plan: RunRequest, loras: LoraSelection, caller: Caller, place: float, hold_only: Callable[[int], None]
     ) -> DitJob:
-        handoff = await self._receive(plan.upstream, caller) if plan.HasField("upstream") else None
-        source = handoff or OwnPrefix(plan.dit.prompt, cast(SequenceModel, self._model), self._cache, loras)
-        job = DitJob(plan.dit, source, self._model, plan.priority, loras)
+        model, prefix = self._runner.model, None
+        handoff = await self._upstreams.receive(plan, model, caller)
+        if self._own_prefix and not plan.HasField("upstream"):
+            prefix = OwnPrefix(plan.dit.prompt, cast(SequenceModel, model), self._cache, loras)
+        job = DitJob(plan.dit, handoff, self._runner, plan.priority, loras, prefix)
         job.rank = place
-        hold_only(memory_needed(plan.dit, source.lengths, [job.size], self._model))
+        hold_only(memory_needed(plan.dit, (prefix or handoff).lengths, [job.size], self._runner))
         await self._follow(job, caller)
-        job.report.cached_tokens = source.rows[0].reused if isinstance(source, OwnPrefix) else 0
+        job.report.cached_tokens = prefix.rows[0].reused if prefix else 0
         job.trace("denoise")
-        if handoff:
+        if plan.HasField("upstream"):
             job.report.handoff_s = job.denoising_from - handoff.started_at
             metrics.HANDOFF_TIME.observe(job.report.handoff_s)
             tracing.phase("handoff", handoff.started_at, job.denoising_from)
@@ -117,20 +118,6 @@ class DitStage:
             await previews
         finally:
             previews.cancel()
-
-    async def _receive(self, upstream: Upstream, caller: Caller) -> Handoff:
-        """Keeps the upstream's state and relays its other events."""
-        handoff = Handoff(self._model)
-        handoff.add_tokens(Tokens(ids=upstream.plan.ar.replay))  # an earlier attempt wrote them
-        async with self._upstreams.run(upstream, caller) as events:
-            async for event in events:
-                if isinstance(event, memoryview) or event.HasField("state"):
-                    handoff.add_state(event)
-                else:
-                    handoff.add_tokens(event.tokens)
-                    await caller.write(event)
-        handoff.close(needs_state=upstream.plan.ar.emit_state or upstream.plan.HasField("encoder"))
-        return handoff
 
 
 def _record(report: Report, plan: RunRequest) -> None:

@@ -11,16 +11,16 @@ _OVERLAP = 0.25  # of a tile's side, at the least
 
 
 def decode_in_tiles(decode: Callable[[Tensor], Tensor], latents: Tensor, side: int) -> Tensor:
-    """[channels, h, w] to pixels [3, height, width]. `side` is in latents, and one tile's area goes whole."""
-    _, h, w = latents.shape
+    """[..., h, w] to pixels [3, height, width]. `side` is in latents, and one tile's area goes whole."""
+    h, w = latents.shape[-2:]
     if h * w <= side * side:
         return decode(latents[None])[0]
     total: Tensor | None = None  # the weighted colours, and then the weights
     for top, left in product(_starts(h, side), _starts(w, side)):
-        tile = latents[:, top : top + side, left : left + side]
+        tile = latents[..., top : top + side, left : left + side]
         pixels = decode(tile[None])[0]
         _, height, width = pixels.shape
-        scale = height // tile.shape[1]
+        scale = height // tile.shape[-2]
         total = pixels.new_zeros(4, h * scale, w * scale) if total is None else total
         weight = torch.outer(_fade(height), _fade(width)).to(pixels.device)
         place = total.narrow(1, top * scale, height).narrow(2, left * scale, width)

@@ -1,64 +1,65 @@
 """One request in the encoder, and the step that serves a batch of them."""
 
-import hashlib
-import json
+from collections.abc import Sequence
 from dataclasses import dataclass
-
-from torch import Tensor
+from itertools import zip_longest
 
 from baton.errors import invalid
 from baton.v1.stage_pb2 import EncoderWork
-from baton_services.backends.lora import use_loras_by_row
-from baton_services.kv.encoder_cache import Entry
+from baton_services.backends.lora import Scales, use_loras_by_row
 from baton_services.kv.row import NO_LORAS, LoraSelection
 from baton_services.kv.store import PromptCache
-from baton_services.models.interfaces import EncoderModel
+from baton_services.models.interfaces import EncoderModel, Tensors
 from baton_services.runtime.engine import Job, run_bisecting
+from baton_services.stages.encoder.cache import CachedOutputs, key_of
 from baton_services.stages.prompt import check_ids
 from baton_services.transfer.copies import Download
+from baton_services.transfer.handoff import Handoff
 from baton_services.transfer.tensors import to_raw
-from baton_services.transfer.wire import State
+from baton_services.transfer.wire import NamedTensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Text:
-    """Equal ones have equal hidden states."""
+    """One guidance row."""
 
-    ids: tuple[int, ...]
-    pooled: tuple[int, ...]
+    ids: Sequence[int]
+    inputs: Tensors
     drop: int
-    salt: str
-    loras: str
-
-    def entry(self, model: EncoderModel, cache: PromptCache | None) -> Entry:
-        name = hashlib.sha256(json.dumps(list(vars(self).values())).encode()).digest()
-        return Entry(name, (len(self.ids) - self.drop + bool(self.pooled), model.kv_shape.head_dim), model, cache)
+    scales: Scales
+    key: bytes | None  # None when it reads an upstream, whose tensors are too large to go into a key
 
 
-class EncoderJob(Job[State]):
+class EncoderJob(Job[NamedTensor]):
     def __init__(
-        self, work: EncoderWork, model: EncoderModel, priority: int = 0, loras: LoraSelection = NO_LORAS
+        self,
+        work: EncoderWork,
+        handoff: Handoff,
+        model: EncoderModel,
+        priority: int = 0,
+        loras: LoraSelection = NO_LORAS,
     ) -> None:
         super().__init__(priority)
-        rows = [(work.prompt.ids, work.pooled.ids), (work.prompt.unconditional_ids, work.pooled.unconditional_ids)]
-        self.texts = [
-            _Text(tuple(ids), tuple(pooled), work.drop, work.prompt.cache_salt, loras.identity.hex())
-            for ids, pooled in rows[: 1 + bool(work.prompt.unconditional_ids)]
-        ]
-        self.scales, self.cached_tokens = loras.scales, 0
-        for text in self.texts:
-            if not 0 <= text.drop < len(text.ids) <= model.context_length:
-                raise invalid(
-                    "prompt", f"has {len(text.ids)} tokens; this takes {text.drop + 1} to {model.context_length}"
-                )
-            if bool(text.pooled) != bool(model.pooled_vocab_size):
-                raise invalid("pooled", "must be given just when the model has a second encoder")
-            check_ids("prompt", text.ids, model.vocab_size)
-            if text.pooled:
-                check_ids("pooled", text.pooled, model.pooled_vocab_size)
+        if unknown := set(work.send) - set(model.writes):
+            raise invalid("send", f"this encoder has {', '.join(model.writes)}, and no {min(unknown)[:40]!r}")
+        self.send = list(work.send)
+        self.cached_tokens = 0
+        self.texts: list[_Text] = []
+        has_upstream = not handoff.is_empty
+        handoff.add_values(work.values)
+        prompts = [list(ids) for ids in (work.prompt.ids, work.prompt.unconditional_ids) if ids]
+        for own_ids, own_inputs in zip_longest(prompts or [[]], handoff.take()):
+            ids, inputs = own_ids or [], own_inputs or {}
+            if (ids or not has_upstream) and not 0 <= work.drop < len(ids) <= model.context_length:
+                raise invalid("prompt", f"has {len(ids)} tokens; this takes {work.drop + 1} to {model.context_length}")
+            if missing := set(model.reads) - set(inputs):
+                raise invalid("values", f"this encoder reads {min(missing)}, which is missing")
+            check_ids("prompt", ids, model.vocab_size)
+            key = None if has_upstream else key_of(ids, inputs, work.drop, work.prompt.cache_salt, loras.identity)
+            self.texts.append(_Text(ids, inputs, work.drop, loras.scales, key))
 
     def release(self) -> None:
-        pass
+        self.texts = []
 
 
 class Scheduler:
@@ -76,22 +77,41 @@ class Scheduler:
         return batch
 
     def _run(self, jobs: list[EncoderJob]) -> None:
-        scales = {text: job.scales for job in jobs for text in job.texts}
-        entries = {text: text.entry(self._model, self._cache) for text in scales}
-        states = {text: state for text, entry in entries.items() if (state := entry.get()) is not None}
-        if missing := [text for text in scales if text not in states]:
-            with use_loras_by_row(scales[text] for text in missing):
-                encoded = self._model.encode([text.ids for text in missing], [text.pooled for text in missing])
-            copies = [Download(state[text.drop :].contiguous()) for text, state in zip(missing, encoded, strict=True)]
-            for text, copy in zip(missing, copies, strict=True):
-                states[text] = copy.wait()
-                entries[text].put(states[text])
+        distinct = {text.key or text: text for job in jobs for text in job.texts}
+        cached = {key: found for key, text in distinct.items() if text.key and (found := self._entry(text).get())}
+        missing = {key: text for key, text in distinct.items() if key not in cached}
+        outputs = cached | dict(zip(missing, self._encode(list(missing.values())), strict=True))
         for job in jobs:
-            job.cached_tokens = 0 if job.texts[0] in missing else len(job.texts[0].ids)
-            job.outbox.extend(_event(row, states[text]) for row, text in enumerate(job.texts))
+            if job.texts[0].key in cached:
+                job.cached_tokens = len(job.texts[0].ids)
+            for row, text in enumerate(job.texts):
+                tensors = outputs[text.key or text]
+                job.outbox.extend(NamedTensor(name, row, 0, to_raw(tensors[name])) for name in job.send)
             job.steps_run = 1
             job.finish()
 
+    def _encode(self, texts: list[_Text]) -> list[Tensors]:
+        """Returns each text's outputs on the host, and caches them."""
+        if not texts:
+            return []
+        with use_loras_by_row(text.scales for text in texts):
+            encoded = self._model.encode([text.ids for text in texts], [text.inputs for text in texts])
+        downloads = [self._download(own, text.drop) for text, own in zip(texts, encoded, strict=True)]
+        outputs: list[Tensors] = [{name: download.wait() for name, download in own.items()} for own in downloads]
+        for text, own in zip(texts, outputs, strict=True):
+            if text.key:
+                self._entry(text).put(own)
+        return outputs
 
-def _event(row: int, state: Tensor) -> State:
-    return State(row, 0, to_raw(state[None, None, None]))
+    def _download(self, outputs: Tensors, drop: int) -> dict[str, Download]:
+        downloads = {}
+        for name, spec in self._model.writes.items():
+            tensor, axis = outputs[name], spec.token_axis
+            if axis is not None:
+                tensor = tensor.narrow(axis, drop, tensor.shape[axis] - drop)
+            downloads[name] = Download(tensor.contiguous())
+        return downloads
+
+    def _entry(self, text: _Text) -> CachedOutputs:
+        assert text.key
+        return CachedOutputs(text.key, len(text.ids) - text.drop, self._model, self._cache)

@@ -1,6 +1,5 @@
 """The encoder's side of `Run`."""
 
-from baton.errors import invalid
 from baton.rpc.server import Caller
 from baton.telemetry import metrics
 from baton.v1.stage_pb2 import Report, RunRequest, RunResponse
@@ -11,23 +10,24 @@ from baton_services.runtime.device import CoreShare
 from baton_services.runtime.engine import Engine
 from baton_services.stages.encoder.job import EncoderJob, Scheduler
 from baton_services.transfer import wire
+from baton_services.transfer.upstreams import Upstreams
 
 
 class EncoderStage:
-    def __init__(self, model: EncoderModel, max_batch: int, cores: CoreShare, cache: PromptCache | None) -> None:
+    def __init__(
+        self, model: EncoderModel, max_batch: int, cores: CoreShare, upstreams: Upstreams, cache: PromptCache | None
+    ) -> None:
         self._model = model
+        self._upstreams = upstreams
         self.context_tokens = model.context_length
         self.engine = Engine[EncoderJob](Scheduler(model, max_batch, cache).step, cores, model.device)
 
     async def run(self, plan: RunRequest, loras: LoraSelection, caller: Caller) -> None:
-        if plan.HasField("upstream"):
-            raise invalid("upstream", "an encoder takes none")
-        job = EncoderJob(plan.encoder, self._model, plan.priority, loras)
-        with self.engine.submit(job) as states:
-            async for state in states:
-                metrics.HANDOFF_BYTES.inc(len(state.tensor.data))
-                for message in wire.messages(state):
-                    await caller.write(message)
+        handoff = await self._upstreams.receive(plan, self._model, caller)
+        job = EncoderJob(plan.encoder, handoff, self._model, plan.priority, loras)
+        with self.engine.submit(job) as outputs:
+            async for named in outputs:
+                await wire.send(named, caller)
         job.trace("encode")
         report = Report(timing=job.timing(plan.stage), cached_tokens=job.cached_tokens)
         metrics.QUEUE_WAIT.observe(report.timing.queue_s)

@@ -19,7 +19,7 @@ Config = TypeVar("Config")
 class Reuses(Enum):
     NOTHING = auto()
     RESIDUAL = auto()  # of the blocks between `head` and `tail`: float32 [rows, tokens, width]
-    PREDICTION = auto()  # [rows, channels, h, w]; no part of the model runs
+    PREDICTION = auto()  # [rows, *latent shape]; no part of the model runs
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Step:
     total: int
     sigma: float
     guidance: float
-    latents: Tensor  # [channels, h, w]
+    latents: Tensor  # [channels, *grid]
     time: float = 0
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -13,14 +14,14 @@ _EPSILON = 1e-16
 
 
 def _filtered(latents: Tensor, sigma: float, exponent: float) -> Tensor:
-    """A Wiener filter for a power-law spectrum. An image's one frame has a constant gain, which cancels."""
+    """A Wiener filter for a power-law spectrum, over all the axes but the channels."""
     sigma = min(max(sigma, 1e-6), 1 - 1e-6)
     gains = []
     for side in latents.shape[1:]:
         power = 1 / (torch.fft.fftfreq(side, device=latents.device).abs() ** exponent + _EPSILON)
         gains.append((1 - sigma) * power / ((1 - sigma) ** 2 * power + sigma**2 + _EPSILON))
-    gain = torch.outer(*gains)
-    return torch.fft.ifft2(torch.fft.fft2(latents) * (gain / gain.mean())).real
+    gain, axes = reduce(lambda outer, inner: outer[..., None] * inner, gains), list(range(1, latents.ndim))
+    return torch.fft.ifftn(torch.fft.fftn(latents, dim=axes) * (gain / gain.mean()), dim=axes).real
 
 
 class Cache(StepCache[SeaCacheConfig]):

@@ -25,7 +25,7 @@ class Cache(StepCache[TeaCacheConfig]):
             self.measured = {"inputs": [], "outputs": []}
 
     def skips(self, step: Step) -> bool:
-        rows, grid = len(self.conditions), (step.latents.shape[1], step.latents.shape[2])
+        rows, grid = len(self.conditions), tuple(step.latents.shape[1:])
         inputs = StepInputs(*step.latents.new_tensor([[step.sigma, step.sigma, step.guidance, step.time]] * rows).T)
         signal = self.model.watched(step.latents[None], Rows(self.conditions, inputs, [0] * rows, grid))
         change = relative_change(signal, self._signal, _EPSILON) if step.index else None

@@ -1,4 +1,4 @@
-"""A `models.Family` from a first stage and a `Dit`."""
+"""A `Loader` from a first stage and a `Dit`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _MOST_STATE = 4 << 30  # some 80 of GLM-Image's priors. The DiT may have yet to 
 
 
 @dataclass(frozen=True)
-class Family:
+class DiffusersLoader:
     first: Callable[[Parts], Any]  # each makes a model with `ready` and `adaptable`
     dit: Callable[[Parts], Any]
     lora_files: diffusers_lora.LoraFiles
@@ -32,7 +32,7 @@ class Family:
     def estimate(self, checkpoint: Checkpoint, build: BuildConfig) -> MemoryEstimate:
         with pretrained.loading(checkpoint, build):
             model = self._maker(build)(parts := Parts(checkpoint, build, reading=False))
-            token_bytes = model.kv_shape.values * build.dtype.itemsize
+            token_bytes = model.kv_shape.values * build.dtype.itemsize if build.kind == "ar" else 0
             return MemoryEstimate(parts.weight_bytes(), token_bytes, model.context_length, _MOST_STATE)
 
     @torch.inference_mode()

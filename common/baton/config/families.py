@@ -1,0 +1,152 @@
+"""Model families, and which one a checkpoint belongs to.
+
+Each family is a `FamilySpec` behind an entry point of the group `baton.families`. So are Baton's own.
+"""
+
+import importlib.metadata
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cache
+from typing import Literal
+
+import grpc
+import structlog
+from pydantic import BaseModel, Field
+
+from baton.config.checkpoint import INDEX, Checkpoint
+from baton.config.topology import REWRITE, Kind, Pipeline
+from baton.errors import BatonError, summary, unusable
+
+log = structlog.get_logger()
+
+ENTRY_POINTS = "baton.families"
+
+
+@dataclass(frozen=True)
+class FamilySpec:
+    """Every process imports it, so it names its code, and its module imports no torch."""
+
+    name: str
+    architectures: tuple[str, ...]  # class names in config.json or model_index.json, or patterns of them
+    pipelines: tuple[Pipeline, ...]  # the default first
+    prompter: str  # MODULE:NAME of the gateway's `BasePrompter` subclass
+    loader: str  # MODULE:NAME or MODULE of the workers' `Loader`
+    bridges: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the tensors that cross each
+    takes_prompt: bool = True
+    auto_dtype: Literal["auto", "float32"] = "auto"  # what `--dtype auto` means. "auto" is the fastest on the device
+    check: Callable[[Checkpoint], None] = lambda checkpoint: (
+        None
+    )  # refuses a checkpoint, before its weights are fetched
+
+    def own_stage_ids(self, pipeline: Pipeline) -> dict[str, str]:
+        """A stack file may give stages other ids. This has the family's id for each, which its workers go by."""
+        for own in self.pipelines:
+            if _shape(own) == _shape(pipeline):
+                return {stage.id: same.id for stage, same in zip(pipeline.chain, own.chain, strict=True)}
+        known = ", or ".join(map(_shape, self.pipelines))
+        raise unusable(f"pipeline {pipeline.name} runs {_shape(pipeline)}; a {self.name} model runs {known}")
+
+
+@cache
+def installed_families() -> list[FamilySpec]:
+    """A package that cannot be imported costs only its own family."""
+    families = []
+    for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
+        try:
+            family = entry.load()
+            if not isinstance(family, FamilySpec):
+                raise TypeError(f"{entry.value} is not a FamilySpec")
+        except Exception as error:
+            log.warning("a model family cannot be loaded", family=entry.name, cause=summary(error))
+        else:
+            families.append(family)
+    if not families:
+        raise unusable(f"no package has the entry point {ENTRY_POINTS}; install Baton again with pip")
+    return families
+
+
+class _Config(BaseModel):
+    architectures: list[str]
+
+
+class _Index(BaseModel):
+    name: str = Field(alias="_class_name")
+
+
+def architectures_of(checkpoint: Checkpoint) -> list[str]:
+    if checkpoint.has_parts:
+        return [checkpoint.parse(INDEX, _Index).name]
+    return checkpoint.parse("config.json", _Config).architectures
+
+
+def detect_family(checkpoint: Checkpoint) -> FamilySpec:
+    """The family whose pattern spells out the most of the architecture's name, so an exact name beats a wildcard."""
+    named = architectures_of(checkpoint)
+    matches = [
+        (len(pattern.replace("*", "")), family)
+        for family in installed_families()
+        for pattern in family.architectures
+        if any(fnmatchcase(name, pattern) for name in named)
+    ]
+    if not matches:
+        supported = ", ".join(pattern for family in installed_families() for pattern in family.architectures)
+        raise unusable(f"model {checkpoint.name!r} has the architectures {named}; Baton serves {supported}")
+    longest = max(length for length, _ in matches)
+    best = {family.name: family for length, family in matches if length == longest}
+    if len(best) > 1:
+        raise unusable(f"the families {' and '.join(sorted(best))} both serve {named}; uninstall one")
+    [family] = best.values()
+    family.check(checkpoint)
+    return family
+
+
+def find_stage(checkpoint: Checkpoint, kind: Kind, stage_id: str | None, own_prefix: bool) -> str:
+    """The family's id for the stage that a worker is to run. A worker knows no pipeline."""
+    family = detect_family(checkpoint)
+    stages = [stage for pipeline in family.pipelines for stage in pipeline.chain]
+    fitting = [stage for stage in stages if stage.kind == kind and stage_id in (None, stage.id)]
+    if own_prefix:
+        fitting = [stage for stage in fitting if stage.reads_prompt and family.takes_prompt]
+    ids = list(dict.fromkeys(stage.id for stage in fitting))
+    if len(ids) > 1:
+        raise unusable(f"model {checkpoint.name!r} has several {kind} stages; give --stage {' or '.join(ids)}")
+    if not ids:
+        wanted = f"{kind} stage {stage_id!r}" if stage_id else f"{kind} stage"
+        if own_prefix:
+            wanted += " that reads prompts"
+        known = " and ".join(dict.fromkeys(stage.id for stage in stages))
+        raise unusable(f"model {checkpoint.name!r} has no {wanted}; it has {known}")
+    return ids[0]
+
+
+def resolve_pipeline(choice: str | Pipeline | None, checkpoint: Checkpoint) -> Pipeline:
+    family = detect_family(checkpoint)
+    if isinstance(choice, Pipeline):
+        _check_own_pipeline(choice, family)
+        return choice
+    by_name = {pipeline.name: pipeline for pipeline in family.pipelines}
+    if choice is None:
+        return family.pipelines[0]
+    if choice not in by_name:
+        message = f"pipeline: this model has no pipeline {choice!r}; its pipelines are {', '.join(by_name)}"
+        raise BatonError(grpc.StatusCode.NOT_FOUND, message, "pipeline")
+    return by_name[choice]
+
+
+def _check_own_pipeline(pipeline: Pipeline, family: FamilySpec) -> None:
+    """For a pipeline that a stack file spells out."""
+    writer, rest = pipeline.split()
+    if writer and not family.takes_prompt:
+        raise unusable(f"stage {writer.stages[0].id!r} rewrites the prompt, and this model takes none")
+    bridges = dict.fromkeys(name for installed in installed_families() for name in installed.bridges)
+    for stage in rest.stages:
+        if stage.bridge and stage.bridge not in bridges:
+            known = ", ".join([*bridges, REWRITE])
+            raise unusable(f"stage {stage.id!r} has the unknown bridge {stage.bridge!r}; the bridges are {known}")
+    family.own_stage_ids(rest)
+
+
+def _shape(pipeline: Pipeline) -> str:
+    stages = (f"{stage.kind} (bridge {stage.bridge})" if stage.bridge else stage.kind for stage in pipeline.chain)
+    return " then ".join(stages)

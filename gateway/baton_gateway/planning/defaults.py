@@ -1,0 +1,70 @@
+"""Lays a model's defaults under a request."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from baton.config.defaults import as_message
+from baton.config.limits import parse_format
+from baton.config.settings import STEP_CACHE_KEYS
+from baton.errors import BatonError
+from baton.v1.gateway_pb2 import GenerateRequest
+from baton_gateway.planning.request import TemplateOptions
+
+Planned = TypeVar("Planned")
+
+
+class Defaults:
+    def __init__(self, values: dict[str, Any]) -> None:
+        """The step cache's are left to `StepCaches`, which merges a request's settings with the server's."""
+        own = {name: value for name, value in values.items() if name not in STEP_CACHE_KEYS}
+        messages = {name: as_message({name: value}) for name, value in own.items()}
+        self._messages = {name: message for name, message in messages.items() if message.ListFields()}
+
+    def __bool__(self) -> bool:
+        return bool(self._messages)
+
+    def fill(self, message: GenerateRequest, template: TemplateOptions) -> tuple[GenerateRequest, list[str]]:
+        """Returns a copy that has the defaults, and their names."""
+        given = {field.name for field, _ in message.ListFields()} | _settled(message, template)
+        names = [name for name in self._messages if name not in given]
+        filled = copy.copy(message)
+        for name in names:
+            filled.MergeFrom(self._messages[name])
+        if "quality" in names and parse_format(filled.format) == "png":
+            filled.ClearField("quality")
+        return filled, names
+
+    def plan(
+        self, message: GenerateRequest, template: TemplateOptions, plan: Callable[[GenerateRequest], Planned]
+    ) -> tuple[Planned, list[str]]:
+        """Calls `plan` on the request with its defaults, and returns notices too.
+
+        A default that conflicts with the request's own options gives way, since the caller never sent it.
+        """
+        if not self:
+            return plan(message), []
+        filled, names = self.fill(message, template)
+        notices = list[str]()
+        while True:
+            try:
+                return plan(filled), notices
+            except BatonError as error:
+                if error.field not in names:
+                    raise
+                names.remove(error.field)
+                filled.ClearField(error.field)
+                notices.append(f"The server's default does not fit this request, and is left out. {error}")
+
+
+def _settled(message: GenerateRequest, template: TemplateOptions) -> set[str]:
+    """The options that the request decides by other means than their fields."""
+    settled = set()
+    if "sigmas" in message.additional_information or "num_inference_steps" in message.cache_config:
+        settled.add("steps")
+    if "latents" in message.additional_information:
+        settled.update(["size", "n"])
+    has_system_turn = bool(message.messages) and message.messages[0].role == "system"
+    if has_system_turn or message.resume or template.plain or template.system_name:
+        settled.add("system")
+    return settled

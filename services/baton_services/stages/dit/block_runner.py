@@ -1,0 +1,90 @@
+"""The runner for a hand-written family, whose blocks Baton calls one by one, so that step caches can skip some."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import PIL.Image
+import torch
+from torch import Tensor
+
+from baton.config.information import initial_latents, shape_of_one, sigmas_of
+from baton.config.step_caches import CacheConfig, backend_name, lacking, parse_config, read_struct
+from baton.errors import invalid
+from baton.v1.stage_pb2 import DitInfo, DitWork, LatentGeometry, SizeChoice
+from baton_services.backends.lora import Scales
+from baton_services.models import flow
+from baton_services.models.interfaces import DitModel, Grid, Tensors
+from baton_services.stages.dit.caches import new_cache
+from baton_services.stages.dit.denoise import predict
+from baton_services.stages.dit.denoise_state import CacheGroup, DenoiseState, Prediction
+from baton_services.stages.dit.pictures import to_picture
+from baton_services.stages.dit.runner import seeds_of
+from baton_services.stages.dit.tiles import decode_in_tiles
+
+_LATENT_COPIES = 8  # the latents and velocities, a cache's signal and predictions, and previews on their way
+
+
+class BlockRunner:
+    def __init__(self, model: DitModel, vae_tile: int | None) -> None:
+        self.model = model
+        self._tile = (vae_tile or model.tile) // model.geometry.scale  # in latents
+
+    def describe(self) -> DitInfo:
+        return DitInfo(geometry=LatentGeometry(**asdict(self.model.geometry)), previews=True)
+
+    def check(self, work: DitWork) -> None:
+        new_cache(_cache_config(work), self.model)
+        sigmas, latents = sigmas_of(work.additional_information), initial_latents(work.additional_information)
+        if sigmas and len(sigmas) != work.steps + 1:
+            raise invalid("steps", f"is {work.steps}, and the sigmas make {len(sigmas) - 1}")
+        for size in work.sizes:
+            shape = self._shape(size)
+            if min(shape) < 1 or self.model.image_tokens(shape[1:]) > self.model.most_image_tokens:
+                raise invalid("sizes", f"the model cannot draw {size.width}x{size.height}")
+            if latents is not None and shape_of_one(latents.shape, len(shape), work.n) != shape:
+                problem = f"the shape {list(latents.shape)} does not fit n and the size"
+                raise invalid("additional_information.latents", problem)
+
+    def image_bytes(self, work: DitWork, size: SizeChoice, rows: int) -> int:
+        shape = self._shape(size)
+        residuals = rows * new_cache(_cache_config(work), self.model).residuals_kept
+        tokens = self.model.most_leading + self.model.image_tokens(shape[1:])
+        return 4 * (_LATENT_COPIES * math.prod(shape) + residuals * tokens * self.model.width)
+
+    def batch_key(self, size: SizeChoice) -> Grid:
+        return self._shape(size)[1:]
+
+    def start(self, work: DitWork, size: SizeChoice, rows: Sequence[Tensors], scales: Scales) -> list[DenoiseState]:
+        """All the images share the rows' conditions."""
+        model, config, shape = self.model, _cache_config(work), self._shape(size)
+        conditions = [model.condition(tensors, scales, shape[1:]) for tensors in rows]
+        grouped = [[row] for row in conditions] if new_cache(config, model).row_by_row else [conditions]
+        sigmas = sigmas_of(work.additional_information) or model.schedule(work.steps, shape[1:], work.flow_shift)
+        given = initial_latents(work.additional_information)
+        if given is None:
+            noises = [flow.noise(shape, seed) for seed in seeds_of(work)]
+        else:
+            noises = list(torch.from_numpy(given).view(work.n, *shape))
+        states = []
+        for noise in noises:
+            groups = [CacheGroup(group, new_cache(config, model, group)) for group in grouped]
+            states.append(DenoiseState(noise.to(model.device), sigmas, work.guidance, groups, model))
+        return states
+
+    def predict(self, states: Sequence[DenoiseState]) -> list[list[Prediction]]:
+        return predict(self.model, list(states), tuple(states[0].latents.shape[1:]))
+
+    @torch.inference_mode()
+    def decode(self, result: Tensor) -> PIL.Image.Image:
+        return to_picture(decode_in_tiles(self.model.decode, result, self._tile))
+
+    def _shape(self, size: SizeChoice) -> tuple[int, ...]:
+        return self.model.geometry.latent_shape(size.width, size.height)
+
+
+def _cache_config(work: DitWork) -> CacheConfig | None:
+    config = parse_config(backend_name(work.cache_backend), read_struct(work.cache_config))
+    if lacking(config):
+        raise invalid("cache_config", f"has no {lacking(config)}")
+    return config

@@ -1,0 +1,79 @@
+"""What the DiT stage asks of a way to denoise.
+
+`BlockRunner` steps a hand-written family's blocks. `StockRunner` pauses and resumes one of diffusers' own pipelines.
+The stage, its scheduler and its jobs know only these two protocols.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol
+
+import PIL.Image
+from torch import Tensor
+
+from baton.v1.stage_pb2 import DitInfo, DitWork, SizeChoice
+from baton_services.backends.lora import Scales
+from baton_services.models.interfaces import Reader, Tensors
+
+
+class ImageState(Protocol):
+    """One image on its way from noise. Only the engine thread touches it."""
+
+    computed: list[float]  # for each step so far, the share of the model that ran in it
+    latents: Tensor
+
+    @property
+    def done(self) -> bool: ...
+
+    @property
+    def will_skip(self) -> bool:
+        """True when the next pass is sure to be cheap."""
+
+    @property
+    def denoised(self) -> Tensor:
+        """The last step's guess at the finished image, for `Runner.decode`."""
+
+    @property
+    def result(self) -> Any:
+        """Once it is done: what `Runner.decode` makes the picture from."""
+
+    @property
+    def measured(self) -> list[dict[str, list[float]]]:
+        """What each of its step caches measured for a calibration."""
+
+    def advance(self, prediction: Any) -> None:
+        """Takes its share of a pass."""
+
+    def skip_step(self) -> bool:
+        """Takes the next step if that needs no pass, and says whether it did."""
+
+    def close(self) -> None:
+        """Frees what it holds beside tensors. It may be unfinished."""
+
+
+class Runner(Protocol):
+    @property
+    def model(self) -> Reader: ...
+
+    def describe(self) -> DitInfo: ...
+
+    def check(self, work: DitWork) -> None:
+        """Refuses work that it cannot do."""
+
+    def image_bytes(self, work: DitWork, size: SizeChoice, rows: int) -> int:
+        """The memory that one image with so many guidance rows holds between steps."""
+
+    def batch_key(self, size: SizeChoice) -> Hashable:
+        """Images with equal keys can share a pass."""
+
+    def start(self, work: DitWork, size: SizeChoice, rows: Sequence[Tensors], scales: Scales) -> Sequence[ImageState]:
+        """Makes the request's images. `rows` has each guidance row's named tensors."""
+
+    def predict(self, states: Sequence[Any]) -> Sequence[Any]:
+        """One pass, with a prediction for each image. It changes nothing, so a pass that fails can be tried again."""
+
+    def decode(self, result: Any) -> PIL.Image.Image:
+        """It runs on another thread than the rest."""
+
+
+def seeds_of(work: DitWork) -> list[int]:
+    return [(work.seed + index) % 2**64 for index in range(work.n)]

@@ -1,0 +1,38 @@
+"""diffusers' pipelines that take no prompt: the real CIFAR-10 one, and tiny random ones."""
+
+import diffusers
+import torch
+
+CIFAR = "google/ddpm-cifar10-32"
+
+
+def tiny_unet(channels=3, size=16):
+    torch.manual_seed(0)
+    return diffusers.UNet2DModel(
+        sample_size=size,
+        in_channels=channels,
+        out_channels=channels,
+        block_out_channels=(8, 16),
+        down_block_types=("DownBlock2D", "AttnDownBlock2D"),
+        up_block_types=("AttnUpBlock2D", "UpBlock2D"),
+        layers_per_block=1,
+        norm_num_groups=4,
+    ).eval()
+
+
+def saved_stock(folder, pipeline="DDPMPipeline", scheduler="DDPMScheduler", keys=None, **sizes):
+    made = getattr(diffusers, pipeline)(tiny_unet(**sizes), getattr(diffusers, scheduler)(**keys or {}))
+    made.save_pretrained(folder)
+    made.set_progress_bar_config(disable=True)
+    return made
+
+
+def load_cifar():
+    """As a user of diffusers loads it."""
+    pipeline = diffusers.DDPMPipeline.from_pretrained(CIFAR, use_safetensors=True)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def draw_stock(pipeline, seed, steps):
+    return pipeline(num_inference_steps=steps, generator=torch.Generator().manual_seed(seed)).images[0]
