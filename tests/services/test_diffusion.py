@@ -262,5 +262,5 @@ def test_another_pipeline_or_scheduler_is_refused_with_what_is_served(pipelines,
     with raises("FAILED_PRECONDITION", "its scheduler is DDIMScheduler"):
         InProcess(folder).dit  # noqa: B018
     edit_json(folder / "model_index.json", {"_class_name": "StableDiffusionXLPipeline"})
-    with raises("FAILED_PRECONDITION", "XLPipeline.*GlmImagePipeline, QwenImagePipeline, ZImagePipeline, FluxPipeline"):
+    with raises("FAILED_PRECONDITION", "XLPipeline.*FluxPipeline, GlmImagePipeline, QwenImagePipeline, ZImagePipeline"):
         ModelSettings(model=str(folder)).open()

@@ -40,7 +40,7 @@ def _check_stock(checkpoint: Checkpoint) -> None:
     else:
         return
     patterns = (pattern for family in installed_families() for pattern in family.architectures)
-    written = ", ".join(pattern for pattern in patterns if pattern.endswith("Pipeline") and "*" not in pattern)
+    written = ", ".join(sorted(pattern for pattern in patterns if pattern.endswith("Pipeline") and "*" not in pattern))
     raise unusable(f"{architectures_of(checkpoint)[0]} cannot be served: {reason}. Baton also serves {written}")
 
 
