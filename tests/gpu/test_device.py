@@ -1,25 +1,17 @@
-"""bfloat16 on $DEVICE, against the reference cases and against float32 on the CPU."""
-
-import os
-from concurrent.futures import ThreadPoolExecutor
+"""bfloat16 on $DEVICE, in this process, against the reference cases."""
 
 import pytest
 import torch
 
-from baton import Client
-from baton.config.checkpoint import MINIATURE
 from baton_services.kv.forward import Span, forward
 from baton_services.kv.row import Row
 from baton_services.runtime.device import use
 from tests.support import cases
 from tests.support.cases import CASES, CHECKPOINT, psnr
+from tests.support.gpu import DEVICE, LEAST_PSNR, slow_except
 from tests.support.in_process import InProcess, prefix_state, rows_on
-from tests.support.processes import running
 
-DEVICE = os.environ.get("DEVICE", "cuda")
-FOX = {"prompt": "a fox in the snow", "mode": "recaption", "temperature": 0, "size": "64x64", "seed": 1}
-# Random weights magnify rounding, and a near tie in a router sends a token to another expert.
-LEAST_PSNR, MOST_LOGIT_ERROR = 30, 0.05
+MOST_LOGIT_ERROR = 0.05
 
 
 def on_the_device(folder, pipeline=None):
@@ -30,7 +22,7 @@ def on_the_device(folder, pipeline=None):
     return stack
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", slow_except(CASES, "edit"))
 def test_case(name, tmp_path):
     """It is told the reference's tokens, since rounding changes a greedy pick on these weights."""
     stack = on_the_device(cases.checkpoint_for(name, tmp_path), CASES[name]["request"].get("pipeline"))
@@ -45,30 +37,6 @@ def test_case(name, tmp_path):
         written = stack.write(work)
         written.handoff.tokens = expected.get("appended_ids", [])
         assert psnr(stack.draw(stack.dit_job(work, written)), cases.picture_of(name)) >= LEAST_PSNR
-
-
-@pytest.mark.parametrize("flags", [[], ["--compile"], ["--quantize=int8"]], ids=str)
-def test_the_served_miniature_draws_as_in_float32_and_reuses_its_state(flags):
-    exact = InProcess(MINIATURE)
-    written = exact.write(work := exact.work(**FOX))
-    wanted = exact.draw(exact.dit_job(work, written))
-    with running("serve", "--device", DEVICE, "--dtype=bfloat16", *flags) as served:
-        served.wait_for_record("ready", seconds=1200)
-        with Client(served.address) as client, ThreadPoolExecutor(4) as pool:
-            results = [client.generate(**FOX), *pool.map(lambda _: client.generate(**FOX), range(4))]
-    for result in results:
-        assert result.token_ids == written.token_ids
-        assert psnr(result.images[0].to_pil(), wanted) >= 35
-    assert all(result.usage.cached_tokens for result in results[1:])
-
-
-@pytest.mark.skipif(DEVICE != "cpu" and torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_two_ranks_draw_the_reference_picture():
-    flags = ["--device", DEVICE, "--dtype=bfloat16", "--tensor-parallel=2"]
-    with running("serve", CHECKPOINT, *flags) as served, Client(served.address) as client:
-        for _ in range(2):  # the second from the prompt cache
-            picture = client.generate(**cases.options_for("direct")).images[0].to_pil()
-            assert psnr(picture, cases.picture_of("direct")) >= LEAST_PSNR
 
 
 @pytest.mark.skipif(
