@@ -5,7 +5,7 @@ PROMPT ?= a fox in the snow
 # The tested release. `make TORCH=torch ...` takes the newest.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test test-all test-gpu lint bench bench-gpu chaos protos contract miniature calibration
+.PHONY: demo test test-all test-gpu lint bench bench-gpu gpu-wheels gpu-check chaos protos contract miniature calibration
 
 demo: $(VENV)/.runtime
 	$(BIN)/baton generate "$$PROMPT" -o demo.png
@@ -29,6 +29,22 @@ test-gpu: $(VENV)/.dev
 
 bench-gpu: $(VENV)/.dev
 	$(BIN)/python -m tests.benchmarks real_width
+
+# These two need no virtual environment. The first needs a network, and the second a GPU.
+GPU_WHEELS ?= build/gpu-wheels
+GPU_PYTHON_VERSION ?= 3.12
+GPU_PLATFORMS ?= manylinux_2_28_x86_64 manylinux2014_x86_64
+GPU_REPORT ?= build/gpu-report.md
+GPU_SECONDS ?= 460
+
+gpu-wheels:
+	rm -f "$(GPU_WHEELS)"/*.whl
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --implementation cp \
+		--python-version $(GPU_PYTHON_VERSION) $(addprefix --platform ,$(GPU_PLATFORMS)) \
+		--requirement tests/gpu_check/wheels.txt --dest "$(GPU_WHEELS)"
+
+gpu-check:
+	$(PYTHON) -m tests.gpu_check "$(GPU_WHEELS)" "$(GPU_REPORT)" $(GPU_SECONDS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -21,7 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from baton.rpc.channels import CHANNEL_OPTIONS
 from tests.support.forkserver import ForkServer
 
-BATON = str(Path(sys.executable).parent / "baton")
+BATON = os.environ.get("TEST_BATON_SCRIPT") or str(Path(sys.executable).parent / "baton")
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _ROOT = str(Path(__file__).parents[2])
 _fork_server = None

@@ -1,0 +1,1 @@
+"""`make gpu-check`: the GPU tests and benchmarks from a bare checkout, with no network, in one report."""
