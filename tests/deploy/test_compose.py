@@ -133,5 +133,9 @@ def test_the_files_that_the_dockerfile_copies_make_a_whole_wheel(tmp_path):
             (shutil.copytree if (ROOT / source).is_dir() else shutil.copy)(ROOT / source, tmp_path / target)
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel"], cwd=tmp_path, check=True)
     files = set(zipfile.ZipFile(*tmp_path.glob("dist/*.whl")).namelist())
-    assert files >= {"baton/miniature/config.json", "baton_gateway/web/playground.html", "baton_services/worker.py"}
+    assert files >= {
+        "baton/miniature/config.json",
+        "baton_gateway/api/http/playground.html",
+        "baton_services/runtime/worker.py",
+    }
     assert int(*instructions("USER")) > 0
