@@ -1,11 +1,12 @@
 """Starts Baton's processes as forks of one that has done its imports, which take 3 to 12 seconds otherwise.
 
 The server forks twice and the middle process exits, so the new process becomes the caller's own child (Linux only).
-A forked launcher forks its gateway and workers in turn. All else is as in a fresh process: the entry point, the
-arguments, the environment, the descriptors, the signals and the exit status.
+A forked launcher forks its gateway and workers in turn, and a rank 0 its followers. All else is as in a fresh process:
+the entry point, the arguments, the environment, the descriptors, the signals and the exit status.
 """
 
 import ctypes
+import fcntl
 import gc
 import importlib
 import json
@@ -22,10 +23,11 @@ from contextlib import suppress
 from types import SimpleNamespace
 
 import psutil
+import setproctitle
 
 _PR_SET_CHILD_SUBREAPER = 36
 _MAX_REQUEST_BYTES = 1 << 17
-_READ_AT_RUN_TIME = ("BATON_", "OTEL_", "XDG_", "PYTEST_", "no_proxy")  # other variables may act on an import
+_READ_AT_RUN_TIME = ("BATON_", "GLOO_", "OTEL_", "XDG_", "PYTEST_", "no_proxy")  # others may act on an import
 _LIBRARIES = [
     "torch._dynamo",
     "torch.nn.attention.bias",
@@ -40,6 +42,7 @@ _LIBRARIES = [
     "diffusers.models.unets",
     "diffusers.pipelines.pipeline_utils",
 ]
+_spares = []  # in a rank 0: the pid and the socket of each fork that waits to become a follower
 
 
 class Forked:
@@ -101,8 +104,6 @@ def _read_on_import(env):
 
 def _run_main(module, args, title, standard_streams, keep=()):
     """In a new fork. It never returns."""
-    from setproctitle import setproctitle
-
     status = 1
     try:
         for number, descriptor in enumerate(standard_streams):
@@ -111,7 +112,7 @@ def _run_main(module, args, title, standard_streams, keep=()):
         null = os.open(os.devnull, os.O_RDWR)
         for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, null, *keep}:
             os.dup2(null, descriptor, inheritable=False)
-        setproctitle(" ".join(title))
+        setproctitle.setproctitle(" ".join(title))
         sys.argv = args
         runpy.run_module(module, run_name="__main__")
         status = 0
@@ -125,17 +126,57 @@ def _run_main(module, args, title, standard_streams, keep=()):
         os._exit(status)
 
 
+def _run_child(command, stdin, stdout, pass_fds):
+    os.setsid()
+    _run_main("baton", command[command.index("baton") :], command, (stdin, stdout, 2), pass_fds)
+
+
 def _fork_child(command, stdin, stdout, pass_fds, start_new_session):
-    """Stands in for `subprocess.Popen` in a launcher. A process with threads, such as a rank 0, cannot fork safely."""
-    if psutil.Process().num_threads() > 1:
-        return subprocess.Popen(
-            command, stdin=stdin, stdout=stdout, pass_fds=pass_fds, start_new_session=start_new_session
-        )
+    """Stands in for `subprocess.Popen` in a launcher and in a rank 0."""
+    assert start_new_session
+    if _spares:
+        pid, link = _spares.pop()
+        with link:
+            request = [command, stdout, pass_fds, dict(os.environ)]
+            socket.send_fds(link, [json.dumps(request).encode()], [stdin, *pass_fds])
+        return Forked(pid, command)
+    if psutil.Process().num_threads() > 1:  # one of them may hold a lock
+        return subprocess.Popen(command, stdin=stdin, stdout=stdout, pass_fds=pass_fds, start_new_session=True)
     if pid := os.fork():
         return Forked(pid, command)
-    if start_new_session:
-        os.setsid()
-    _run_main("baton", command[command.index("baton") :], command, (stdin, stdout, 2), pass_fds)
+    _run_child(command, stdin, stdout, pass_fds)
+
+
+def _with_spares(run_service):
+    """A rank 0 starts its followers once gRPC runs, which is too late to fork. So it forks them beforehand."""
+
+    def run(settings, *rest):
+        leads = hasattr(settings, "place") and not settings.place.rendezvous
+        for _ in range(settings.tensor_parallel - 1 if leads else 0):
+            ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            if not (pid := os.fork()):
+                ours.close()
+                _wait_as_spare(theirs)
+            theirs.close()
+            _spares.append((pid, ours))
+        run_service(settings, *rest)
+
+    return run
+
+
+def _wait_as_spare(link):
+    while _spares:
+        _spares.pop()[1].close()
+    data, received, _, _ = socket.recv_fds(link, _MAX_REQUEST_BYTES, 16)
+    if not data:
+        os._exit(0)
+    command, stdout, pass_fds, env = json.loads(data)
+    os.environ.update(env)
+    # The settings name the shared descriptors by the numbers that they have in rank 0.
+    stdin, *shared = (fcntl.fcntl(descriptor, fcntl.F_DUPFD, max(pass_fds) + 1) for descriptor in received)
+    for descriptor, number in zip(shared, pass_fds, strict=True):
+        os.dup2(descriptor, number)
+    _run_child(command, stdin, stdout, pass_fds)
 
 
 def _import_everything():
@@ -151,11 +192,14 @@ def _import_everything():
 
 
 def _serve():
+    setproctitle.getproctitle()  # it finds the title by way of the environment, so before that changes
     gc.disable()
     _import_everything()
     gc.freeze()
     gc.enable()
     sys.modules["baton.launch.children"].subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": _fork_child})
+    commands = sys.modules["baton.cli.serve"]
+    commands.run_service = _with_spares(commands.run_service)
     caller = socket.socket(fileno=os.dup(0))
     while True:
         data, streams, _, _ = socket.recv_fds(caller, _MAX_REQUEST_BYTES, 2)
