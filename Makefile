@@ -54,8 +54,8 @@ contract: $(VENV)/.dev
 	$(BIN)/buf build --exclude-source-info --exclude-path protos/baton/v1/stage.proto -o tests/data/contract/protos.binpb
 
 # These keep freed activations in the heap, where the next step finds them with no page faults.
-miniature test: export MALLOC_MMAP_THRESHOLD_ = 1000000000
-miniature test: export MALLOC_TRIM_THRESHOLD_ = 2000000000
+miniature test test-all: export MALLOC_MMAP_THRESHOLD_ = 1000000000
+miniature test test-all: export MALLOC_TRIM_THRESHOLD_ = 2000000000
 miniature: $(VENV)/.runtime
 	$(BIN)/python -m miniature.train build/miniature
 	$(BIN)/python -m miniature.score docs/miniature.png

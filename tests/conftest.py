@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 
@@ -21,6 +22,18 @@ structlog.configure([structlog.dev.ConsoleRenderer(exception_formatter=structlog
 for name in [name for name in os.environ if name.startswith("BATON_")]:
     del os.environ[name]
 os.environ["XDG_DATA_HOME"] = os.devnull  # so that the user's own calibrations play no part
+os.environ["OMP_WAIT_POLICY"] = "passive"  # for the workers that tests start, which keep their threads
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make millions of lasting objects, which the collector would look through again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)
