@@ -45,7 +45,8 @@ def composed(tmp_path_factory):
     with ExitStack() as stack:
         for name, service in config("compose.yaml", BATON_API_KEY=KEY, BATON_CLUSTER_TOKEN="compose-token").items():
             for host in HOSTS[name]:
-                env = image_env | service["environment"] | names.env | {"BATON_HOST": host}
+                env = image_env | service["environment"] | {"BATON_HOST": host}
+                env |= names.env if name == "gateway" else {}  # it tells the workers each other's addresses
                 stack.enter_context(started(BATON, *service["command"], env=env))
             if name == "gateway":
                 address, http = (f"{host}:{port['target']}" for port in service["ports"])

@@ -35,12 +35,9 @@ def example():
 
 
 @pytest.fixture(scope="module")
-def stack(pipelines, folder, tuned, example, request):
-    """Their workers are slow to start, so the other families are served only along with the slow tests."""
-    slow = any(item.get_closest_marker("slow") for item in request.session.items if item.path == request.path)
-    models = {name: {"model": str(pipelines(name)[1])} for name in (FAMILIES if slow else ["qwen_image"])}
-    if slow:
-        models["flux"]["adapters"] = {"ink": "lora"}
+def stack(pipelines, folder, tuned, example):
+    models = {name: {"model": str(pipelines(name)[1])} for name in FAMILIES}
+    models["flux"]["adapters"] = {"ink": "lora"}
     models["qwen_image"] = example | models["qwen_image"]
     (folder / "stack.yaml").write_text(yaml.safe_dump({"version": 1, "models": models}))
     with running("serve", "--config", folder / "stack.yaml", "--dtype=float32", "--failover-wait=120") as served:
@@ -56,7 +53,7 @@ def replicas(client, model, stage):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name == "qwen_image" else pytest.mark.slow) for name in FAMILIES]
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "glm_image")) for name in FAMILIES]
 )
 def test_it_draws_what_diffusers_does_alone_and_all_at_once(client, pipelines, name):
     def generate(case):
@@ -81,7 +78,6 @@ def test_one_encoding_serves_both_dit_replicas_and_no_other_salt(client):
     assert not client.generate(**request, cache_salt="mine").usage.cached_tokens
 
 
-@pytest.mark.slow
 def test_a_lora_reaches_the_encoder_and_the_dit(client, tuned):
     plain = client.generate(**CAT, model="flux")  # its hidden states must not be reused
     inked = client.generate(**CAT, model="flux", adapters="ink")

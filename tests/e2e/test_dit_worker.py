@@ -115,12 +115,12 @@ def test_formats_and_their_quality(client, kind):
 
 
 def test_previews_sharpen_and_leave_the_image_as_it_is(client):
-    *events, result = client.stream(**FOX, steps=200, previews=3)
+    *events, result = client.stream(**FOX, steps=100, previews=3)
     previews = [event for event in events if isinstance(event, Preview)]
-    assert [(preview.index, preview.step) for preview in previews] == [(0, 50), (0, 100), (0, 150)]
+    assert [(preview.index, preview.step) for preview in previews] == [(0, 25), (0, 50), (0, 75)]
     first, *_, last = (psnr(preview.image.to_pil(), picture(result)) for preview in previews)
     assert first < last > 25
-    assert result.images == client.generate(**FOX, steps=200).images
+    assert result.images == client.generate(**FOX, steps=100).images
 
 
 def test_a_negative_prompt_steers_away(client):
@@ -142,7 +142,6 @@ def test_generate_takes_the_new_options(address, tmp_path):
     assert "--cache-config: must be a JSON object" in baton(*shared, "--cache-config", "{x").stderr
 
 
-@pytest.mark.slow
 def test_the_servers_default_holds_until_a_request_overrides_it():
     default = ("--cache-backend", "sea_cache", "--cache-config", '{"sea_threshold": 99}')
     with running("serve", *default) as served, Client(served.address) as client:
@@ -222,7 +221,6 @@ def test_a_flood_is_served_within_the_memory_or_refused_up_front():
             client.generate("a cat", n=16, cache_backend="cache_dit")
 
 
-@pytest.mark.slow
 def test_a_large_image_is_decoded_in_tiles(client):
     options = {"prompt": "a wide whale by the sea", "seed": 0, "steps": 10}
     with running("serve", "--dtype", "float32", "--vae-tile", 64) as served, Client(served.address) as tiling:

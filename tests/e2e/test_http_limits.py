@@ -71,7 +71,6 @@ def test_a_caller_who_leaves_before_the_answer_cancels_every_choice(fleet):
     wait_for(lambda: not any(running(client)), 10)
 
 
-@pytest.mark.slow
 def test_a_silent_stream_is_kept_alive():
     with text_fleet(1, "--http-port=0", sleep=60) as (gateway, _), Client(gateway.address) as client:
         wait_for_replicas(client, 1)

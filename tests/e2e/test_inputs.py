@@ -24,6 +24,7 @@ from tests.support.processes import baton, running, wait_for
 WIDE = cases.CASES_FOLDER / "input-wide.png"
 DRAW = {"mode": "direct", "size": "256x256", "steps": 2, "seed": 1, "outputs": "latents"}
 WRITE = DRAW | {"mode": "recaption", "max_tokens": 6, "temperature": 0}
+SMALL = {"model": "small"}
 ANSWER = {"model": "text", "max_tokens": 6, "temperature": 0}
 TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"
 
@@ -38,7 +39,13 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def stack(folder):
+def small(folder):
+    """The same weights with one small size, since a picture of 256x256 takes seconds to decode."""
+    return cases.checkpoint_copy(folder / "small", {"image_sizes": [[64, 64]]})
+
+
+@pytest.fixture(scope="module")
+def stack(folder, small):
     for seed, name in enumerate(["ink", "oil"]):
         tuned(folder / name, seed)
     models = {
@@ -48,6 +55,7 @@ def stack(folder):
             "stages": {"dit": {"replicas": 2}},
         },
         "text": {"model": str(CHECKPOINT), "pipeline": "hunyuan_image3_ar"},
+        "small": {"model": str(small), "adapters": {"ink": "ink", "oil": "oil"}},
     }
     (folder / "stack.yaml").write_text(yaml.safe_dump({"version": 1, "models": models}))
     with running("serve", "--config", folder / "stack.yaml", "--dtype", "float32") as served:
@@ -60,21 +68,20 @@ def latents_of(result):
 
 def test_text_ids_and_embeddings_draw_the_same(client, tiny):
     ids = tiny.prompter.encode("a red fox in the snow")
-    table, expected = tiny.ar.model.wte.weight[ids], client.generate("a red fox in the snow", **WRITE)
+    table, expected = tiny.ar.model.wte.weight[ids], client.generate("a red fox in the snow", **WRITE | SMALL)
     assert torch.equal(table, table.bfloat16().float())
     embeds = [table, table.bfloat16(), table.double().numpy(), table.numpy().astype(">f4")]
     for prompt in ({"prompt_token_ids": ids}, *({"prompt_embeds": own} for own in embeds)):
-        result = client.generate(**prompt, **WRITE)
+        result = client.generate(**prompt, **WRITE | SMALL)
         assert result.token_ids == expected.token_ids
         assert_close(latents_of(result), latents_of(expected))
 
 
-@pytest.mark.slow
 def test_truncation_and_the_template(client, tiny):
     ids = tiny.prompter.encode(prompt := "a red fox in the snow")
     for side, kept in ((None, ids[-3:]), ("right", ids[:3])):
-        cut = client.generate(prompt, truncate_prompt_tokens=3, truncation_side=side, **DRAW)
-        assert_close(latents_of(cut), latents_of(client.generate(prompt_token_ids=kept, **DRAW)))
+        cut = client.generate(prompt, truncate_prompt_tokens=3, truncation_side=side, **DRAW | SMALL)
+        assert_close(latents_of(cut), latents_of(client.generate(prompt_token_ids=kept, **DRAW | SMALL)))
     case = CASES["text"]["expected"]
     bare = client.generate(prompt_token_ids=case["prompt_ids"], add_special_tokens=False, **ANSWER)
     assert (bare.usage.prompt_tokens, bare.token_ids) == (len(case["prompt_ids"]), case["appended_ids"][:6])
@@ -108,21 +115,20 @@ def test_hidden_states_reach_the_client_through_the_dit_stage(client, tiny):
     )
 
 
-@pytest.mark.slow
-def test_adapters_share_a_batch_and_equal_the_merged_models(client, tmp_path, tiny):
+def test_adapters_share_a_batch_and_equal_the_merged_models(client, tmp_path, small):
     def merged_stack(seed, scale):
         network = merged(tuned(tmp_path / "adapter", seed), scale)
-        return InProcess(checkpoint_with(network, CHECKPOINT, tmp_path / f"{seed} {scale}"))
+        return InProcess(checkpoint_with(network, small, tmp_path / f"{seed} {scale}"))
 
-    ink, oil = merged_stack(0, 1), merged_stack(1, 0.5)
+    plain, ink, oil = InProcess(small), merged_stack(0, 1), merged_stack(1, 0.5)
     choices = [
-        (None, tiny, tiny),
+        (None, plain, plain),
         ("ink", ink, ink),
         ([{"name": "oil", "scale": 0.5}], oil, oil),
-        ([{"name": "ink", "stage": "dit"}], tiny, ink),
+        ([{"name": "ink", "stage": "dit"}], plain, ink),
         ([{"name": "ink", "stage": "ar"}, {"name": "oil", "scale": 0.5, "stage": "dit"}], ink, oil),
     ]
-    options = WRITE | {"steps": 4, "data_parallel_rank": 0}
+    options = WRITE | SMALL | {"steps": 4, "data_parallel_rank": 0}
     with ThreadPoolExecutor(len(choices)) as pool:
         results = list(pool.map(lambda choice: client.generate("a cat", adapters=choice[0], **options), choices))
     for result, (_, writer, painter) in zip(results, choices, strict=True):
@@ -133,12 +139,11 @@ def test_adapters_share_a_batch_and_equal_the_merged_models(client, tmp_path, ti
     assert client.models()[0].adapters == ["ink", "oil"]
 
 
-@pytest.mark.slow
-def test_an_adapter_from_the_command_line(client, folder, tmp_path):
+def test_an_adapter_from_the_command_line(client, folder, small, tmp_path):
     flags = ["--mode=direct", "--size=256x256", "--steps=2", "--seed=1", "--adapter-scale=2", "-o", tmp_path / "a.png"]
-    local = ["--model", CHECKPOINT, "--pipeline=hunyuan_image3_dit", "--dtype=float32", "--adapter", folder / "ink"]
+    local = ["--model", small, "--pipeline=hunyuan_image3_dit", "--dtype=float32", "--adapter", folder / "ink"]
     assert baton("generate", "a cat", *local, *flags).returncode == 0
-    served = client.generate("a cat", adapters=[{"name": "ink", "scale": 2}], **DRAW)
+    served = client.generate("a cat", adapters=[{"name": "ink", "scale": 2}], **DRAW | SMALL)
     assert psnr(Image.open(tmp_path / "a.png"), served.images[0].to_pil()) >= 60
 
 
@@ -205,6 +210,7 @@ def test_a_follow_up_about_a_picture(client, tiny):
 
 def test_tasks(client):
     tasks = {model.alias: model.tasks for model in client.models()}
+    assert tasks.pop("small") == tasks["image"]
     assert tasks == {"image": ["image", "chat", "edit"], "text": ["text", "chat", "describe", "embed"]}
     with raises("INVALID_ARGUMENT", "does not do the task embed; its tasks are image, chat, edit"):
         client.embed("a cat")

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from functools import cache
 
 import pytest
 import torch
@@ -29,6 +30,14 @@ def served(tmp_path_factory):
         yield stack
 
 
+@pytest.fixture(scope="module")
+def reference():
+    """By a model's name: transformers' tokenizer and model."""
+    return cache(
+        lambda name: (AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name, dtype="float32"))
+    )
+
+
 @pytest.fixture
 def address(served):
     return served.address
@@ -41,8 +50,8 @@ def client(address):
 
 
 @pytest.mark.parametrize(("alias", "name"), [("smol", SMOL), pytest.param("gpt2", GPT2, marks=pytest.mark.slow)])
-def test_greedy_output_equals_transformers_alone_in_a_batch_and_from_the_cache(client, address, alias, name):
-    tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+def test_greedy_output_equals_transformers_alone_in_a_batch_and_from_the_cache(client, address, reference, alias, name):
+    tokenizer, model = reference(name)
     requests = [{"prompt": prompt, "max_tokens": most} for prompt, most in PROMPTS]
     requests.append({"prompt": "Say no. Say no. Say no.", "max_tokens": 8, "repetition_penalty": 1.8})
 
@@ -142,8 +151,8 @@ def test_the_command_line_has_the_sampling_flags(client, address):
 
 @pytest.mark.parametrize(("alias", "name"), [pytest.param("smol", SMOL, marks=pytest.mark.slow), ("gpt2", GPT2)])
 @torch.inference_mode()
-def test_ids_embeddings_hidden_states_and_vectors_equal_transformers(client, alias, name):
-    tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+def test_ids_embeddings_hidden_states_and_vectors_equal_transformers(client, reference, alias, name):
+    tokenizer, model = reference(name)
     options, prompt = {"model": alias, "max_tokens": 6}, "The capital of Italy is"
     bare = ids = tokenizer(prompt)["input_ids"]
     if tokenizer.chat_template:
@@ -199,8 +208,8 @@ def test_a_follow_up_after_a_stop_string_starts_where_the_client_stopped(client)
     assert second.token_ids == client.generate("1, 2, 3, 4, 5, 6 and then", model="gpt2", max_tokens=4).token_ids
 
 
-def test_an_openai_completion_continues_the_prompt_with_no_chat_template(served):
-    tokenizer, model = AutoTokenizer.from_pretrained(SMOL), AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32")
+def test_an_openai_completion_continues_the_prompt_with_no_chat_template(served, reference):
+    tokenizer, model = reference(SMOL)
     ids = tokenizer(prompt := "The capital of France is").input_ids
     expected = tokenizer.decode(model.generate(torch.tensor([ids]), max_new_tokens=5)[0, len(ids) :])
     with openai_client(served) as api:

@@ -73,7 +73,6 @@ def test_the_readmes_edit_and_question(address, tmp_path):
 
 
 @pytest.mark.usefixtures("font")
-@pytest.mark.slow
 def test_bfloat16_draws_the_same_picture(client, tmp_path):
     baton("generate", "an owl at night", "--dtype=bfloat16", "--seed=3", "--steps=20", "-o", tmp_path / "owl.png")
     picture = Image.open(tmp_path / "owl.png")
@@ -124,12 +123,14 @@ def test_bench(address):
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
-def test_it_works_installed_outside_the_checkout(tmp_path, source):
+def test_it_works_installed_outside_the_checkout(tmp_path, source, monkeypatch):
     def run(*command, cwd=tmp_path):
-        return subprocess.run(list(map(str, command)), cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
+        return subprocess.check_output(list(map(str, command)), cwd=cwd, text=True)
 
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # it may lead to the checkout
     copy, environment = tmp_path / "copy", tmp_path / "environment"
-    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".venv", ".git", ".*_cache", "build", "tests"))
+    left_out = shutil.ignore_patterns(".venv", ".git", ".*_cache", "build", "node_modules", "tests")
+    shutil.copytree(ROOT, copy, ignore=left_out)
     run(sys.executable, "-m", "venv", "--without-pip", environment)
     # Dependencies come from this environment's folder. Its link to the checkout, a .pth file, is not followed.
     (next(environment.glob("lib/*/site-packages")) / "dependencies.pth").write_text(sysconfig.get_path("purelib"))

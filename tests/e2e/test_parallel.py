@@ -3,7 +3,6 @@
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 import pytest
@@ -105,7 +104,6 @@ def test_the_loss_of_a_rank_ends_its_worker_and_the_request_goes_on(stack, clien
     wait_for(lambda: not alive(follower), seconds=5)
 
 
-@pytest.mark.slow
 def test_a_rank_that_falls_silent_ends_an_idle_worker(endless):
     command = ["worker", "ar", endless, "--tensor-parallel=2", "--stuck-seconds=2"]
     with running(*command) as worker:
@@ -118,9 +116,9 @@ def test_a_rank_that_falls_silent_ends_an_idle_worker(endless):
 
 @pytest.mark.slow
 def test_two_torchrun_nodes_outlive_a_rank_that_runs_out_of_memory_and_drain_together(endless, tmp_path):
-    port, env = free_port(), {"TOKENS": "600", "HELD": str(tmp_path / "held"), "GLOO_SOCKET_IFNAME": "lo"}
-    torchrun = [Path(sys.executable).parent / "torchrun", "--nnodes=2", "--master-addr=127.0.0.1"]
-    torchrun.append(f"--master-port={free_port()}")
+    env = {"BATON_TEST_TOKENS": "600", "BATON_TEST_HELD": str(tmp_path / "held"), "GLOO_SOCKET_IFNAME": "lo"}
+    port, torchrun = free_port(), [sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     worker = [ROOT / "tests/support/short_of_memory.py", "worker", "dit", endless, "--own-prefix", f"--port={port}"]
     worker.append("--drain-seconds=300")
     gateway = ["gateway", endless, "--pipeline=hunyuan_image3_dit", f"--worker=dit=127.0.0.1:{port}"]

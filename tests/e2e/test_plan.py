@@ -48,7 +48,6 @@ def test_a_dry_run_of_the_example_stack_gives_each_rank_its_gpu_weights_and_stat
     assert run.stdout.endswith("the plan gives each 80 GB.\nIt fits.\n")
 
 
-@pytest.mark.slow
 def test_a_dry_run_that_does_not_fit_says_what_would(capped):
     run = capped("serve", "real", "--dry-run", "--device=cuda", "--tensor-parallel=2", "--pipeline=hunyuan_image3_dit")
     assert len(rows_of(run)) == 2
@@ -56,7 +55,6 @@ def test_a_dry_run_that_does_not_fit_says_what_would(capped):
     assert run.stdout.endswith("would fit with --tensor-parallel 4, or with --tensor-parallel 2 --quantize int8.\n")
 
 
-@pytest.mark.slow
 def test_a_dry_run_counts_the_state_that_is_asked_for(capped):
     run = capped(
         "serve",

@@ -26,7 +26,8 @@ expect.set_options(timeout=60_000)
 @pytest.fixture(scope="module")
 def browser():
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=tool("chromium"), args=["--no-proxy-server"])
+        flags = ["--no-proxy-server", "--disable-gpu"]  # with no GPU it would emulate one
+        yield playwright.chromium.launch(executable_path=tool("chromium"), args=flags)
 
 
 @pytest.fixture

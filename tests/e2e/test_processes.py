@@ -99,7 +99,6 @@ def test_services_start_apart_in_any_order_and_a_full_worker_refuses(endless):
                 client.generate("a cat")
 
 
-@pytest.mark.slow
 def test_the_gateway_refuses_workers_that_do_not_fit(endless, stack, tmp_path):
     [shard] = checkpoint_copy(tmp_path, source=endless).glob("*.safetensors")
     save_file({name: tensor * 2 for name, tensor in load_file(shard).items()}, shard)
@@ -121,7 +120,6 @@ def test_the_gateway_refuses_workers_that_do_not_fit(endless, stack, tmp_path):
                 client.generate("a cat")
 
 
-@pytest.mark.slow
 def test_replicas_share_the_requests(endless):
     with running("serve", endless, "--replicas", "dit=2") as served, Client(served.address) as client:
         streams = [client.stream("a cat", steps=1000, size="64x64") for _ in range(2)]
@@ -138,7 +136,6 @@ def test_a_port_in_use_is_one_line(endless, command):
         )
 
 
-@pytest.mark.slow
 def test_serve_starts_with_one_of_two_remote_replicas_and_relays_long_state(tmp_path):
     """The prompt's state is many chunks here, and the served picture must still be the in-process one."""
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 4}
@@ -156,7 +153,6 @@ def test_serve_starts_with_one_of_two_remote_replicas_and_relays_long_state(tmp_
     assert psnr(image.to_pil(), alone.draw(alone.dit_job(alone.work(prompt, **options)))) >= 60
 
 
-@pytest.mark.slow
 def test_a_truncated_checkpoint_is_one_line(endless, tmp_path):
     [shard] = checkpoint_copy(tmp_path, source=endless).glob("*.safetensors")
     shard.write_bytes(shard.read_bytes()[:-100])

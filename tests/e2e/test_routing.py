@@ -95,7 +95,6 @@ def test_a_request_that_has_ended_a_whole_stage_is_not_invited_back():
                 client.generate("a cat", seed=FATAL_SEED, max_tokens=5)
 
 
-@pytest.mark.slow
 def test_embed_goes_on_at_another_replica_and_has_one_budget_of_retries():
     with text_fleet(4, "--retries=1", slots=2) as (gateway, workers), Client(gateway.address) as client:
         wait_for_replicas(client, 4)

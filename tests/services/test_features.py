@@ -11,6 +11,7 @@ from PIL import Image
 from baton.v1.stage_pb2 import HIDDEN_ALL, HIDDEN_LAST, HIDDEN_MEAN, ArWork, Instruction, Prompt, Resumption, Sample
 from baton_services.kv import prefill
 from baton_services.kv.disk_cache import DiskCache
+from baton_services.models.hunyuan_image3.vae import Encoder
 from baton_services.stages.ar import sessions
 from tests.support import cases
 from tests.support.ar_bench import Bench
@@ -19,6 +20,21 @@ from tests.support.in_process import InProcess, gather, tokens_of
 
 WIDE = Image.open(cases.CASES_FOLDER / "input-wide.png").convert("RGB")
 DIRECT = {"mode": "direct", "size": "256x256"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _each_picture_through_the_vae_once():
+    """It takes seconds, and these tests have one set of weights and a few pictures."""
+    real, known = Encoder.forward, {}
+
+    def forward(encoder, pixels):
+        if (key := (pixels.shape, pixels.numpy().tobytes())) not in known:
+            known[key] = real(encoder, pixels)
+        return known[key].clone()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Encoder, "forward", forward)
+        yield
 
 
 @pytest.fixture
@@ -79,7 +95,7 @@ def test_different_images_and_embeddings_share_nothing(tiny):
         assert reused[2] > 40
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
+@pytest.mark.parametrize("seed", range(4))
 def test_chunks_eviction_and_preemption_leave_an_images_state_as_it_is(tiny, seed, monkeypatch):
     choose, small = random.Random(seed), [WIDE.resize((40, 24)), WIDE.resize((20, 30))]
     works = [

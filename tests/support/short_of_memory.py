@@ -1,6 +1,6 @@
-"""`baton`, whose rank 1 has no memory for more than $TOKENS tokens in its second layer.
+"""`baton`, whose rank 1 has no memory for more than $BATON_TEST_TOKENS tokens in its second layer.
 
-It notes in $HELD how many objects it holds for the leader.
+It notes in $BATON_TEST_HELD how many objects it holds for the leader.
 """
 
 import os
@@ -16,8 +16,8 @@ real = Layer.forward
 
 def forward(layer, x, cos_sin, attend, ranks):
     if ranks.rank == 1 and layer.number == 1:
-        Path(os.environ["HELD"]).write_text(str(len(ranks._held)))
-        if len(x) > int(os.environ["TOKENS"]):
+        Path(os.environ["BATON_TEST_HELD"]).write_text(str(len(ranks._held)))
+        if len(x) > int(os.environ["BATON_TEST_TOKENS"]):
             raise torch.OutOfMemoryError
     return real(layer, x, cos_sin, attend, ranks)
 
