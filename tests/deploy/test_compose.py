@@ -45,7 +45,8 @@ def composed(tmp_path_factory):
     with ExitStack() as stack:
         for name, service in config("compose.yaml", BATON_API_KEY=KEY, BATON_CLUSTER_TOKEN="compose-token").items():
             for host in HOSTS[name]:
-                env = image_env | service["environment"] | names.env | {"BATON_HOST": host}
+                env = image_env | service["environment"] | {"BATON_HOST": host}
+                env |= names.env if name == "gateway" else {}  # it tells the workers each other's addresses
                 stack.enter_context(started(BATON, *service["command"], env=env))
             if name == "gateway":
                 address, http = (f"{host}:{port['target']}" for port in service["ports"])
@@ -133,5 +134,9 @@ def test_the_files_that_the_dockerfile_copies_make_a_whole_wheel(tmp_path):
             (shutil.copytree if (ROOT / source).is_dir() else shutil.copy)(ROOT / source, tmp_path / target)
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel"], cwd=tmp_path, check=True)
     files = set(zipfile.ZipFile(*tmp_path.glob("dist/*.whl")).namelist())
-    assert files >= {"baton/miniature/config.json", "baton_gateway/web/playground.html", "baton_services/worker.py"}
+    assert files >= {
+        "baton/miniature/config.json",
+        "baton_gateway/api/http/playground.html",
+        "baton_services/runtime/worker.py",
+    }
     assert int(*instructions("USER")) > 0
