@@ -78,5 +78,6 @@ def list_findings(error: ValidationError) -> str:
         )
         if finding["type"] == "literal_error":
             problem += f", got {finding['input']!r}"
-        findings.append(": ".join(filter(None, [".".join(map(str, finding["loc"])), problem])))
+        key = ".".join(map(str, finding["loc"]))
+        findings.append(": ".join(filter(None, [key, problem])))
     return "; ".join(findings)

@@ -45,7 +45,8 @@ class Gateway:
         if self._http:
             beside.append(self._http.start())
         report(address=await self.server.start())
-        reported, launched = False, set(self._settings.launched)
+        reported = False
+        launched = set(self._settings.launched)
         tried = set[ServedModel]()
         while True:
             for task in filter(asyncio.Task.done, beside):

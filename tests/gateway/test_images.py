@@ -31,7 +31,8 @@ def saved(picture, kind="png", **options):
 
 def png(width, height, bits, colour_type, rows=b"", clear=b""):
     header = struct.pack(">2I5B", width, height, bits, colour_type, 0, 0, 0)
-    chunks = (b"IHDR" + header, *[b"tRNS" + clear] * bool(clear), b"IDAT" + zlib.compress(rows), b"IEND")
+    transparency = [b"tRNS" + clear] if clear else []
+    chunks = (b"IHDR" + header, *transparency, b"IDAT" + zlib.compress(rows), b"IEND")
     return b"\x89PNG\r\n\x1a\n" + b"".join(
         struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks
     )

@@ -77,7 +77,8 @@ def _one(context: typer.Context, given: str | None, request: Options, output: Pa
     asked = {"prompt": prompt, "settings": records.settings_of(request), "served": options.served(context.params)}
     for index, image in enumerate(result.images):
         path = output or Path(f"baton-{result.seed}.{image.mime_type.removeprefix('image/')}")
-        path = path.with_stem(f"{path.stem}-{index + 1}") if len(result.images) > 1 else path
+        if len(result.images) > 1:
+            path = path.with_stem(f"{path.stem}-{index + 1}")
         paths.append(str(path if output else _free_name(path)))
         replace(image, data=records.labelled(image, asked, result, index)).save(paths[-1])
     if paths:

@@ -198,7 +198,8 @@ def build_stack(
     applied: set[str] = set()
     applied_defaults: set[str] = set()
     for alias, entry in stack.models.items():
-        own_settings, (_, resolved) = content["models"][alias], entry.open()
+        own_settings = content["models"][alias]
+        _, resolved = entry.open()
         if step_cache and resolved.draws:
             if backend_name(step_cache.get("cache_backend", entry.cache_backend)) != backend_name(entry.cache_backend):
                 own_settings.pop("cache_config", None)  # it was for the file's backend
@@ -281,7 +282,8 @@ def gateway_access(context: typer.Context) -> Iterator[dict[str, Any]]:
         yield access(flags)
         return
     server = {"port": 0, "log_level": flags["log_level"] or "warning"}
-    engine, adapters = among(_BUILD_FLAGS, flags), given(**{_LOCAL_ADAPTER: flags.get("adapter")})
+    engine = among(_BUILD_FLAGS, flags)
+    adapters = given(**{_LOCAL_ADAPTER: flags.get("adapter")})
     stack = build_stack(flags["model"], flags["pipeline"], None, server, engine, {}, adapters=adapters)
     logs.configure("launcher", stack.log_level)
     with launch(stack) as local:

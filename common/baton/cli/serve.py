@@ -45,8 +45,10 @@ def serve(
     """Start a gateway (on port 50051 by default) and its workers."""
     counts = {stage: {"replicas": count} for stage, count in split_pairs("--replicas", "STAGE=N", replicas)}
     server = among(SERVICE_FLAGS | GATEWAY_FLAGS | CACHE_FLAGS, flags)
-    engine, step_cache = among(ENGINE_FLAGS, flags), among(STEP_CACHE_FLAGS, flags)
-    adapters, defaults = named_adapters(adapter), parse_defaults(default)
+    engine = among(ENGINE_FLAGS, flags)
+    step_cache = among(STEP_CACHE_FLAGS, flags)
+    adapters = named_adapters(adapter)
+    defaults = parse_defaults(default)
     stack = build_stack(model, pipeline, config, server, engine, counts, step_cache, adapters, defaults)
     logs.configure("launcher", stack.log_level)
     if dry_run:  # only this needs the workers' code here
@@ -75,7 +77,8 @@ def gateway(
     for stage, address in split_pairs("--worker", "STAGE=HOST:PORT", worker):
         by_stage.setdefault(stage, {"addresses": []})["addresses"].append(address)
     server = among(SERVICE_FLAGS | GATEWAY_FLAGS, flags)
-    step_cache, defaults = among(STEP_CACHE_FLAGS, flags), parse_defaults(default)
+    step_cache = among(STEP_CACHE_FLAGS, flags)
+    defaults = parse_defaults(default)
     stack = build_stack(model, pipeline, config, server, {}, by_stage, step_cache, defaults=defaults)
     run_service(GatewaySettings.model_validate(stack.model_dump(exclude_unset=True)))
 

@@ -225,7 +225,8 @@ class EventReader:
                 yield Notice(response.notice.message)
             case "text":
                 delta = response.text
-                logprobs, part = _read_logprobs(delta.logprobs), _PARTS.get(delta.part, "unknown")
+                logprobs = _read_logprobs(delta.logprobs)
+                part = _PARTS.get(delta.part, "unknown")
                 self._deltas.append(TextDelta(delta.text, list(delta.token_ids), part, logprobs))
                 yield self._deltas[-1]
             case "progress":

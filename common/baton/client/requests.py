@@ -111,8 +111,10 @@ def _information(key: str, value: Any) -> pb.Information:
 def _as_png(image: PIL.Image.Image) -> bytes:
     try:
         picture = upright(image)
-        picture = picture.convert("RGB") if picture.mode in ("CMYK", "YCbCr", "HSV") else picture
-        picture.save(file := io.BytesIO(), "png", compress_level=1)
+        if picture.mode in ("CMYK", "YCbCr", "HSV"):
+            picture = picture.convert("RGB")
+        file = io.BytesIO()
+        picture.save(file, "png", compress_level=1)
     except OSError as error:
         raise invalid("images", f"a Pillow image cannot be written as PNG: {error}") from error
     return file.getvalue()

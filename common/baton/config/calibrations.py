@@ -63,7 +63,8 @@ def find_calibrations(checkpoint: Checkpoint, given: str | None) -> list[Calibra
             return found
         raise unusable(f"calibration: {given} is not a folder that `baton calibrate -o` has written to")
     folders = sorted(user_folder().glob(f"{checkpoint.fingerprint}-*"))
-    folders += [checkpoint.folder / "calibration"] if checkpoint.folder else []
+    if checkpoint.folder:
+        folders.append(checkpoint.folder / "calibration")
     return [found for folder in folders for found in read_folder(folder)]
 
 

@@ -48,7 +48,9 @@ def sigmas_of(values: Values) -> list[float] | None:
     """The noise level before each step, and then 0."""
     if "sigmas" not in values:
         return None
-    field, given, most = "additional_information.sigmas", values["sigmas"], int(range_of("steps")[1])
+    field = "additional_information.sigmas"
+    given = values["sigmas"]
+    most = int(range_of("steps")[1])
     if given.HasField("tensor"):
         levels = read_floats(field, given.tensor)
         sigmas = levels[: most + 2].tolist() if levels.ndim == 1 else []

@@ -262,6 +262,7 @@ def read_stack(path: Path) -> Stack:
                 for stage in entry.pipeline.stages
             ]
             folders["pipeline"] = entry.pipeline.model_copy(update={"stages": tuple(stages)})
-        folders |= {"calibration": beside(entry.calibration)} if entry.calibration else {}
+        if entry.calibration:
+            folders["calibration"] = beside(entry.calibration)
         stack.models[alias] = entry.model_copy(update=folders)
     return stack.model_copy(update={key: beside(getattr(stack, key)) for key in _FILE_KEYS if getattr(stack, key)})

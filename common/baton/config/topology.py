@@ -88,8 +88,11 @@ class Pipeline(Strict):
         for stage in rest.stages:
             if stage.bridge == REWRITE:
                 raise ValueError(f"stage {stage.id!r}: bridge {REWRITE!r} must follow the first stage")
-            if key := next((key for key in ("model", "system", "max_tokens") if getattr(stage, key) is not None), None):
-                raise ValueError(f"stage {stage.id!r}: {key} is for a first stage that the bridge {REWRITE!r} follows")
+            for key in ("model", "system", "max_tokens"):
+                if getattr(stage, key) is not None:
+                    raise ValueError(
+                        f"stage {stage.id!r}: {key} is for a first stage that the bridge {REWRITE!r} follows"
+                    )
 
 
 def _check_inputs(stage: Stage, kinds: dict[str, Kind]) -> None:

@@ -25,7 +25,8 @@ _STEADY_S = 10  # one that is killed later than this starts the delays afresh
 
 class Child:
     def __init__(self, command: list[str], settings: ServiceSettings, share: tuple[int, ...] = ()) -> None:
-        self.name, self.settings = " ".join(command), settings
+        self.name = " ".join(command)
+        self.settings = settings
         self._command, self._share = command, share
         self._delay = 0.0
         self._restart_at: float | None = None
@@ -41,7 +42,8 @@ class Child:
                 pass_fds=self._share,
                 start_new_session=True,  # Ctrl-C reaches only the launcher, which stops the rest
             )
-        self._started_at, self._listening = time.monotonic(), False
+        self._started_at = time.monotonic()
+        self._listening = False
         self._reports = self._socket.makefile("rb", buffering=0)  # so that `select` sees every report
         self._socket.sendall(self.settings.model_dump_json(exclude_unset=True).encode() + b"\n")
 
@@ -70,8 +72,11 @@ class Child:
         """Call it again and again while the process is dead. The delay doubles while it keeps failing."""
         now = time.monotonic()
         if self._restart_at is None:
-            young = now - self._started_at < _STEADY_S or self.process.returncode == 1  # 1: it failed by itself
-            self._delay = min(max(2 * self._delay * young, _FIRST_DELAY_S), _LONGEST_DELAY_S)
+            failed_by_itself = self.process.returncode == 1
+            if failed_by_itself or now - self._started_at < _STEADY_S:
+                self._delay = min(max(2 * self._delay, _FIRST_DELAY_S), _LONGEST_DELAY_S)
+            else:
+                self._delay = _FIRST_DELAY_S
             self._restart_at = now + self._delay
             log.error("worker died", worker=self.name, cause=self._cause_of_death(), restart_in=self._delay)
         elif now >= self._restart_at:

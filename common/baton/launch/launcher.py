@@ -68,7 +68,8 @@ def launch(stack: Stack) -> Iterator[LocalStack]:
         for slot, (_, _, worker) in enumerate(wanted):
             own: dict[str, object] = {"cores": (table, slot)}
             if (first := stack.metrics_port) is not None:
-                own |= {"metrics_host": stack.host, "metrics_port": first and first + 1 + slot}
+                own["metrics_host"] = stack.host
+                own["metrics_port"] = first + 1 + slot if first else 0  # 0 takes a free port
             workers.append(Child(["worker", worker.kind], worker.model_copy(update=own), (table,)))
             cleanup.callback(workers[-1].stop)
 
@@ -112,7 +113,8 @@ def local_workers(stack: Stack) -> list[tuple[str, str, WorkerSettings]]:
     next_gpu = 1 + max((index for stage in stages for index in listed_gpus(stage.device)), default=-1)
     for alias, model in stack.models.items():
         checkpoint, pipeline = model.open()
-        family, (_, own_stages) = detect_family(checkpoint), pipeline.split()
+        family = detect_family(checkpoint)
+        _, own_stages = pipeline.split()
         family_ids = family.own_stage_ids(own_stages)
         if model.adapters and all(model.stages.get(stage.id, StageSettings()).addresses for stage in own_stages.chain):
             raise unusable(f"adapters: would do nothing, since no worker of model {alias!r} is started here")
@@ -128,8 +130,9 @@ def local_workers(stack: Stack) -> list[tuple[str, str, WorkerSettings]]:
             for replica in range(0 if settings.addresses else settings.replicas):
                 own |= {"device": settings.device_of(replica), "first_gpu": next_gpu}
                 wanted.append((alias, stage.id, WorkerSettings.model_validate(own)))
-                next_gpu += settings.tensor_parallel * (settings.device in ("auto", "cuda"))
-    caching = sum(worker.reads_tokens for _, _, worker in wanted)
+                if settings.device in ("auto", "cuda"):
+                    next_gpu += settings.tensor_parallel
+    caching = len([worker for _, _, worker in wanted if worker.reads_tokens])
     if not caching and (idle := sorted(stack.model_fields_set & set(CacheSettings.model_fields))):
         raise unusable(f"{idle[0]}: would do nothing, since no worker that reads prompts is started here")
     if caching and stack.cache_type == "ram":  # the size is the server's. On disk, the shared folder keeps to it

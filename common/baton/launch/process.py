@@ -62,13 +62,16 @@ def run_service(settings: GatewaySettings | WorkerSettings, launcher: LauncherLi
     """SIGTERM drains the service first. SIGINT, or a second signal, stops it at once."""
     role: str
     if isinstance(settings, WorkerSettings):
-        role, module, name = settings.kind, "baton_services.runtime.worker", "Worker"
+        role = settings.kind
+        module, name = "baton_services.runtime.worker", "Worker"
         if settings.place.rank:
             module, name = "baton_services.parallel.follower", "Follower"
             settings = settings.model_copy(update={"metrics_port": None})
         metrics_host = settings.metrics_host or settings.host
     else:
-        role, module, name, metrics_host = "gateway", "baton_gateway.service", "Gateway", settings.host
+        role = "gateway"
+        module, name = "baton_gateway.service", "Gateway"
+        metrics_host = settings.host
     logs.configure(role, settings.log_level)
     gc.disable()  # a quarter of the imports' time would go on looking through what they make
     # Only in the process that becomes that service.
@@ -114,7 +117,8 @@ def run_service(settings: GatewaySettings | WorkerSettings, launcher: LauncherLi
 
 
 async def _serve_until_signalled(service: Service, report: Report) -> None:
-    serving, draining = asyncio.create_task(service.serve(report)), list[asyncio.Task[None]]()
+    serving = asyncio.create_task(service.serve(report))
+    draining: list[asyncio.Task[None]] = []
 
     def on_sigterm() -> None:
         if draining:

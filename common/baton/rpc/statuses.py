@@ -39,9 +39,11 @@ def from_call(error: grpc.RpcError, peer: str) -> BatonError:
         return _from_transport(error, peer)
     bad, retry, origin = BadRequest(), RetryInfo(), ErrorInfo()
     for detail in status.details:
-        any(map(detail.Unpack, (bad, retry, origin)))
+        for known in (bad, retry, origin):
+            detail.Unpack(known)  # does nothing when the detail is of another type
     delay = retry.retry_delay.ToTimedelta().total_seconds() if retry.HasField("retry_delay") else None
-    found = BatonError(error.code(), status.message, next((v.field for v in bad.field_violations), None), delay)
+    field = bad.field_violations[0].field if bad.field_violations else None
+    found = BatonError(error.code(), status.message, field, delay)
     if origin.domain == _DOMAIN and origin.reason in ("LOST", "REFUSED"):  # a proxy may add an ErrorInfo of its own
         return StageFailure(found, origin.metadata["stage"], origin.reason == "LOST")
     return found

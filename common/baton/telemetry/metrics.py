@@ -54,14 +54,18 @@ class _Role(Collector):
         self._role = role
 
     def collect(self) -> Iterator[Metric]:
-        for metric in (metric for registry in (_SHARED, *_BY_ROLE[self._role]) for metric in registry.collect()):
-            metric.samples = [sample._replace(labels=sample.labels | {"role": self._role}) for sample in metric.samples]
-            yield metric
+        for registry in (_SHARED, *_BY_ROLE[self._role]):
+            for metric in registry.collect():
+                metric.samples = [
+                    sample._replace(labels=sample.labels | {"role": self._role}) for sample in metric.samples
+                ]
+                yield metric
 
 
 def serve(role: str, host: str, port: int) -> None:
     prometheus_client.disable_created_metrics()
-    (registry := CollectorRegistry()).register(_Role(role))
+    registry = CollectorRegistry()
+    registry.register(_Role(role))
     try:
         server, _ = prometheus_client.start_http_server(port, host.strip("[]"), registry)
     except OSError as error:

@@ -24,12 +24,14 @@ async def embed(call: Call, message: pb.EmbedRequest) -> pb.EmbedResponse:
     model = call.model
     model.check_task("embed", "model")
     left = dict(enumerate(await asyncio.to_thread(_works, model, message, call.tenant)))
-    scales, response = model.scales(message.adapters), pb.EmbedResponse()
+    scales = model.scales(message.adapters)
+    response = pb.EmbedResponse()
     response.embeddings.extend(pb.Embedding() for _ in message.inputs)
 
     async def run_inputs(route: Route, waiting: Iterator[tuple[int, ArWork]]) -> None:
         for number, work in waiting:
-            decoder, cached = tensors.Decoder("output", MAX_REQUEST_BYTES), 0
+            decoder = tensors.Decoder("output", MAX_REQUEST_BYTES)
+            cached = 0
             plan = model.planner.plan({route.last.stage.id: work}, route, message.priority, scales)
             async with call.events(route, plan) as events:
                 async for event in events:
@@ -58,14 +60,18 @@ async def embed(call: Call, message: pb.EmbedRequest) -> pb.EmbedResponse:
 def _works(model: ServedModel, message: pb.EmbedRequest, tenant: Tenant) -> list[ArWork]:
     check_embed_limits(message)
     model.fleet.check_known()
-    truncation, context, works = Truncation.of(message), model.context_tokens, []
+    truncation = Truncation.of(message)
+    context = model.context_tokens
+    works = []
     framed = message.add_special_tokens or not message.HasField("add_special_tokens")
     for number, entry in enumerate(message.inputs):
         ids = model.prompter.encode(entry.text) if entry.text else list(entry.token_ids)
         model.check_ids(f"inputs[{number}]", ids)
-        ids = list(truncation.cut(ids, truncation.tokens)) if truncation else ids
+        if truncation:
+            ids = list(truncation.cut(ids, truncation.tokens))
         before, after = model.prompter.frame if framed and entry.text else ([], [])
-        if not 0 < (length := len(before) + len(ids) + len(after)) <= context:
+        length = len(before) + len(ids) + len(after)
+        if not 0 < length <= context:
             raise invalid(f"inputs[{number}]", f"makes {length} tokens; this model takes 1 to {context}")
         tenant.check_prompt(f"inputs[{number}]", length)
         prompt = Prompt(ids=before + ids + after, cache_salt=tenant.salt(message.cache_salt))

@@ -64,7 +64,8 @@ class Tenant:
         if self._in_flight == self.max_requests:
             raise overloaded(f"this key has {self._in_flight} requests in flight, which is its limit")
         self._in_flight += 1
-        self._named.update([name] if name else [])
+        if name:
+            self._named.add(name)
         try:
             yield
         finally:
@@ -93,11 +94,14 @@ class Tenant:
 class Keys:
     def __init__(self, settings: GatewaySettings) -> None:
         entries = dict(read_yaml(Path(settings.api_keys), _KeyFile).keys) if settings.api_keys else {}
-        if settings.api_key and entries.setdefault("default", own := _Entry(key=settings.api_key)) is not own:
-            raise unusable(f"api_key: has the name default, which {settings.api_keys} gives to another key")
+        if settings.api_key:
+            if "default" in entries:
+                raise unusable(f"api_key: has the name default, which {settings.api_keys} gives to another key")
+            entries["default"] = _Entry(key=settings.api_key)
         self._tenants: dict[bytes | None, Tenant] = {}
         for name, entry in entries.items():
-            if (first := self._tenants.setdefault(digest(entry.key), Tenant(name, entry))).name != name:
+            first = self._tenants.setdefault(digest(entry.key), Tenant(name, entry))
+            if first.name != name:
                 raise unusable(f"api_keys: {first.name} and {name} have the same key")
         self._anyone = Tenant("", Allowance())
         self.guard = (

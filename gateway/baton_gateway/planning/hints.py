@@ -16,7 +16,8 @@ class KnownWords(BaseModel):
         words = dict.fromkeys(re.findall(r"\w+", unicodedata.normalize("NFKC", prompt).lower()))
         known = {*self.objects, *self.settings, *self.shapes, *self.filler}
         if unknown := [word[:30] for word in words if word not in known]:
-            problem = f"This model does not know: {', '.join(unknown[:8])}{', ...' * (len(unknown) > 8)}."
+            more = ", ..." if len(unknown) > 8 else ""
+            problem = f"This model does not know: {', '.join(unknown[:8])}{more}."
         elif needs_object and words.keys().isdisjoint(self.objects):
             problem = "The prompt names no object that this model knows."
         else:

@@ -51,7 +51,8 @@ def decode(field: str, data: bytes) -> Image.Image:
     with _reading(field):
         picture.load()
         if picture.mode in ("L", "RGB") and "transparency" in picture.info:  # Pillow scales the pixels, but not this
-            key, bits = np.array(picture.info["transparency"]), data[_PNG_DEPTH_AT]
+            key = np.array(picture.info["transparency"])
+            bits = data[_PNG_DEPTH_AT]
             scaled = (key >> 8 if bits == 16 else key * 255 // (2**bits - 1)).tolist()
             picture.info["transparency"] = tuple(scaled) if key.ndim else scaled
         return _to_rgb(upright(picture))
@@ -69,6 +70,7 @@ def _to_rgb(picture: Image.Image) -> Image.Image:
             screen = ImageCms.createProfile("sRGB")
             picture = ImageCms.profileToProfile(picture, io.BytesIO(profile), screen, outputMode="RGB") or picture
     if picture.has_transparency_data:
-        clear, picture = picture.convert("RGBA"), Image.new("RGB", picture.size, "white")
+        clear = picture.convert("RGBA")
+        picture = Image.new("RGB", picture.size, "white")
         picture.paste(clear, mask=clear)
     return picture if picture.mode == "RGB" else picture.convert("RGB")

@@ -200,7 +200,7 @@ def _check_against(pipeline: Pipeline, message: pb.GenerateRequest, given: dict[
     outputs = [name for kind, name in _OUTPUTS.items() if kind in kinds]
     if unknown := [name for name in message.outputs if name not in outputs]:
         raise invalid("outputs", f"pipeline {pipeline.name} has no {unknown[0][:40]!r}; it has {', '.join(outputs)}")
-    information.check_keys(message.additional_information, information.DIT_KEYS * pipeline.draws)
+    information.check_keys(message.additional_information, information.DIT_KEYS if pipeline.draws else ())
 
 
 def _turns(message: pb.GenerateRequest, field: str) -> list[Turn]:

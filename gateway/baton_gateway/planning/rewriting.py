@@ -28,7 +28,9 @@ def check_writer(writer: ServedModel) -> None:
 
 def _system(writer: ServedModel) -> str | None:
     own = writer.pipeline.stages[0].system
-    return _SYSTEM if own is None and "chat" in writer.prompter.tasks else own or None
+    if own is None and "chat" in writer.prompter.tasks:
+        return _SYSTEM
+    return own or None
 
 
 def _continues(writing: pb.GenerateRequest, writer: ServedModel) -> bool:
@@ -93,4 +95,5 @@ def merge(done: pb.Done, written: pb.Done, waited: float) -> None:
     done.timings.stages.insert(0, written.timings.stages[0])
     done.timings.queue_s += written.timings.queue_s - waited
     done.timings.first_token_s = written.timings.first_token_s
-    done.finish_reason, done.retries = written.finish_reason, done.retries + written.retries
+    done.finish_reason = written.finish_reason
+    done.retries += written.retries

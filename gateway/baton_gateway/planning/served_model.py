@@ -48,7 +48,9 @@ class ServedModel:
     @property
     def tasks(self) -> list[str]:
         own = self.prompter.tasks
-        return [*own, "chat"] if self.writer and "chat" in self.writer.prompter.tasks and "chat" not in own else own
+        if self.writer and "chat" in self.writer.prompter.tasks and "chat" not in own:
+            return [*own, "chat"]
+        return own
 
     @property
     def _infos(self) -> list[InfoResponse]:
@@ -98,13 +100,15 @@ class ServedModel:
     def work(self, request: Request, scales: Scales) -> Work:
         """It may take a while, and any thread may call it."""
         self._check_prompt(request)
-        work, context = self._leniently(request, scales), self.context_tokens
+        work = self._leniently(request, scales)
+        context = self.context_tokens
         self.planner.connect(work.stages)
         if work.ar and request.hidden_states:
             work.ar.hidden = HIDDEN_ALL
         if work.ar and request.resume:
             work.ar.resume.CopyFrom(Resumption(name=request.resume.name, length=request.resume.length))
-        if 0 < context < work.prompt_tokens + (work.dit is None):  # here, since its ids may not even fit in a message
+        min_output = 1 if work.dit is None else 0
+        if 0 < context < work.prompt_tokens + min_output:  # checked here, since the ids may not even fit in a message
             problem = f"makes {work.prompt_tokens} tokens with the template; the limit is {context} with the output"
             raise invalid(request.longest_field(work.prompt_tokens), problem)
         return work
@@ -157,8 +161,11 @@ class ServedModel:
         if choice.config and work.dit:
             work.dit.cache_backend = choice.config.backend
             work.dit.cache_config.update(choice.config.model_dump(exclude_unset=True))
-            changed_by = "these sigmas" * ("sigmas" in work.dit.additional_information)
-            changed_by = "adapters" if any(scales.values()) else changed_by
+            changed_by = ""
+            if any(scales.values()):
+                changed_by = "adapters"
+            elif "sigmas" in work.dit.additional_information:
+                changed_by = "these sigmas"
             work = replace(work, notices=work.notices + choice.notices(work.dit.steps, changed_by))
         return work
 

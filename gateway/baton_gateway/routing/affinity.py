@@ -21,7 +21,8 @@ class Prefix:
 
     @classmethod
     def of(cls, prompt: Prompt, adapters: dict[str, float]) -> "Prefix":
-        ids, keys = np.array(prompt.ids[: _BLOCK * _MOST_BLOCKS], np.int32), []
+        ids = np.array(prompt.ids[: _BLOCK * _MOST_BLOCKS], np.int32)
+        keys = []
         running = hashlib.blake2b(repr((prompt.cache_salt, sorted(adapters.items()))).encode(), digest_size=8)
         features = list(prompt.features)
         for stop in range(_BLOCK, len(ids) + 1, _BLOCK):
@@ -45,7 +46,8 @@ class Prefixes:
 
     def missing(self, prefix: Prefix) -> int:
         """The tokens that the replica would have to compute."""
-        return prefix.tokens - _BLOCK * bisect_left(prefix.keys, True, key=lambda key: key not in self._keys)
+        cached_blocks = bisect_left(prefix.keys, True, key=lambda key: key not in self._keys)  # the first unknown one
+        return prefix.tokens - _BLOCK * cached_blocks
 
     def add(self, prefix: Prefix) -> None:
         for key in reversed(prefix.keys):  # so a block is never forgotten before those that follow it

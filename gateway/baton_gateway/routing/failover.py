@@ -24,7 +24,8 @@ log = structlog.get_logger()
 Message = pb.GenerateRequest | pb.EmbedRequest
 _PAUSE_S = 0.1
 _SUSPECT_LOSSES = 2
-_QUARANTINE_S, _QUARANTINED = 300, 1024
+_QUARANTINE_S = 300
+_QUARANTINED = 1024
 
 
 class _NotTaken(BatonError):

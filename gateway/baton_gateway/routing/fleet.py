@@ -48,7 +48,8 @@ class Fleet:
                 raise unusable(
                     f"stage {stage.id!r} of model {alias!r} has no address; give --worker {stage.id}=HOST:PORT"
                 )
-            self.pools.append(pool := Pool(stage, stages[stage.id].addresses, cluster, settings.mesh))
+            pool = Pool(stage, stages[stage.id].addresses, cluster, settings.mesh)
+            self.pools.append(pool)
             metrics.REPLICAS_READY.labels(alias, stage.id).set_function(lambda pool=pool: len(pool.ready))  # type: ignore[misc]
             metrics.RETRIES.labels(alias, stage.id)
 
@@ -70,7 +71,8 @@ class Fleet:
     @contextmanager
     def admit(self) -> Iterator[None]:
         """Counts requests from before they are planned, so the excess of a burst costs no work."""
-        if self._admitted >= (last := self.pools[-1]).capacity:
+        last = self.pools[-1]
+        if self._admitted >= last.capacity:
             raise overloaded(f"every worker of stage {last.stage.id!r} is full")
         self._admitted += 1
         try:

@@ -89,7 +89,9 @@ class Pool:
             return [replica.address for replica in self.ready if replica.address in self._found[name]]
         hosts = {str(entry[4][0]) for entry in entries}
         # A worker with both kinds of address is one replica.
-        return sorted(f"{ip}:{port}" for ip in {ip for ip in hosts if ":" not in ip} or {f"[{ip}]" for ip in hosts})
+        ipv4 = {ip for ip in hosts if ":" not in ip}
+        ips = ipv4 or {f"[{ip}]" for ip in hosts}
+        return sorted(f"{ip}:{port}" for ip in ips)
 
     def _update(self) -> None:
         found = {address: name.rpartition(":")[0] for name, addresses in self._found.items() for address in addresses}

@@ -57,7 +57,8 @@ class Replica:
     def ask(self, mismatch: Mismatch, timeout: float) -> asyncio.Task[None]:
         """All who want news share one call."""
         if self._asking is None:
-            self._asked_at, self._asking = time.monotonic(), asyncio.create_task(self._ask(mismatch, timeout))
+            self._asked_at = time.monotonic()
+            self._asking = asyncio.create_task(self._ask(mismatch, timeout))
         return self._asking
 
     async def _ask(self, mismatch: Mismatch, timeout: float) -> None:

@@ -40,7 +40,9 @@ class EventDeduplicator:
                     yield from tensors.output_responses(pb.GenerateResponse, event.output.name, new)
 
     def _is_later(self, of: int | None, step: int) -> bool:
-        later, self._steps[of] = step > self._steps[of], max(step, self._steps[of])
+        later = step > self._steps[of]
+        if later:
+            self._steps[of] = step
         return later
 
     def _count_new(self, of: str | None, count: int) -> int:

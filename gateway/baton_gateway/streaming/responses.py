@@ -78,16 +78,19 @@ class Responses:
                 yield from self._deduplicator.news(event)
 
     def done(self) -> pb.GenerateResponse:
-        timings, usage, (early, early_at) = self._done.timings, self._done.usage, self._early_report
+        timings, usage = self._done.timings, self._done.usage
+        early, early_at = self._early_report
         early.timing.run_s += self._elapsed() - early_at
         for report in self._reports or [early]:
             self._record(report)
-        self._done.retries, usage.completion_tokens = self._route.retries, len(self.token_ids)
+        self._done.retries = self._route.retries
+        usage.completion_tokens = len(self.token_ids)
         usage.cached_tokens = min(usage.cached_tokens, usage.prompt_tokens)  # a retry may reuse its own text too
         if (ar := self._work.ar) and ar.hold_as:
-            holder, last_token = self._route.last.info, self.token_ids[-1] if self.token_ids else None
-            # A follow-up's template ends the turn in its own way.
-            length = usage.prompt_tokens + usage.completion_tokens - (last_token in ar.script[0].sample.stop_ids)
+            holder = self._route.last.info
+            length = usage.prompt_tokens + usage.completion_tokens
+            if self.token_ids and self.token_ids[-1] in ar.script[0].sample.stop_ids:
+                length -= 1  # the stop token is left out, since a follow-up's template ends the turn in its own way
             self._done.resume_token = str(ResumeToken(holder.instance, length, ar.hold_as))
             self._done.resumable_s = holder.resume_seconds
         timings.total_s = self._elapsed()

@@ -50,11 +50,13 @@ class Folder:
         """The pictures are on disk before their record is. Threads may call it side by side."""
         words = "-".join(re.findall(r"[^\W_]+", prompt[:200].lower()))[:40].rstrip("-")
         asked = {"prompt": prompt, "settings": settings, "served": self._served}
-        stem, names = "-".join(filter(None, [f"{job.line:04}", words, job.key[:8]])), []
+        stem = "-".join(filter(None, [f"{job.line:04}", words, job.key[:8]]))
+        names = []
         for index, image in enumerate(result.images):
             number = f"-{index + 1}" if len(result.images) > 1 else ""
             names.append(f"{stem}{number}.{image.mime_type.removeprefix('image/')}")
-            with open(partial := self._path / f".{names[-1]}.part", "wb") as file:
+            partial = self._path / f".{names[-1]}.part"
+            with open(partial, "wb") as file:
                 file.write(records.labelled(image, asked, result, index))
                 file.flush()
                 os.fsync(file.fileno())

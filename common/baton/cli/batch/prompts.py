@@ -34,19 +34,22 @@ class PromptFile:
         lines = {number: kept for number, line in enumerate(text.split("\n"), 1) if (kept := _trimmed(line))}
         if not lines:
             raise invalid("--prompts", f"{path} has no prompts")
-        first, named_json = next(iter(lines.values())), path.suffix.lower() in _JSON_SUFFIXES
+        first = next(iter(lines.values()))
+        named_json = path.suffix.lower() in _JSON_SUFFIXES
         if named_json and (first == "{" or first.startswith("[")):
             raise invalid("--prompts", f"{path} is one JSON document; write one object on each line")
         return cls(path, lines, named_json or bool(re.match(r'\{\s*"', first)))
 
     def request(self, number: int) -> dict[str, Any]:
         """The line's options, with the images that it names by paths from the file's folder."""
-        self._read_images(given := self.options(number))
+        given = self.options(number)
+        self._read_images(given)
         return given
 
     def options(self, number: int) -> dict[str, Any]:
         """With its prompt."""
-        if re.search("[\udc80-\udcff]", line := self.lines[number]):
+        line = self.lines[number]
+        if re.search("[\udc80-\udcff]", line):
             raise invalid("the line", "is not UTF-8 text")
         if not self.is_json:
             return {"prompt": line}
@@ -62,14 +65,16 @@ class PromptFile:
         return {key: value for key, value in given.items() if value is not None}
 
     def _read_images(self, given: dict[str, Any]) -> None:
-        turns, count = given["messages"] if isinstance(given.get("messages"), list) else [], 0
+        turns = given["messages"] if isinstance(given.get("messages"), list) else []
+        count = 0
         for holder in (given, *turns):
             if not (isinstance(holder, dict) and (names := holder.get("images"))):
                 continue
             names = names if isinstance(names, list) else [names]
             if not all(isinstance(name, str) and "\0" not in name for name in names):
                 raise invalid("images", "must be a path, or a list of paths")
-            if (count := count + len(names)) > MAX_IMAGES:  # before they are all in memory
+            count += len(names)
+            if count > MAX_IMAGES:  # checked first, so that they are never all in memory
                 raise invalid("images", f"there are more than the limit of {MAX_IMAGES}")
             holder["images"] = [image_file(self.path.parent / name) for name in names]
 

@@ -36,7 +36,11 @@ class Batch:
     def __init__(
         self, file: PromptFile, folder: Folder, shared: Options, sources: Mapping[str, str], report: Report
     ) -> None:
-        self._file, self._folder, self._shared, self._sources, self._report = file, folder, shared, sources, report
+        self._file = file
+        self._folder = folder
+        self._shared = shared
+        self._sources = sources
+        self._report = report
         self._shared_settings = records.settings_of(shared)  # once, since it hashes images
         self.counts = Counter[str]()  # of the lines that are "done", "skipped" as done before, or "failed"
 
@@ -95,8 +99,10 @@ class Batch:
 
     def _request(self, number: int) -> tuple[str, Options, dict[str, Any]]:
         """Its prompt, its options, and those as the record has them."""
-        own, shared = self._file.request(number), dict(self._shared)
-        prompt, backend = own.pop("prompt", ""), self._shared.get("cache_backend")
+        own = self._file.request(number)
+        prompt = own.pop("prompt", "")
+        shared = dict(self._shared)
+        backend = self._shared.get("cache_backend")
         if backend_name(str(own.get("cache_backend", backend or ""))) != backend_name(backend):
             shared.pop("cache_config", None)  # it was for the other backend
         settings = {name: value for name, value in self._shared_settings.items() if name in shared}
@@ -114,7 +120,8 @@ async def _with_patience(client: AsyncClient, prompt: str, options: Options) -> 
         try:
             return await client.generate(prompt, **options)
         except BatonError as error:
-            outages += error.code == StatusCode.UNAVAILABLE
+            if error.code == StatusCode.UNAVAILABLE:
+                outages += 1
             if outages == _TRIES or not (error.retry_after or error.code == StatusCode.UNAVAILABLE):
                 raise
             pause = min(max(1.5 * pause, error.retry_after or 0.5), _LONGEST_PAUSE_S)

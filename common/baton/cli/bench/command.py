@@ -38,17 +38,22 @@ def bench(
     **flags: Any,
 ) -> None:
     """Measure throughput and latency. Each request has its own prompt and seed."""
-    levels, shared = _parse_levels(concurrency), options.request_options(flags)
+    levels = _parse_levels(concurrency)
+    shared = options.request_options(flags)
     if len(levels) > 1 and requests and requests < max(levels):
         raise invalid("--requests", f"is {requests}, too few to have {max(levels)} in flight")
     if plot and not (plot.suffix.lower() in _PLOT_SUFFIXES and os.access(plot.parent, os.W_OK)):
         raise invalid("--plot", f"must end in {', '.join(_PLOT_SUFFIXES)}, in a folder that can be written, got {plot}")
-    reports, failures, first = [], list[BatonError](), 0
+    reports = []
+    failures: list[BatonError] = []
+    first = 0  # the number of the next request
     with options.gateway_access(context) as access:
         if len(levels) > 1:  # or the first level alone would pay for the workers' warming up
-            asyncio.run(_run(access, 1, range(first := 1), seed, shared))
+            asyncio.run(_run(access, 1, range(1), seed, shared))
+            first = 1
         for level in levels:
-            numbers = range(first, first := first + (requests or max(32, 2 * level)))
+            numbers = range(first, first + (requests or max(32, 2 * level)))
+            first = numbers.stop
             report, failed = asyncio.run(_run(access, level, numbers, seed, shared))
             reports.append(report)
             failures += failed

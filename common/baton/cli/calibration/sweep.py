@@ -66,7 +66,9 @@ class Trials:
     def calibrate(self, backend: str, model: str, target: float) -> Calibration:
         if self.steps < _MIN_STEPS:
             raise invalid("steps", f"calibration needs {_MIN_STEPS} steps or more, got {self.steps}")
-        recipe, fitted, trials = RECIPES[backend], self._fit(backend), []
+        recipe = RECIPES[backend]
+        fitted = self._fit(backend)
+        trials = []
 
         @cache
         def trial_at(doublings: float) -> Trial:
@@ -122,5 +124,9 @@ def _search(trial_at: Callable[[float], Trial], target: float, steps: int) -> No
         low -= 1
     for side in (min(low, 0) - 2, min(low, 0) - 1, low + 1):
         trial_at(side)
-    for depth in range(1, 0 if good_at(low + 1) else _BISECTIONS + 1):
-        low += good_at(low + 0.5**depth) * 0.5**depth
+    if good_at(low + 1):
+        return
+    for depth in range(1, _BISECTIONS + 1):
+        middle = low + 0.5**depth
+        if good_at(middle):
+            low = middle

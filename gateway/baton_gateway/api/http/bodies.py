@@ -109,7 +109,8 @@ def _put(given: dict[str, Any], key: str, value: str | bytes) -> None:
             raise invalid(name[:40], "is given in two forms")
         if isinstance(entries := holder, list):
             holder = next((entry for entry in entries if isinstance(entry, dict) and inner not in entry), {})
-            entries += [] if holder else [holder]
+            if not holder:
+                entries.append(holder)
         name = inner
     if name in holder:
         holder[name] = [*listed(holder[name]), value]

@@ -112,7 +112,8 @@ class _Chat(Choices, Drawing):
         if self.messages[0].turn()["role"] == "system":
             named["system"] = "messages[0]"
         for i, message in enumerate(self.messages):
-            for number, j in enumerate(j for j, part in enumerate(message.content) if part.image_url):
+            image_parts = [j for j, part in enumerate(message.content) if part.image_url]
+            for number, j in enumerate(image_parts):
                 for ours in (f"images[{number}]", f"messages[{i}].images[{number}]"):
                     named[ours] = f"messages[{i}].content[{j}]"
         return _PARAMS | named
@@ -136,7 +137,9 @@ class _Chat(Choices, Drawing):
 
 
 class _Wording:
-    prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    prefix = "chatcmpl"
+    whole_kind = "chat.completion"
+    chunk_kind = "chat.completion.chunk"
 
     def __init__(self, logprobs: bool, draws: bool) -> None:
         # OpenAI's clients cannot add a list of pictures to a text, even an empty one.
@@ -197,6 +200,7 @@ def _pictures(result: Result) -> list[dict[str, Any]]:
 @router.post("/v1/chat/completions")
 async def chat(exchange: Current) -> Response:
     body = await bodies.read(exchange.request, _Chat)
-    exchange.params, draws = body.params(), exchange.endpoints.find(body.model).pipeline.draws
+    exchange.params = body.params()
+    draws = exchange.endpoints.find(body.model).pipeline.draws
     messages = await asyncio.to_thread(body.requests, draws)
     return await choices.answer(exchange, body, messages, body.template, _Wording(body.logprobs, draws))

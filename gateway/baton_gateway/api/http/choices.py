@@ -50,8 +50,9 @@ class Choices(Writing):
         copies = []
         for message in messages:
             for number in range(self.n):
-                copies.append(own := pb.GenerateRequest())
+                own = pb.GenerateRequest()
                 own.CopyFrom(message)
+                copies.append(own)
                 if self.seed is not None:  # a seed made up here would hide a request that the gateway has given up
                     own.seed = (self.seed + number * max(message.n, 1)) % 2**64  # each image takes one
         return copies
@@ -101,7 +102,8 @@ async def _chunks(events: Events, body: Choices, head: dict[str, Any], wording: 
         while unopened:  # all at once and in order, since OpenAI's clients index a list with these
             yield head | {"choices": [{"index": unopened.pop(0), "finish_reason": None} | wording.opening]}
         said = wording.pieces(index, event) if isinstance(event, TextDelta | Result) else ()
-        if not (pieces := [{"index": index, "finish_reason": None} | piece for piece in said]):
+        pieces = [{"index": index, "finish_reason": None} | piece for piece in said]
+        if not pieces:
             yield None
         if isinstance(event, Result):
             results[index] = event
@@ -119,7 +121,8 @@ def _ending(result: Result) -> dict[str, Any]:
 def _usage(results: dict[int, Result], n: int) -> dict[str, Any]:
     """A prompt counts once, however many choices it has."""
     firsts = [result.usage for index, result in results.items() if index % n == 0]
-    read, cached = sum(usage.prompt_tokens for usage in firsts), sum(usage.cached_tokens for usage in firsts)
+    read = sum(usage.prompt_tokens for usage in firsts)
+    cached = sum(usage.cached_tokens for usage in firsts)
     written = sum(result.usage.completion_tokens for result in results.values())
     totals = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
     return totals | {"prompt_tokens_details": {"cached_tokens": cached}}

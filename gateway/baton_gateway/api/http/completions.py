@@ -40,7 +40,8 @@ class _Completion(Choices):
 
 
 class _Wording:
-    prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+    prefix = "cmpl"
+    whole_kind = chunk_kind = "text_completion"
 
     def __init__(self, logprobs: bool) -> None:
         self.opening: dict[str, Any] = {}

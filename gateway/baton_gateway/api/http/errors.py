@@ -39,9 +39,12 @@ def _kind(error: BatonError) -> tuple[int, str]:
 def describe(error: BatonError, params: Mapping[str, str]) -> dict[str, object]:
     """`params` has the caller's names for the fields of Baton's messages."""
     message, param = str(error)[:_MESSAGE_CHARACTERS], error.field
-    if param and (head := param if param in params else re.split(r"[.\[]", param)[0]) in params:
-        param = params[head] + param.removeprefix(head)
-        message = params[head] + message.removeprefix(head) if message.startswith(head) else message
+    if param:
+        head = param if param in params else re.split(r"[.\[]", param)[0]
+        if head in params:
+            param = params[head] + param.removeprefix(head)
+            if message.startswith(head):
+                message = params[head] + message.removeprefix(head)
     code = _CODES.get(error.code, error.code.name.lower())
     if (error.code, param) == (StatusCode.NOT_FOUND, "model"):
         code = "model_not_found"

@@ -43,7 +43,9 @@ class _Link:
 
 class Exchange:
     def __init__(self, endpoints: Endpoints, request: Request, headers: dict[str, str]) -> None:
-        self.endpoints, self.request, self.id = endpoints, request, headers["x-request-id"]
+        self.endpoints = endpoints
+        self.request = request
+        self.id = headers["x-request-id"]
         self.params: dict[str, str] = {}  # the caller's names for the messages' fields
         self.handed_on = False
         self._headers = headers

@@ -119,7 +119,8 @@ async def _chunks(events: Events, kind: str) -> AsyncIterator[Chunk]:
                     own = _picture(image, seen) | {"index": index}
                     yield {"type": f"{kind}.completed"} | own | now | _look(image) | _summary(event)
             case _:
-                seen += [event] if event else []
+                if event:
+                    seen.append(event)
                 yield None
 
 
@@ -133,7 +134,8 @@ def _picture(image: Image, seen: list[Event]) -> dict[str, Any]:
 
 
 def _look(image: Image) -> dict[str, Any]:
-    kind, size = image.mime_type.removeprefix("image/"), f"{image.width}x{image.height}"
+    kind = image.mime_type.removeprefix("image/")
+    size = f"{image.width}x{image.height}"
     return {"output_format": kind, "size": size, "background": "opaque"}
 
 

@@ -25,7 +25,9 @@ class _Upload:
     """The one reader of a connection: first of the body, and then of its closing."""
 
     def __init__(self, receive: Receive) -> None:
-        self._receive, self._bytes, self._read = receive, 0, asyncio.Event()
+        self._receive = receive
+        self._bytes = 0
+        self._read = asyncio.Event()
 
     async def __call__(self) -> Message:
         if self._read.is_set():

@@ -106,6 +106,10 @@ class Drawing(Writing, _DrawingFields):  # type: ignore[misc, valid-type]
         return TemplateOptions(system_name=name, lenient=True)
 
     def options(self) -> dict[str, Any]:
-        system = "" if self.use_system_prompt == "None" else None if self.template.system_name else self.system_prompt
+        system = self.system_prompt
+        if self.use_system_prompt == "None":
+            system = ""
+        elif self.template.system_name:
+            system = None
         own = {"mode": _MODES.get(self.bot_task), "system": system, "cache_config": self.cache_config}
         return super().options() | own

@@ -31,7 +31,7 @@ class Prompter(BasePrompter):
         self._defaults = checkpoint.parse(file, _Defaults)
         ends = self._tokenizer.eos_token_id if self._defaults.eos_token_id is None else self._defaults.eos_token_id
         self._stop_ids = [ends] if isinstance(ends, int) else ends or []
-        self.tasks = ["text", *["chat"] * bool(self._tokenizer.chat_template), "embed"]
+        self.tasks = ["text", "chat", "embed"] if self._tokenizer.chat_template else ["text", "embed"]
         self._options = {"enable_thinking": False} if pipeline.stages[0].model else {}  # when it rewrites prompts
         self.frame = self._escaper.frame
 
@@ -52,9 +52,12 @@ class Prompter(BasePrompter):
             max_tokens=request.max_tokens or MAX_INT,
             shrink_to_fit=request.max_tokens is None,
         )
-        continued = None if chats else [id_ for id_ in sequence.ids[-8:] if id_ != NO_ID] or self.encode("a")
+        continued = None
+        if not chats:
+            continued = [id_ for id_ in sequence.ids[-8:] if id_ != NO_ID] or self.encode("a")
         text = TextStream(self._backend, {*self._escaper.special_ids, *self._stop_ids}, continued)
-        stages, length = by_stage(self._pipeline, [ar]), request.held_tokens + len(sequence)
+        stages = by_stage(self._pipeline, [ar])
+        length = request.held_tokens + len(sequence)
         return Work(stages=stages, prompt_tokens=length, text=text, first_part=pb.TEXT_PART_ANSWER)
 
     def _plain(self, request: Request, turn: Turn, framed: bool) -> Sequence:
@@ -62,7 +65,8 @@ class Prompter(BasePrompter):
             raise invalid("system", f"needs the chat template, which {request.field} gets with add_special_tokens")
         if request.system:
             raise invalid("system", "this model has no chat template, so put that text in the prompt")
-        sequence, (before, after) = Sequence(), self.frame if framed and not request.resume else ([], [])
+        before, after = self.frame if framed and not request.resume else ([], [])
+        sequence = Sequence()
         sequence.add(before)
         sequence.add_content(self.encode(turn.content) if isinstance(turn.content, str) else turn.content)
         sequence.add(after)
@@ -72,7 +76,8 @@ class Prompter(BasePrompter):
         """The template gets a mark in place of what is not text: the held answer, and one turn's ids or embeddings."""
         held, given = secrets.token_hex(16), secrets.token_hex(16)
         pairs = [("system", self._escaper.escape(request.system))] if request.system is not None else []
-        pairs += [("user", "a"), ("assistant", held)] * bool(request.resume)
+        if request.resume:
+            pairs += [("user", "a"), ("assistant", held)]
         pairs += [(t.role, self._escaper.escape(t.content) if isinstance(t.content, str) else given) for t in turns]
         messages = [{"role": role, "content": content} for role, content in pairs]
         try:
@@ -84,7 +89,8 @@ class Prompter(BasePrompter):
             raise invalid(field, f"the model's chat template refuses this: {summary(error)[:200]}") from error
         if request.resume and held not in text:
             raise invalid("resume", "the model's chat template leaves earlier answers out")
-        sequence, (first, *others) = Sequence(), text.rpartition(held)[2].split(given)
+        first, *others = text.rpartition(held)[2].split(given)
+        sequence = Sequence()
         sequence.add(self._escaper.encode(first))
         for piece in others:
             sequence.add_content(next(turn.content for turn in turns if not isinstance(turn.content, str)))

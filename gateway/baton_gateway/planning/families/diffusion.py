@@ -11,7 +11,8 @@ from baton_gateway.planning.families.pretrained import Escaper, load_tokenizer
 from baton_gateway.planning.request import Request
 
 TEXT_TOKENS = 512  # the most that a DiT is shown
-_DEFAULT_SIZE, _MOST_PIXELS = (1024, 1024), 4096 * 4096
+_DEFAULT_SIZE = (1024, 1024)
+_MOST_PIXELS = 4096 * 4096
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,8 @@ class Prompter(BasePrompter):
         )
         own, *other = map(self.cut, rows.values())
         prompt = Prompt(ids=own, unconditional_ids=other[0] if other else [], cache_salt=request.cache_salt)
-        encoder, tokens = EncoderWork(prompt=prompt, drop=self.drop), min(len(rows["prompt"]), len(own))
+        encoder = EncoderWork(prompt=prompt, drop=self.drop)
+        tokens = min(len(rows["prompt"]), len(own))
         negative_tokens = min(len(rows.get("negative_prompt", ())), len(prompt.unconditional_ids))
         dit = self.drawing(request, guidance)
         return Work(
@@ -105,7 +107,8 @@ class Prompter(BasePrompter):
         geometry, shape = request.geometry, request.latent_shape
         wanted = request.size or (geometry.size_of(shape) if shape else _DEFAULT_SIZE)
         width, height = geometry.round_down(*wanted)
-        unit, fitting = geometry.size_multiple, geometry.latent_shape(width, height)
+        unit = geometry.size_multiple
+        fitting = geometry.latent_shape(width, height)
         if shape and shape != fitting:
             problem = f"has the shape {list(shape)}; {width}x{height} takes {list(fitting)}"
             raise invalid("additional_information.latents", problem)

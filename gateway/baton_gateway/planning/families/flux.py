@@ -13,7 +13,9 @@ _NO_GUIDANCE = "This FLUX.1 has no built-in guidance, so guidance has no effect.
 
 def _exactly(length: int, ids: list[int], after: list[int], padding: int) -> list[int]:
     """`ids` end in `after`, and still do when they are cut."""
-    return ids[: length - len(after)] + after if len(ids) > length else ids + [padding] * (length - len(ids))
+    if len(ids) > length:
+        return ids[: length - len(after)] + after
+    return ids + [padding] * (length - len(ids))
 
 
 class Prompter(diffusion.Prompter):
@@ -29,7 +31,8 @@ class Prompter(diffusion.Prompter):
     def guidance(self, request: Request) -> diffusion.Guidance:
         if not self._distilled and request.negative_prompt and request.true_cfg_scale is None:
             return diffusion.Guidance(request.guidance or 1, diffusion.two_rows(request, request.guidance or 1))
-        scale, embedded = request.true_cfg_scale or 1, 3.5 if request.guidance is None else request.guidance
+        scale = request.true_cfg_scale or 1
+        embedded = 3.5 if request.guidance is None else request.guidance
         return diffusion.Guidance(scale, diffusion.two_rows(request, scale, field="true_cfg_scale"), embedded)
 
     def row(self, text: str) -> list[int]:
@@ -39,7 +42,8 @@ class Prompter(diffusion.Prompter):
         return _exactly(diffusion.TEXT_TOKENS, ids, self.frame[1], self.tokenizer.pad_token_id)
 
     def work(self, request: Request) -> Work:
-        work, guidance = super().work(request), self.guidance(request)
+        work = super().work(request)
+        guidance = self.guidance(request)
         negative = guidance.negative
         if not self._distilled and (request.guidance or 0) > 1 and request.guidance != guidance.scale:
             work = replace(work, notices=(*work.notices, _NO_GUIDANCE))
@@ -51,6 +55,7 @@ class Prompter(diffusion.Prompter):
         return work
 
     def _for_clip(self, text: str) -> list[int]:
-        escaper, (before, after) = self._clip_escaper, self._clip_escaper.frame
+        escaper = self._clip_escaper
+        before, after = escaper.frame
         ids = before + escaper.encode(escaper.escape(text)) + after
         return _exactly(self._clip.model_max_length, ids, after, self._clip.pad_token_id)

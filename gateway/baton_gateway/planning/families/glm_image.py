@@ -17,7 +17,8 @@ from baton_gateway.planning.families.pretrained import load_tokenizer
 from baton_gateway.planning.request import Request
 from baton_gateway.planning.sampling import SamplingDefaults
 
-_PIXELS, _PREVIEW_SIDE = 32, 16  # along a token's side; and the tokens along that of a square preview
+_PIXELS = 32  # along the side of one image token
+_PREVIEW_SIDE = 16  # the tokens along the side of a square preview
 _QUOTED = ("'([^']*)'", "“([^“”]*)”", '"([^"]*)"', "「([^「」]*)」")
 _MAX_GLYPH_BYTES = 2048
 
@@ -50,7 +51,8 @@ class Prompter(diffusion.Prompter):
         h, w = dit.sizes[0].height // _PIXELS, dit.sizes[0].width // _PIXELS
         preview = int(math.sqrt(h / w) * _PREVIEW_SIDE), int(math.sqrt(1 / (h / w)) * _PREVIEW_SIDE)
         ids = self._opening(text, [(h, w), preview])
-        places, start = [(index,) * 3 for index in range(len(ids))], len(ids)
+        places = [(index,) * 3 for index in range(len(ids))]
+        start = len(ids)
         for rows, columns in (preview, (h, w)):
             places += [(start, start + y, start + x) for y, x in product(range(rows), range(columns))]
             start += max(rows, columns)
@@ -64,10 +66,8 @@ class Prompter(diffusion.Prompter):
         return Work(stages=by_stage(self.pipeline, [ar, dit]), prompt_tokens=len(ids), first_part=pb.TEXT_PART_PRIOR)
 
     def _opening(self, text: str, grids: list[tuple[int, int]]) -> list[int]:
-        tokenizer, turns = (
-            self.tokenizer,
-            [{"role": "user", "content": [{"type": "text", "text": self.escaper.escape(text)}]}],
-        )
+        tokenizer = self.tokenizer
+        turns = [{"role": "user", "content": [{"type": "text", "text": self.escaper.escape(text)}]}]
         sizes = "".join(f"{tokenizer.grid_bos_token}{h} {w}{tokenizer.grid_eos_token}" for h, w in grids)
         return self.framed(tokenizer.apply_chat_template(turns, tokenize=False) + sizes + tokenizer.bos_token)
 
@@ -79,6 +79,6 @@ class Prompter(diffusion.Prompter):
         words = [word for pattern in _QUOTED for word in re.findall(pattern, text)] or [""]
         if (size := sum(len(word.encode()) + 2 for word in words)) > _MAX_GLYPH_BYTES:
             raise invalid("prompt", f"has {size} bytes in quotes; the limit is {_MAX_GLYPH_BYTES}")
-        before = [self._glyph_tokenizer.pad_token_id] * (len(words) % 2 == 0)
+        before = [self._glyph_tokenizer.pad_token_id] if len(words) % 2 == 0 else []
         rows = [before + self._glyph_tokenizer.encode(word, split_special_tokens=True) for word in words]
         return named_values(glyph_ids=[id_ for row in rows for id_ in row], glyph_lengths=[len(row) for row in rows])

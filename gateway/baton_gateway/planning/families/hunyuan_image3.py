@@ -87,12 +87,18 @@ class Prompter(BasePrompter):
             self._by_size.setdefault((size.width, size.height), size)
         ratios = {size: choice.token_id for size, choice in self._by_size.items()}
         self._template = Template(tokenizer, config, ratios, self._instruct)
-        self._head = [tag("<answer>")] * self._instruct + self._template.image_start
+        answer_tag = [tag("<answer>")]
+        self._head = answer_tag + self._template.image_start if self._instruct else self._template.image_start
         self.frame = [tag("<|startoftext|>")], []
         draws = "dit" in self._kinds
-        self.tasks = ["image" if draws else "text", *["chat"] * self._instruct]
-        self.tasks += ["edit" if draws else "describe"] * bool(config.vit) + ["embed"] * (not draws)
-        self.sizes = [(size.width, size.height) for size in self._sizes] * draws
+        self.tasks = ["image" if draws else "text"]
+        if self._instruct:
+            self.tasks.append("chat")
+        if config.vit:
+            self.tasks.append("edit" if draws else "describe")
+        if not draws:
+            self.tasks.append("embed")
+        self.sizes = [(size.width, size.height) for size in self._sizes] if draws else []
         after_thought = pb.TEXT_PART_CAPTION if draws else pb.TEXT_PART_ANSWER
         parts = {"<think>": pb.TEXT_PART_THOUGHT, "</think>": after_thought, "<recaption>": pb.TEXT_PART_CAPTION}
         self.part_after = {tokenizer.specials[text]: part for text, part in parts.items() if text in tokenizer.specials}
@@ -134,7 +140,8 @@ class Prompter(BasePrompter):
         guidance = defaults.diff_guidance_scale if request.guidance is None else request.guidance
         sequence = self._opening(request, pictures, mode)
         tag_tokens = 2 * len(tags) + len(self._head) + 1
-        sizes = self._candidate_sizes(request, pictures, taken=len(sequence) + tag_tokens + bool(tags))
+        min_sampled = 1 if tags else 0
+        sizes = self._candidate_sizes(request, pictures, taken=len(sequence) + tag_tokens + min_sampled)
         lead, script = self._script(request, tags, [size.token_id for size in sizes], start=len(sequence))
         sequence.add(lead)
         unconditional = sequence if guidance > 1 and not config.cfg_distilled else None
@@ -180,13 +187,20 @@ class Prompter(BasePrompter):
         room = self._config.max_position_embeddings - len(self._head) - 1 - max(map(self._step_tokens, sizes))
         if len(row) > room:
             raise invalid("negative_prompt", f"makes {len(row)} tokens with the template; there is room for {room}")
-        row.add(self._head + [sizes[0].token_id] * (len(sizes) == 1))
+        row.add(self._head)
+        if len(sizes) == 1:
+            row.add([sizes[0].token_id])
         return row
 
     def _step_tokens(self, size: SizeChoice) -> int:
         """The tokens that a denoise step appends to the prefix."""
         h, w = self._config.grid((size.width, size.height))
-        return 1 + self._config.cfg_distilled + self._config.use_meanflow + h * w
+        tokens = 1 + h * w  # the timestep, and the image
+        if self._config.cfg_distilled:
+            tokens += 1
+        if self._config.use_meanflow:
+            tokens += 1
+        return tokens
 
     def _candidate_sizes(self, request: Request, pictures: dict[str, Picture], taken: int) -> list[SizeChoice]:
         """The nearest size or, for auto, all that fit in the context beside `taken` tokens."""
@@ -246,9 +260,10 @@ class Prompter(BasePrompter):
         """How many tokens may be sampled, when the tags and the image take `reserved` more of the context."""
         context = self._config.max_position_embeddings
         room = context - reserved - prompt_tokens
-        if room < samples:
+        min_sampled = 1 if samples else 0
+        if room < min_sampled:
             field = request.longest_field(prompt_tokens)
-            limit = max(0, context - reserved - samples)
+            limit = max(0, context - reserved - min_sampled)
             raise invalid(field, f"makes {prompt_tokens} tokens with the template; this model has room for {limit}")
         if not samples:
             return 0
@@ -259,6 +274,9 @@ class Prompter(BasePrompter):
         return request.max_tokens
 
     def _hint(self, request: Request) -> tuple[str, ...]:
-        words, text = self._defaults.known_words, request.turns[-1].content
-        hint = words and isinstance(text, str) and words.hint(text, needs_object=not request.has_images)
+        words = self._defaults.known_words
+        text = request.turns[-1].content
+        if not (words and isinstance(text, str)):
+            return ()
+        hint = words.hint(text, needs_object=not request.has_images)
         return (hint,) if hint else ()

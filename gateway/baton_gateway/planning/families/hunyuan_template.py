@@ -62,21 +62,26 @@ class Template:
         return self._pictures.get_all(images, request.cache_salt)
 
     def opening(self, request: Request, pictures: dict[str, Picture], usual_system: list[int]) -> Sequence:
-        sequence, framed = Sequence(self._tag("<cfg>")), request.add_special_tokens is not False
+        sequence = Sequence(self._tag("<cfg>"))
+        framed = request.add_special_tokens is not False
         chats = framed and self._instruct and not request.template.plain
         if request.resume:
-            sequence.add(self._encode("\n\n") * chats)
+            if chats:
+                sequence.add(self._encode("\n\n"))
         elif framed and request.template.plain:
             sequence.add([self._tag("<|startoftext|>")])
         elif framed:
             system = usual_system if request.system is None else self._encode(request.system)
-            sequence.add([self._tag("<|startoftext|>"), *system, *self._encode("\n\n") * (chats and bool(system))])
+            sequence.add([self._tag("<|startoftext|>"), *system])
+            if chats and system:
+                sequence.add(self._encode("\n\n"))
         for turn in self._truncated(request):
             before, after = self._frame(turn.role) if chats else ([], [])
             sequence.add(before)
             self._add_turn(sequence, turn, [pictures[field] for field in turn.images])
             sequence.add(after)
-        sequence.add(self._encode("Assistant: ") * chats)
+        if chats:
+            sequence.add(self._encode("Assistant: "))
         return sequence
 
     def _truncated(self, request: Request) -> list[Turn]:
@@ -115,8 +120,10 @@ class Template:
                 sequence.add_content(tokens)
 
     def _add_image(self, sequence: Sequence, picture: Picture) -> None:
-        tag, (h, w) = self._tag, self._config.grid(size_of(picture))
-        latent, seen = ([tag("<img>")] * count for count in (h * w, self._config.vit_processor.max_num_patches))
+        tag = self._tag
+        h, w = self._config.grid(size_of(picture))
+        latent = [tag("<img>")] * (h * w)
+        seen = [tag("<img>")] * self._config.vit_processor.max_num_patches
         sequence.add([*self.image_start, self._ratios[size_of(picture)]])
         sequence.add_image(picture, [tag("<timestep>"), *latent, tag("<joint_img_sep>"), *seen])
         sequence.add([tag("<eoi>")])

@@ -44,7 +44,8 @@ class Escaper:
             )
         self._backend = backend = tokenizer.backend_tokenizer
         sample = backend.encode("a")
-        first, stop = sample.special_tokens_mask.index(0), len(sample) - sample.special_tokens_mask[::-1].index(0)
+        first = sample.special_tokens_mask.index(0)
+        stop = len(sample) - sample.special_tokens_mask[::-1].index(0)
         self.frame: tuple[list[int], list[int]] = sample.ids[:first], sample.ids[stop:]  # the tokens around any text
         self._mark = f"\ufdd0{secrets.token_hex(8)}\ufdd1"
         definition = json.loads(backend.to_str())

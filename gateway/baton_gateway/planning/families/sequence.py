@@ -18,7 +18,8 @@ def truncated(turns: list[Turn], truncation: Truncation | None, encode: Callable
     left, kept = truncation.tokens, []
     for turn in reversed(turns) if truncation.from_left else turns:
         if not left:
-            kept += [replace(turn, content="")] * bool(turn.images)
+            if turn.images:
+                kept.append(replace(turn, content=""))
             continue
         tokens = encode(turn.content) if isinstance(turn.content, str) else turn.content
         kept.append(turn if len(tokens) <= left else replace(turn, content=truncation.cut(tokens, left)))
