@@ -22,7 +22,7 @@ class BatonError(Exception):
         self.retry_after = retry_after
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """So that it can come back from a caller's process pool."""
+        """Makes the error picklable, so that it can come back from a caller's process pool."""
         return BatonError, (self.code, str(self), self.field, self.retry_after)
 
 
@@ -51,12 +51,12 @@ def invalid(field: str, problem: str) -> BatonError:
 
 
 def unusable(message: str) -> BatonError:
-    """Settings, files or stages that do not fit."""
+    """Returns the error for settings, files or stages that do not fit together."""
     return BatonError(grpc.StatusCode.FAILED_PRECONDITION, message)
 
 
 def summary(error: Exception) -> str:
-    """A library's exception in one line."""
+    """Returns a library's exception as one line."""
     return f"{type(error).__name__}: {error}".strip().splitlines()[0]
 
 
@@ -70,7 +70,7 @@ def explain(source: object, error: ValidationError) -> BatonError:
 
 
 def list_findings(error: ValidationError) -> str:
-    """pydantic's findings in one line, each behind its key."""
+    """Returns pydantic's errors as one line, each after its key."""
     findings = []
     for finding in error.errors():
         problem = (

@@ -68,7 +68,7 @@ def _one(context: typer.Context, given: str | None, request: Options, output: Pa
     if output:
         _check_output(output, request)
     if not context.params["target"]:
-        check_limits(build_request(prompt, request))  # before a model is loaded for nothing
+        check_limits(build_request(prompt, request))  # early, since loading a model is slow
         options.check_local_prompt(context.params, given)
     with options.gateway_access(context) as access, Client(**access) as client:
         result = _show(client.stream(prompt, **request))
@@ -92,12 +92,16 @@ def _one(context: typer.Context, given: str | None, request: Options, output: Pa
         print(json.dumps(records.summary(result, paths)))
     elif paths:
         print(*paths, sep="\n")
-    elif not (sys.stdout.isatty() and sys.stderr.isatty()):  # or the terminal has just shown it
+    elif not (sys.stdout.isatty() and sys.stderr.isatty()):  # a terminal has already shown the streamed text
         print(printable(result.text) if sys.stdout.isatty() else result.text)
 
 
 def _check_output(path: Path, request: Options) -> None:
-    """With a quality, the name chooses the format that the server encodes. Otherwise a PNG is converted here."""
+    """Checks that `--output` can be written as an image.
+
+    With a quality, the file's extension sets the format that the server encodes. Otherwise the server's PNG is
+    converted here.
+    """
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise invalid("--output", f"cannot write a file at {path}")
     named = PIL.Image.registered_extensions().get(path.suffix.lower(), "")

@@ -46,7 +46,7 @@ def _before_any(
 
 
 def prepare_imports() -> None:
-    """Call it before gRPC starts, and before transformers and diffusers are imported."""
+    """Makes the libraries quiet and fast to import. Call it before gRPC starts and transformers or diffusers load."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC's own lines repeat our errors, and are not JSON
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     for unused in ("accelerate", "peft", "torchao"):  # transformers and diffusers would spend seconds importing them

@@ -126,7 +126,7 @@ def with_flags(*groups: dict[str, Any]) -> Callable[[Command], Command]:
 
 
 def among(group: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
-    """The group's flags that were given."""
+    """Returns those of the group's flags that the user gave."""
     values = given(**{name: flags[name] for name in group})
     if "cache_config" in values:
         try:
@@ -156,7 +156,10 @@ def named_adapters(values: list[str] | None) -> dict[str, str]:
 
 
 def parse_defaults(values: list[str] | None) -> dict[str, Any]:
-    """A text option's value stays as it was typed. Any other is JSON, or else one word such as an adapter's name."""
+    """Parses `--default OPTION=VALUE` flags.
+
+    A string option's value stays as it was typed. Any other is JSON, or else one word such as an adapter's name.
+    """
     defaults: dict[str, Any] = {}
     for spelling, text in split_pairs("--default", "OPTION=VALUE", values):
         name = spelling.strip().lower().replace("-", "_")
@@ -183,7 +186,7 @@ def build_stack(
     adapters: dict[str, str] | None = None,
     defaults: dict[str, Any] | None = None,
 ) -> Stack:
-    """The stack file, or a stack of one model, with the flags laid over it."""
+    """Returns the stack file's stack, or a stack of one model, with the flags overriding its settings."""
     if config and adapters:
         raise invalid("--adapter", "belongs to one model, so with --config it goes under that model's `adapters`")
     if config is None:
@@ -231,7 +234,10 @@ def build_stack(
 
 
 def request_options(flags: dict[str, Any]) -> Options:
-    """Without a target, `model` and `adapter` name what to load, and are no aliases."""
+    """Turns flags into a request's options.
+
+    Without `--target`, `model` and `adapter` name what the local stack loads, so they are not sent as aliases.
+    """
     values = among(REQUEST_FLAGS, flags if flags["target"] else flags | {"model": None})
     adapter, scale = values.pop("adapter", None), values.pop("adapter_scale", None)
     if adapter:
@@ -244,7 +250,7 @@ def request_options(flags: dict[str, Any]) -> Options:
 
 
 def check_local_prompt(flags: dict[str, Any], prompt: str | None) -> None:
-    """Before a model is loaded for nothing."""
+    """Refuses a missing or empty prompt early, since loading a model is slow."""
     takes_prompt = detect_family(Checkpoint(flags["model"])).takes_prompt
     if takes_prompt and prompt is None:
         raise invalid("PROMPT", "is missing; give one, or --prompts FILE")
@@ -253,7 +259,10 @@ def check_local_prompt(flags: dict[str, Any], prompt: str | None) -> None:
 
 
 def served(flags: dict[str, Any]) -> dict[str, str]:
-    """What a local stack serves, for the record. Of a folder only the name, since its path may be private."""
+    """Describes what a local stack serves, for the records.
+
+    A folder's path may be private, so only its name is kept.
+    """
     if flags["target"]:
         return {}
     sources = {name: _short_name(source) for name in ("model", "adapter") if (source := flags[name])}
@@ -265,13 +274,13 @@ def _short_name(source: str) -> str:
 
 
 def access(flags: dict[str, Any]) -> dict[str, Any]:
-    """A client's arguments."""
+    """Returns the arguments for a `Client` that connects to `--target`."""
     return {"target": flags["target"], "api_key": flags["api_key"], "tls": flags["tls_ca"] or bool(flags["tls"])}
 
 
 @contextmanager
 def gateway_access(context: typer.Context) -> Iterator[dict[str, Any]]:
-    """A client's arguments for `--target`, or for a local stack that lasts as long as the block."""
+    """Yields the arguments for a `Client`: for `--target`, or for a local stack that lasts as long as the block."""
     flags = context.params
     for name in _LOCAL_FLAGS if flags["target"] else ACCESS_FLAGS:
         source = context.get_parameter_source(name)

@@ -18,7 +18,10 @@ _NEVER_SET = ("outputs", "resume_token", "resumable_s")  # by the command line's
 
 
 def settings_of(options: Mapping[str, Any]) -> dict[str, Any]:
-    """A picture stands as its digest, since its path may be private and its content may change."""
+    """Returns the options to record.
+
+    An image becomes its hash, since its path may be private and its file may change.
+    """
 
     def plain(value: Any) -> Any:
         match value:
@@ -40,7 +43,10 @@ def summary(result: Result, paths: list[str]) -> dict[str, Any]:
 
 
 def labelled(image: Image, asked: dict[str, Any], result: Result, index: int) -> bytes:
-    """The image's file. A PNG also says how it was made: `asked` has the prompt, the settings and what was served."""
+    """Returns the image's file. A PNG gets text chunks that say how it was made.
+
+    `asked` has the prompt, the settings and what was served.
+    """
     if image.mime_type != "image/png":
         return image.data
     used = {"size": f"{image.width}x{image.height}", "steps": result.steps.total}

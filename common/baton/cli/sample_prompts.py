@@ -5,6 +5,9 @@ _SETTINGS = ["in a meadow", "in the desert", "by the sea", "at night", "in the s
 
 
 def prompt_for(number: int) -> str:
-    """The lists' lengths have no common factor, so the pairs repeat only after all have come."""
+    """Returns a different prompt for each number.
+
+    The lists' lengths have no common factor, so a pair repeats only after all have been used.
+    """
     prompt = f"a {_OBJECTS[number % len(_OBJECTS)]} {_SETTINGS[number % len(_SETTINGS)]}"
     return prompt if number < len(_OBJECTS) * len(_SETTINGS) else f"{prompt} {number}"

@@ -122,7 +122,7 @@ def worker(
 
 
 def _under_torchrun(engine: dict[str, Any]) -> dict[str, Any]:
-    """torchrun has started every rank, and says which one this is."""
+    """Adds this process's rank to the engine's settings, when torchrun has started the ranks."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return engine
     size, rank, here, local = (

@@ -1,4 +1,4 @@
-"""A photo the way up that its camera meant."""
+"""Applies a photo's EXIF orientation."""
 
 from PIL import ExifTags
 from PIL.Image import Image, Transpose
@@ -15,6 +15,9 @@ _TURNS = {
 
 
 def upright(picture: Image) -> Image:
-    """`ImageOps.exif_transpose` also writes the other tags anew, and fails on one that a camera gave the wrong type."""
+    """Rotates or mirrors the picture as its EXIF orientation says.
+
+    `ImageOps.exif_transpose` also rewrites the other tags, and fails on one that a camera gave the wrong type.
+    """
     turn = _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
     return picture if turn is None else picture.transpose(turn)

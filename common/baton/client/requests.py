@@ -72,7 +72,7 @@ def _mode(given: str) -> int:
 
 
 def _listed(value: Any) -> list[Any]:
-    """One string is not a list of characters."""
+    """Wraps a single value in a list. A string, a path or a mapping counts as one value."""
     return [value] if isinstance(value, str | bytes | os.PathLike | Image | PIL.Image.Image | Mapping) else list(value)
 
 

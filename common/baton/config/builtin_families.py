@@ -27,7 +27,7 @@ def _with_encoder(name: str, architecture: str, *tensors: str) -> FamilySpec:
 
 
 def _check_stock(checkpoint: Checkpoint) -> None:
-    """A stock pipeline runs unchanged when it is one of diffusers' denoisers and one of its schedulers."""
+    """Refuses a stock pipeline unless it is exactly one of diffusers' denoisers and one of its schedulers."""
     components = checkpoint.components
     others = [name for name in components if name not in (*DENOISERS, "scheduler")]
     foreign = [name for name, (library, _) in components.items() if library != "diffusers"]

@@ -48,7 +48,7 @@ class Calibration(BaseModel):
 
 
 def user_folder() -> Path:
-    """It has a folder for each model's identity."""
+    """Returns the user's calibration folder, which has a subfolder for each model's identity."""
     return Path(os.path.expanduser(os.environ.get("XDG_DATA_HOME") or "~/.local/share"), "baton", "calibration")
 
 
@@ -57,7 +57,7 @@ def read_folder(folder: Path) -> list[Calibration]:
 
 
 def find_calibrations(checkpoint: Checkpoint, given: str | None) -> list[Calibration]:
-    """All that may be this model's, the preferred first."""
+    """Returns every calibration that may be for this model, the preferred one first."""
     if given:
         if found := read_folder(Path(os.path.expanduser(given))):
             return found

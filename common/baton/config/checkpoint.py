@@ -23,7 +23,10 @@ Schema = TypeVar("Schema", bound=BaseModel)
 
 class Checkpoint:
     def __init__(self, name: str | None, kind: str = "model", config_file: str | None = None) -> None:
-        """`name` is a folder or a hub name. None is the bundled miniature. `config_file` is one that it must have."""
+        """`name` is a folder, a hub name, or None for the bundled miniature.
+
+        `config_file` is a file that it must have.
+        """
         self.name = str(MINIATURE) if name is None else name
         self._title = f"{kind} {self.name!r}"
         self._kind = kind
@@ -39,7 +42,11 @@ class Checkpoint:
             self._revision = snapshot.name  # the commit, so that all the files belong together
 
     def _model_config(self) -> Path:
-        """Offline, the hub's client cannot tell a file that does not exist from one that was never fetched."""
+        """Finds config.json or else model_index.json.
+
+        Both are tried whatever the error: offline, the hub's client cannot tell a file that does not exist from one
+        that was never fetched.
+        """
         config, failure = None, None
         try:
             config = self.file("config.json")
@@ -77,7 +84,7 @@ class Checkpoint:
             raise BatonError(grpc.StatusCode.NOT_FOUND, message) from error
         except Exception as error:  # the HTTP client's errors have no common base with the library's
             if not isinstance(try_to_load_from_cache(self.name, filename, revision=self._revision), str | None):
-                return None  # it was found missing before
+                return None  # the hub's cache records that it does not exist
             message = f"{self._title}: no such folder, and fetching {filename} from the hub failed: {summary(error)}"
             raise BatonError(grpc.StatusCode.UNAVAILABLE, message) from error
 
@@ -107,7 +114,10 @@ class Checkpoint:
         return {name: (entry[0], entry[1]) for name, entry in pairs.items() if len(entry) > 1 and all(entry[:2])}
 
     def component_file(self, component: str, filename: str) -> str:
-        """It is in the component's folder or, in diffusers' oldest checkpoints, beside model_index.json."""
+        """Returns the name of a component's file.
+
+        It is in the component's folder or, in diffusers' oldest checkpoints, beside model_index.json.
+        """
         try:
             self.file(f"{component}/{filename}")
         except BatonError:
@@ -119,7 +129,7 @@ class Checkpoint:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal in two processes when they agree on the network's shape and on what the token ids mean."""
+        """A hash that is equal in two processes when they agree on the network's shape and on the token ids."""
         if self.has_parts:
             index = self.json(INDEX)
             networks = [name for name in sorted(self.components) if re.search("encoder|transformer|unet|vae", name)]

@@ -25,7 +25,10 @@ ENTRY_POINTS = "baton.families"
 
 @dataclass(frozen=True)
 class FamilySpec:
-    """Every process imports it, so it names its code, and its module imports no torch."""
+    """Describes a model family.
+
+    Every process imports it, so it refers to its code by name, and its module must not import torch.
+    """
 
     name: str
     architectures: tuple[str, ...]  # class names in config.json or model_index.json, or patterns of them
@@ -35,12 +38,11 @@ class FamilySpec:
     bridges: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the tensors that cross each
     takes_prompt: bool = True
     auto_dtype: Literal["auto", "float32"] = "auto"  # what `--dtype auto` means. "auto" is the fastest on the device
-    check: Callable[[Checkpoint], None] = lambda checkpoint: (
-        None
-    )  # refuses a checkpoint, before its weights are fetched
+    # Raises for a checkpoint that cannot be served, before its weights are fetched.
+    check: Callable[[Checkpoint], None] = lambda checkpoint: None
 
     def own_stage_ids(self, pipeline: Pipeline) -> dict[str, str]:
-        """A stack file may give stages other ids. This has the family's id for each, which its workers go by."""
+        """Maps the pipeline's stage ids, which a stack file may choose, to the family's own, which workers use."""
         for own in self.pipelines:
             if _shape(own) == _shape(pipeline):
                 return {stage.id: same.id for stage, same in zip(pipeline.chain, own.chain, strict=True)}
@@ -50,7 +52,7 @@ class FamilySpec:
 
 @cache
 def installed_families() -> list[FamilySpec]:
-    """A package that cannot be imported costs only its own family."""
+    """Loads the families from their entry points. One that cannot be imported is logged and skipped."""
     families = []
     for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
         try:
@@ -81,7 +83,7 @@ def architectures_of(checkpoint: Checkpoint) -> list[str]:
 
 
 def detect_family(checkpoint: Checkpoint) -> FamilySpec:
-    """The family whose pattern spells out the most of the architecture's name, so an exact name beats a wildcard."""
+    """Returns the family whose pattern matches most of the architecture's name, so an exact name beats a wildcard."""
     named = architectures_of(checkpoint)
     matches = [
         (len(pattern.replace("*", "")), family)
@@ -102,7 +104,7 @@ def detect_family(checkpoint: Checkpoint) -> FamilySpec:
 
 
 def find_stage(checkpoint: Checkpoint, kind: Kind, stage_id: str | None, own_prefix: bool) -> str:
-    """The family's id for the stage that a worker is to run. A worker knows no pipeline."""
+    """Returns the family's id for the stage that a worker is to run. A worker is not told its pipeline."""
     family = detect_family(checkpoint)
     stages = [stage for pipeline in family.pipelines for stage in pipeline.chain]
     fitting = [stage for stage in stages if stage.kind == kind and stage_id in (None, stage.id)]
@@ -135,7 +137,7 @@ def resolve_pipeline(choice: str | Pipeline | None, checkpoint: Checkpoint) -> P
 
 
 def _check_own_pipeline(pipeline: Pipeline, family: FamilySpec) -> None:
-    """For a pipeline that a stack file spells out."""
+    """Checks a pipeline that a stack file defines inline against the model's family."""
     writer, rest = pipeline.split()
     if writer and not family.takes_prompt:
         raise unusable(f"stage {writer.stages[0].id!r} rewrites the prompt, and this model takes none")

@@ -21,5 +21,5 @@ class Geometry:
         return *self.leading, height // self.scale, width // self.scale
 
     def size_of(self, latent_shape: tuple[int, ...]) -> tuple[int, int]:
-        """(width, height) in pixels."""
+        """Returns the (width, height) in pixels of the image that these latents decode to."""
         return latent_shape[-1] * self.scale, latent_shape[-2] * self.scale

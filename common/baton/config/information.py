@@ -34,7 +34,10 @@ def initial_latents(values: Values) -> NDArray[np.float32] | None:
 
 
 def shape_of_one(shape: tuple[int, ...], rank: int, n: int) -> tuple[int, ...]:
-    """Given latents are those of `n` images, each of this rank. One image's need no axis for the images."""
+    """Checks that the given latents are for `n` images, and returns the shape of one image's, which has `rank` axes.
+
+    The latents of a single image need no batch axis.
+    """
     if len(shape) not in (rank, rank + 1):
         problem = f"must have {rank} dimensions, or one more in front for the images, got {list(shape)}"
         raise invalid("additional_information.latents", problem)
@@ -45,7 +48,7 @@ def shape_of_one(shape: tuple[int, ...], rank: int, n: int) -> tuple[int, ...]:
 
 
 def sigmas_of(values: Values) -> list[float] | None:
-    """The noise level before each step, and then 0."""
+    """Returns the request's sigmas, if any: the noise level before each step, and then 0."""
     if "sigmas" not in values:
         return None
     field = "additional_information.sigmas"

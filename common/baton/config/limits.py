@@ -10,7 +10,7 @@ MAX_REQUEST_BYTES = 256 << 20
 MAX_IMAGES, MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS = 16, 64 << 20, 100_000_000
 MAX_REQUEST_PIXELS = 250_000_000
 MIN_SIDE, MAX_SIDE = 16, 8192
-NO_ID = -1  # stands among a prompt's ids where an embedding is given
+NO_ID = -1  # the placeholder in a prompt's ids where an embedding is given
 MAX_INT = 2**31 - 1
 MAX_NAME_BYTES = 256  # of any string that is not a prompt
 MAX_EMBED_INPUTS = 2048
@@ -29,7 +29,7 @@ def parse_format(text: str) -> str:
 
 
 def parse_size(text: str) -> tuple[int, int] | None:
-    """(width, height), or None for auto and for no size."""
+    """Returns (width, height), or None for auto and for an empty size."""
     text = text.strip().lower()
     if text in ("", "auto"):
         return None

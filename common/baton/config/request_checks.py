@@ -64,7 +64,7 @@ def check_embed_limits(message: pb.EmbedRequest) -> None:
 
 
 def has_prompt(message: pb.GenerateRequest) -> bool:
-    """In any of its forms. White space is none."""
+    """Whether the request has a prompt in any of its forms. White space alone does not count."""
     return bool(
         message.prompt.strip() or message.messages or message.prompt_token_ids or message.HasField("prompt_embeds")
     )

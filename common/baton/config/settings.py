@@ -25,7 +25,7 @@ Quantization = Literal["int8"]
 CacheType = Literal["ram", "disk"]
 File = Annotated[str, Field(min_length=1)]
 Seconds = Annotated[float, Field(ge=0, le=86_400)]
-DNS = "dns:///"  # before an address whose name stands for any number of replicas
+DNS = "dns:///"  # the prefix of an address whose DNS name resolves to any number of replicas
 _FILE_KEYS = ("cache_dir", "cluster_cert", "cluster_key", "cluster_ca", "tls_cert", "tls_key", "api_keys")
 # The settings for one kind of stage.
 STAGE_KINDS = {"kv_size": "ar", "resume_seconds": "ar", "request_memory": "dit", "vae_tile": "dit"}
@@ -69,7 +69,7 @@ class ServiceSettings(Strict):
     cluster_ca: File | None = None
 
     def check_credentials(self) -> None:
-        """Once the flags have been laid over the file."""
+        """Refuses a partial set of TLS files. Call it after the flags are merged with the stack file."""
         _check_together(self, "cluster_cert", "cluster_key", "cluster_ca")
 
 
@@ -103,7 +103,7 @@ class CacheSettings(Strict):
         return Path(os.path.expanduser(self.cache_dir or default))
 
     def check_cache(self) -> None:
-        """Once the flags have been laid over the file."""
+        """Refuses a `cache_dir` that has no effect. Call it after the flags are merged with the stack file."""
         if self.cache_dir and self.cache_type != "disk":
             raise unusable("cache_dir: would do nothing with the cache in RAM; set cache_type to disk")
 
@@ -119,7 +119,10 @@ class StageSettings(EngineSettings):
         return self
 
     def device_of(self, replica: int) -> str:
-        """A list names the GPUs of one replica, which they all use, or those of each in turn."""
+        """Returns one replica's device.
+
+        A list of GPUs is split among the replicas when it has one for each of their ranks. Otherwise they share it.
+        """
         gpus, ranks = listed_gpus(self.device), self.tensor_parallel
         if len(gpus) != ranks * self.replicas:
             return self.device
@@ -127,7 +130,7 @@ class StageSettings(EngineSettings):
 
 
 def _inline_pipeline(value: Any) -> Any:
-    """Validated apart from the union, so that an error names the fault and not the alternatives."""
+    """Validates an inline pipeline outside the union, so that an error names the fault and not every alternative."""
     return Pipeline.model_validate(value) if isinstance(value, dict) else value
 
 
@@ -206,7 +209,7 @@ class WorkerSettings(ServiceSettings, EngineSettings, CacheSettings):
     adapters: Adapters = Field(default_factory=dict)
     metrics_host: str | None = None  # from a launcher, whose workers listen on loopback
     cores: tuple[int, int] | None = None  # from a launcher: the file descriptor of its busy table, and a slot in it
-    first_gpu: int = 0  # from a launcher, which deals the GPUs out
+    first_gpu: int = 0  # from a launcher, which assigns the GPUs
     place: Place = Place()
 
     @property

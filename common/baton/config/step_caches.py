@@ -129,7 +129,7 @@ _SPELLINGS = {"stepcache": "step_cache", "step_cache_dit": "step_cache", "none":
 
 
 def lacking(config: CacheConfig | None) -> str | None:
-    """The key that calibration must fill in before it can run."""
+    """Returns the key that a calibration must fill in before this step cache can run, if any."""
     match config:
         case TeaCacheConfig(coefficients=None, tea_calibrate=False):
             return "coefficients"
@@ -139,7 +139,7 @@ def lacking(config: CacheConfig | None) -> str | None:
 
 
 def backend_name(given: str | None) -> str:
-    """The usual spelling, or "" for no cache."""
+    """Returns the backend's canonical name, or "" for no cache."""
     name = (given or "").strip().lower()
     if name not in CONFIGS and name not in _SPELLINGS:
         raise invalid("cache_backend", f"unknown backend {name[:40]!r}; the backends are {', '.join(CONFIGS)} and none")

@@ -1,4 +1,4 @@
-"""The base of all that users write in a file: an unknown key is an error."""
+"""The base class for files that users write, in which an unknown key is an error."""
 
 from pydantic import BaseModel, ConfigDict
 

@@ -48,7 +48,10 @@ class Pipeline(Strict):
         return chain
 
     def split(self) -> tuple["Pipeline | None", "Pipeline"]:
-        """The stage that rewrites the prompt, if there is one, and the rest. Each is a pipeline of one model."""
+        """Returns the stage that rewrites the prompt, if there is one, and the rest.
+
+        Each is a pipeline of one model.
+        """
         writer, *rest = self.chain
         if not (rest and rest[0].bridge == REWRITE):
             return None, self

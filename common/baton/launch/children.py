@@ -20,7 +20,7 @@ log = structlog.get_logger()
 
 _STOP_TIMEOUT_S = 5
 _FIRST_DELAY_S, _LONGEST_DELAY_S = 0.5, 30
-_STEADY_S = 10  # one that is killed later than this starts the delays afresh
+_STEADY_S = 10  # a process that is killed after running this long resets the restart delay
 
 
 class Child:
@@ -51,7 +51,7 @@ class Child:
         return self._socket.fileno()
 
     def next_report(self) -> dict[str, Any]:
-        """Raises its error when it has failed."""
+        """Waits for the process's next report. Raises its error when it has failed or exited."""
         report = {}
         with suppress(ConnectionResetError):  # it died before it read its settings
             report = json.loads(self._reports.readline() or "{}")
@@ -62,14 +62,17 @@ class Child:
         return report
 
     def wait_for_address(self) -> str:
-        """It keeps that port through restarts, since the gateway knows it."""
+        """Waits until the process listens. It keeps that port through restarts, since the gateway has been told it."""
         address: str = self.next_report()["address"]
         self._listening = True
         self.settings = self.settings.model_copy(update={"port": int(address.rpartition(":")[2])})
         return address
 
     def revive(self) -> None:
-        """Call it again and again while the process is dead. The delay doubles while it keeps failing."""
+        """Restarts a dead process after a delay, which doubles while it keeps failing.
+
+        It never blocks for the delay, so call it repeatedly while the process is dead.
+        """
         now = time.monotonic()
         if self._restart_at is None:
             failed_by_itself = self.process.returncode == 1
@@ -92,7 +95,7 @@ class Child:
             return str(error)
 
     def stop(self) -> None:
-        """At once, with no draining."""
+        """Stops the process at once, without draining it."""
         try:
             # Before it listens it has nothing to save, and the signal would print a traceback.
             if self._listening or select.select([self], [], [], 0)[0]:

@@ -57,7 +57,7 @@ class LocalStack:
 
 @contextmanager
 def launch(stack: Stack) -> Iterator[LocalStack]:
-    """Gives the stack once every model is ready, and every worker that it started."""
+    """Starts the stack, and yields it once every model and every worker that it started is ready."""
     stack.check_credentials()
     stack = _with_token(stack)
     wanted = local_workers(stack)
@@ -90,7 +90,10 @@ def launch(stack: Stack) -> Iterator[LocalStack]:
 
 
 def _wait_until_ready(gateway: Child, workers: dict[Child, str]) -> None:
-    """With no time limit: a large model takes long to fetch and load, and a remote worker may start later."""
+    """Shows the workers' loading progress until the gateway reports that it is ready.
+
+    There is no time limit: a large model takes long to fetch and load, and a remote worker may start later.
+    """
     with closing(LoadingBars()) as bars:
         while (child := select.select([*workers, gateway], [], [])[0][0]) is not gateway:
             bars.show(child, workers[child], child.next_report()["loaded"])
@@ -98,7 +101,10 @@ def _wait_until_ready(gateway: Child, workers: dict[Child, str]) -> None:
 
 
 def _with_token(stack: Stack) -> Stack:
-    """Or any program on this machine could go around the gateway's keys."""
+    """Gives a local stack that has API keys a random cluster token.
+
+    Without one, any program on this machine could bypass the keys by calling the workers.
+    """
     remote = any(stage.addresses for model in stack.models.values() for stage in model.stages.values())
     if (stack.api_key or stack.api_keys) and not (remote or stack.cluster_token):
         return stack.model_copy(update={"cluster_token": secrets.token_hex(16)})
@@ -106,7 +112,7 @@ def _with_token(stack: Stack) -> Stack:
 
 
 def local_workers(stack: Stack) -> list[tuple[str, str, WorkerSettings]]:
-    """The alias, the stage's id and the settings of each worker to start."""
+    """Returns the model's alias, the stage's id and the settings for each worker to start."""
     stack.check_cache()
     wanted = []
     stages = [stage for model in stack.models.values() for stage in model.stages.values()]
@@ -124,7 +130,7 @@ def local_workers(stack: Stack) -> list[tuple[str, str, WorkerSettings]]:
             own["own_prefix"] = stage.kind == "dit" and stage.reads_prompt and family.takes_prompt
             own |= {"model": stage.model} if stage.model else model.model_dump(include={"model", "adapters"})
             own |= settings.model_dump(include=set(EngineSettings.model_fields))
-            if stage.model:  # it loads first, and would take half of a GPU that the others may need
+            if stage.model:  # a prompt rewriter loads first, and would take half of a GPU that the others may need
                 own["kv_size"] = settings.kv_size or _WRITERS_KV_BYTES
             own |= stack.model_dump(include={*_INHERITED, *CacheSettings.model_fields})
             for replica in range(0 if settings.addresses else settings.replicas):
@@ -135,7 +141,7 @@ def local_workers(stack: Stack) -> list[tuple[str, str, WorkerSettings]]:
     caching = len([worker for _, _, worker in wanted if worker.reads_tokens])
     if not caching and (idle := sorted(stack.model_fields_set & set(CacheSettings.model_fields))):
         raise unusable(f"{idle[0]}: would do nothing, since no worker that reads prompts is started here")
-    if caching and stack.cache_type == "ram":  # the size is the server's. On disk, the shared folder keeps to it
+    if caching and stack.cache_type == "ram":  # the workers split the size; on disk they share one folder
         share = {"cache_size": ByteSize(max(1, stack.cache_size // caching))}
         return [(alias, stage_id, worker.model_copy(update=share)) for alias, stage_id, worker in wanted]
     return wanted

@@ -55,7 +55,7 @@ class Service(Protocol):
         """Reports its `address` when it listens, and runs until it is cancelled."""
 
     async def drain(self) -> None:
-        """Returns when it may stop."""
+        """Lets the requests in flight end, and returns when the process may stop."""
 
 
 def run_service(settings: GatewaySettings | WorkerSettings, launcher: LauncherLink | None = None) -> NoReturn:
@@ -73,8 +73,8 @@ def run_service(settings: GatewaySettings | WorkerSettings, launcher: LauncherLi
         module, name = "baton_gateway.service", "Gateway"
         metrics_host = settings.host
     logs.configure(role, settings.log_level)
-    gc.disable()  # a quarter of the imports' time would go on looking through what they make
-    # Only in the process that becomes that service.
+    gc.disable()  # a quarter of the imports' time would go to scanning the objects that they create
+    # Imported here, so that only a service's own process pays for them.
     from baton.telemetry import metrics, tracing
 
     kind = getattr(importlib.import_module(module), name)

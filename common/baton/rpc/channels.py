@@ -11,7 +11,7 @@ CHANNEL_OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
-    ("grpc.use_local_subchannel_pool", 1),  # or a new channel would inherit an old one's back-off
+    ("grpc.use_local_subchannel_pool", 1),  # so that a new channel does not inherit an old one's back-off
     ("grpc.enable_http_proxy", 0),  # http_proxy would apply even to loopback
     ("grpc.max_receive_message_length", 256 << 20),  # for `Embed`
 ]
@@ -22,7 +22,7 @@ HEADER_VALUE = re.compile(r"[ -~]{0,4096}")
 
 
 def check_secret(text: str) -> str:
-    """A secret from a file often ends in a line break."""
+    """Validates a secret and strips it, since one from a file often ends in a line break."""
     if not re.fullmatch(r"[!-~]{1,256}", text.strip()):
         raise ValueError("must be 1 to 256 printable ASCII characters, with no spaces")
     return text.strip()

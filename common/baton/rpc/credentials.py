@@ -24,7 +24,7 @@ def mutual(cert: str | None, key: str | None, authorities: str | None) -> grpc.C
 
 
 def serving(cert: str | None, key: str | None, authorities: str | None = None) -> grpc.ServerCredentials | None:
-    """With authorities, every caller needs a certificate from one of them."""
+    """Returns a server's TLS credentials, if any. With `authorities`, callers need a certificate from one of them."""
     if not (cert and key):
         return None
     trusted = _authorities(authorities) if authorities else None
@@ -32,12 +32,12 @@ def serving(cert: str | None, key: str | None, authorities: str | None = None) -
 
 
 def digest(secret: str) -> bytes:
-    """Secrets are compared as digests, so the time that it takes says nothing about them."""
+    """Hashes a secret. Secrets are compared as hashes, so that a comparison's time says nothing about them."""
     return hashlib.sha256(secret.encode()).digest()
 
 
 def presented(headers: Headers | None) -> bytes | None:
-    """The digest of a call's bearer secret."""
+    """Returns the hash of a call's bearer secret, or None when it has none."""
     scheme, _, secret = str(dict(tuple(headers or ())).get("authorization", "")).partition(" ")
     return digest(secret.strip()) if scheme.lower() == "bearer" else None
 

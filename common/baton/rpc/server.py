@@ -1,4 +1,4 @@
-"""The serving side of gRPC: a server with health and reflection, and the frame around each request."""
+"""The serving side of gRPC: a server with health and reflection, and the logging and errors around each request."""
 
 import asyncio
 import re
@@ -24,7 +24,7 @@ log = structlog.get_logger()
 
 Context = grpc.aio.ServicerContext[Any, Any]
 _OPTIONS = [
-    ("grpc.so_reuseport", 0),  # or a second server would share a busy port without complaint
+    ("grpc.so_reuseport", 0),  # so that a second server on a busy port fails to start
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 5000),  # below our channels' interval
     ("grpc.keepalive_time_ms", 60_000),  # frees the requests of a caller that is frozen or cut off
@@ -69,7 +69,9 @@ async def as_status(context: Context) -> AsyncIterator[None]:
         return
     except BatonError as error:
         status = to_status(error)
-    await context.abort_with_status(status)  # out here, or its exception would hold on to the request's frames
+    await context.abort_with_status(
+        status
+    )  # outside `except`, so that its exception does not keep the request's frames
 
 
 class AuthInterceptor(grpc.aio.ServerInterceptor):
@@ -97,7 +99,10 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
 
 
 class Server:
-    """Health: "liveness" follows `set_alive`, from SERVING; "" and the service's name follow `set_ready`."""
+    """A gRPC server with health checks.
+
+    The health name "liveness" follows `set_alive`, and starts as SERVING. "" and the service's name follow `set_ready`.
+    """
 
     def __init__(
         self,
@@ -120,12 +125,12 @@ class Server:
         metrics.IN_FLIGHT.set_function(lambda: self.in_flight)
 
     async def start(self) -> str:
-        """Returns the address, with the true port when the setting is 0."""
+        """Starts listening, and returns the address, with the actual port when the setting is 0."""
         await self.set_alive(True)
         await self.set_ready(False)
         address = self._bind(self.grpc, self._settings.port, self._credentials)
         self.port = int(address.rpartition(":")[2])
-        if self._settings.health_port is not None:  # Kubernetes' probes know no TLS
+        if self._settings.health_port is not None:  # Kubernetes' probes cannot use TLS
             self._probes = grpc.aio.server(options=_OPTIONS)
             health_pb2_grpc.add_HealthServicer_to_server(self._health, self._probes)
             for_probes = self._bind(self._probes, self._settings.health_port, None)
@@ -213,7 +218,7 @@ def crashed(request_id: str) -> BatonError:
 def _name_in_logs(request_id: str, field: str, trace_headers: dict[str, str]) -> None:
     if not REQUEST_ID.fullmatch(request_id):
         raise invalid(field, "must be 1 to 128 of A-Z a-z 0-9 . _ : -")
-    structlog.contextvars.bind_contextvars(request_id=request_id)  # each call has its own task, and so context
+    structlog.contextvars.bind_contextvars(request_id=request_id)  # each call has its own task and context
     tracing.describe(request_id=request_id)
     if trace := _TRACEPARENT.match(trace_headers.get("traceparent", "")):
         structlog.contextvars.bind_contextvars(trace_id=trace[1])

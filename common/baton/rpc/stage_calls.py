@@ -31,7 +31,7 @@ class Cluster:
         self._certificates = mutual(settings.cluster_cert, settings.cluster_key, settings.cluster_ca)
 
     def channel(self, address: str, server_name: str) -> grpc.aio.Channel:
-        target = f"dns:///{address}"  # or a host named `unix` would be read as a scheme
+        target = f"dns:///{address}"  # so that a host named `unix` is not read as a scheme
         if self._certificates is None:
             return grpc.aio.insecure_channel(target, CHANNEL_OPTIONS)
         named = [("grpc.default_authority", server_name)] if server_name else []
@@ -65,7 +65,7 @@ class Peer:
         raise failure if failure.code == grpc.StatusCode.FAILED_PRECONDITION else unavailable(str(failure))
 
     async def run(self, plan: RunRequest, caller: Caller) -> AsyncGenerator[Any]:
-        """The stage's events, without heartbeats. Closing the generator cancels the call."""
+        """Yields the stage's events, without heartbeats. Closing the generator cancels the call."""
         headers = (("x-request-id", caller.request_id), *caller.trace_headers, *self._headers)
         with self._in_use():
             call = self._run(plan, timeout=caller.link.time_remaining(), metadata=headers)
@@ -87,7 +87,10 @@ class Peer:
                 call.cancel()
 
     def retire(self) -> None:
-        """For its owner, once. It closes when its last call has ended."""
+        """Drops one reference to the connection, which closes when its last call has ended.
+
+        Its owner calls this once.
+        """
         self._users -= 1
         if not self._users:
             _closing.add(task := asyncio.create_task(self._channel.close()))
@@ -103,7 +106,10 @@ class Peer:
 
 
 class _Silence:
-    """Ends a call that sends nothing. It counts ticks and not seconds, so a pause of this process blames no other."""
+    """Cancels a call that sends nothing for too long.
+
+    It counts timer ticks and not seconds, so that a pause of this process is not blamed on the peer.
+    """
 
     def __init__(self, seconds: float, cancel: Callable[[], object]) -> None:
         self._interval, self._cancel = seconds / BEATS_PER_SILENCE, cancel

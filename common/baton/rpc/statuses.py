@@ -1,4 +1,4 @@
-"""An error's way into and out of a gRPC status."""
+"""Converts errors to and from gRPC statuses."""
 
 import re
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ def _details(error: BatonError, message: str) -> Iterator[Message]:
 
 
 def from_call(error: grpc.RpcError, peer: str) -> BatonError:
-    """The error that `peer` raised or, when the transport failed, one that says so."""
+    """Returns the error that `peer` raised or, when the transport failed, one that says so."""
     if (status := rpc_status.from_call(error)) is None:
         return _from_transport(error, peer)
     bad, retry, origin = BadRequest(), RetryInfo(), ErrorInfo()

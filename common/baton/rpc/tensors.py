@@ -38,7 +38,7 @@ class RawTensor:
         return cls(array.dtype.name, array.shape, little.reshape(-1).view(np.uint8))
 
     def to_array(self) -> NDArray[Any]:
-        """numpy has no bfloat16, which becomes float32."""
+        """Returns the tensor as an array. bfloat16 becomes float32, since numpy does not have it."""
         if self.dtype == "bfloat16":
             return (self.data.view("<u2").astype(np.uint32) << 16).view(np.float32).reshape(self.shape)
         return self.data.view(np.dtype(self.dtype).newbyteorder("<")).reshape(self.shape)
@@ -49,7 +49,7 @@ def to_message(tensor: RawTensor) -> Tensor:
 
 
 def from_message(field: str, message: Tensor) -> RawTensor:
-    decoder = Decoder(field, 2 * MAX_REQUEST_BYTES)  # the gateway widens embeddings
+    decoder = Decoder(field, 2 * MAX_REQUEST_BYTES)  # twice, since the gateway converts embeddings to float32
     decoder.begin(message)
     tensor = decoder.feed_data(message.data)
     decoder.close()

@@ -40,7 +40,7 @@ def configure(service: str, level: LogLevel) -> None:
 
 
 def printable(text: str) -> str:
-    """Text from users and models must not steer a terminal."""
+    """Replaces control characters, so that text from users and models cannot send commands to a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text)
 
 

@@ -44,7 +44,7 @@ def flush() -> None:
 
 @contextmanager
 def serving(method: str, headers: dict[str, str]) -> Iterator[None]:
-    """A call's span, under its caller's. It changes `headers` to those for nested calls."""
+    """Opens a call's span as a child of its caller's, and updates `headers` in place for nested calls."""
     if _tracer is None:
         yield
         return
@@ -71,7 +71,7 @@ def conclude(code: grpc.StatusCode) -> None:
 
 
 def phase(name: str, started: float, ended: float) -> None:
-    """A part of the current call that is over. The times are `time.perf_counter`'s."""
+    """Records a span for a finished part of the current call. The times are from `time.perf_counter`."""
     if _tracer:
         offset = time.time_ns() - time.perf_counter_ns()
         _tracer.start_span(name, start_time=offset + int(started * 1e9)).end(offset + int(ended * 1e9))

@@ -44,7 +44,7 @@ async def embed(call: Call, message: pb.EmbedRequest) -> pb.EmbedResponse:
             response.usage.prompt_tokens += len(left.pop(number).prompt.ids)
 
     async def attempt(route: Route) -> None:
-        """All on one replica, or a call with fatal inputs would reach every worker at once."""
+        """Runs all the remaining inputs on one replica, so that fatal inputs cannot reach every worker at once."""
         waiting = iter(list(left.items()))
         runners = [asyncio.create_task(run_inputs(route, waiting)) for _ in range(min(_IN_FLIGHT, model.least_room))]
         try:

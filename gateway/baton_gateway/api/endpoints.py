@@ -47,7 +47,7 @@ class Endpoints:
 
     @asynccontextmanager
     async def _serving(self, method: str, message: Message, link: Link) -> AsyncIterator[Call]:
-        """Every refusal here comes before any work on the prompt."""
+        """Admits a request. Every refusal here comes before any work on the prompt."""
         async with self._server.request(method, link, message.request_id) as caller, self._until_stopped():
             tenant = self._keys.tenant(link.invocation_metadata())
             if tenant.name:

@@ -27,7 +27,7 @@ log = structlog.get_logger()
 
 # Requests with images wait for one of these threads, which bounds the memory of decoded pictures.
 _DECODERS = ThreadPoolExecutor(2, "images")
-_MOST_WAITED_S = 600  # in the metrics, which one wrong `arrival_time` must not swamp
+_MOST_WAITED_S = 600  # caps the wait in the metrics, so that one wrong `arrival_time` cannot swamp them
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def _plan_first(call: Call, message: pb.GenerateRequest) -> _Prepared:
     if not writer or message.mode == pb.MODE_DIRECT:
         return _plan(call, model, message)
     writing, drawing = rewriting.divide(message, writer, model)
-    _plan(call, model, drawing)  # so that a bad option is refused before anything is written
+    _plan(call, model, drawing)  # first, so that a bad option is refused before anything is written
     prepared = _plan(call, writer, writing)
     return replace(prepared, work=rewriting.as_caption(prepared.work, writer, writing), drawing=drawing)
 
@@ -131,7 +131,7 @@ def _plan(call: Call, model: ServedModel, message: pb.GenerateRequest, rewritten
     tenant.check_images(request)
     scales = model.scales(message.adapters)
     work = model.work(request, scales)
-    if not rewritten:  # or the user would answer for a model's words
+    if not rewritten:  # a rewritten prompt is the model's text, so the key's limit does not apply
         tenant.check_prompt(request.longest_field(work.prompt_tokens), work.prompt_tokens)
     tenant.check_prompt("negative_prompt", work.negative_tokens)
     if work.dit:

@@ -20,7 +20,7 @@ from baton_gateway.planning.request import Request
 
 
 class Allowance(Strict):
-    """None leaves only the server's own limit."""
+    """One key's limits. With None, only the server's own limit applies."""
 
     max_requests: PositiveInt | None = None
     max_request_bytes: Size | None = None
@@ -49,12 +49,16 @@ class Tenant:
         self._named: set[str] = set()  # the ids that it gave to requests in flight
 
     def salt(self, own: str) -> str:
-        """No name has this character, so no salt reaches another tenant's state."""
+        """Prefixes a cache salt with the tenant's name. No name has a NUL, so tenants never share cached state."""
         return f"{self.name}\0{own}" if self.name else own
 
     @contextmanager
     def admit(self, message: pb.GenerateRequest | pb.EmbedRequest) -> Iterator[None]:
-        """Only the field's id must be unique: a mesh gives one header to all the calls that a user's action causes."""
+        """Counts a request against this key's limits while the block runs.
+
+        The `request_id` field must be unique among the requests in flight. The header need not be: a mesh gives the
+        same one to all the calls that a user's action causes.
+        """
         if self._allowance.max_request_bytes:
             self._check("request", message.ByteSize(), "bytes", self._allowance.max_request_bytes)
         if (name := message.request_id) in self._named:
@@ -73,7 +77,7 @@ class Tenant:
             self._named.discard(name)
 
     def check_images(self, request: Request) -> None:
-        """Before any is decoded."""
+        """Checks the input images' pixels against the key's limit, before any is decoded."""
         if most := self._allowance.max_input_pixels:
             self._check("images", sum(count_pixels(turn.images) for turn in request.turns), "pixels", most)
 
@@ -109,5 +113,5 @@ class Keys:
         )
 
     def tenant(self, headers: Headers | None) -> Tenant:
-        """Of a call that has passed the guard."""
+        """Returns the tenant of a call that has been authenticated."""
         return self._tenants[presented(headers)] if self._tenants else self._anyone

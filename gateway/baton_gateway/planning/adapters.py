@@ -7,7 +7,7 @@ from baton.v1.gateway_pb2 import AdapterChoice
 
 
 def scales_by_stage(choices: Iterable[AdapterChoice], held: Mapping[str, set[str]]) -> dict[str, dict[str, float]]:
-    """`held` names the adapters of each stage."""
+    """Returns each stage's scales by adapter, without zeros. `held` names the adapters that each stage has loaded."""
     scales: dict[str, dict[str, float]] = {stage: {} for stage in held}
     for choice in choices:
         if choice.stage and choice.stage not in held:

@@ -1,4 +1,4 @@
-"""Lays a model's defaults under a request."""
+"""Fills the options that a request leaves unset with the model's defaults."""
 
 import copy
 from collections.abc import Callable
@@ -16,7 +16,7 @@ Planned = TypeVar("Planned")
 
 class Defaults:
     def __init__(self, values: dict[str, Any]) -> None:
-        """The step cache's are left to `StepCaches`, which merges a request's settings with the server's."""
+        """Skips the step cache's defaults: `StepCaches` merges a request's settings with the server's."""
         own = {name: value for name, value in values.items() if name not in STEP_CACHE_KEYS}
         messages = {name: as_message({name: value}) for name, value in own.items()}
         self._messages = {name: message for name, message in messages.items() if message.ListFields()}
@@ -58,7 +58,7 @@ class Defaults:
 
 
 def _settled(message: GenerateRequest, template: TemplateOptions) -> set[str]:
-    """The options that the request decides by other means than their fields."""
+    """Returns the options that the request decides by other means than their fields, so no default applies."""
     settled = set()
     if "sigmas" in message.additional_information or "num_inference_steps" in message.cache_config:
         settled.add("steps")

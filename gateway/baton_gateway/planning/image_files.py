@@ -1,4 +1,4 @@
-"""An image file, as cameras and editors save it, to an upright RGB picture."""
+"""Decodes an image file, as cameras and editors save it, to an upright RGB picture."""
 
 import io
 import math
@@ -42,7 +42,7 @@ def read_header(field: str, data: bytes) -> Image.Image:
 
 
 def count_pixels(images: Mapping[str, InputImage]) -> int:
-    """Of those that come with a file, from the headers alone. The keys are their fields."""
+    """Sums the pixels of the images that come with data, from their headers alone. The keys are field names."""
     return sum(math.prod(read_header(field, data).size) for field, image in images.items() if (data := image.data))
 
 
@@ -59,7 +59,7 @@ def decode(field: str, data: bytes) -> Image.Image:
 
 
 def _to_rgb(picture: Image.Image) -> Image.Image:
-    """What is transparent becomes white."""
+    """Converts any colour mode to RGB. What is transparent becomes white."""
     if picture.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
         levels = np.asarray(picture)
         grey = (levels >> 8).astype(np.uint8)

@@ -1,4 +1,4 @@
-"""A request's images as a model wants them. The recent ones are kept, so that none is decoded or sent twice."""
+"""Preprocesses a request's images for a model. Recent ones are cached, so that none is decoded or sent twice."""
 
 import hashlib
 import threading
@@ -24,7 +24,7 @@ _Key = tuple[str, str | bytes]  # the salt, and a uuid or a file's hash
 @dataclass(frozen=True)
 class Picture:
     views: list[RawTensor]  # each uint8 [height, width, 3]
-    identity: bytes  # a hash of those, so a uuid that is used again never confuses two pictures
+    identity: bytes  # a hash of the views, so a uuid that is used again never confuses two pictures
 
     @property
     def nbytes(self) -> int:
@@ -32,7 +32,7 @@ class Picture:
 
 
 class InputImages:
-    """Any thread may use it."""
+    """An LRU cache of preprocessed images, by file hash and by uuid. It is thread-safe."""
 
     def __init__(self, views_of: Callable[[Image.Image], list[Image.Image]], size: int = KEPT_BYTES) -> None:
         self._views_of = views_of
@@ -41,7 +41,7 @@ class InputImages:
         self._lock = threading.Lock()
 
     def get_all(self, images: dict[str, InputImage], salt: str) -> dict[str, Picture]:
-        """By their fields. None is decoded unless all the headers pass."""
+        """Returns the pictures by field name. No image is decoded unless all their headers pass the limits."""
         if (pixels := count_pixels(images)) > MAX_REQUEST_PIXELS:
             raise invalid("images", f"have {pixels} pixels together; the limit is {MAX_REQUEST_PIXELS}")
         return {field: self.get(field, image, salt) for field, image in images.items()}

@@ -63,7 +63,7 @@ class TemplateOptions:
 
 @dataclass(frozen=True)
 class Request:
-    """A request that passed. None leaves the choice to the model."""
+    """A request that has passed the checks. None leaves the choice to the model."""
 
     turns: list[Turn]  # without a leading system message. A prompt is one user's turn
     field: str  # where the turns came from
@@ -95,7 +95,7 @@ class Request:
     dit_info: DitInfo | None = None  # what the DiT stage's workers say of their model
 
     def longest_field(self, prompt_tokens: int) -> str:
-        """The one to blame for a prompt that is too long."""
+        """Returns the field to name in the error for a prompt that is too long."""
         system, own = len(self.system or ""), sum(len(turn.content) for turn in self.turns)
         if self.has_images and 2 * (system + own) < prompt_tokens:
             return "images"
@@ -124,7 +124,7 @@ class Request:
 
 
 def random_seed() -> int:
-    """Small enough for any language's integers."""
+    """Returns a seed that is small enough for any language's integers."""
     return secrets.randbits(31)
 
 
@@ -227,7 +227,7 @@ def _check_template(message: pb.GenerateRequest, field: str, system: str | None)
 
 
 def _steps(message: pb.GenerateRequest, steps: int | None) -> int | None:
-    """Given sigmas settle the number of steps."""
+    """Returns the number of steps. Given sigmas decide it, and `steps` must then agree with them."""
     sigmas = information.sigmas_of(message.additional_information)
     if not sigmas:
         return steps

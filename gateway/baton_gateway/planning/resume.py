@@ -1,4 +1,4 @@
-"""What a follow-up needs to find a held sequence. The client carries it, so any gateway can serve the follow-up."""
+"""What a follow-up needs to find its session. The client carries it, so any gateway can serve the follow-up."""
 
 import re
 from dataclasses import dataclass

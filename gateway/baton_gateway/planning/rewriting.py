@@ -18,7 +18,7 @@ _BOTH = {"seed", "priority", "cache_salt"}
 
 
 def check_writer(writer: ServedModel) -> None:
-    """At start-up, or every request would be refused for a system prompt that it never sent."""
+    """Tries the rewriter's system prompt at start-up. If it failed later, every request would be refused for it."""
     trial = pb.GenerateRequest(prompt="a", system=_system(writer))
     try:
         writer.prompter.work(check_request(trial, writer.pipeline))
@@ -34,7 +34,7 @@ def _system(writer: ServedModel) -> str | None:
 
 
 def _continues(writing: pb.GenerateRequest, writer: ServedModel) -> bool:
-    """Rather than answers."""
+    """Whether the rewriter continues the prompt as plain text, instead of answering it as a chat turn."""
     return "chat" not in writer.prompter.tasks or (
         writing.HasField("add_special_tokens") and not writing.add_special_tokens
     )
@@ -43,7 +43,10 @@ def _continues(writing: pb.GenerateRequest, writer: ServedModel) -> bool:
 def divide(
     message: pb.GenerateRequest, writer: ServedModel, rest: ServedModel
 ) -> tuple[pb.GenerateRequest, pb.GenerateRequest]:
-    """The second has a stand-in for its prompt."""
+    """Splits a request into one that writes and one that draws.
+
+    The second has a placeholder prompt until `set_prompt`.
+    """
     check_limits(message)
     if not has_prompt(message):
         raise invalid("prompt", "is empty")
@@ -78,7 +81,7 @@ def as_caption(work: Work, writer: ServedModel, writing: pb.GenerateRequest) -> 
 def set_prompt(
     drawing: pb.GenerateRequest, writing: pb.GenerateRequest, text: str, writer: ServedModel
 ) -> tuple[str, ...]:
-    """Gives any notices."""
+    """Sets the prompt of `drawing` from the text that the rewriter wrote. Returns any notices."""
     own = writing.prompt or writing.messages[-1].content
     answer = text.rpartition("</think>")[2].partition("<think>")[0]
     drawing.prompt = (own + text if _continues(writing, writer) else answer).strip()
@@ -89,7 +92,10 @@ def set_prompt(
 
 
 def merge(done: pb.Done, written: pb.Done, waited: float) -> None:
-    """Both count the time that the request `waited` before it came."""
+    """Adds the rewriting stage's usage and timings to `done`.
+
+    Both include the time that the request `waited` before it arrived, which must count once.
+    """
     for name in ("prompt_tokens", "cached_tokens", "completion_tokens"):
         setattr(done.usage, name, getattr(done.usage, name) + getattr(written.usage, name))
     done.timings.stages.insert(0, written.timings.stages[0])

@@ -1,4 +1,4 @@
-"""A request's sampling options, laid over those of the model's `generation_config.json`."""
+"""Merges a request's sampling options with the defaults in the model's `generation_config.json`."""
 
 from typing import Annotated, Any
 

@@ -42,7 +42,7 @@ class ServedModel:
 
     @property
     def fleets(self) -> list[Fleet]:
-        """With that of the model that rewrites its prompts."""
+        """This model's fleet, after that of the model that rewrites its prompts, if there is one."""
         return [self.writer.fleet, self.fleet] if self.writer else [self.fleet]
 
     @property
@@ -66,18 +66,18 @@ class ServedModel:
 
     @property
     def _reader(self) -> InfoResponse:
-        """A worker of the stage that reads the prompt."""
+        """The info of a worker of the stage that reads the prompt."""
         return next(iter(self.fleet.pools[0].infos), InfoResponse())
 
     @property
     def _adapters(self) -> dict[str, set[str]]:
-        """For each stage, those that all its ready workers hold."""
+        """For each stage, the adapters that all its ready workers have loaded."""
         held = {pool.stage.id: [set(info.adapters) for info in pool.infos] for pool in self.fleet.pools}
         return {stage: set.intersection(*names or [set()]) for stage, names in held.items()}
 
     @property
     def least_room(self) -> int:
-        """The requests that the smallest worker takes at once."""
+        """How many requests the smallest worker takes at once, running and waiting."""
         return min((info.max_batch + info.max_queue for info in self._infos), default=1)
 
     @property
@@ -98,7 +98,7 @@ class ServedModel:
         return scales_by_stage(adapters, self._adapters)
 
     def work(self, request: Request, scales: Scales) -> Work:
-        """It may take a while, and any thread may call it."""
+        """Turns a request into each stage's work. It may be slow, and it is thread-safe."""
         self._check_prompt(request)
         work = self._leniently(request, scales)
         context = self.context_tokens
@@ -133,7 +133,10 @@ class ServedModel:
             raise invalid(request.field, f"has the width {content.shape[1]}, and this model's is {width}")
 
     def _leniently(self, request: Request, scales: Scales) -> Work:
-        """vLLM-Omni's clients send these two whatever the model, so over HTTP each costs only a notice."""
+        """Builds the work, and drops an unknown system prompt name or an unsupported true_cfg_scale with a notice.
+
+        vLLM-Omni's clients send these two whatever the model, so over HTTP they are not errors.
+        """
         if (name := request.template.system_name) not in (None, *self.prompter.system_names):
             request = replace(request, template=replace(request.template, system_name=None))
             notice = f"This model has no system prompt named {name}, so it goes by its own default."

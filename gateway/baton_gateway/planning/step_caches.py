@@ -27,7 +27,7 @@ class Choice:
     untuned: bool = False  # it has neither settings nor a calibration
 
     def notices(self, steps: int, changed_by: str = "") -> tuple[str, ...]:
-        """`changed_by` names what makes the request unlike those of a calibration."""
+        """Warns when the quality is unknown. `changed_by` names what makes the request unlike the calibration's."""
         if self.config and self.untuned:
             backend = self.config.backend
             return (

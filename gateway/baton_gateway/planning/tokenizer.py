@@ -29,7 +29,7 @@ class Tokenizer:
         return self.specials[text]
 
     def encode(self, text: str, *, trusted: bool = False) -> list[int]:
-        """Only trusted text, the model's own, can spell a special token."""
+        """Tokenizes text. Only trusted text, which is the model's own, can spell a special token."""
         backend = self._tagged if trusted else self._plain
         return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids  # the batch call frees the GIL
 

@@ -1,4 +1,7 @@
-"""Which replica has seen the start of a prompt. It is a guess from this gateway's own routing, and only steers."""
+"""Tracks which replica has seen the start of a prompt.
+
+It is a guess from this gateway's own routing, so it affects only the choice of a replica.
+"""
 
 import hashlib
 from bisect import bisect_left
@@ -33,19 +36,19 @@ class Prefix:
         return cls(len(ids), keys)
 
     def lot(self, address: str) -> bytes:
-        """Breaks ties, so that gateways which share nothing send a new prefix to the same replica."""
+        """Hashes the first block with a replica's address, so that all gateways send a new prefix to one replica."""
         return hashlib.blake2b(self.keys[0] + address.encode(), digest_size=8).digest()
 
 
 class Prefixes:
-    """Those most recently sent to one replica."""
+    """The prompt blocks that were most recently sent to one replica."""
 
     def __init__(self, blocks: int = _KEPT_BLOCKS) -> None:
         self._size = blocks
         self._keys: OrderedDict[bytes, None] = OrderedDict()
 
     def missing(self, prefix: Prefix) -> int:
-        """The tokens that the replica would have to compute."""
+        """Returns how many of the prefix's tokens the replica would have to compute."""
         cached_blocks = bisect_left(prefix.keys, True, key=lambda key: key not in self._keys)  # the first unknown one
         return prefix.tokens - _BLOCK * cached_blocks
 

@@ -44,7 +44,7 @@ class Route:
             replica.in_flight += 1
 
     def caller_of(self, stage: str) -> Replica:
-        """The replica of the next stage. The last stage stands for itself, since the gateway calls it."""
+        """Returns the replica that calls this stage. The gateway calls the last stage, which gets its own replica."""
         return next((replica for replica in self.replicas.values() if stage in replica.stage.inputs), self.last)
 
     def release(self, *stages: str) -> None:
@@ -60,7 +60,7 @@ class Failover:
         self._quarantine: OrderedDict[bytes, float] = OrderedDict()  # when each ends, the soonest first
 
     def check_quarantine(self, message: Message) -> None:
-        """Or a client's own retries would go on killing workers."""
+        """Refuses a request that was recently given up, so that a client's own retries cannot go on killing workers."""
         while self._quarantine and next(iter(self._quarantine.values())) < time.monotonic():
             self._quarantine.popitem(last=False)
         if self._quarantine and _identity(message) in self._quarantine:
@@ -94,7 +94,10 @@ class Failover:
     async def _until_taken(
         self, fleet: Fleet, hints: RouteHints, attempt: Callable[[Route], Awaitable[None]], retries: int
     ) -> StageFailure | None:
-        """Gives the loss of the worker that took the request, or None when all went well. Refusals cost no retry."""
+        """Tries replicas until one accepts the request. Refusals do not count as retries.
+
+        Returns None when the request succeeded, or the failure when the worker that accepted it was lost.
+        """
         refusals, deadline = Refusals(), None
         while True:
             try:
@@ -127,7 +130,7 @@ class Failover:
 
     @asynccontextmanager
     async def _apart(self, suspect: bool) -> AsyncIterator[None]:
-        """Suspects run one at a time, so one that kills workers does not use up the retries of its batch mates."""
+        """Runs suspect requests one at a time, so one that kills workers does not use up its batch mates' retries."""
         held = False
         if suspect:
             with suppress(TimeoutError):

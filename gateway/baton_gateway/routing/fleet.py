@@ -1,4 +1,4 @@
-"""One model's workers: whether they fit together, and a request's way through them."""
+"""One model's workers: checks that they fit together, and picks a request's route through them."""
 
 import asyncio
 import math
@@ -24,7 +24,7 @@ from baton_gateway.routing.replicas import OVERDUE_S, Replica
 
 @dataclass(frozen=True)
 class RouteHints:
-    """What bears on a request's route."""
+    """What a request brings to the choice of its replicas."""
 
     prefix: Prefix | None = None
     rank: int | None = None
@@ -59,11 +59,11 @@ class Fleet:
 
     @property
     def problem(self) -> BatonError | None:
-        """Why no request can run now."""
+        """Why no request can run now, or None when one can."""
         return next((problem for pool in self.pools if (problem := pool.problem)), None)
 
     def check_known(self) -> None:
-        """Only a worker knows the model's weights and limits."""
+        """Raises unless each stage has been ready once, since only a worker knows the model's weights and limits."""
         for pool in self.pools:
             if not pool.infos and (problem := pool.problem):
                 raise problem
@@ -88,7 +88,7 @@ class Fleet:
             self.ready_at = time.monotonic()
 
     async def refresh(self) -> None:
-        """A frozen worker holds it up only briefly."""
+        """Polls every replica now. The wait is short, so that a frozen worker cannot hold it up."""
         if asked := [replica.ask(self._mismatch, self._timeout) for replica in self.replicas if not replica.overdue]:
             await asyncio.wait(asked, timeout=OVERDUE_S)
 
@@ -114,7 +114,7 @@ class Fleet:
         return None
 
     def prefix(self, prompt: Prompt, adapters: dict[str, float]) -> Prefix | None:
-        """None when it could not change the choice. Any thread may call it."""
+        """Hashes a prompt for prefix affinity, or returns None when that cannot change the route. It is thread-safe."""
         first = self.pools[0]
         if len(first.replicas) < 2 or not any(replica.info.caches for replica in first.replicas):
             return None
@@ -122,11 +122,11 @@ class Fleet:
         return prefix if prefix.keys else None
 
     def find(self, instance: str) -> Replica | None:
-        """Among the ready replicas of the stage that reads the prompt."""
+        """Returns the ready replica with this instance id, among those of the stage that reads the prompt."""
         return next((replica for replica in self.pools[0].ready if replica.info.instance == instance), None)
 
     def route(self, hints: RouteHints, refusals: Refusals) -> list[Replica]:
-        """A replica of each stage, upstream first, that is not among those that have just refused."""
+        """Picks a replica of each stage, upstream first, and skips those that have just refused the request."""
         if hints.holder or hints.rank is not None:
             route = self._pinned(hints)
             for replica in route:

@@ -43,7 +43,7 @@ class Pool:
 
     @property
     def infos(self) -> list[InfoResponse]:
-        """Of the ready replicas or, so that requests can be checked during a failover, of the last ones that were."""
+        """The ready replicas' infos. With none ready, the last known ones, so requests can be checked in a failover."""
         self._infos = [replica.info for replica in self.ready] or self._infos
         return self._infos
 
@@ -52,11 +52,14 @@ class Pool:
         if not self.replicas:
             return unavailable(f"stage {self.stage.id!r} is unavailable: DNS has no address for {min(self._found)}")
         problem = None if self.ready else self.replicas[0].problem
-        return problem and BatonError(problem.code, str(problem))  # a copy, or the stored one would collect tracebacks
+        return problem and BatonError(problem.code, str(problem))  # a copy, since raising adds a traceback
 
     @property
     def capacity(self) -> float:
-        """It is unknown behind a proxy, and while no replica is ready."""
+        """How many requests the ready replicas take.
+
+        It is infinite when unknown: behind a proxy, or with none ready.
+        """
         return sum(replica.capacity for replica in self.ready if not replica.is_proxy) or math.inf
 
     def choose(self, prefix: Prefix | None, refusals: Refusals) -> Replica:

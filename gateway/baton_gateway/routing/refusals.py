@@ -1,4 +1,4 @@
-"""The replicas that have not taken one request."""
+"""Records which replicas have refused one request."""
 
 from collections import Counter
 
@@ -13,10 +13,10 @@ _PROXY_TRIES = 3  # each may reach another worker
 class Refusals:
     def __init__(self) -> None:
         self.standing: dict[Replica, StageFailure] = {}  # these are not asked again until after a pause
-        self.doubts = Counter[Replica]()  # these are asked last
+        self.doubts = Counter[Replica]()  # those with the most are asked last
 
     def add(self, failure: StageFailure, replica: Replica, caller: Replica) -> None:
-        """`caller` is the replica that called `replica`. When it could not reach `replica`, either may be at fault."""
+        """Records a refusal. `caller` called `replica`; when it could not reach it, either may be at fault."""
         self.doubts.update({replica, caller} if failure.code == grpc.StatusCode.UNAVAILABLE else {replica})
         if not replica.is_proxy or self.doubts[replica] >= _PROXY_TRIES:
             self.standing[replica] = failure

@@ -27,7 +27,7 @@ class Replica:
     def __init__(self, stage: Stage, address: str, server_name: str, peer: Peer, is_proxy: bool) -> None:
         self.stage, self.address, self.server_name, self.peer = stage, address, server_name, peer
         self.is_proxy = is_proxy
-        self.number = 0  # among its stage's
+        self.number = 0  # its index among its stage's replicas
         self.info = InfoResponse()
         self.problem: BatonError | None = unavailable(f"stage {stage.id!r} has not answered yet")
         self.prefixes = Prefixes()
@@ -55,7 +55,7 @@ class Replica:
         return time.monotonic() - self._asked_at >= (_ASK_UNREADY_S if self._failures or self.problem else _ASK_READY_S)
 
     def ask(self, mismatch: Mismatch, timeout: float) -> asyncio.Task[None]:
-        """All who want news share one call."""
+        """Starts an `Info` call, or returns the one in flight, so that concurrent callers share it."""
         if self._asking is None:
             self._asked_at = time.monotonic()
             self._asking = asyncio.create_task(self._ask(mismatch, timeout))
@@ -79,7 +79,7 @@ class Replica:
             self._asking = None
 
     def failed(self, failure: StageFailure) -> None:
-        """Takes it out of use until it answers again."""
+        """Takes an unreachable replica out of use until it answers again."""
         if failure.code == grpc.StatusCode.UNAVAILABLE and not self.is_proxy:
             self._set_problem(unavailable(str(failure)))
 

@@ -1,4 +1,7 @@
-"""Keeps from the client what an earlier attempt has sent. Tokens need no care here: the worker is told of those."""
+"""Drops the events that an earlier attempt has sent to the client.
+
+Tokens are not handled here: the new worker is told which ones were sent.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -10,7 +13,10 @@ from baton.v1.stage_pb2 import RunResponse
 
 
 class EventDeduplicator:
-    """An image or a tensor is held until it is whole, since another worker's bytes need not continue it."""
+    """Filters one request's events across its attempts.
+
+    An image or a tensor is buffered until it is whole, since another worker's bytes need not continue it.
+    """
 
     def __init__(self) -> None:
         self._steps = Counter[int | None]()  # the last one sent, by a preview's image, and under None for progress

@@ -30,7 +30,7 @@ class TextStream:
         return text
 
     def flush(self) -> str:
-        """What is held back when the text ends, with U+FFFD for bytes that make no character."""
+        """Returns the text that was held back, with U+FFFD for bytes that make no character."""
         text = self._backend.decode(self._held)
         self._stream, self._held = DecodeStream(), []
         return text

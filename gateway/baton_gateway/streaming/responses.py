@@ -54,7 +54,7 @@ class Responses:
 
     @property
     def stopped(self) -> bool:
-        """A stop string has come, so the stages' further events are not wanted."""
+        """Whether a stop string has been found, after which the stages' events are not wanted."""
         return self._stops.found
 
     def translate(self, event: RunResponse) -> Iterator[pb.GenerateResponse]:

@@ -8,7 +8,7 @@ class StopStrings:
         self._held = ""  # the end of the text so far, which may start a stop string
 
     def add(self, piece: str) -> str:
-        """The text that is now known to come before any stop string."""
+        """Adds a piece, and returns the text that is now known to come before any stop string."""
         if self.found:
             return ""
         text = self._held + piece

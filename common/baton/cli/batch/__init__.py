@@ -1,1 +1,1 @@
-"""`baton generate --prompts`: a file's lines become jobs, and a folder keeps what they gave."""
+"""`baton generate --prompts`: each line of a file becomes a job, and the results go to a folder."""

@@ -26,7 +26,7 @@ from baton.telemetry.logs import printable
 def run_file(
     context: typer.Context, path: Path, output: Path, shared: Options, concurrency: int, as_json: bool
 ) -> None:
-    check_limits(build_request("", shared))  # or a bad flag would be blamed on every line
+    check_limits(build_request("", shared))  # first, so that a bad flag is not blamed on every line
     file = PromptFile.read(path)
     if output.is_file():
         raise invalid("--output", f"must be a folder with --prompts, and {output} is a file")
@@ -52,7 +52,7 @@ def run_file(
         try:
             if jobs := batch.plan():
                 with options.gateway_access(context) as access:
-                    bar.reset(task, completed=batch.counts.total())  # so that only real work sets the pace
+                    bar.reset(task, completed=batch.counts.total())  # so that skipped lines do not skew the ETA
                     with bar:
                         asyncio.run(batch.run(jobs, access, concurrency))
         finally:
@@ -70,7 +70,11 @@ def run_file(
 
 
 def _sources(context: typer.Context, usual: str) -> dict[str, str]:
-    """A target's models go by their weights. A local one goes by its whole path, so it need not be loaded."""
+    """Identifies each model, for the job keys. The result is by alias, with "" for the default.
+
+    A gateway's models are identified by their weights. A local one is identified by its absolute path, so that it need
+    not be loaded.
+    """
     flags = context.params
     if not flags["target"]:
         folders = (Path(source) for source in (flags["model"], flags["adapter"]) if source)

@@ -21,7 +21,7 @@ _VERSION = 1
 @dataclass(frozen=True)
 class Job:
     line: int
-    key: str  # of what it asks for, and not of its place, so the file may be edited between runs
+    key: str  # a hash of the request without its line number, so the file may be edited between runs
 
 
 class Folder:
@@ -47,7 +47,7 @@ class Folder:
         return job.key in self._files and all((self._path / name).is_file() for name in self._files[job.key])
 
     def add(self, job: Job, prompt: str, settings: dict[str, Any], result: Result) -> None:
-        """The pictures are on disk before their record is. Threads may call it side by side."""
+        """Saves a job's images and then its record, so a record implies that its images exist. It is thread-safe."""
         words = "-".join(re.findall(r"[^\W_]+", prompt[:200].lower()))[:40].rstrip("-")
         asked = {"prompt": prompt, "settings": settings, "served": self._served}
         stem = "-".join(filter(None, [f"{job.line:04}", words, job.key[:8]]))
@@ -68,7 +68,7 @@ class Folder:
 
 @contextmanager
 def open_folder(path: Path, served: dict[str, str]) -> Iterator[Folder]:
-    """`served` goes into each record."""
+    """Opens the output folder, and locks it against other runs. `served` goes into each record."""
     path.mkdir(parents=True, exist_ok=True)
     with open(path / RESULTS, "a+b") as results:
         try:

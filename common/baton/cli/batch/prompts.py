@@ -24,12 +24,12 @@ class PromptFile:
 
     @classmethod
     def read(cls, path: Path) -> "PromptFile":
-        """A byte that is not UTF-8 spoils only its own line."""
+        """Reads the file. A byte that is not UTF-8 fails only its own line, when that is parsed."""
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             text = file.read(_MAX_BYTES + 1)
         if len(text) > _MAX_BYTES:
             raise invalid("--prompts", f"{path} has more than the limit of {_MAX_BYTES} characters")
-        if "\0" in text[:8] or text.startswith(("\udcff\udcfe", "\udcfe\udcff")):  # with its mark, or without
+        if "\0" in text[:8] or text.startswith(("\udcff\udcfe", "\udcfe\udcff")):  # UTF-16, with or without a BOM
             raise invalid("--prompts", f"{path} is not UTF-8 text; if it is UTF-16, save it again as UTF-8")
         lines = {number: kept for number, line in enumerate(text.split("\n"), 1) if (kept := _trimmed(line))}
         if not lines:
@@ -41,13 +41,13 @@ class PromptFile:
         return cls(path, lines, named_json or bool(re.match(r'\{\s*"', first)))
 
     def request(self, number: int) -> dict[str, Any]:
-        """The line's options, with the images that it names by paths from the file's folder."""
+        """Returns the line's options with its images loaded. Their paths are relative to the file's folder."""
         given = self.options(number)
         self._read_images(given)
         return given
 
     def options(self, number: int) -> dict[str, Any]:
-        """With its prompt."""
+        """Parses one line into its options, among which is its prompt."""
         line = self.lines[number]
         if re.search("[\udc80-\udcff]", line):
             raise invalid("the line", "is not UTF-8 text")
@@ -80,10 +80,13 @@ class PromptFile:
 
 
 def _number(text: str) -> float:
-    """pandas writes 7.0 for 7 in a column that has gaps. Past 2**53 the digits may be wrong, so it stays a float."""
+    """Parses a JSON float, and makes a whole one an int.
+
+    pandas writes 7.0 for 7 in a column that has gaps. Past 2**53 the digits may be wrong, so it stays a float.
+    """
     number = float(text)
     return int(number) if number.is_integer() and abs(number) < 2**53 else number
 
 
 def _trimmed(line: str) -> str:
-    return line.removeprefix("\N{BYTE ORDER MARK}").strip()  # joined files have a mark at each seam
+    return line.removeprefix("\N{BYTE ORDER MARK}").strip()  # concatenated files have a BOM at the start of each

@@ -1,4 +1,4 @@
-"""Runs a file's jobs side by side. A line that fails costs only itself."""
+"""Runs a file's jobs concurrently. A line that fails does not stop the others."""
 
 import asyncio
 import hashlib
@@ -23,14 +23,14 @@ from baton.errors import BatonError, unavailable
 
 _TRIES = 10  # while the server is unavailable
 _LONGEST_PAUSE_S = 30
-Report = Callable[[int, BatonError | None], None]  # hears of each line that is settled
+Report = Callable[[int, BatonError | None], None]  # called with the number of each line that ends, and its error
 
 
 class Batch:
-    """`shared` are the options under each line's own.
+    """One run over a file of prompts. `shared` are the command's options, which a line's own override.
 
-    `sources` tells the models apart, by alias and with "" for the default, so that another's pictures are not taken
-    for done. It is empty for a model that is not ready.
+    `sources` identifies each model, by alias and with "" for the default, so that another model's images do not count
+    as done. The value is empty for a model that is not ready.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class Batch:
         self.counts = Counter[str]()  # of the lines that are "done", "skipped" as done before, or "failed"
 
     def plan(self) -> list[Job]:
-        """The jobs that are left."""
+        """Checks every line, and returns the jobs that are not done yet."""
         jobs, seen = [], Counter[str]()
         for number in self._file.lines:
             try:
@@ -77,7 +77,7 @@ class Batch:
 
     async def _call(self, client: AsyncClient, waiting: Iterator[Job]) -> None:
         for job in waiting:
-            try:  # it is read again, or all the images would be held
+            try:  # the line is read again, so that only the running jobs' images are in memory
                 prompt, options, settings = await asyncio.to_thread(self._request, job.line)
                 result = await _with_patience(client, prompt, options)
             except BatonError as error:
@@ -98,7 +98,7 @@ class Batch:
         return is_a_flags and not own and not self.counts["done"]
 
     def _request(self, number: int) -> tuple[str, Options, dict[str, Any]]:
-        """Its prompt, its options, and those as the record has them."""
+        """Returns a line's prompt, its options, and those options in the form that results.jsonl stores."""
         own = self._file.request(number)
         prompt = own.pop("prompt", "")
         shared = dict(self._shared)
@@ -114,7 +114,7 @@ class Batch:
 
 
 async def _with_patience(client: AsyncClient, prompt: str, options: Options) -> Result:
-    """It waits without end for a server that is full, and for a while for one that has gone."""
+    """Retries with back-off: without limit while the server is full, and `_TRIES` times while it is unavailable."""
     pause, outages = 0.0, 0
     while True:
         try:

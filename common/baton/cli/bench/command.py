@@ -48,7 +48,7 @@ def bench(
     failures: list[BatonError] = []
     first = 0  # the number of the next request
     with options.gateway_access(context) as access:
-        if len(levels) > 1:  # or the first level alone would pay for the workers' warming up
+        if len(levels) > 1:  # a warm-up request, so that the first level is not slower than the others
             asyncio.run(_run(access, 1, range(1), seed, shared))
             first = 1
         for level in levels:

@@ -6,7 +6,7 @@ from baton.config.calibrations import Calibration, Trial
 
 
 def draw(calibrations: list[Calibration], path: Path) -> None:
-    """They must share a model and a step count."""
+    """Plots calibrations, which must share a model and a step count."""
     from matplotlib.figure import Figure  # slow to import
 
     first = calibrations[0]

@@ -19,7 +19,7 @@ class Recipe:
 
 
 def _fit_quartic(measured: Measured) -> Keys:
-    """To each step's means over the prompts."""
+    """Fits TeaCache's polynomial to each step's means over the prompts."""
     return {"coefficients": np.polyfit(measured["inputs"], measured["outputs"], 4).tolist()}
 
 

@@ -27,7 +27,7 @@ def psnr(a: Image, b: Image) -> float:
 
 
 def is_good(trial: Trial, target: float) -> bool:
-    """With a margin, so that it also holds for other prompts."""
+    """Whether the trial meets the target by two standard errors, so that it also does for other prompts."""
     return trial.psnr - 2 * trial.psnr_error >= target
 
 
@@ -109,7 +109,7 @@ class Trials:
 
 
 def _search(trial_at: Callable[[float], Trial], target: float, steps: int) -> None:
-    """Brackets the highest good threshold, tries some on each side for the picture, and narrows in on it."""
+    """Finds the highest threshold that meets the target: brackets it, tries some on each side for the plot, bisects."""
 
     def good_at(doublings: float) -> bool:
         return is_good(trial_at(doublings), target)

@@ -1,5 +1,5 @@
 """The OpenAI API and the playground.
 
-A request comes through the `door`. Its route reads the body, builds the message that a gRPC client would have sent, and
-hands it to the gateway's `Endpoints` through its `Exchange`. Keys, limits and failover all happen there.
+A request passes `RequestMiddleware`. Its route reads the body, builds the message that a gRPC client would have sent,
+and hands it to the gateway's `Endpoints` through its `Exchange`. Keys, limits and failover all happen there.
 """

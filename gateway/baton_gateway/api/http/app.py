@@ -1,4 +1,4 @@
-"""All the routes behind the door, with those that only describe the gateway."""
+"""Builds the FastAPI app from all the routes, and defines those for models and health."""
 
 import time
 from typing import Any, NoReturn

@@ -27,9 +27,12 @@ _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 
 
 class Fields(BaseModel):
-    """null is unset. An unknown key is an error, and so is one of OpenAI's that asks for what Baton does not do."""
+    """The base of request bodies.
 
-    NEUTRAL: ClassVar[dict[str, list[Any]]] = {}  # for each of those, the values that ask for nothing
+    null means unset. An unknown key is an error, and so is one of OpenAI's that asks for what Baton does not do.
+    """
+
+    NEUTRAL: ClassVar[dict[str, list[Any]]] = {}  # for each unsupported field, the values that have no effect
 
     @model_validator(mode="before")
     @classmethod
@@ -58,7 +61,7 @@ Kind = TypeVar("Kind", bound=Body)
 
 
 async def read(request: Request, kind: type[Kind], or_form: bool = False) -> Kind:
-    """In threads, like all that grows with the body."""
+    """Reads and validates a body. Parsing runs in a thread, like all work that grows with the body's size."""
     is_form = or_form and request.headers.get("content-type", "").lower().startswith("multipart/")
     given = await _read_form(request) if is_form else await read_json(request)
     body = await asyncio.to_thread(_validate, kind, given)
@@ -100,7 +103,10 @@ async def _read_form(request: Request) -> dict[str, Any]:
 
 
 def _put(given: dict[str, Any], key: str, value: str | bytes) -> None:
-    """OpenAI's clients write a list as `name[]`, an object as `name[key]`, and a list of those as `name[][key]`."""
+    """Adds one form field to `given`.
+
+    OpenAI's clients write a list as `name[]`, an object as `name[key]`, and a list of objects as `name[][key]`.
+    """
     name, in_entry, inner, in_list = _FORM_KEY.fullmatch(key).groups()  # type: ignore[union-attr]
     holder = given
     if inner:
@@ -136,12 +142,12 @@ def bad_body(problem: str) -> BatonError:
 
 
 def listed(value: Any) -> Any:
-    """For a field that takes one value or a list."""
+    """Wraps a single value in a list, for a field that takes either."""
     return value if isinstance(value, list) else [value]
 
 
 def image_bytes(image: Any) -> bytes:
-    """Of an upload or a data URL."""
+    """Returns the bytes of an uploaded file or of a data URL."""
     if isinstance(image, bytes):
         return image
     if not (isinstance(image, str) and (start := _DATA_URL.match(image))):
@@ -153,7 +159,7 @@ def image_bytes(image: Any) -> bytes:
 
 
 def texts_or_ids(given: Any) -> list[str | list[int]]:
-    """OpenAI's four forms: a text, a list of token ids, or a list of either."""
+    """Makes a list of prompts from OpenAI's four forms: a text, a list of token ids, or a list of either."""
     entries = given if isinstance(given, list) and not (given and isinstance(given[0], int)) else [given]
     if len(entries) > MAX_EMBED_INPUTS:
         raise ValueError(f"has {len(entries)} entries; the limit is {MAX_EMBED_INPUTS}")

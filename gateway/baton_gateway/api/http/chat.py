@@ -50,7 +50,7 @@ class _Message(Fields):
 
     role: str
     content: Annotated[ListOf[_Part], BeforeValidator(_as_parts)]
-    reasoning_content: str | None = None  # it comes back with an earlier answer, whose reasoning no model is shown
+    reasoning_content: str | None = None  # clients send it back with an earlier answer; it is ignored
 
     def turn(self) -> dict[str, Any]:
         return {
@@ -81,7 +81,7 @@ class _Chat(Choices, Drawing):
     @model_validator(mode="before")
     @classmethod
     def _unpacked(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """vLLM-Omni's examples for curl nest their fields under the name of the Python client's argument."""
+        """Flattens `extra_body`, under which vLLM-Omni's curl examples nest their fields, and limits the parts."""
         if isinstance(given.get("extra_body"), dict):
             given = given.pop("extra_body") | given
         contents = (turn.get("content") for turn in listed(given.get("messages")) if isinstance(turn, dict))
@@ -106,7 +106,7 @@ class _Chat(Choices, Drawing):
         return self
 
     def params(self) -> dict[str, str]:
-        """What this caller wrote for each field of the messages."""
+        """Maps the fields of `GenerateRequest` to the names that this caller used, for error messages."""
         named = {"n": "num_outputs_per_prompt", "max_tokens": "max_completion_tokens", "size": "width"}
         named = {ours: theirs for ours, theirs in named.items() if theirs in self.model_fields_set}
         if self.messages[0].turn()["role"] == "system":
@@ -169,7 +169,7 @@ class _Wording:
             yield {"delta": self._text(index, event), "logprobs": self._report(event.logprobs)}
 
     def _text(self, index: int, delta: TextDelta) -> dict[str, str]:
-        """The thought and the caption are both reasoning, with a blank line between them."""
+        """Puts a delta under its key. Thought and caption are both reasoning, with a blank line between them."""
         if not delta.text:
             return {}
         if delta.part == "answer":

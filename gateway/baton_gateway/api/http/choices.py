@@ -44,7 +44,7 @@ class Choices(Writing):
         return super().options() | {"stop": self.stop}
 
     def repeated(self, messages: list[pb.GenerateRequest]) -> list[pb.GenerateRequest]:
-        """`n` of each, whose seeds count up."""
+        """Returns `n` copies of each message, whose seeds count up."""
         if self.n > 1 and self.n * sum(message.ByteSize() for message in messages) > MAX_REQUEST_BYTES:
             raise invalid("n", f"the choices' prompts together have more than the limit of {MAX_REQUEST_BYTES} bytes")
         copies = []
@@ -53,13 +53,13 @@ class Choices(Writing):
                 own = pb.GenerateRequest()
                 own.CopyFrom(message)
                 copies.append(own)
-                if self.seed is not None:  # a seed made up here would hide a request that the gateway has given up
+                if self.seed is not None:  # no seed is made up here, since it would hide a request from the quarantine
                     own.seed = (self.seed + number * max(message.n, 1)) % 2**64  # each image takes one
         return copies
 
 
 class Wording(Protocol):
-    """How one route spells a choice."""
+    """Formats a choice for one route, whole or as streamed pieces."""
 
     prefix: str
     whole_kind: str
@@ -119,7 +119,7 @@ def _ending(result: Result) -> dict[str, Any]:
 
 
 def _usage(results: dict[int, Result], n: int) -> dict[str, Any]:
-    """A prompt counts once, however many choices it has."""
+    """Sums the choices' usage. A prompt counts once, however many choices it has."""
     firsts = [result.usage for index, result in results.items() if index % n == 0]
     read = sum(usage.prompt_tokens for usage in firsts)
     cached = sum(usage.cached_tokens for usage in firsts)

@@ -37,7 +37,7 @@ def _kind(error: BatonError) -> tuple[int, str]:
 
 
 def describe(error: BatonError, params: Mapping[str, str]) -> dict[str, object]:
-    """`params` has the caller's names for the fields of Baton's messages."""
+    """Returns the error's JSON body. `params` maps the fields of Baton's messages to the caller's names for them."""
     message, param = str(error)[:_MESSAGE_CHARACTERS], error.field
     if param:
         head = param if param in params else re.split(r"[.\[]", param)[0]
@@ -52,7 +52,7 @@ def describe(error: BatonError, params: Mapping[str, str]) -> dict[str, object]:
 
 
 def response(error: BatonError, params: Mapping[str, str]) -> Response:
-    headers = {"x-should-retry": "false"}  # OpenAI's clients would send a request that kills workers again
+    headers = {"x-should-retry": "false"}  # otherwise OpenAI's clients would retry a request that kills workers
     if error.retry_after is not None:
         headers = {
             "retry-after": str(math.ceil(error.retry_after)),

@@ -18,9 +18,9 @@ from baton_gateway.api.endpoints import Endpoints
 from baton_gateway.api.http import errors
 from baton_gateway.planning.request import TemplateOptions
 
-Chunk = dict[str, Any] | None  # None stands for an event that this API has no words for
+Chunk = dict[str, Any] | None  # None stands for an event that this API does not report
 _Item = tuple[int, pb.GenerateResponse] | BatonError | None  # None ends one call
-Events = AsyncIterator[tuple[int, Event | None]]  # with their message's index. None only says that time passes
+Events = AsyncIterator[tuple[int, Event | None]]  # with their message's index. None is a keep-alive
 _QUIET_S = 10  # a proxy would drop a stream that is silent for long
 _UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
@@ -63,7 +63,7 @@ class Exchange:
     async def responses(
         self, messages: Sequence[pb.GenerateRequest], template: TemplateOptions
     ) -> AsyncIterator[tuple[int, pb.GenerateResponse]]:
-        """Runs them side by side, and the first failure ends all. A long silence gives an empty response."""
+        """Runs the messages concurrently until the first failure. A long silence yields an empty response."""
         room = asyncio.Semaphore(self.endpoints.room(messages[0].model, self._headers.items()))
 
         async def call(index: int) -> None:
@@ -97,7 +97,7 @@ class Exchange:
                 yield index, event
 
     async def stream(self, chunks: AsyncIterator[Chunk], ending: str = "") -> Response:
-        """It waits for the first chunk, so that a refusal still gets its status."""
+        """Answers with server-sent events. It waits for the first chunk, so a refusal still gets its HTTP status."""
         first = await anext(chunks)
 
         async def frames() -> AsyncIterator[str]:
@@ -116,7 +116,7 @@ class Exchange:
 
 
 def _frame(chunk: Chunk) -> str:
-    """All ASCII, so no character of a model's text can end a line."""
+    """Formats one server-sent event. It is all ASCII, so no character of a model's text can end a line."""
     if not chunk:
         return ":\n\n"
     return (f"event: {chunk['type']}\n" if "type" in chunk else "") + f"data: {json.dumps(chunk)}\n\n"

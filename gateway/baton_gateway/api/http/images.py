@@ -67,7 +67,7 @@ class _Edit(_Generation):
     @model_validator(mode="before")
     @classmethod
     def _with_sys_type(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """vLLM-Omni's name for it on this route."""
+        """Accepts `sys_type`, which is vLLM-Omni's name for `use_system_prompt` on this route."""
         if "sys_type" in given and "use_system_prompt" not in given:
             given["use_system_prompt"] = given.pop("sys_type")
         return given
@@ -108,7 +108,7 @@ async def _chunks(events: Events, kind: str) -> AsyncIterator[Chunk]:
     seen: list[Event] = []
     partials: dict[int, int] = {}  # by image
     async for _, event in events:
-        now = {"created_at": int(time.time()), "quality": "auto"}  # which only an event must have
+        now = {"created_at": int(time.time()), "quality": "auto"}  # only streamed events need these
         match event:
             case Preview(image, index):
                 partials[index] = partials.get(index, -1) + 1

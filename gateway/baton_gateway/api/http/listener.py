@@ -15,14 +15,14 @@ from baton.errors import unusable
 
 log = structlog.get_logger()
 
-_IDLE_S = 75  # longer than common proxies keep a connection, or they would send on one that is closing
+_IDLE_S = 75  # longer than common proxies keep a connection, so they never send on one that is closing
 _LAST_WRITES_S = 2
 
 
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # they are the process's
+        yield  # `run_service` handles the signals
 
 
 class Listener:
@@ -61,6 +61,6 @@ class Listener:
         return self._serving
 
     async def stop(self) -> None:
-        """Lets the last answers leave."""
+        """Stops the server, once the last answers have been sent."""
         self._server.should_exit = True
         await self._serving

@@ -1,4 +1,4 @@
-"""What every HTTP request passes: the key, the size limit, the watch for a caller who leaves, and the error's shape."""
+"""Wraps every HTTP request: checks its key and size, cancels it when the caller leaves, and formats its errors."""
 
 import asyncio
 import uuid
@@ -22,7 +22,7 @@ _OPEN = ("/", "/health")
 
 
 class _Upload:
-    """The one reader of a connection: first of the body, and then of its closing."""
+    """The only reader of a connection. It reads the body up to the size limit, and then waits for a disconnect."""
 
     def __init__(self, receive: Receive) -> None:
         self._receive = receive
@@ -31,7 +31,7 @@ class _Upload:
 
     async def __call__(self) -> Message:
         if self._read.is_set():
-            await asyncio.Future()  # the door cancels this when the caller leaves
+            await asyncio.Future()  # the middleware cancels this when the caller leaves
         message = await self._receive()
         self._bytes += len(message.get("body", b""))
         _check_size(self._bytes)
@@ -78,12 +78,12 @@ class RequestMiddleware:
             failure = error
         except Exception:
             failure = crashed(exchange.id)
-        if not exchange.handed_on:  # or it has been counted
+        if not exchange.handed_on:  # `Server.request` counts those that reached the endpoints
             metrics.REQUESTS.labels(failure.code.name).inc()
         await errors.response(failure, exchange.params)(request.scope, request.receive, with_id)
 
     def _check(self, request: Request) -> None:
-        """Before the body is read."""
+        """Checks the key, the origin and the declared size, before the body is read."""
         if request.scope["path"] in _OPEN:
             return
         if self._guard and (refusal := self._guard.refusal(request.headers.items())):
@@ -96,7 +96,10 @@ class RequestMiddleware:
 
 
 def _from_another_site(headers: Headers) -> bool:
-    """Browsers send the first header only to HTTPS and localhost. The second needs a proxy to keep `Host`."""
+    """Whether a browser sent the request for a page of another site.
+
+    Browsers send `Sec-Fetch-Site` only to HTTPS and localhost. Comparing `Origin` needs a proxy to keep `Host`.
+    """
     if "sec-fetch-site" in headers:
         return headers["sec-fetch-site"] in ("cross-site", "same-site")
     return "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host")
@@ -108,8 +111,11 @@ def _check_size(size: int) -> None:
 
 
 def _forwarded(headers: Headers) -> dict[str, str]:
-    """Those that a gRPC call would bring. Proxies write the others as they like, so one that gRPC cannot carry goes."""
+    """Returns the headers that a gRPC call would bring as metadata.
+
+    Proxies write trace headers and request ids as they like, so one that gRPC cannot carry is dropped.
+    """
     kept = {name: headers[name] for name in TRACE_HEADERS if HEADER_VALUE.fullmatch(headers.get(name, "\n"))}
     given = headers.get("x-request-id", "")
     kept["x-request-id"] = given if REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
-    return kept | {"authorization": dict(headers.items()).get("authorization", "")}  # the one that the guard reads
+    return kept | {"authorization": dict(headers.items()).get("authorization", "")}  # as `_check` reads it

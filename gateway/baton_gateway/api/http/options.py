@@ -44,7 +44,7 @@ def _adapters(given: Any) -> Any:
 
 
 def _from_json(value: Any) -> Any:
-    """A form has only text."""
+    """Parses a string as JSON, since a form's fields can only be text."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):

@@ -49,7 +49,7 @@ class Work:
 
     @property
     def prompt(self) -> Prompt:
-        """The first stage's."""
+        """The prompt of the first stage."""
         return next(iter(self.stages.values())).prompt
 
     @property

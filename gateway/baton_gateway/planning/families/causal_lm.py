@@ -73,7 +73,11 @@ class Prompter(BasePrompter):
         return sequence
 
     def _chat(self, request: Request, turns: list[Turn]) -> Sequence:
-        """The template gets a mark in place of what is not text: the held answer, and one turn's ids or embeddings."""
+        """Applies the chat template.
+
+        A random placeholder stands in for what is not text: the resumed session's answer, and one turn's ids or
+        embeddings.
+        """
         held, given = secrets.token_hex(16), secrets.token_hex(16)
         pairs = [("system", self._escaper.escape(request.system))] if request.system is not None else []
         if request.resume:

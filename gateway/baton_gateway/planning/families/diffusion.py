@@ -10,7 +10,7 @@ from baton_gateway.planning.families import BasePrompter, Work, by_stage, refuse
 from baton_gateway.planning.families.pretrained import Escaper, load_tokenizer
 from baton_gateway.planning.request import Request
 
-TEXT_TOKENS = 512  # the most that a DiT is shown
+TEXT_TOKENS = 512  # the most text tokens that a DiT attends to
 _DEFAULT_SIZE = (1024, 1024)
 _MOST_PIXELS = 4096 * 4096
 
@@ -18,12 +18,12 @@ _MOST_PIXELS = 4096 * 4096
 @dataclass(frozen=True)
 class Guidance:
     scale: float  # 1 is none
-    negative: str | None = None  # the other row's text. None when there is one row
+    negative: str | None = None  # the unconditional row's text. None when there is one row
     embedded: float = 0
 
 
 class Prompter(BasePrompter):
-    """A family gives `guidance`, and `row` or the whole `work`."""
+    """The base of these prompters. A family overrides `guidance`, and either `row` or the whole of `work`."""
 
     steps = 50
     tokenizer_folder = "tokenizer"
@@ -40,7 +40,7 @@ class Prompter(BasePrompter):
         raise NotImplementedError
 
     def row(self, text: str) -> list[int]:
-        """The encoder's tokens for a user's text, however many."""
+        """Returns the encoder's token ids for a user's text, before truncation."""
         raise NotImplementedError
 
     def encode(self, text: str) -> list[int]:
@@ -75,7 +75,7 @@ class Prompter(BasePrompter):
         )
 
     def text(self, request: Request) -> str:
-        """The prompt, from a request that asks for nothing that these models lack."""
+        """Returns the prompt's text, and refuses the options that these models do not support."""
         for field, given in (
             (request.field, request.field != "prompt"),
             ("system", request.system),
@@ -120,7 +120,10 @@ class Prompter(BasePrompter):
 
 
 def two_rows(request: Request, scale: float, least: float = 1, unsaid: str = "", field: str = "guidance") -> str | None:
-    """The other row's text, when `scale` is above `least`. `unsaid` stands in for a negative prompt."""
+    """Returns the unconditional row's text, or None when `scale` is at most `least` and there is no such row.
+
+    `unsaid` is the text for a request with no negative prompt.
+    """
     if field != "true_cfg_scale":
         refuse_true_cfg_scale(request)
     if scale > least:

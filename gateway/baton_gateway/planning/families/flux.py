@@ -12,7 +12,7 @@ _NO_GUIDANCE = "This FLUX.1 has no built-in guidance, so guidance has no effect.
 
 
 def _exactly(length: int, ids: list[int], after: list[int], padding: int) -> list[int]:
-    """`ids` end in `after`, and still do when they are cut."""
+    """Pads or truncates `ids` to `length`. They end in `after`, and still do when they are truncated."""
     if len(ids) > length:
         return ids[: length - len(after)] + after
     return ids + [padding] * (length - len(ids))

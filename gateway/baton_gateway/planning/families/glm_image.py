@@ -72,7 +72,7 @@ class Prompter(diffusion.Prompter):
         return self.framed(tokenizer.apply_chat_template(turns, tokenize=False) + sizes + tokenizer.bos_token)
 
     def _glyphs(self, text: str) -> NamedValues:
-        """The texts in quotes, for the picture to show.
+        """Tokenizes the prompt's quoted texts, which the picture is to show.
 
         As in training, an even number of texts has a padding token before each.
         """

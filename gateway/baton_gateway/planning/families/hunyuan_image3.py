@@ -50,7 +50,7 @@ class _Defaults(SamplingDefaults):
     temperature: NonNegativeFloat = 0.6
     top_k: NonNegativeInt = 1024
     top_p: Share = 0.95
-    max_new_tokens: PositiveInt = 2048  # before an image
+    max_new_tokens: PositiveInt = 2048  # the most to sample before an image
     diff_infer_steps: PositiveInt = 50
     diff_guidance_scale: float = 5.0
     flow_shift: PositiveFloat = 3.0

@@ -30,13 +30,13 @@ class SystemPrompts:
         self.names = [*self._ids, "dynamic"] if self._ids.keys() >= set(_DYNAMIC.values()) else [*self._ids]
 
     def ids(self, name: str | None, mode: str) -> list[int]:
-        """With no name, those of the checkpoint's own choice."""
+        """Returns a system prompt's token ids. With no name, it is the checkpoint's default one."""
         name = name or self._usual or ""
         return self._ids.get(_DYNAMIC.get(mode, "") if name == "dynamic" else name, [])
 
 
 def _string_constants(path: Path) -> dict[str, str]:
-    """Without running the file."""
+    """Reads a Python file's top-level string constants, without running it."""
     try:
         statements = ast.parse(path.read_bytes()).body
     except SyntaxError as error:

@@ -57,7 +57,7 @@ class Template:
         self.image_start = [self._tag("<boi>"), self._tag(f"<img_size_{config.image_base_size}>")]
 
     def pictures(self, request: Request) -> dict[str, Picture]:
-        """By their fields, in the prompt's order."""
+        """Returns the request's preprocessed images by field name, in the prompt's order."""
         images = {field: image for turn in request.turns for field, image in turn.images.items()}
         return self._pictures.get_all(images, request.cache_salt)
 
@@ -85,7 +85,7 @@ class Template:
         return sequence
 
     def _truncated(self, request: Request) -> list[Turn]:
-        """The marks among a prompt's ids stay, like the images that they stand for."""
+        """Truncates the turns. The <img> placeholders among a prompt's ids are kept, as their images are."""
         ids, cut = request.turns[0].content, request.truncation
         if not (cut and isinstance(ids, list)):
             return truncated(request.turns, cut, self._encode)

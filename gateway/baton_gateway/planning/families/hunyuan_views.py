@@ -16,7 +16,7 @@ def nearest(sizes: list[Size], to: Size) -> Size:
 
 
 def for_vae(picture: Image.Image, size: Size) -> Image.Image:
-    """Scaled to cover the size, and cropped to its centre."""
+    """Scales the picture to cover `size`, and crops it to its centre."""
     width, height = size
     if picture.height / picture.width < height / width:
         scaled = round(height / picture.height * picture.width), height
@@ -27,7 +27,7 @@ def for_vae(picture: Image.Image, size: Size) -> Image.Image:
 
 
 def tower_size(size: Size, patch: int, most_patches: int) -> Size:
-    """The largest that has whole patches, no more than so many, and about the same ratio."""
+    """Returns the largest size of about the same ratio that has whole patches, and at most `most_patches`."""
 
     def patches(step: int) -> list[int]:
         scale = _LOWEST + (_HIGHEST - _LOWEST) * step / len(_SCALES)

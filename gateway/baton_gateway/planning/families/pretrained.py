@@ -1,4 +1,4 @@
-"""transformers' own tokenizers, with users' text kept as text."""
+"""Loads transformers' own tokenizers, and keeps users' text from being read as special tokens."""
 
 import json
 import logging

@@ -14,7 +14,7 @@ class Prompter(diffusion.Prompter):
     drop = 34
 
     def guidance(self, request: Request) -> diffusion.Guidance:
-        """The pipeline's default scale applies only beside a negative prompt."""
+        """Chooses the guidance. As in diffusers, the default scale applies only with a negative prompt."""
         field, given = "guidance", request.guidance
         if request.true_cfg_scale is not None:  # the pipeline's own name for it
             if given not in (None, 1):

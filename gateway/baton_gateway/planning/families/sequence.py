@@ -12,7 +12,7 @@ from baton_gateway.planning.request import Tokens, Truncation, Turn
 
 
 def truncated(turns: list[Turn], truncation: Truncation | None, encode: Callable[[str], list[int]]) -> list[Turn]:
-    """The turn that is cut becomes ids. Those beyond it go, unless they have images."""
+    """Truncates a conversation. The turn that is cut becomes ids, and the turns beyond it keep only their images."""
     if truncation is None:
         return turns
     left, kept = truncation.tokens, []
@@ -59,7 +59,10 @@ class Sequence:
         self.add(ids)
 
     def prompt(self, salt: str, unconditional: "Sequence | None" = None) -> Prompt:
-        """`unconditional` has the same images. When it is this sequence, its blanked row is meant."""
+        """Builds the `Prompt`.
+
+        `unconditional` must have the same images; this sequence itself means its blanked row.
+        """
         prompt = Prompt(ids=self.ids, cache_salt=salt, features=self._features)
         if unconditional:
             prompt.unconditional_ids.extend(self.blanked if unconditional is self else unconditional.ids)

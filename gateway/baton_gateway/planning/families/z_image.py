@@ -6,7 +6,7 @@ from baton_gateway.planning.request import Request
 
 class Prompter(diffusion.Prompter):
     def guidance(self, request: Request) -> diffusion.Guidance:
-        """Its scale counts from 0."""
+        """Chooses the guidance. Z-Image's scale is 0 for none, where the DiT stage's is 1."""
         scale = 5 if request.guidance is None else request.guidance
         return diffusion.Guidance(1 + scale, diffusion.two_rows(request, scale, least=0))
 
