@@ -66,18 +66,16 @@ def check_range(field: str, value: float, low: float, high: float) -> None:
 
 
 def explain(source: object, error: ValidationError) -> BatonError:
-    return unusable(f"{source}: {list_findings(error)}")
+    return unusable(f"{source}: {describe_errors(error)}")
 
 
-def list_findings(error: ValidationError) -> str:
+def describe_errors(error: ValidationError) -> str:
     """Returns pydantic's errors as one line, each after its key."""
-    findings = []
-    for finding in error.errors():
-        problem = (
-            "unknown key" if finding["type"] == "extra_forbidden" else finding["msg"].removeprefix("Value error, ")
-        )
-        if finding["type"] == "literal_error":
-            problem += f", got {finding['input']!r}"
-        key = ".".join(map(str, finding["loc"]))
-        findings.append(": ".join(filter(None, [key, problem])))
-    return "; ".join(findings)
+    lines = []
+    for detail in error.errors():
+        problem = "unknown key" if detail["type"] == "extra_forbidden" else detail["msg"].removeprefix("Value error, ")
+        if detail["type"] == "literal_error":
+            problem += f", got {detail['input']!r}"
+        key = ".".join(map(str, detail["loc"]))
+        lines.append(": ".join(filter(None, [key, problem])))
+    return "; ".join(lines)

@@ -30,26 +30,26 @@ class Gateway:
         if age := settings.max_connection_age:  # streams go on; the client's next call finds the newer gateways
             options.append(("grpc.max_connection_age_ms", int(age * 1000)))
         tls = credentials.serving(settings.tls_cert, settings.tls_key)
-        self.server = Server("baton.v1.Gateway", settings, options, tls, keys.guard)
+        self.server = Server("baton.v1.Gateway", settings, options, tls, keys.auth)
         self._endpoints = Endpoints(settings, self._models, keys, self.server)
         add_GatewayServicer_to_server(self, self.server.grpc)
         self._http = None
         if settings.http_port is not None:
             from baton_gateway.api.http import app, listener  # FastAPI is slow to import
 
-            self._http = listener.Listener(app.create(self._endpoints, self.server, keys.guard), settings)
+            self._http = listener.Listener(app.create(self._endpoints, self.server, keys.auth), settings)
 
     async def serve(self, report: Report) -> None:
         fleets = [fleet for model in self._models.values() for fleet in model.fleets]
-        beside = [asyncio.create_task(pool.follow_dns()) for fleet in fleets for pool in fleet.pools]
+        background = [asyncio.create_task(pool.follow_dns()) for fleet in fleets for pool in fleet.pools]
         if self._http:
-            beside.append(self._http.start())
+            background.append(self._http.start())
         report(address=await self.server.start())
         reported = False
         launched = set(self._settings.launched)
         tried = set[ServedModel]()
         while True:
-            for task in filter(asyncio.Task.done, beside):
+            for task in filter(asyncio.Task.done, background):
                 task.result()
             for fleet in fleets:
                 fleet.tick()

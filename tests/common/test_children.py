@@ -11,7 +11,7 @@ def test_a_worker_that_keeps_dying_is_restarted_ever_later():
     def died(times):
         child.process.kill()
         child.process.wait()
-        child.revive()
+        child.restart_when_due()
         return len(records) == times
 
     with capture_logs() as records:

@@ -30,11 +30,11 @@ def attempt(number, cuts):
 
 @given(st.lists(st.tuples(st.lists(st.integers(1, 5), max_size=4), st.integers(0, 20)), max_size=4))
 def test_the_client_gets_everything_once_wherever_the_attempts_end(lost):
-    repeats, reader, events = EventDeduplicator(), EventReader(), []
+    deduplicator, reader, events = EventDeduplicator(), EventReader(), []
     for number, (cuts, sent) in enumerate([*lost, ([7], None)]):
-        repeats.begin_attempt()
+        deduplicator.begin_attempt()
         for event in list(attempt(number, cuts))[:sent]:
-            events += [seen for response in repeats.news(event) for seen in reader.read(response)]
+            events += [seen for response in deduplicator.filter(event) for seen in reader.read(response)]
     [result] = reader.read(pb.GenerateResponse(done=pb.Done()))
     assert np.array_equal(result.outputs["hidden_states"], ROWS)
     assert [(image.data[0], image.data[:2] == image.data[2:]) for image in result.images] == [(0, True), (1, True)]

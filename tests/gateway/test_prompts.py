@@ -106,7 +106,9 @@ def test_a_request_can_name_another_system_prompt_or_ask_for_no_template(tiny, t
     for name, text in (("en_vanilla", "Vanilla."), ("dynamic", "Think.")):
         expected = tiny.work("x", mode="think", system=text).prompt.ids
         assert ids("hunyuan_image_3_moe", TemplateOptions(system_name=name), mode="think") == expected
-    assert ids("hunyuan_image3_ar", TemplateOptions(plain=True)) == stack.prompter.frame[0] + stack.prompter.encode("x")
+    assert ids("hunyuan_image3_ar", TemplateOptions(plain=True)) == stack.prompter.bos_eos_ids[
+        0
+    ] + stack.prompter.encode("x")
 
 
 def test_a_missing_system_prompt_stops_start_up(tmp_path):
@@ -166,7 +168,7 @@ def test_hints():
 def test_earlier_turns_repeat_the_user_and_assistant_parts(tiny):
     turns = [("system", "Be brief."), ("user", "a cat"), ("assistant", "a red one?"), ("user", "yes")]
     work = tiny.work(messages=[{"role": role, "content": content} for role, content in turns], mode="recaption")
-    spell = work.text.spell
+    spell = work.text.token_text
     opening = "<|startoftext|>Be brief.\n\nUser: a cat\n\nAssistant: <answer>a red one?</answer>\n\nUser: yes\n\n"
     assert "".join(map(spell, work.ar.prompt.ids)) == f"{opening}Assistant: <recaption>"
     blanked = "".join(map(spell, work.ar.prompt.unconditional_ids)).replace("<cfg>", "")

@@ -35,7 +35,7 @@ def chatting():
 
 
 def divided(model, prompt="a cat", **options):
-    return rewriting.divide(build_request(prompt, options), model.writer, model)
+    return rewriting.split_request(build_request(prompt, options), model.writer, model)
 
 
 def test_each_option_goes_to_the_model_that_it_is_for(chatting):

@@ -53,7 +53,7 @@ def generate(
     if prompts is None:
         if concurrency:
             raise invalid("--concurrency", "would do nothing without --prompts")
-        return _one(context, prompt, request, output, as_json)
+        return _generate_one(context, prompt, request, output, as_json)
     if prompt is not None or request_id:
         raise invalid(
             "--prompts", f"cannot go with {'--request-id' if request_id else 'PROMPT'}, which is for one request"
@@ -63,7 +63,9 @@ def generate(
     run_file(context, prompts, output, request, concurrency or _CONCURRENCY, as_json)
 
 
-def _one(context: typer.Context, given: str | None, request: Options, output: Path | None, as_json: bool) -> None:
+def _generate_one(
+    context: typer.Context, given: str | None, request: Options, output: Path | None, as_json: bool
+) -> None:
     prompt = given or ""
     if output:
         _check_output(output, request)
@@ -80,7 +82,7 @@ def _one(context: typer.Context, given: str | None, request: Options, output: Pa
         if len(result.images) > 1:
             path = path.with_stem(f"{path.stem}-{index + 1}")
         paths.append(str(path if output else _free_name(path)))
-        replace(image, data=records.labelled(image, asked, result, index)).save(paths[-1])
+        replace(image, data=records.with_metadata(image, asked, result, index)).save(paths[-1])
     if paths:
         facts = [f"{image.width}x{image.height}", f"seed {result.seed}", f"{result.timings.total_s:.2f} s"]
         if result.step_cache:

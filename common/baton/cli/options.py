@@ -21,7 +21,7 @@ from baton.config.options import OPTIONS, Options, names_in
 from baton.config.options import Option as RequestOption
 from baton.config.settings import STAGE_KINDS, ModelSettings, Stack, read_stack
 from baton.config.step_caches import BACKENDS_HELP, backend_name
-from baton.errors import invalid, list_findings
+from baton.errors import describe_errors, invalid
 from baton.launch.launcher import launch
 from baton.telemetry import logs
 
@@ -125,14 +125,14 @@ def with_flags(*groups: dict[str, Any]) -> Callable[[Command], Command]:
     return decorate
 
 
-def among(group: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+def given_flags(group: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     """Returns those of the group's flags that the user gave."""
     values = given(**{name: flags[name] for name in group})
     if "cache_config" in values:
         try:
             values["cache_config"] = TypeAdapter(dict[str, Any]).validate_json(values["cache_config"])
         except ValidationError as error:
-            raise invalid("--cache-config", f"must be a JSON object: {list_findings(error)}") from error
+            raise invalid("--cache-config", f"must be a JSON object: {describe_errors(error)}") from error
     return values
 
 
@@ -238,7 +238,7 @@ def request_options(flags: dict[str, Any]) -> Options:
 
     Without `--target`, `model` and `adapter` name what the local stack loads, so they are not sent as aliases.
     """
-    values = among(REQUEST_FLAGS, flags if flags["target"] else flags | {"model": None})
+    values = given_flags(REQUEST_FLAGS, flags if flags["target"] else flags | {"model": None})
     adapter, scale = values.pop("adapter", None), values.pop("adapter_scale", None)
     if adapter:
         values["adapters"] = [{"name": adapter if flags["target"] else _LOCAL_ADAPTER, "scale": scale}]
@@ -291,7 +291,7 @@ def gateway_access(context: typer.Context) -> Iterator[dict[str, Any]]:
         yield access(flags)
         return
     server = {"port": 0, "log_level": flags["log_level"] or "warning"}
-    engine = among(_BUILD_FLAGS, flags)
+    engine = given_flags(_BUILD_FLAGS, flags)
     adapters = given(**{_LOCAL_ADAPTER: flags.get("adapter")})
     stack = build_stack(flags["model"], flags["pipeline"], None, server, engine, {}, adapters=adapters)
     logs.configure("launcher", stack.log_level)

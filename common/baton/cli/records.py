@@ -42,7 +42,7 @@ def summary(result: Result, paths: list[str]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if name not in _NEVER_SET} | {"images": paths} | size
 
 
-def labelled(image: Image, asked: dict[str, Any], result: Result, index: int) -> bytes:
+def with_metadata(image: Image, asked: dict[str, Any], result: Result, index: int) -> bytes:
     """Returns the image's file. A PNG gets text chunks that say how it was made.
 
     `asked` has the prompt, the settings and what was served.

@@ -12,8 +12,8 @@ from baton.cli.options import (
     CACHE_FLAGS,
     ENGINE_FLAGS,
     STEP_CACHE_FLAGS,
-    among,
     build_stack,
+    given_flags,
     named_adapters,
     parse_defaults,
     split_pairs,
@@ -44,9 +44,9 @@ def serve(
 ) -> None:
     """Start a gateway (on port 50051 by default) and its workers."""
     counts = {stage: {"replicas": count} for stage, count in split_pairs("--replicas", "STAGE=N", replicas)}
-    server = among(SERVICE_FLAGS | GATEWAY_FLAGS | CACHE_FLAGS, flags)
-    engine = among(ENGINE_FLAGS, flags)
-    step_cache = among(STEP_CACHE_FLAGS, flags)
+    server = given_flags(SERVICE_FLAGS | GATEWAY_FLAGS | CACHE_FLAGS, flags)
+    engine = given_flags(ENGINE_FLAGS, flags)
+    step_cache = given_flags(STEP_CACHE_FLAGS, flags)
     adapters = named_adapters(adapter)
     defaults = parse_defaults(default)
     stack = build_stack(model, pipeline, config, server, engine, counts, step_cache, adapters, defaults)
@@ -76,8 +76,8 @@ def gateway(
     by_stage: dict[str, dict[str, Any]] = {}
     for stage, address in split_pairs("--worker", "STAGE=HOST:PORT", worker):
         by_stage.setdefault(stage, {"addresses": []})["addresses"].append(address)
-    server = among(SERVICE_FLAGS | GATEWAY_FLAGS, flags)
-    step_cache = among(STEP_CACHE_FLAGS, flags)
+    server = given_flags(SERVICE_FLAGS | GATEWAY_FLAGS, flags)
+    step_cache = given_flags(STEP_CACHE_FLAGS, flags)
     defaults = parse_defaults(default)
     stack = build_stack(model, pipeline, config, server, {}, by_stage, step_cache, defaults=defaults)
     run_service(GatewaySettings.model_validate(stack.model_dump(exclude_unset=True)))
@@ -103,15 +103,15 @@ def worker(
         run_service(WorkerSettings.model_validate_json(launcher.settings), launcher)
     if own_prefix and kind != "dit":
         raise invalid("--own-prefix", "is for a dit worker")
-    cache = among(CACHE_FLAGS, flags)
-    server = {"port": _WORKER_PORTS[kind]} | among(SERVICE_FLAGS, flags)
+    cache = given_flags(CACHE_FLAGS, flags)
+    server = {"port": _WORKER_PORTS[kind]} | given_flags(SERVICE_FLAGS, flags)
     settings = WorkerSettings(
         kind=kind,
         stage=stage,
         model=model,
         own_prefix=own_prefix,
         adapters=named_adapters(adapter),
-        **_under_torchrun(among(ENGINE_FLAGS, flags)),
+        **_under_torchrun(given_flags(ENGINE_FLAGS, flags)),
         **cache,
         **server,
     )

@@ -29,10 +29,10 @@ def status(
     check_range("--wait", wait, 0, float("inf"))
     deadline = time.monotonic() + wait
     with Client(**options.access(flags | {"target": target})) as client:
-        models, problem = _look(client)
+        models, problem = _poll(client)
         while problem and problem.code != grpc.StatusCode.UNAUTHENTICATED and time.monotonic() < deadline:
             time.sleep(0.1)
-            models, problem = _look(client)
+            models, problem = _poll(client)
     if as_json:
         print(json.dumps({"ready": problem is None, "models": [dataclasses.asdict(model) for model in models]}))
     elif models:
@@ -53,7 +53,7 @@ def _table(models: list[Model]) -> Table:
     return table
 
 
-def _look(client: Client) -> tuple[list[Model], BatonError | None]:
+def _poll(client: Client) -> tuple[list[Model], BatonError | None]:
     try:
         models = client.models(timeout=10)
     except BatonError as error:

@@ -11,7 +11,7 @@ from baton.client.requests import build_embed_request, build_request, metadata_o
 from baton.config.options import EmbedOptions, Options
 from baton.errors import invalid
 from baton.rpc.channels import CHANNEL_OPTIONS, DEFAULT_PORT, bearer, check_secret
-from baton.rpc.credentials import trusting
+from baton.rpc.credentials import client_credentials
 from baton.rpc.statuses import from_call
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.gateway_pb2_grpc import GatewayStub
@@ -32,7 +32,7 @@ class _Connection:
         self._peer = f"the gateway at {target}"
         if tls:
             self._channel = self._library.secure_channel(
-                target, trusting(None if tls is True else tls), CHANNEL_OPTIONS
+                target, client_credentials(None if tls is True else tls), CHANNEL_OPTIONS
             )
         else:
             self._channel = self._library.insecure_channel(target, CHANNEL_OPTIONS)

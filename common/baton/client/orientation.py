@@ -3,7 +3,7 @@
 from PIL import ExifTags
 from PIL.Image import Image, Transpose
 
-_TURNS = {
+_TRANSPOSES = {
     2: Transpose.FLIP_LEFT_RIGHT,
     3: Transpose.ROTATE_180,
     4: Transpose.FLIP_TOP_BOTTOM,
@@ -19,5 +19,5 @@ def upright(picture: Image) -> Image:
 
     `ImageOps.exif_transpose` also rewrites the other tags, and fails on one that a camera gave the wrong type.
     """
-    turn = _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
-    return picture if turn is None else picture.transpose(turn)
+    method = _TRANSPOSES.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    return picture if method is None else picture.transpose(method)

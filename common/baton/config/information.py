@@ -53,16 +53,16 @@ def sigmas_of(values: Values) -> list[float] | None:
         return None
     field = "additional_information.sigmas"
     given = values["sigmas"]
-    most = int(range_of("steps")[1])
+    max_steps = int(range_of("steps")[1])
     if given.HasField("tensor"):
         levels = read_floats(field, given.tensor)
-        sigmas = levels[: most + 2].tolist() if levels.ndim == 1 else []
+        sigmas = levels[: max_steps + 2].tolist() if levels.ndim == 1 else []
     else:
-        entries = given.list.values[: most + 2]
+        entries = given.list.values[: max_steps + 2]
         numeric = all(entry.HasField("number_value") for entry in entries)
         sigmas = [entry.number_value for entry in entries] if numeric else []
     if sigmas[-1:] != [0]:
         sigmas.append(0.0)
-    if not (1 < len(sigmas) <= most + 1 and sigmas[0] <= 1 and all(a > b for a, b in pairwise(sigmas))):
-        raise invalid(field, f"must be 1 to {most} numbers that fall, from 1 or less towards 0")
+    if not (1 < len(sigmas) <= max_steps + 1 and sigmas[0] <= 1 and all(a > b for a, b in pairwise(sigmas))):
+        raise invalid(field, f"must be 1 to {max_steps} numbers that fall, from 1 or less towards 0")
     return sigmas

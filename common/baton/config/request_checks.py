@@ -47,9 +47,9 @@ def _check_fields(message: pb.GenerateRequest | pb.EmbedRequest) -> None:
         check_range("adapters.scale", adapter.scale, -100, 100)
 
 
-def _check_bytes(name: str, size: int, most: int) -> None:
-    if size > most:
-        raise invalid(name, f"has {size} bytes; the limit is {most}")
+def _check_bytes(name: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise invalid(name, f"has {size} bytes; the limit is {limit}")
 
 
 def check_embed_limits(message: pb.EmbedRequest) -> None:

@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from baton.errors import invalid, list_findings
+from baton.errors import describe_errors, invalid
 
 Order = Annotated[int, Field(ge=0, le=8)]  # each degree keeps one more residual
 
@@ -160,7 +160,7 @@ def parse_config(backend: str, keys: Mapping[str, Any]) -> CacheConfig | None:
     try:
         return CONFIGS[backend].model_validate(keys)
     except ValidationError as error:
-        raise invalid("cache_config", list_findings(error)) from error
+        raise invalid("cache_config", describe_errors(error)) from error
 
 
 def read_struct(config: Struct) -> dict[str, Any]:

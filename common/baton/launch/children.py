@@ -19,7 +19,7 @@ from baton.errors import BatonError, unusable
 log = structlog.get_logger()
 
 _STOP_TIMEOUT_S = 5
-_FIRST_DELAY_S, _LONGEST_DELAY_S = 0.5, 30
+_FIRST_DELAY_S, _MAX_DELAY_S = 0.5, 30
 _STEADY_S = 10  # a process that is killed after running this long resets the restart delay
 
 
@@ -68,7 +68,7 @@ class Child:
         self.settings = self.settings.model_copy(update={"port": int(address.rpartition(":")[2])})
         return address
 
-    def revive(self) -> None:
+    def restart_when_due(self) -> None:
         """Restarts a dead process after a delay, which doubles while it keeps failing.
 
         It never blocks for the delay, so call it repeatedly while the process is dead.
@@ -77,7 +77,7 @@ class Child:
         if self._restart_at is None:
             failed_by_itself = self.process.returncode == 1
             if failed_by_itself or now - self._started_at < _STEADY_S:
-                self._delay = min(max(2 * self._delay, _FIRST_DELAY_S), _LONGEST_DELAY_S)
+                self._delay = min(max(2 * self._delay, _FIRST_DELAY_S), _MAX_DELAY_S)
             else:
                 self._delay = _FIRST_DELAY_S
             self._restart_at = now + self._delay

@@ -49,7 +49,7 @@ class LocalStack:
             for slot, worker in enumerate(self.workers):
                 if worker.process.poll() is not None:
                     os.pwrite(self.busy_table, b"\0", slot)
-                    worker.revive()
+                    worker.restart_when_due()
             time.sleep(0.1)
         if status := self.gateway.process.returncode:
             raise unusable(f"the gateway exited with status {status}")

@@ -13,11 +13,11 @@ from baton.errors import unusable
 Headers = Iterable[tuple[str, str | bytes]]
 
 
-def trusting(authorities: str | os.PathLike[str] | None) -> grpc.ChannelCredentials:
+def client_credentials(authorities: str | os.PathLike[str] | None) -> grpc.ChannelCredentials:
     return grpc.ssl_channel_credentials(_authorities(authorities) if authorities else None)
 
 
-def mutual(cert: str | None, key: str | None, authorities: str | None) -> grpc.ChannelCredentials | None:
+def mutual_credentials(cert: str | None, key: str | None, authorities: str | None) -> grpc.ChannelCredentials | None:
     if not (cert and key and authorities):
         return None
     return grpc.ssl_channel_credentials(_authorities(authorities), *_identity(cert, key))
@@ -36,7 +36,7 @@ def digest(secret: str) -> bytes:
     return hashlib.sha256(secret.encode()).digest()
 
 
-def presented(headers: Headers | None) -> bytes | None:
+def bearer_digest(headers: Headers | None) -> bytes | None:
     """Returns the hash of a call's bearer secret, or None when it has none."""
     scheme, _, secret = str(dict(tuple(headers or ())).get("authorization", "")).partition(" ")
     return digest(secret.strip()) if scheme.lower() == "bearer" else None

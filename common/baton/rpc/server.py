@@ -16,7 +16,7 @@ from grpc_reflection.v1alpha import reflection
 from baton.config.settings import ServiceSettings
 from baton.errors import BatonError, invalid, unavailable, unusable
 from baton.rpc.channels import LIVENESS, TRACE_HEADERS
-from baton.rpc.credentials import Headers, presented
+from baton.rpc.credentials import Headers, bearer_digest
 from baton.rpc.statuses import to_status
 from baton.telemetry import metrics, tracing
 
@@ -82,7 +82,7 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
         self._wanted = wanted
 
     def refusal(self, headers: Headers | None) -> BatonError | None:
-        if presented(headers) in self._digests:
+        if bearer_digest(headers) in self._digests:
             return None
         return BatonError(grpc.StatusCode.UNAUTHENTICATED, f"this server wants {self._wanted}")
 
@@ -110,9 +110,9 @@ class Server:
         settings: ServiceSettings,
         options: Sequence[tuple[str, int]],
         credentials: grpc.ServerCredentials | None,
-        guard: AuthInterceptor | None,
+        auth: AuthInterceptor | None,
     ) -> None:
-        self.grpc = grpc.aio.server(options=[*_OPTIONS, *options], interceptors=[guard] if guard else [])
+        self.grpc = grpc.aio.server(options=[*_OPTIONS, *options], interceptors=[auth] if auth else [])
         self.ready = self.draining = False
         self.in_flight = 0
         self.port, self.is_secure = settings.port, bool(credentials)

@@ -11,7 +11,7 @@ from grpc_status import rpc_status
 from baton.config.settings import ServiceSettings
 from baton.errors import BatonError, StageFailure, unavailable, unusable
 from baton.rpc.channels import CHANNEL_OPTIONS, bearer
-from baton.rpc.credentials import mutual
+from baton.rpc.credentials import mutual_credentials
 from baton.rpc.server import Caller
 from baton.rpc.statuses import from_call
 from baton.v1.stage_pb2 import InfoRequest, InfoResponse, RunRequest, RunResponse
@@ -19,7 +19,7 @@ from baton.v1.stage_pb2 import InfoRequest, InfoResponse, RunRequest, RunRespons
 HEARTBEAT = RunResponse()
 BEATS_PER_SILENCE = 4
 _SERVICE = "/baton.v1.StageService"
-_ANOTHER_MAY_SERVE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.RESOURCE_EXHAUSTED)
+_RETRYABLE_CODES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.RESOURCE_EXHAUSTED)
 _closing: set[asyncio.Task[None]] = set()  # the loop holds tasks only weakly
 
 
@@ -28,7 +28,7 @@ class Cluster:
 
     def __init__(self, settings: ServiceSettings) -> None:
         self.headers = bearer(settings.cluster_token)
-        self._certificates = mutual(settings.cluster_cert, settings.cluster_key, settings.cluster_ca)
+        self._certificates = mutual_credentials(settings.cluster_cert, settings.cluster_key, settings.cluster_ca)
 
     def channel(self, address: str, server_name: str) -> grpc.aio.Channel:
         target = f"dns:///{address}"  # so that a host named `unix` is not read as a scheme
@@ -69,21 +69,23 @@ class Peer:
         headers = (("x-request-id", caller.request_id), *caller.trace_headers, *self._headers)
         with self._in_use():
             call = self._run(plan, timeout=caller.link.time_remaining(), metadata=headers)
-            silence, taken = _Silence(plan.silence_s, call.cancel), False
+            idle_timeout, accepted = _IdleTimeout(plan.silence_s, call.cancel), False
             try:
-                while (event := await silence.during(call.read())) is not grpc.aio.EOF:
-                    taken = True
+                while (event := await idle_timeout.wait_for(call.read())) is not grpc.aio.EOF:
+                    accepted = True
                     if not isinstance(event, RunResponse) or event.WhichOneof("event"):
                         yield event
             except TimeoutError:
-                raise StageFailure(_silent(plan.stage, plan.silence_s), plan.stage, taken) from None
+                raise StageFailure(_silent(plan.stage, plan.silence_s), plan.stage, accepted) from None
             except grpc.RpcError as error:
                 failure = _read_error(error, plan.stage)
-                if failure.code in _ANOTHER_MAY_SERVE and not isinstance(failure, StageFailure):
-                    failure = StageFailure(failure, plan.stage, taken and failure.code == grpc.StatusCode.UNAVAILABLE)
+                if failure.code in _RETRYABLE_CODES and not isinstance(failure, StageFailure):
+                    failure = StageFailure(
+                        failure, plan.stage, accepted and failure.code == grpc.StatusCode.UNAVAILABLE
+                    )
                 raise failure from None
             finally:
-                silence.stop()
+                idle_timeout.stop()
                 call.cancel()
 
     def retire(self) -> None:
@@ -105,7 +107,7 @@ class Peer:
             self.retire()
 
 
-class _Silence:
+class _IdleTimeout:
     """Cancels a call that sends nothing for too long.
 
     It counts timer ticks and not seconds, so that a pause of this process is not blamed on the peer.
@@ -114,15 +116,15 @@ class _Silence:
     def __init__(self, seconds: float, cancel: Callable[[], object]) -> None:
         self._interval, self._cancel = seconds / BEATS_PER_SILENCE, cancel
         self._ticks: int | None = None  # None while nothing is being read
-        self._broken = False
+        self._expired = False
         self._timer = asyncio.get_running_loop().call_later(self._interval, self._tick) if seconds else None
 
-    async def during(self, read: Any) -> Any:
+    async def wait_for(self, read: Any) -> Any:
         self._ticks = 0
         try:
             return await read
         except asyncio.CancelledError:  # which is also how gRPC ends the read of a cancelled call
-            if self._broken and not asyncio.current_task().cancelling():  # type: ignore[union-attr]
+            if self._expired and not asyncio.current_task().cancelling():  # type: ignore[union-attr]
                 raise TimeoutError from None
             raise
         finally:
@@ -137,7 +139,7 @@ class _Silence:
         if self._ticks is not None:
             self._ticks += 1
             if self._ticks > BEATS_PER_SILENCE:
-                self._broken = True
+                self._expired = True
                 self._cancel()
 
 

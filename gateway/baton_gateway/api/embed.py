@@ -46,14 +46,14 @@ async def embed(call: Call, message: pb.EmbedRequest) -> pb.EmbedResponse:
     async def attempt(route: Route) -> None:
         """Runs all the remaining inputs on one replica, so that fatal inputs cannot reach every worker at once."""
         waiting = iter(list(left.items()))
-        runners = [asyncio.create_task(run_inputs(route, waiting)) for _ in range(min(_IN_FLIGHT, model.least_room))]
+        runners = [asyncio.create_task(run_inputs(route, waiting)) for _ in range(min(_IN_FLIGHT, model.min_capacity))]
         try:
             await asyncio.gather(*runners)
         finally:
             for runner in runners:
                 runner.cancel()
 
-    await call.failover.run(model.fleet, model.hints(message, left[0].prompt, scales), message, attempt)
+    await call.failover.run(model.fleet, model.route_hints(message, left[0].prompt, scales), message, attempt)
     return response
 
 
@@ -63,13 +63,13 @@ def _works(model: ServedModel, message: pb.EmbedRequest, tenant: Tenant) -> list
     truncation = Truncation.of(message)
     context = model.context_tokens
     works = []
-    framed = message.add_special_tokens or not message.HasField("add_special_tokens")
+    add_special = message.add_special_tokens or not message.HasField("add_special_tokens")
     for number, entry in enumerate(message.inputs):
         ids = model.prompter.encode(entry.text) if entry.text else list(entry.token_ids)
         model.check_ids(f"inputs[{number}]", ids)
         if truncation:
             ids = list(truncation.cut(ids, truncation.tokens))
-        before, after = model.prompter.frame if framed and entry.text else ([], [])
+        before, after = model.prompter.bos_eos_ids if add_special and entry.text else ([], [])
         length = len(before) + len(ids) + len(after)
         if not 0 < length <= context:
             raise invalid(f"inputs[{number}]", f"makes {length} tokens; this model takes 1 to {context}")

@@ -30,7 +30,7 @@ class Endpoints:
     def __init__(self, settings: GatewaySettings, models: dict[str, ServedModel], keys: Keys, server: Server) -> None:
         self._settings, self._models, self._keys, self._server = settings, models, keys, server
         self._failover = Failover(settings)
-        self._clocks: set[asyncio.Timeout] = set()  # of the requests in flight
+        self._timeouts: set[asyncio.Timeout] = set()  # of the requests in flight
 
     async def generate(self, message: pb.GenerateRequest, link: Link, template: TemplateOptions) -> None:
         arrived = time.perf_counter()
@@ -69,24 +69,24 @@ class Endpoints:
     @asynccontextmanager
     async def _until_stopped(self) -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(None) as clock:
-                self._clocks.add(clock)
+            async with asyncio.timeout(None) as timeout:
+                self._timeouts.add(timeout)
                 yield
         except TimeoutError:
-            if not clock.expired():
+            if not timeout.expired():
                 raise
             raise unavailable("the server is shutting down") from None
         finally:
-            self._clocks.discard(clock)
+            self._timeouts.discard(timeout)
 
     def stop(self) -> None:
         """Fails the requests that have outlasted a drain."""
-        for clock in self._clocks:
-            clock.reschedule(0)
+        for timeout in self._timeouts:
+            timeout.reschedule(0)
 
-    def room(self, alias: str, headers: Headers) -> int:
+    def max_concurrency(self, alias: str, headers: Headers) -> int:
         """How many requests this caller can have in flight at an idle gateway."""
-        limits = (self._keys.tenant(headers).max_requests, self._settings.max_requests, self.find(alias).least_room)
+        limits = (self._keys.tenant(headers).max_requests, self._settings.max_requests, self.find(alias).min_capacity)
         return min(filter(None, limits))
 
     def find(self, alias: str) -> ServedModel:

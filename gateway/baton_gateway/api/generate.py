@@ -27,7 +27,7 @@ log = structlog.get_logger()
 
 # Requests with images wait for one of these threads, which bounds the memory of decoded pictures.
 _DECODERS = ThreadPoolExecutor(2, "images")
-_MOST_WAITED_S = 600  # caps the wait in the metrics, so that one wrong `arrival_time` cannot swamp them
+_MAX_WAITED_S = 600  # caps the wait in the metrics, so that one wrong `arrival_time` cannot swamp them
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ async def generate(call: Call, message: pb.GenerateRequest, arrived: float) -> N
     last = (await _run(call, prepared, message, arrived, waited)).done()
     if written:
         rewriting.merge(last.done, written, waited)
-    excess = max(0, waited - _MOST_WAITED_S)
+    excess = max(0, waited - _MAX_WAITED_S)
     metrics.QUEUE_WAIT.observe(last.done.timings.queue_s - excess)
     if last.done.usage.completion_tokens:
         metrics.FIRST_TOKEN.labels(model.alias).observe(last.done.timings.first_token_s - excess)
@@ -117,7 +117,7 @@ def _plan_first(call: Call, message: pb.GenerateRequest) -> _Prepared:
     model, writer = call.model, call.model.writer
     if not writer or message.mode == pb.MODE_DIRECT:
         return _plan(call, model, message)
-    writing, drawing = rewriting.divide(message, writer, model)
+    writing, drawing = rewriting.split_request(message, writer, model)
     _plan(call, model, drawing)  # first, so that a bad option is refused before anything is written
     prepared = _plan(call, writer, writing)
     return replace(prepared, work=rewriting.as_caption(prepared.work, writer, writing), drawing=drawing)
@@ -136,6 +136,6 @@ def _plan(call: Call, model: ServedModel, message: pb.GenerateRequest, rewritten
     tenant.check_prompt("negative_prompt", work.negative_tokens)
     if work.dit:
         tenant.check_drawing(work.dit)
-    hints = model.hints(message, work.prompt, scales)
+    hints = model.route_hints(message, work.prompt, scales)
     hints = replace(hints, prefix=None, holder=request.resume.holder) if request.resume else hints
     return _Prepared(model, message, request, scales, work, hints)

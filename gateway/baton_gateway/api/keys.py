@@ -11,7 +11,7 @@ from pydantic import Field, PositiveInt
 from baton.config.settings import GatewaySettings, Secret, Size, read_yaml
 from baton.config.strict import Strict
 from baton.errors import BatonError, invalid, overloaded, unusable
-from baton.rpc.credentials import Headers, digest, presented
+from baton.rpc.credentials import Headers, bearer_digest, digest
 from baton.rpc.server import AuthInterceptor
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import DitWork
@@ -46,7 +46,7 @@ class Tenant:
         self.name, self.max_requests = name, allowance.max_requests
         self._allowance = allowance
         self._in_flight = 0
-        self._named: set[str] = set()  # the ids that it gave to requests in flight
+        self._request_ids: set[str] = set()  # the ids that it gave to requests in flight
 
     def salt(self, own: str) -> str:
         """Prefixes a cache salt with the tenant's name. No name has a NUL, so tenants never share cached state."""
@@ -61,7 +61,7 @@ class Tenant:
         """
         if self._allowance.max_request_bytes:
             self._check("request", message.ByteSize(), "bytes", self._allowance.max_request_bytes)
-        if (name := message.request_id) in self._named:
+        if (name := message.request_id) in self._request_ids:
             raise BatonError(
                 grpc.StatusCode.ALREADY_EXISTS, f"request_id: a request named {name} is in flight", "request_id"
             )
@@ -69,17 +69,17 @@ class Tenant:
             raise overloaded(f"this key has {self._in_flight} requests in flight, which is its limit")
         self._in_flight += 1
         if name:
-            self._named.add(name)
+            self._request_ids.add(name)
         try:
             yield
         finally:
             self._in_flight -= 1
-            self._named.discard(name)
+            self._request_ids.discard(name)
 
     def check_images(self, request: Request) -> None:
         """Checks the input images' pixels against the key's limit, before any is decoded."""
-        if most := self._allowance.max_input_pixels:
-            self._check("images", sum(count_pixels(turn.images) for turn in request.turns), "pixels", most)
+        if limit := self._allowance.max_input_pixels:
+            self._check("images", sum(count_pixels(turn.images) for turn in request.turns), "pixels", limit)
 
     def check_prompt(self, field: str, tokens: int) -> None:
         self._check(field, tokens, "tokens", self._allowance.max_prompt_tokens)
@@ -90,9 +90,9 @@ class Tenant:
         self._check("size", each, "pixels", self._allowance.max_pixels)
         self._check("n", each * work.n, "pixels", self._allowance.max_pixels)
 
-    def _check(self, field: str, amount: int, unit: str, most: int | None) -> None:
-        if most and amount > most:
-            raise invalid(field, f"makes {amount} {unit}; this key's limit is {most}")
+    def _check(self, field: str, amount: int, unit: str, limit: int | None) -> None:
+        if limit and amount > limit:
+            raise invalid(field, f"makes {amount} {unit}; this key's limit is {limit}")
 
 
 class Keys:
@@ -108,10 +108,10 @@ class Keys:
             if first.name != name:
                 raise unusable(f"api_keys: {first.name} and {name} have the same key")
         self._anyone = Tenant("", Allowance())
-        self.guard = (
+        self.auth = (
             AuthInterceptor(self._tenants, "a valid API key, as `authorization: Bearer KEY`") if entries else None
         )
 
     def tenant(self, headers: Headers | None) -> Tenant:
         """Returns the tenant of a call that has been authenticated."""
-        return self._tenants[presented(headers)] if self._tenants else self._anyone
+        return self._tenants[bearer_digest(headers)] if self._tenants else self._anyone

@@ -14,7 +14,7 @@ from baton.errors import invalid, summary
 from baton.v1.gateway_pb2 import InputImage
 
 Image.MAX_IMAGE_PIXELS = None  # Pillow's own limit is below ours, and warns on stderr
-_MOST_ELONGATED = 100  # a picture is scaled to cover a size, which would make a thinner one enormous
+_MAX_ASPECT_RATIO = 100  # a picture is scaled to cover a size, which would make a thinner one enormous
 _PNG_DEPTH_AT = 24
 
 
@@ -36,8 +36,10 @@ def read_header(field: str, data: bytes) -> Image.Image:
     width, height = picture.size
     if width * height > MAX_IMAGE_PIXELS:
         raise invalid(field, f"has {width}x{height} pixels; the limit is {MAX_IMAGE_PIXELS} in all")
-    if max(width, height) > _MOST_ELONGATED * min(width, height):
-        raise invalid(field, f"has {width}x{height} pixels; one side may be at most {_MOST_ELONGATED} times the other")
+    if max(width, height) > _MAX_ASPECT_RATIO * min(width, height):
+        raise invalid(
+            field, f"has {width}x{height} pixels; one side may be at most {_MAX_ASPECT_RATIO} times the other"
+        )
     return picture
 
 

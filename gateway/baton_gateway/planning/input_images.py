@@ -16,7 +16,7 @@ from baton.rpc.tensors import RawTensor
 from baton.v1.gateway_pb2 import InputImage
 from baton_gateway.planning.image_files import count_pixels, decode
 
-KEPT_BYTES = 256 << 20
+_CACHE_BYTES = 256 << 20
 _ENTRY_BYTES = 2048
 _Key = tuple[str, str | bytes]  # the salt, and a uuid or a file's hash
 
@@ -34,10 +34,10 @@ class Picture:
 class InputImages:
     """An LRU cache of preprocessed images, by file hash and by uuid. It is thread-safe."""
 
-    def __init__(self, views_of: Callable[[Image.Image], list[Image.Image]], size: int = KEPT_BYTES) -> None:
+    def __init__(self, views_of: Callable[[Image.Image], list[Image.Image]], size: int = _CACHE_BYTES) -> None:
         self._views_of = views_of
         self._free = size
-        self._kept: OrderedDict[_Key, Picture] = OrderedDict()  # the least recently used first
+        self._cache: OrderedDict[_Key, Picture] = OrderedDict()  # the least recently used first
         self._lock = threading.Lock()
 
     def get_all(self, images: dict[str, InputImage], salt: str) -> dict[str, Picture]:
@@ -52,13 +52,13 @@ class InputImages:
             keys.insert(0, (salt, hashlib.sha256(data).digest()))
         if not keys:
             raise invalid(field, "is empty")
-        picture = self._kept.get(keys[0])
+        picture = self._cache.get(keys[0])
         if picture is None and not data:
             message = f"{field}: the gateway has no picture with the uuid {image.uuid[:80]!r}; send its data"
             raise BatonError(grpc.StatusCode.NOT_FOUND, message, field)
         picture = picture or self._prepare(decode(field, data))
         for key in keys:
-            self._keep(key, picture)
+            self._store(key, picture)
         return picture
 
     def _prepare(self, decoded: Image.Image) -> Picture:
@@ -68,10 +68,10 @@ class InputImages:
             identity.update(view.data.data)
         return Picture(views, identity.digest())
 
-    def _keep(self, key: _Key, picture: Picture) -> None:
+    def _store(self, key: _Key, picture: Picture) -> None:
         with self._lock:
-            self._free += self._kept.pop(key).nbytes if key in self._kept else 0
-            self._kept[key] = picture
+            self._free += self._cache.pop(key).nbytes if key in self._cache else 0
+            self._cache[key] = picture
             self._free -= picture.nbytes
             while self._free < 0:
-                self._free += self._kept.popitem(last=False)[1].nbytes
+                self._free += self._cache.popitem(last=False)[1].nbytes

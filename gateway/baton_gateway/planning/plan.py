@@ -29,7 +29,7 @@ class Planner:
 
     def plan(self, works: Mapping[str, StageWork], route: Route, priority: int, scales: Scales) -> RunRequest:
         plan = inner = RunRequest()
-        most_tokens = max_tokens(works)
+        token_limits = max_tokens(works)
         # It is filled in place, since nesting a finished plan would copy its tensors again.
         for stage in reversed(self._chain):
             if stage.id in self._bridged:
@@ -37,7 +37,7 @@ class Planner:
                 upstream.address = replica.address
                 upstream.server_name = replica.server_name
                 upstream.tensors.extend(self._bridged[stage.id])
-                upstream.max_tokens.extend(most_tokens[stage.id])
+                upstream.max_tokens.extend(token_limits[stage.id])
                 inner = upstream.plan
             inner.stage = stage.id
             inner.fingerprint = self._fingerprint

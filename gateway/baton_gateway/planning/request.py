@@ -115,7 +115,7 @@ class Request:
         return information.shape_of_one(self.latents_shape, self.geometry.rank, self.output["n"])
 
     @property
-    def held_tokens(self) -> int:
+    def session_tokens(self) -> int:
         return self.resume.length if self.resume else 0
 
     @property

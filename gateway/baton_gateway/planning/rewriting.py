@@ -40,7 +40,7 @@ def _continues(writing: pb.GenerateRequest, writer: ServedModel) -> bool:
     )
 
 
-def divide(
+def split_request(
     message: pb.GenerateRequest, writer: ServedModel, rest: ServedModel
 ) -> tuple[pb.GenerateRequest, pb.GenerateRequest]:
     """Splits a request into one that writes and one that draws.

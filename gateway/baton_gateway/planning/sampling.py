@@ -23,7 +23,7 @@ class SamplingDefaults(BaseModel):
     def _null_is_unset(cls, keys: Any) -> Any:
         return {key: value for key, value in keys.items() if value is not None} if isinstance(keys, dict) else keys
 
-    def under(self, request: Request) -> Sampling:
+    def merged_with(self, request: Request) -> Sampling:
         values = self.model_dump(include=set(SamplingDefaults.model_fields) - {"do_sample"})
         # A request that narrows the sampling asks for sampling, even from a model that is greedy by default.
         if not self.do_sample and request.sampling.keys().isdisjoint(["top_k", "top_p", "min_p"]):

@@ -76,7 +76,7 @@ class ServedModel:
         return {stage: set.intersection(*names or [set()]) for stage, names in held.items()}
 
     @property
-    def least_room(self) -> int:
+    def min_capacity(self) -> int:
         """How many requests the smallest worker takes at once, running and waiting."""
         return min((info.max_batch + info.max_queue for info in self._infos), default=1)
 
@@ -100,7 +100,7 @@ class ServedModel:
     def work(self, request: Request, scales: Scales) -> Work:
         """Turns a request into each stage's work. It may be slow, and it is thread-safe."""
         self._check_prompt(request)
-        work = self._leniently(request, scales)
+        work = self._work_with_fallbacks(request, scales)
         context = self.context_tokens
         self.planner.connect(work.stages)
         if work.ar and request.hidden_states:
@@ -132,7 +132,7 @@ class ServedModel:
         if content.shape[1] != width:
             raise invalid(request.field, f"has the width {content.shape[1]}, and this model's is {width}")
 
-    def _leniently(self, request: Request, scales: Scales) -> Work:
+    def _work_with_fallbacks(self, request: Request, scales: Scales) -> Work:
         """Builds the work, and drops an unknown system prompt name or an unsupported true_cfg_scale with a notice.
 
         vLLM-Omni's clients send these two whatever the model, so over HTTP they are not errors.
@@ -148,7 +148,7 @@ class ServedModel:
                     raise
             request = replace(request, true_cfg_scale=None)
             notice = "This model has one scale of guidance, guidance_scale, so true_cfg_scale has no effect."
-        work = self._leniently(request, scales)
+        work = self._work_with_fallbacks(request, scales)
         return replace(work, notices=(*work.notices, notice))
 
     def _work(self, request: Request, scales: Scales) -> Work:
@@ -172,7 +172,7 @@ class ServedModel:
             work = replace(work, notices=work.notices + choice.notices(work.dit.steps, changed_by))
         return work
 
-    def hints(self, message: Message, prompt: Prompt, scales: Scales) -> RouteHints:
+    def route_hints(self, message: Message, prompt: Prompt, scales: Scales) -> RouteHints:
         prefix = self.fleet.prefix(prompt, scales[self.pipeline.chain[0].id])
         return RouteHints(prefix, message.data_parallel_rank if message.HasField("data_parallel_rank") else None)
 

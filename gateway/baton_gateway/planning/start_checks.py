@@ -16,7 +16,7 @@ def check_defaults(model: ServedModel) -> None:
     try:
         parts = [(model, message)]
         if model.writer and message.mode != MODE_DIRECT:
-            writing, drawing = rewriting.divide(message, model.writer, model)
+            writing, drawing = rewriting.split_request(message, model.writer, model)
             parts = [(model.writer, writing), (model, drawing)]
         for served, part in parts:
             served.work(check_request(part, served.pipeline), served.scales(part.adapters))

@@ -13,8 +13,8 @@ import numpy as np
 from baton.v1.stage_pb2 import Prompt
 
 _BLOCK = 16  # tokens, as in the prompt cache
-_MOST_BLOCKS = 2048
-_KEPT_BLOCKS = 32_768
+_MAX_BLOCKS = 2048
+_CACHE_BLOCKS = 32_768
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Prefix:
 
     @classmethod
     def of(cls, prompt: Prompt, adapters: dict[str, float]) -> "Prefix":
-        ids = np.array(prompt.ids[: _BLOCK * _MOST_BLOCKS], np.int32)
+        ids = np.array(prompt.ids[: _BLOCK * _MAX_BLOCKS], np.int32)
         keys = []
         running = hashlib.blake2b(repr((prompt.cache_salt, sorted(adapters.items()))).encode(), digest_size=8)
         features = list(prompt.features)
@@ -35,7 +35,7 @@ class Prefix:
             keys.append(running.digest())
         return cls(len(ids), keys)
 
-    def lot(self, address: str) -> bytes:
+    def tie_breaker(self, address: str) -> bytes:
         """Hashes the first block with a replica's address, so that all gateways send a new prefix to one replica."""
         return hashlib.blake2b(self.keys[0] + address.encode(), digest_size=8).digest()
 
@@ -43,7 +43,7 @@ class Prefix:
 class Prefixes:
     """The prompt blocks that were most recently sent to one replica."""
 
-    def __init__(self, blocks: int = _KEPT_BLOCKS) -> None:
+    def __init__(self, blocks: int = _CACHE_BLOCKS) -> None:
         self._size = blocks
         self._keys: OrderedDict[bytes, None] = OrderedDict()
 

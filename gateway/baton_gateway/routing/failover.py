@@ -25,10 +25,10 @@ Message = pb.GenerateRequest | pb.EmbedRequest
 _PAUSE_S = 0.1
 _SUSPECT_LOSSES = 2
 _QUARANTINE_S = 300
-_QUARANTINED = 1024
+_MAX_QUARANTINED = 1024
 
 
-class _NotTaken(BatonError):
+class _NotAccepted(BatonError):
     """No replica would take the request."""
 
 
@@ -63,7 +63,7 @@ class Failover:
         """Refuses a request that was recently given up, so that a client's own retries cannot go on killing workers."""
         while self._quarantine and next(iter(self._quarantine.values())) < time.monotonic():
             self._quarantine.popitem(last=False)
-        if self._quarantine and _identity(message) in self._quarantine:
+        if self._quarantine and _request_hash(message) in self._quarantine:
             problem = f"the same request has just lost too many workers, and is refused for {_QUARANTINE_S} s"
             raise BatonError(grpc.StatusCode.ABORTED, problem)
 
@@ -74,9 +74,9 @@ class Failover:
         while True:
             suspect = max(losses.values(), default=0) >= _SUSPECT_LOSSES
             try:
-                async with self._apart(suspect):
-                    loss = await self._until_taken(fleet, hints, attempt, losses.total())
-            except _NotTaken as error:
+                async with self._isolate(suspect):
+                    loss = await self._run_until_accepted(fleet, hints, attempt, losses.total())
+            except _NotAccepted as error:
                 if suspect and error.code == grpc.StatusCode.UNAVAILABLE:  # it may have ended the last worker
                     raise self._give_up(message, *losses.most_common(1)[0]) from None
                 raise
@@ -91,7 +91,7 @@ class Failover:
             metrics.RETRIES.labels(fleet.alias, loss.stage).inc()
             tracing.event("retry", stage=loss.stage)
 
-    async def _until_taken(
+    async def _run_until_accepted(
         self, fleet: Fleet, hints: RouteHints, attempt: Callable[[Route], Awaitable[None]], retries: int
     ) -> StageFailure | None:
         """Tries replicas until one accepts the request. Refusals do not count as retries.
@@ -104,9 +104,9 @@ class Failover:
                 route = Route(fleet.route(hints, refusals), retries)
             except BatonError as error:
                 deadline = deadline or time.monotonic() + self._wait_s
-                if time.monotonic() >= deadline or not self._may_pass(error, fleet, under_way=retries > 0):
-                    raise _NotTaken(error.code, str(error), error.field) from None
-                refusals.standing.clear()
+                if time.monotonic() >= deadline or not self._is_transient(error, fleet, under_way=retries > 0):
+                    raise _NotAccepted(error.code, str(error), error.field) from None
+                refusals.excluded.clear()
                 await asyncio.sleep(_PAUSE_S)
                 continue
             try:
@@ -123,13 +123,13 @@ class Failover:
             finally:
                 route.release(*route.replicas)
 
-    def _may_pass(self, error: BatonError, fleet: Fleet, under_way: bool) -> bool:
+    def _is_transient(self, error: BatonError, fleet: Fleet, under_way: bool) -> bool:
         if error.code == grpc.StatusCode.UNAVAILABLE:
             return under_way or time.monotonic() - fleet.ready_at < self._wait_s
         return under_way and error.code == grpc.StatusCode.RESOURCE_EXHAUSTED
 
     @asynccontextmanager
-    async def _apart(self, suspect: bool) -> AsyncIterator[None]:
+    async def _isolate(self, suspect: bool) -> AsyncIterator[None]:
         """Runs suspect requests one at a time, so one that kills workers does not use up its batch mates' retries."""
         held = False
         if suspect:
@@ -143,15 +143,15 @@ class Failover:
                 self._suspects.release()
 
     def _give_up(self, message: Message, stage: str, lost: int) -> BatonError:
-        self._quarantine.setdefault(_identity(message), time.monotonic() + _QUARANTINE_S)
-        if len(self._quarantine) > _QUARANTINED:
+        self._quarantine.setdefault(_request_hash(message), time.monotonic() + _QUARANTINE_S)
+        if len(self._quarantine) > _MAX_QUARANTINED:
             self._quarantine.popitem(last=False)
         problem = f"{lost} workers of stage {stage!r} were lost during this request"
         log.error("request given up", cause=problem)
         return BatonError(grpc.StatusCode.ABORTED, f"{problem}, so it may be the cause; it is not tried again")
 
 
-def _identity(message: Message) -> bytes:
+def _request_hash(message: Message) -> bytes:
     same = copy.copy(message)
     for name in {"request_id", "arrival_time"} & set(same.DESCRIPTOR.fields_by_name):
         same.ClearField(name)

@@ -83,14 +83,14 @@ class Fleet:
     def tick(self) -> None:
         for replica in self.replicas:
             if replica.due:
-                replica.ask(self._mismatch, self._timeout)
+                replica.poll(self._mismatch, self._timeout)
         if all([pool.infos and pool.ready for pool in self.pools]):  # noqa: C419 (every pool notes its infos)
             self.ready_at = time.monotonic()
 
     async def refresh(self) -> None:
         """Polls every replica now. The wait is short, so that a frozen worker cannot hold it up."""
-        if asked := [replica.ask(self._mismatch, self._timeout) for replica in self.replicas if not replica.overdue]:
-            await asyncio.wait(asked, timeout=OVERDUE_S)
+        if polls := [replica.poll(self._mismatch, self._timeout) for replica in self.replicas if not replica.overdue]:
+            await asyncio.wait(polls, timeout=OVERDUE_S)
 
     def _mismatch(self, replica: Replica, info: InfoResponse) -> BatonError | None:
         stage, name = replica.stage, f"stage {replica.stage.id!r}"
@@ -130,7 +130,7 @@ class Fleet:
         if hints.holder or hints.rank is not None:
             route = self._pinned(hints)
             for replica in route:
-                if problem := replica.problem or refusals.standing.get(replica):
+                if problem := replica.problem or refusals.excluded.get(replica):
                     field = "resume" if hints.holder else "data_parallel_rank"
                     raise BatonError(
                         problem.code, f"{field} pins the request to replica {replica.number}, and there {problem}"

@@ -63,15 +63,19 @@ class Pool:
         return sum(replica.capacity for replica in self.ready if not replica.is_proxy) or math.inf
 
     def choose(self, prefix: Prefix | None, refusals: Refusals) -> Replica:
-        if not (candidates := [replica for replica in self.ready if replica not in refusals.standing]):
-            raise self.problem or refusals.standing[self.ready[0]]
+        if not (candidates := [replica for replica in self.ready if replica not in refusals.excluded]):
+            raise self.problem or refusals.excluded[self.ready[0]]
 
         def cost(replica: Replica) -> tuple[object, ...]:
-            against = (replica.overdue, refusals.doubts[replica], replica.load >= replica.capacity)
+            penalties = (replica.overdue, refusals.strikes[replica], replica.load >= replica.capacity)
             if prefix is None:
-                return *against, replica.load, replica.chosen_at
+                return *penalties, replica.load, replica.chosen_at
             missing = math.log2(1 + replica.prefixes.missing(prefix) / _TOKENS_PER_REQUEST)
-            return *against, replica.load + _PREFIX_WEIGHT[self.stage.kind] * missing, prefix.lot(replica.address)
+            return (
+                *penalties,
+                replica.load + _PREFIX_WEIGHT[self.stage.kind] * missing,
+                prefix.tie_breaker(replica.address),
+            )
 
         chosen = min(candidates, key=cost)
         chosen.chosen_at = time.monotonic()

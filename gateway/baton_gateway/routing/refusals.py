@@ -12,11 +12,11 @@ _PROXY_TRIES = 3  # each may reach another worker
 
 class Refusals:
     def __init__(self) -> None:
-        self.standing: dict[Replica, StageFailure] = {}  # these are not asked again until after a pause
-        self.doubts = Counter[Replica]()  # those with the most are asked last
+        self.excluded: dict[Replica, StageFailure] = {}  # these are not asked again until after a pause
+        self.strikes = Counter[Replica]()  # those with the most are asked last
 
     def add(self, failure: StageFailure, replica: Replica, caller: Replica) -> None:
         """Records a refusal. `caller` called `replica`; when it could not reach it, either may be at fault."""
-        self.doubts.update({replica, caller} if failure.code == grpc.StatusCode.UNAVAILABLE else {replica})
-        if not replica.is_proxy or self.doubts[replica] >= _PROXY_TRIES:
-            self.standing[replica] = failure
+        self.strikes.update({replica, caller} if failure.code == grpc.StatusCode.UNAVAILABLE else {replica})
+        if not replica.is_proxy or self.strikes[replica] >= _PROXY_TRIES:
+            self.excluded[replica] = failure

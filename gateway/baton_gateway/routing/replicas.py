@@ -16,7 +16,7 @@ from baton_gateway.routing.affinity import Prefixes
 
 log = structlog.get_logger()
 
-_ASK_READY_S, _ASK_UNREADY_S = 1, 0.2
+_POLL_READY_S, _POLL_UNREADY_S = 1, 0.2
 OVERDUE_S = 1  # a worker that takes this long to describe itself may be frozen
 _PROXY_FAILURES = 3  # behind a proxy, one failure speaks for one worker among many
 
@@ -35,8 +35,8 @@ class Replica:
         self.chosen_at = 0.0
         self._others = 0  # requests from other gateways, when it last answered
         self._failures = 0
-        self._asked_at = -float("inf")
-        self._asking: asyncio.Task[None] | None = None
+        self._polled_at = -float("inf")
+        self._polling: asyncio.Task[None] | None = None
 
     @property
     def load(self) -> int:
@@ -48,20 +48,22 @@ class Replica:
 
     @property
     def overdue(self) -> bool:
-        return self._asking is not None and time.monotonic() - self._asked_at > OVERDUE_S
+        return self._polling is not None and time.monotonic() - self._polled_at > OVERDUE_S
 
     @property
     def due(self) -> bool:
-        return time.monotonic() - self._asked_at >= (_ASK_UNREADY_S if self._failures or self.problem else _ASK_READY_S)
+        return time.monotonic() - self._polled_at >= (
+            _POLL_UNREADY_S if self._failures or self.problem else _POLL_READY_S
+        )
 
-    def ask(self, mismatch: Mismatch, timeout: float) -> asyncio.Task[None]:
+    def poll(self, mismatch: Mismatch, timeout: float) -> asyncio.Task[None]:
         """Starts an `Info` call, or returns the one in flight, so that concurrent callers share it."""
-        if self._asking is None:
-            self._asked_at = time.monotonic()
-            self._asking = asyncio.create_task(self._ask(mismatch, timeout))
-        return self._asking
+        if self._polling is None:
+            self._polled_at = time.monotonic()
+            self._polling = asyncio.create_task(self._poll(mismatch, timeout))
+        return self._polling
 
-    async def _ask(self, mismatch: Mismatch, timeout: float) -> None:
+    async def _poll(self, mismatch: Mismatch, timeout: float) -> None:
         own = self.in_flight
         try:
             info = await self.peer.info(self.stage.id, timeout)
@@ -76,7 +78,7 @@ class Replica:
             self._others = max(0, info.running + info.waiting - max(own, self.in_flight))
             self._set_problem(mismatch(self, info))
         finally:
-            self._asking = None
+            self._polling = None
 
     def failed(self, failure: StageFailure) -> None:
         """Takes an unreachable replica out of use until it answers again."""

@@ -28,7 +28,7 @@ class EventDeduplicator:
         self._chunks: list[pb.ImageChunk] = []
         self._decoder = tensors.Decoder("output", MAX_INT)
 
-    def news(self, event: RunResponse) -> Iterator[pb.GenerateResponse]:
+    def filter(self, event: RunResponse) -> Iterator[pb.GenerateResponse]:
         match event.WhichOneof("event"):
             case "progress" if self._is_later(None, event.progress.step):
                 yield pb.GenerateResponse(progress=event.progress)

@@ -16,7 +16,7 @@ class TextStream:
         self._stream = DecodeStream(after)
         self._held: list[int] = []
 
-    def spell(self, token: int) -> str:
+    def token_text(self, token: int) -> str:
         return self._backend.decode([token], skip_special_tokens=False)
 
     def add(self, token: int) -> str:

@@ -75,7 +75,7 @@ class Responses:
                     yield pb.GenerateResponse(text=pb.TextDelta(text=rest, part=self._part))
                 self._reports.append(event.report)
             case _:
-                yield from self._deduplicator.news(event)
+                yield from self._deduplicator.filter(event)
 
     def done(self) -> pb.GenerateResponse:
         timings, usage = self._done.timings, self._done.usage
@@ -113,7 +113,7 @@ class Responses:
         if tokens.HasField("logprob"):
             delta.logprobs.append(tokens.logprob)
             for entry in (delta.logprobs[0], *delta.logprobs[0].top):
-                entry.text = self._text.spell(entry.token_id) if self._text else ""
+                entry.text = self._text.token_text(entry.token_id) if self._text else ""
         self.token_ids_by_stage[tokens.stage].extend(tokens.ids)
         for token in tokens.ids:
             delta.token_ids.append(token)

@@ -58,8 +58,8 @@ def run_file(
         finally:
             counts = {name: batch.counts[name] for name in ("done", "skipped", "failed")}
             left = len(file.lines) - batch.counts.total()
-            said = "{done} done, {skipped} done before, {failed} failed".format(**counts)
-            print(f"{said}, {left} left; the same command goes on from here" if left else said, file=sys.stderr)
+            summary = "{done} done, {skipped} done before, {failed} failed".format(**counts)
+            print(f"{summary}, {left} left; the same command goes on from here" if left else summary, file=sys.stderr)
     failures.sort(key=lambda failure: failure["line"])
     print(
         json.dumps(counts | {"results": str(output / RESULTS), "failures": failures}) if as_json else output / RESULTS
@@ -69,7 +69,7 @@ def run_file(
         raise BatonError(grpc.StatusCode[failures[0]["code"]], f"these lines of {path} failed: {numbers}")
 
 
-def _sources(context: typer.Context, usual: str) -> dict[str, str]:
+def _sources(context: typer.Context, default_alias: str) -> dict[str, str]:
     """Identifies each model, for the job keys. The result is by alias, with "" for the default.
 
     A gateway's models are identified by their weights. A local one is identified by its absolute path, so that it need
@@ -83,6 +83,6 @@ def _sources(context: typer.Context, usual: str) -> dict[str, str]:
     with options.gateway_access(context) as access, Client(**access) as client:
         models = client.models()
     sources = {model.alias: model.identity and f"{model.identity} {model.pipeline}" for model in models}
-    if sources.get(usual or models[0].alias) == "":
+    if sources.get(default_alias or models[0].alias) == "":
         raise unavailable("the model's workers are not ready; `baton status --wait SECONDS` waits for them")
     return sources | {"": sources[models[0].alias]}

@@ -32,11 +32,11 @@ class Folder:
         line = b"\n"
         for line in results:
             with suppress(ValueError):  # a run that was killed may leave half a record
-                self._note(json.loads(line))
+                self._load_record(json.loads(line))
         if not line.endswith(b"\n"):
             results.write(b"\n")
 
-    def _note(self, record: Any) -> None:
+    def _load_record(self, record: Any) -> None:
         match record:
             case {"version": int(version), "key": str(key), "images": list(files)} if version == _VERSION:
                 self._files[key] = files
@@ -57,7 +57,7 @@ class Folder:
             names.append(f"{stem}{number}.{image.mime_type.removeprefix('image/')}")
             partial = self._path / f".{names[-1]}.part"
             with open(partial, "wb") as file:
-                file.write(records.labelled(image, asked, result, index))
+                file.write(records.with_metadata(image, asked, result, index))
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(self._path / names[-1])

@@ -22,7 +22,7 @@ from baton.config.step_caches import backend_name
 from baton.errors import BatonError, unavailable
 
 _TRIES = 10  # while the server is unavailable
-_LONGEST_PAUSE_S = 30
+_MAX_PAUSE_S = 30
 Report = Callable[[int, BatonError | None], None]  # called with the number of each line that ends, and its error
 
 
@@ -54,13 +54,13 @@ class Batch:
                 if not (source := self._sources.get(options.get("model") or "", self._sources[""])):
                     raise unavailable("model: its workers are not ready")
             except BatonError as error:
-                self._settle(number, "failed", error)
+                self._finish(number, "failed", error)
                 continue
             asked = json.dumps([source, prompt, settings], sort_keys=True)
             seen[asked] += 1  # a line that is written twice is drawn twice
             job = Job(number, hashlib.sha256(f"{seen[asked]} {asked}".encode()).hexdigest()[:32])
             if self._folder.has(job):
-                self._settle(number, "skipped")
+                self._finish(number, "skipped")
             else:
                 jobs.append(job)
         return jobs
@@ -79,14 +79,14 @@ class Batch:
         for job in waiting:
             try:  # the line is read again, so that only the running jobs' images are in memory
                 prompt, options, settings = await asyncio.to_thread(self._request, job.line)
-                result = await _with_patience(client, prompt, options)
+                result = await _generate_with_retries(client, prompt, options)
             except BatonError as error:
                 if self._would_fail_all(error, job.line):
                     raise
-                self._settle(job.line, "failed", error)
+                self._finish(job.line, "failed", error)
             else:
                 await asyncio.to_thread(self._folder.add, job, prompt, settings, result)
-                self._settle(job.line, "done")
+                self._finish(job.line, "done")
 
     def _would_fail_all(self, error: BatonError, number: int) -> bool:
         if error.code == StatusCode.UNAUTHENTICATED:
@@ -94,8 +94,8 @@ class Batch:
         own = self._file.options(number).keys() - {"prompt", "seed"}
         if error.code == StatusCode.UNAVAILABLE or error.field == "model":
             return not own & {"model", "data_parallel_rank"}
-        is_a_flags = re.split(r"[.\[]", error.field or "")[0] in self._shared
-        return is_a_flags and not own and not self.counts["done"]
+        blames_a_flag = re.split(r"[.\[]", error.field or "")[0] in self._shared
+        return blames_a_flag and not own and not self.counts["done"]
 
     def _request(self, number: int) -> tuple[str, Options, dict[str, Any]]:
         """Returns a line's prompt, its options, and those options in the form that results.jsonl stores."""
@@ -108,12 +108,12 @@ class Batch:
         settings = {name: value for name, value in self._shared_settings.items() if name in shared}
         return prompt, cast(Options, shared | own), settings | records.settings_of(own)
 
-    def _settle(self, number: int, outcome: str, error: BatonError | None = None) -> None:
+    def _finish(self, number: int, outcome: str, error: BatonError | None = None) -> None:
         self.counts[outcome] += 1
         self._report(number, error)
 
 
-async def _with_patience(client: AsyncClient, prompt: str, options: Options) -> Result:
+async def _generate_with_retries(client: AsyncClient, prompt: str, options: Options) -> Result:
     """Retries with back-off: without limit while the server is full, and `_TRIES` times while it is unavailable."""
     pause, outages = 0.0, 0
     while True:
@@ -124,5 +124,5 @@ async def _with_patience(client: AsyncClient, prompt: str, options: Options) -> 
                 outages += 1
             if outages == _TRIES or not (error.retry_after or error.code == StatusCode.UNAVAILABLE):
                 raise
-            pause = min(max(1.5 * pause, error.retry_after or 0.5), _LONGEST_PAUSE_S)
+            pause = min(max(1.5 * pause, error.retry_after or 0.5), _MAX_PAUSE_S)
         await asyncio.sleep(pause)

@@ -42,7 +42,10 @@ def calibrate(
         raise invalid("cache_backend", f"none has nothing to calibrate; the backends are {', '.join(CONFIGS)}")
     texts = _read_prompts(prompts) if prompts else [prompt_for(number) for number in range(_PROMPTS)]
     # With no sampled text, a seed draws from the same prefix in every trial.
-    request = options.among(_REQUEST_FLAGS, flags) | {"mode": "direct", "model": model if flags["target"] else None}
+    request = options.given_flags(_REQUEST_FLAGS, flags) | {
+        "mode": "direct",
+        "model": model if flags["target"] else None,
+    }
     if output:
         output.mkdir(parents=True, exist_ok=True)
     with options.gateway_access(context) as access, Client(**access) as client:

@@ -15,17 +15,17 @@ from baton_gateway.api.http.exchange import whole
 from baton_gateway.api.http.middleware import RequestMiddleware
 
 
-def create(endpoints: Endpoints, server: Server, guard: AuthInterceptor | None) -> FastAPI:
+def create(endpoints: Endpoints, server: Server, auth: AuthInterceptor | None) -> FastAPI:
     app = FastAPI(
         openapi_url=None,
         redirect_slashes=False,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},  # `Server` has its own
         exception_handlers={404: _no_route, 405: _no_route},
     )
-    app.add_middleware(RequestMiddleware, endpoints, server, guard)
+    app.add_middleware(RequestMiddleware, endpoints, server, auth)
     for routes in (images, chat, completions, embeddings, playground):
         app.include_router(routes.router)
-    app.state.access = lambda: {"grpc_port": server.port, "tls": server.is_secure, "wants_key": bool(guard)}
+    app.state.access = lambda: {"grpc_port": server.port, "tls": server.is_secure, "wants_key": bool(auth)}
     started = int(time.time())
 
     def entry(model: pb.Model) -> dict[str, Any]:

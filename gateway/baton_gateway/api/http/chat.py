@@ -136,7 +136,7 @@ class _Chat(Choices, Drawing):
         return self.repeated([self.message("", messages=turns, **own)])
 
 
-class _Wording:
+class _ChatFormatter:
     prefix = "chatcmpl"
     whole_kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
@@ -203,4 +203,4 @@ async def chat(exchange: Current) -> Response:
     exchange.params = body.params()
     draws = exchange.endpoints.find(body.model).pipeline.draws
     messages = await asyncio.to_thread(body.requests, draws)
-    return await choices.answer(exchange, body, messages, body.template, _Wording(body.logprobs, draws))
+    return await choices.answer(exchange, body, messages, body.template, _ChatFormatter(body.logprobs, draws))

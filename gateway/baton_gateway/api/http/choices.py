@@ -18,7 +18,7 @@ from baton_gateway.api.http.options import Writing
 from baton_gateway.planning.request import TemplateOptions
 
 MAX_CHOICES = 64
-_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in, since JSON has no infinity
+_MIN_LOGPROB = -9999.0  # OpenAI's stand-in, since JSON has no infinity
 
 
 class _StreamOptions(Fields):
@@ -58,7 +58,7 @@ class Choices(Writing):
         return copies
 
 
-class Wording(Protocol):
+class ChoiceFormatter(Protocol):
     """Formats a choice for one route, whole or as streamed pieces."""
 
     prefix: str
@@ -72,13 +72,17 @@ class Wording(Protocol):
 
 
 async def answer(
-    exchange: Exchange, body: Choices, messages: list[pb.GenerateRequest], template: TemplateOptions, wording: Wording
+    exchange: Exchange,
+    body: Choices,
+    messages: list[pb.GenerateRequest],
+    template: TemplateOptions,
+    formatter: ChoiceFormatter,
 ) -> Response:
     alias = exchange.endpoints.find(body.model).alias
-    head = {"id": f"{wording.prefix}-{exchange.id}", "created": int(time.time()), "model": alias}
+    head = {"id": f"{formatter.prefix}-{exchange.id}", "created": int(time.time()), "model": alias}
     events = exchange.events(messages, template)
     if body.stream:
-        chunks = _chunks(events, body, head | {"object": wording.chunk_kind}, wording)
+        chunks = _chunks(events, body, head | {"object": formatter.chunk_kind}, formatter)
         return await exchange.stream(chunks, "data: [DONE]\n\n")
     deltas: list[list[TextDelta]] = [[] for _ in messages]
     results: dict[int, Result] = {}
@@ -88,21 +92,23 @@ async def answer(
         elif isinstance(event, Result):
             results[index] = event
 
-    def worded() -> Response:
-        choices = [{"index": i} | wording.whole(deltas[i], results[i]) | _ending(results[i]) for i in sorted(results)]
-        return whole(head | {"object": wording.whole_kind, "choices": choices, "usage": _usage(results, body.n)})
+    def respond() -> Response:
+        choices = [{"index": i} | formatter.whole(deltas[i], results[i]) | _ending(results[i]) for i in sorted(results)]
+        return whole(head | {"object": formatter.whole_kind, "choices": choices, "usage": _usage(results, body.n)})
 
-    return await asyncio.to_thread(worded)
+    return await asyncio.to_thread(respond)
 
 
-async def _chunks(events: Events, body: Choices, head: dict[str, Any], wording: Wording) -> AsyncIterator[Chunk]:
+async def _chunks(
+    events: Events, body: Choices, head: dict[str, Any], formatter: ChoiceFormatter
+) -> AsyncIterator[Chunk]:
     results: dict[int, Result] = {}
-    unopened = list(range(body.n)) if wording.opening else []
+    unopened = list(range(body.n)) if formatter.opening else []
     async for index, event in events:
         while unopened:  # all at once and in order, since OpenAI's clients index a list with these
-            yield head | {"choices": [{"index": unopened.pop(0), "finish_reason": None} | wording.opening]}
-        said = wording.pieces(index, event) if isinstance(event, TextDelta | Result) else ()
-        pieces = [{"index": index, "finish_reason": None} | piece for piece in said]
+            yield head | {"choices": [{"index": unopened.pop(0), "finish_reason": None} | formatter.opening]}
+        formatted = formatter.pieces(index, event) if isinstance(event, TextDelta | Result) else ()
+        pieces = [{"index": index, "finish_reason": None} | piece for piece in formatted]
         if not pieces:
             yield None
         if isinstance(event, Result):
@@ -129,4 +135,4 @@ def _usage(results: dict[int, Result], n: int) -> dict[str, Any]:
 
 
 def finite(logprob: float) -> float:
-    return max(logprob, _LEAST_LOGPROB)
+    return max(logprob, _MIN_LOGPROB)

@@ -39,7 +39,7 @@ class _Completion(Choices):
         return self.message("", prompt_token_ids=prompt, add_special_tokens=False, logprobs=self.logprobs)
 
 
-class _Wording:
+class _CompletionFormatter:
     prefix = "cmpl"
     whole_kind = chunk_kind = "text_completion"
 
@@ -76,5 +76,5 @@ async def completions(exchange: Current) -> Response:
     exchange.endpoints.find(body.model).check_task("text", "model")
     messages = await asyncio.to_thread(body.requests)
     return await choices.answer(
-        exchange, body, messages, TemplateOptions(plain=True), _Wording(body.logprobs is not None)
+        exchange, body, messages, TemplateOptions(plain=True), _CompletionFormatter(body.logprobs is not None)
     )

@@ -32,8 +32,8 @@ _CODES = {
 
 
 def _kind(error: BatonError) -> tuple[int, str]:
-    is_the_servers = error.code == StatusCode.FAILED_PRECONDITION and not error.field  # its workers do not fit
-    return _KINDS.get(StatusCode.UNAVAILABLE if is_the_servers else error.code, _OTHER)
+    is_server_fault = error.code == StatusCode.FAILED_PRECONDITION and not error.field  # its workers do not fit
+    return _KINDS.get(StatusCode.UNAVAILABLE if is_server_fault else error.code, _OTHER)
 
 
 def describe(error: BatonError, params: Mapping[str, str]) -> dict[str, object]:

@@ -21,7 +21,7 @@ from baton_gateway.planning.request import TemplateOptions
 Chunk = dict[str, Any] | None  # None stands for an event that this API does not report
 _Item = tuple[int, pb.GenerateResponse] | BatonError | None  # None ends one call
 Events = AsyncIterator[tuple[int, Event | None]]  # with their message's index. None is a keep-alive
-_QUIET_S = 10  # a proxy would drop a stream that is silent for long
+_KEEPALIVE_S = 10  # a proxy would drop a stream that is silent for long
 _UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
@@ -47,7 +47,7 @@ class Exchange:
         self.request = request
         self.id = headers["x-request-id"]
         self.params: dict[str, str] = {}  # the caller's names for the messages' fields
-        self.handed_on = False
+        self.dispatched = False
         self._headers = headers
         self._outbox = asyncio.Queue[_Item](1)  # so a slow reader holds up its stages, as over gRPC
         self._calls: list[asyncio.Task[None]] = []
@@ -57,24 +57,24 @@ class Exchange:
             call.cancel()
 
     async def embed(self, message: pb.EmbedRequest) -> pb.EmbedResponse:
-        self.handed_on = True
+        self.dispatched = True
         return await self.endpoints.embed(message, _Link(self._headers, self._outbox))
 
     async def responses(
         self, messages: Sequence[pb.GenerateRequest], template: TemplateOptions
     ) -> AsyncIterator[tuple[int, pb.GenerateResponse]]:
         """Runs the messages concurrently until the first failure. A long silence yields an empty response."""
-        room = asyncio.Semaphore(self.endpoints.room(messages[0].model, self._headers.items()))
+        slots = asyncio.Semaphore(self.endpoints.max_concurrency(messages[0].model, self._headers.items()))
 
         async def call(index: int) -> None:
             try:
-                async with room:
+                async with slots:
                     await self.endpoints.generate(messages[index], _Link(self._headers, self._outbox, index), template)
                 await self._outbox.put(None)
             except BatonError as error:
                 await self._outbox.put(error)
 
-        self.handed_on = True
+        self.dispatched = True
         self._calls = [asyncio.create_task(call(index)) for index in range(len(messages))]
         for _ in messages:
             while item := await self._next():
@@ -84,7 +84,7 @@ class Exchange:
 
     async def _next(self) -> _Item:
         try:
-            async with asyncio.timeout(_QUIET_S):
+            async with asyncio.timeout(_KEEPALIVE_S):
                 return await self._outbox.get()
         except TimeoutError:
             return 0, pb.GenerateResponse()
@@ -92,8 +92,8 @@ class Exchange:
     async def events(self, messages: Sequence[pb.GenerateRequest], template: TemplateOptions) -> Events:
         readers = [EventReader() for _ in messages]
         async for index, response in self.responses(messages, template):
-            said: list[Event | None] = [*readers[index].read(response)]
-            for event in said or [None]:
+            events: list[Event | None] = [*readers[index].read(response)]
+            for event in events or [None]:
                 yield index, event
 
     async def stream(self, chunks: AsyncIterator[Chunk], ending: str = "") -> Response:
@@ -105,7 +105,7 @@ class Exchange:
             sent_at = time.monotonic()
             try:
                 async for chunk in chunks:
-                    if chunk or time.monotonic() - sent_at >= _QUIET_S:
+                    if chunk or time.monotonic() - sent_at >= _KEEPALIVE_S:
                         yield _frame(chunk)
                         sent_at = time.monotonic()
                 yield ending

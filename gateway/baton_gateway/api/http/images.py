@@ -101,7 +101,7 @@ async def _draw(exchange: Exchange, body: _Generation, kind: str, params: dict[s
 def _whole(seen: list[Event]) -> Response:
     result = cast(Result, seen[-1])
     data = [_picture(image, seen) for image in result.images]
-    return whole({"created": int(time.time()), "data": data} | _look(result.images[0]) | _summary(result))
+    return whole({"created": int(time.time()), "data": data} | _format_fields(result.images[0]) | _summary(result))
 
 
 async def _chunks(events: Events, kind: str) -> AsyncIterator[Chunk]:
@@ -113,11 +113,11 @@ async def _chunks(events: Events, kind: str) -> AsyncIterator[Chunk]:
             case Preview(image, index):
                 partials[index] = partials.get(index, -1) + 1
                 own = {"b64_json": encoded(image), "index": index, "partial_image_index": partials[index]}
-                yield {"type": f"{kind}.partial_image"} | own | now | _look(image)
+                yield {"type": f"{kind}.partial_image"} | own | now | _format_fields(image)
             case Result():
                 for index, image in enumerate(event.images):
                     own = _picture(image, seen) | {"index": index}
-                    yield {"type": f"{kind}.completed"} | own | now | _look(image) | _summary(event)
+                    yield {"type": f"{kind}.completed"} | own | now | _format_fields(image) | _summary(event)
             case _:
                 if event:
                     seen.append(event)
@@ -133,7 +133,7 @@ def _picture(image: Image, seen: list[Event]) -> dict[str, Any]:
     return {"b64_json": encoded(image), "revised_prompt": caption or None}
 
 
-def _look(image: Image) -> dict[str, Any]:
+def _format_fields(image: Image) -> dict[str, Any]:
     kind = image.mime_type.removeprefix("image/")
     size = f"{image.width}x{image.height}"
     return {"output_format": kind, "size": size, "background": "opaque"}

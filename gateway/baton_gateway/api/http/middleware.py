@@ -21,7 +21,7 @@ from baton_gateway.api.http.exchange import Exchange
 _OPEN = ("/", "/health")
 
 
-class _Upload:
+class _BodyReader:
     """The only reader of a connection. It reads the body up to the size limit, and then waits for a disconnect."""
 
     def __init__(self, receive: Receive) -> None:
@@ -45,13 +45,13 @@ class _Upload:
 
 
 class RequestMiddleware:
-    def __init__(self, app: ASGIApp, endpoints: Endpoints, server: Server, guard: AuthInterceptor | None) -> None:
-        self._app, self._endpoints, self._server, self._guard = app, endpoints, server, guard
+    def __init__(self, app: ASGIApp, endpoints: Endpoints, server: Server, auth: AuthInterceptor | None) -> None:
+        self._app, self._endpoints, self._server, self._auth = app, endpoints, server, auth
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        upload = _Upload(receive)
-        exchange = Exchange(self._endpoints, Request(scope, upload), _forwarded(Headers(scope=scope)))
-        tasks = [asyncio.create_task(self._answer(exchange, send)), asyncio.create_task(upload.closed())]
+        reader = _BodyReader(receive)
+        exchange = Exchange(self._endpoints, Request(scope, reader), _forwarded(Headers(scope=scope)))
+        tasks = [asyncio.create_task(self._answer(exchange, send)), asyncio.create_task(reader.closed())]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -78,7 +78,7 @@ class RequestMiddleware:
             failure = error
         except Exception:
             failure = crashed(exchange.id)
-        if not exchange.handed_on:  # `Server.request` counts those that reached the endpoints
+        if not exchange.dispatched:  # `Server.request` counts those that reached the endpoints
             metrics.REQUESTS.labels(failure.code.name).inc()
         await errors.response(failure, exchange.params)(request.scope, request.receive, with_id)
 
@@ -86,10 +86,10 @@ class RequestMiddleware:
         """Checks the key, the origin and the declared size, before the body is read."""
         if request.scope["path"] in _OPEN:
             return
-        if self._guard and (refusal := self._guard.refusal(request.headers.items())):
+        if self._auth and (refusal := self._auth.refusal(request.headers.items())):
             raise refusal
         # Any page that a user opens may post a form to this machine. It cannot add a key.
-        if not self._guard and _from_another_site(request.headers):
+        if not self._auth and _from_another_site(request.headers):
             problem = "a page from another site may call only a gateway that has API keys"
             raise BatonError(grpc.StatusCode.PERMISSION_DENIED, problem)
         _check_size(int(request.headers.get("content-length", 0)))

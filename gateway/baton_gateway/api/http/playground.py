@@ -35,13 +35,13 @@ _NUMBERS = [
 ]
 
 
-def _only_its_own(tag: str) -> str:
+def _csp_hash_rule(tag: str) -> str:
     [inline] = re.findall(rf"<{tag}[^>]*>(.*?)</{tag}>", _PAGE, re.DOTALL)
     return f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(inline.encode()).digest()).decode()}'"
 
 
 _POLICY = "default-src 'none'; connect-src 'self'; img-src blob: data:; base-uri 'none'; form-action 'none'"
-_POLICY += f"; frame-ancestors 'none'; {_only_its_own('script')}; {_only_its_own('style')}"
+_POLICY += f"; frame-ancestors 'none'; {_csp_hash_rule('script')}; {_csp_hash_rule('style')}"
 _HEADERS = {"content-security-policy": _POLICY, "cache-control": "no-cache"}
 
 

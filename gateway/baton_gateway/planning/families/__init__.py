@@ -78,7 +78,7 @@ class BasePrompter:
     sizes: Sequence[tuple[int, int]] = ()  # the (width, height) that it draws. Empty is any
     part_after: Mapping[int, TextPart] = MappingProxyType({})  # the tags that change what the next text belongs to
     system_names: Sequence[str] = ()  # the checkpoint's own system prompts
-    frame: tuple[list[int], list[int]] = ([], [])  # the tokenizer's special tokens, before and after a text
+    bos_eos_ids: tuple[list[int], list[int]] = ([], [])  # the tokenizer's special tokens, before and after a text
 
     def encode(self, text: str) -> list[int]:
         """Tokenizes a user's text, with no special tokens. Only the task "embed" needs it."""

@@ -33,22 +33,22 @@ class Prompter(BasePrompter):
         self._stop_ids = [ends] if isinstance(ends, int) else ends or []
         self.tasks = ["text", "chat", "embed"] if self._tokenizer.chat_template else ["text", "embed"]
         self._options = {"enable_thinking": False} if pipeline.stages[0].model else {}  # when it rewrites prompts
-        self.frame = self._escaper.frame
+        self.bos_eos_ids = self._escaper.bos_eos_ids
 
     def encode(self, text: str) -> list[int]:
         return self._escaper.encode(self._escaper.escape(text))
 
     def work(self, request: Request) -> Work:
         is_text = request.field in ("prompt", "messages")
-        framed = is_text if request.add_special_tokens is None else request.add_special_tokens
-        chats = framed and "chat" in self.tasks and not request.template.plain
+        add_special = is_text if request.add_special_tokens is None else request.add_special_tokens
+        chats = add_special and "chat" in self.tasks and not request.template.plain
         turns = truncated(request.turns, request.truncation, self.encode)
-        sequence = self._chat(request, turns) if chats else self._plain(request, turns[0], framed)
+        sequence = self._chat(request, turns) if chats else self._plain(request, turns[0], add_special)
         sample = Sample(stop_ids=self._stop_ids + request.stop_token_ids, banned_ids=self._defaults.suppress_tokens)
         ar = ArWork(
             prompt=sequence.prompt(request.cache_salt),
             script=[Instruction(sample=sample)],
-            sampling=self._defaults.under(request),
+            sampling=self._defaults.merged_with(request),
             max_tokens=request.max_tokens or MAX_INT,
             shrink_to_fit=request.max_tokens is None,
         )
@@ -57,15 +57,15 @@ class Prompter(BasePrompter):
             continued = [id_ for id_ in sequence.ids[-8:] if id_ != NO_ID] or self.encode("a")
         text = TextStream(self._backend, {*self._escaper.special_ids, *self._stop_ids}, continued)
         stages = by_stage(self._pipeline, [ar])
-        length = request.held_tokens + len(sequence)
+        length = request.session_tokens + len(sequence)
         return Work(stages=stages, prompt_tokens=length, text=text, first_part=pb.TEXT_PART_ANSWER)
 
-    def _plain(self, request: Request, turn: Turn, framed: bool) -> Sequence:
+    def _plain(self, request: Request, turn: Turn, add_special: bool) -> Sequence:
         if request.system and "chat" in self.tasks:
             raise invalid("system", f"needs the chat template, which {request.field} gets with add_special_tokens")
         if request.system:
             raise invalid("system", "this model has no chat template, so put that text in the prompt")
-        before, after = self.frame if framed and not request.resume else ([], [])
+        before, after = self.bos_eos_ids if add_special and not request.resume else ([], [])
         sequence = Sequence()
         sequence.add(before)
         sequence.add_content(self.encode(turn.content) if isinstance(turn.content, str) else turn.content)

@@ -12,7 +12,7 @@ from baton_gateway.planning.request import Request
 
 TEXT_TOKENS = 512  # the most text tokens that a DiT attends to
 _DEFAULT_SIZE = (1024, 1024)
-_MOST_PIXELS = 4096 * 4096
+_MAX_PIXELS = 4096 * 4096
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Prompter(BasePrompter):
     def __init__(self, checkpoint: Checkpoint, pipeline: Pipeline) -> None:
         self.tokenizer = load_tokenizer(checkpoint, self.tokenizer_folder)
         self.escaper = Escaper(self.tokenizer)
-        self.frame = self.escaper.frame
+        self.bos_eos_ids = self.escaper.bos_eos_ids
         self.tasks = ["image"]
         self.pipeline = pipeline
 
@@ -46,8 +46,8 @@ class Prompter(BasePrompter):
     def encode(self, text: str) -> list[int]:
         return self.escaper.encode(self.escaper.escape(text))
 
-    def framed(self, template: str) -> list[int]:
-        return self.frame[0] + self.escaper.encode(template) + self.frame[1]
+    def encode_template(self, template: str) -> list[int]:
+        return self.bos_eos_ids[0] + self.escaper.encode(template) + self.bos_eos_ids[1]
 
     def cut(self, ids: list[int]) -> list[int]:
         return ids[: self.drop + TEXT_TOKENS]
@@ -112,22 +112,24 @@ class Prompter(BasePrompter):
         if shape and shape != fitting:
             problem = f"has the shape {list(shape)}; {width}x{height} takes {list(fitting)}"
             raise invalid("additional_information.latents", problem)
-        if not 0 < width * height <= _MOST_PIXELS:
+        if not 0 < width * height <= _MAX_PIXELS:
             raise invalid(
-                "size", f"needs sides of {unit} or more and at most {_MOST_PIXELS} pixels, got {wanted[0]}x{wanted[1]}"
+                "size", f"needs sides of {unit} or more and at most {_MAX_PIXELS} pixels, got {wanted[0]}x{wanted[1]}"
             )
         return width, height
 
 
-def two_rows(request: Request, scale: float, least: float = 1, unsaid: str = "", field: str = "guidance") -> str | None:
-    """Returns the unconditional row's text, or None when `scale` is at most `least` and there is no such row.
+def unconditional_text(
+    request: Request, scale: float, threshold: float = 1, default: str = "", field: str = "guidance"
+) -> str | None:
+    """Returns the unconditional row's text, or None when `scale` is at most `threshold` and there is no such row.
 
-    `unsaid` is the text for a request with no negative prompt.
+    `default` is the text for a request with no negative prompt.
     """
     if field != "true_cfg_scale":
         refuse_true_cfg_scale(request)
-    if scale > least:
-        return request.given_negative or unsaid
+    if scale > threshold:
+        return request.given_negative or default
     if request.negative_prompt:
-        raise invalid("negative_prompt", f"needs a {field} above {least}, and the {field} is {scale}")
+        raise invalid("negative_prompt", f"needs a {field} above {threshold}, and the {field} is {scale}")
     return None

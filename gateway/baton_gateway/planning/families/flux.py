@@ -11,7 +11,7 @@ from baton_gateway.planning.request import Request
 _NO_GUIDANCE = "This FLUX.1 has no built-in guidance, so guidance has no effect. true_cfg_scale gives real guidance."
 
 
-def _exactly(length: int, ids: list[int], after: list[int], padding: int) -> list[int]:
+def _pad_or_truncate(length: int, ids: list[int], after: list[int], padding: int) -> list[int]:
     """Pads or truncates `ids` to `length`. They end in `after`, and still do when they are truncated."""
     if len(ids) > length:
         return ids[: length - len(after)] + after
@@ -30,16 +30,18 @@ class Prompter(diffusion.Prompter):
 
     def guidance(self, request: Request) -> diffusion.Guidance:
         if not self._distilled and request.negative_prompt and request.true_cfg_scale is None:
-            return diffusion.Guidance(request.guidance or 1, diffusion.two_rows(request, request.guidance or 1))
+            return diffusion.Guidance(
+                request.guidance or 1, diffusion.unconditional_text(request, request.guidance or 1)
+            )
         scale = request.true_cfg_scale or 1
         embedded = 3.5 if request.guidance is None else request.guidance
-        return diffusion.Guidance(scale, diffusion.two_rows(request, scale, field="true_cfg_scale"), embedded)
+        return diffusion.Guidance(scale, diffusion.unconditional_text(request, scale, field="true_cfg_scale"), embedded)
 
     def row(self, text: str) -> list[int]:
-        return self.framed(self.escaper.escape(text))
+        return self.encode_template(self.escaper.escape(text))
 
     def cut(self, ids: list[int]) -> list[int]:
-        return _exactly(diffusion.TEXT_TOKENS, ids, self.frame[1], self.tokenizer.pad_token_id)
+        return _pad_or_truncate(diffusion.TEXT_TOKENS, ids, self.bos_eos_ids[1], self.tokenizer.pad_token_id)
 
     def work(self, request: Request) -> Work:
         work = super().work(request)
@@ -56,6 +58,6 @@ class Prompter(diffusion.Prompter):
 
     def _for_clip(self, text: str) -> list[int]:
         escaper = self._clip_escaper
-        before, after = escaper.frame
+        before, after = escaper.bos_eos_ids
         ids = before + escaper.encode(escaper.escape(text)) + after
-        return _exactly(self._clip.model_max_length, ids, after, self._clip.pad_token_id)
+        return _pad_or_truncate(self._clip.model_max_length, ids, after, self._clip.pad_token_id)

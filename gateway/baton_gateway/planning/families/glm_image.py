@@ -42,7 +42,7 @@ class Prompter(diffusion.Prompter):
         if request.negative_prompt:
             raise invalid("negative_prompt", "GLM-Image steers away from a picture with no prior, and takes none")
         scale = 1.5 if request.guidance is None else request.guidance
-        return diffusion.Guidance(scale, diffusion.two_rows(request, scale))
+        return diffusion.Guidance(scale, diffusion.unconditional_text(request, scale))
 
     def work(self, request: Request) -> Work:
         text, guidance = self.text(request), self.guidance(request)
@@ -59,7 +59,7 @@ class Prompter(diffusion.Prompter):
         ar = ArWork(
             prompt=Prompt(ids=ids, cache_salt=request.cache_salt, places=to_message(RawTensor.of(np.int32(places)))),  # type: ignore[arg-type]
             script=[Instruction(sample=Sample(id_limit=self._codes))],
-            sampling=self._defaults.under(request),
+            sampling=self._defaults.merged_with(request),
             max_tokens=len(places) - len(ids),
         )
         ar.sampling.like_torch = True
@@ -69,7 +69,7 @@ class Prompter(diffusion.Prompter):
         tokenizer = self.tokenizer
         turns = [{"role": "user", "content": [{"type": "text", "text": self.escaper.escape(text)}]}]
         sizes = "".join(f"{tokenizer.grid_bos_token}{h} {w}{tokenizer.grid_eos_token}" for h, w in grids)
-        return self.framed(tokenizer.apply_chat_template(turns, tokenize=False) + sizes + tokenizer.bos_token)
+        return self.encode_template(tokenizer.apply_chat_template(turns, tokenize=False) + sizes + tokenizer.bos_token)
 
     def _glyphs(self, text: str) -> NamedValues:
         """Tokenizes the prompt's quoted texts, which the picture is to show.

@@ -89,7 +89,7 @@ class Prompter(BasePrompter):
         self._template = Template(tokenizer, config, ratios, self._instruct)
         answer_tag = [tag("<answer>")]
         self._head = answer_tag + self._template.image_start if self._instruct else self._template.image_start
-        self.frame = [tag("<|startoftext|>")], []
+        self.bos_eos_ids = [tag("<|startoftext|>")], []
         draws = "dit" in self._kinds
         self.tasks = ["image" if draws else "text"]
         if self._instruct:
@@ -117,7 +117,7 @@ class Prompter(BasePrompter):
 
     def _answer(self, request: Request, pictures: dict[str, Picture]) -> Work:
         sequence = self._opening(request, pictures, "answer")
-        length = request.held_tokens + len(sequence)
+        length = request.session_tokens + len(sequence)
         sample = self._sample(request, "<|endoftext|>", also_allowed=("<think>", "</think>", "<answer>", "</answer>"))
         ar = self._ar(request, sequence.prompt(request.cache_salt), [Instruction(sample=sample)])
         ar.max_tokens = self._token_budget(request, length, reserved=0, samples=True)
@@ -253,7 +253,7 @@ class Prompter(BasePrompter):
         )
 
     def _ar(self, request: Request, prompt: Prompt, script: list[Instruction]) -> ArWork:
-        sampling = self._defaults.under(request)
+        sampling = self._defaults.merged_with(request)
         return ArWork(prompt=prompt, script=script, sampling=sampling, shrink_to_fit=request.max_tokens is None)
 
     def _token_budget(self, request: Request, prompt_tokens: int, reserved: int, samples: bool) -> int:

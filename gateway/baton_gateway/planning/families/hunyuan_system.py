@@ -15,23 +15,23 @@ _CONSTANTS = {"en_unified": "unified_system_prompt_en"} | {
 
 
 class SystemPrompts:
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, usual: str | None) -> None:
-        self._usual = None if usual == "None" else usual
-        path = checkpoint.file(_FILE) if self._usual else checkpoint.find(_FILE)
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, default: str | None) -> None:
+        self._default = None if default == "None" else default
+        path = checkpoint.file(_FILE) if self._default else checkpoint.find(_FILE)
         texts = _string_constants(path) if path else {}
         self._ids = {
             name: tokenizer.encode(texts[constant].strip(), trusted=True)
             for name, constant in _CONSTANTS.items()
             if constant in texts
         }
-        for name in _DYNAMIC.values() if usual == "dynamic" else filter(None, [self._usual]):
+        for name in _DYNAMIC.values() if default == "dynamic" else filter(None, [self._default]):
             if name not in self._ids:
                 raise unusable(f"{path} has no string constant {_CONSTANTS[name]}")
         self.names = [*self._ids, "dynamic"] if self._ids.keys() >= set(_DYNAMIC.values()) else [*self._ids]
 
     def ids(self, name: str | None, mode: str) -> list[int]:
         """Returns a system prompt's token ids. With no name, it is the checkpoint's default one."""
-        name = name or self._usual or ""
+        name = name or self._default or ""
         return self._ids.get(_DYNAMIC.get(mode, "") if name == "dynamic" else name, [])
 
 

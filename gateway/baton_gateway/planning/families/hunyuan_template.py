@@ -49,7 +49,7 @@ class Template:
     def __init__(self, tokenizer: Tokenizer, config: ImageConfig, ratios: dict[Size, int], instruct: bool) -> None:
         """`ratios` has the token of each size."""
         self._tag, self._encode = tokenizer.special, tokenizer.encode
-        self._mark = tokenizer.specials.get("<img>", -1)
+        self._image_token_id = tokenizer.specials.get("<img>", -1)
         self._config = config
         self._ratios = ratios
         self._instruct = instruct
@@ -61,22 +61,22 @@ class Template:
         images = {field: image for turn in request.turns for field, image in turn.images.items()}
         return self._pictures.get_all(images, request.cache_salt)
 
-    def opening(self, request: Request, pictures: dict[str, Picture], usual_system: list[int]) -> Sequence:
+    def opening(self, request: Request, pictures: dict[str, Picture], default_system: list[int]) -> Sequence:
         sequence = Sequence(self._tag("<cfg>"))
-        framed = request.add_special_tokens is not False
-        chats = framed and self._instruct and not request.template.plain
+        add_special = request.add_special_tokens is not False
+        chats = add_special and self._instruct and not request.template.plain
         if request.resume:
             if chats:
                 sequence.add(self._encode("\n\n"))
-        elif framed and request.template.plain:
+        elif add_special and request.template.plain:
             sequence.add([self._tag("<|startoftext|>")])
-        elif framed:
-            system = usual_system if request.system is None else self._encode(request.system)
+        elif add_special:
+            system = default_system if request.system is None else self._encode(request.system)
             sequence.add([self._tag("<|startoftext|>"), *system])
             if chats and system:
                 sequence.add(self._encode("\n\n"))
         for turn in self._truncated(request):
-            before, after = self._frame(turn.role) if chats else ([], [])
+            before, after = self._role_affixes(turn.role) if chats else ([], [])
             sequence.add(before)
             self._add_turn(sequence, turn, [pictures[field] for field in turn.images])
             sequence.add(after)
@@ -89,10 +89,12 @@ class Template:
         ids, cut = request.turns[0].content, request.truncation
         if not (cut and isinstance(ids, list)):
             return truncated(request.turns, cut, self._encode)
-        kept = set(cut.cut([i for i, id_ in enumerate(ids) if id_ != self._mark], cut.tokens))
-        return [replace(request.turns[0], content=[x for i, x in enumerate(ids) if i in kept or x == self._mark])]
+        kept = set(cut.cut([i for i, id_ in enumerate(ids) if id_ != self._image_token_id], cut.tokens))
+        return [
+            replace(request.turns[0], content=[x for i, x in enumerate(ids) if i in kept or x == self._image_token_id])
+        ]
 
-    def _frame(self, role: str) -> tuple[list[int], list[int]]:
+    def _role_affixes(self, role: str) -> tuple[list[int], list[int]]:
         """What goes before and after a turn's text."""
         encode = self._encode
         if role == "user":
@@ -103,7 +105,7 @@ class Template:
 
     def _add_turn(self, sequence: Sequence, turn: Turn, pictures: list[Picture]) -> None:
         content = self._encode(turn.content) if isinstance(turn.content, str) else turn.content
-        mark = self._mark
+        mark = self._image_token_id
         if not (isinstance(content, list) and mark in content):
             for picture in pictures:
                 self._add_image(sequence, picture)

@@ -26,12 +26,12 @@ def for_vae(picture: Image.Image, size: Size) -> Image.Image:
     return picture.resize(scaled, Image.Resampling.LANCZOS).crop((left, top, left + width, top + height))
 
 
-def tower_size(size: Size, patch: int, most_patches: int) -> Size:
-    """Returns the largest size of about the same ratio that has whole patches, and at most `most_patches`."""
+def tower_size(size: Size, patch: int, max_patches: int) -> Size:
+    """Returns the largest size of about the same ratio that has whole patches, and at most `max_patches`."""
 
     def patches(step: int) -> list[int]:
         scale = _LOWEST + (_HIGHEST - _LOWEST) * step / len(_SCALES)
         return [math.ceil(side * scale / patch) for side in size]
 
-    across, down = patches(bisect.bisect(_SCALES, most_patches, key=lambda step: math.prod(patches(step))) - 1)
+    across, down = patches(bisect.bisect(_SCALES, max_patches, key=lambda step: math.prod(patches(step))) - 1)
     return across * patch, down * patch

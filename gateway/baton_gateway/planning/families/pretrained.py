@@ -46,7 +46,10 @@ class Escaper:
         sample = backend.encode("a")
         first = sample.special_tokens_mask.index(0)
         stop = len(sample) - sample.special_tokens_mask[::-1].index(0)
-        self.frame: tuple[list[int], list[int]] = sample.ids[:first], sample.ids[stop:]  # the tokens around any text
+        self.bos_eos_ids: tuple[list[int], list[int]] = (
+            sample.ids[:first],
+            sample.ids[stop:],
+        )  # the tokens around any text
         self._mark = f"\ufdd0{secrets.token_hex(8)}\ufdd1"
         definition = json.loads(backend.to_str())
         specials = [token for token in definition["added_tokens"] if token["special"]]

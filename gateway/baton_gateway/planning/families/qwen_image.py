@@ -21,7 +21,7 @@ class Prompter(diffusion.Prompter):
                 raise invalid("true_cfg_scale", "is this model's one scale of guidance, and another is given too")
             field, given = "true_cfg_scale", request.true_cfg_scale
         scale = (4 if request.given_negative else 1) if given is None else given
-        return diffusion.Guidance(scale, diffusion.two_rows(request, scale, unsaid=" ", field=field))
+        return diffusion.Guidance(scale, diffusion.unconditional_text(request, scale, default=" ", field=field))
 
     def row(self, text: str) -> list[int]:
-        return self.framed(_TEMPLATE.format(self.escaper.escape(text)))
+        return self.encode_template(_TEMPLATE.format(self.escaper.escape(text)))
