@@ -84,7 +84,7 @@ class Fleet:
         for replica in self.replicas:
             if replica.due:
                 replica.poll(self._mismatch, self._timeout)
-        if all([pool.infos and pool.ready for pool in self.pools]):  # noqa: C419 (every pool notes its infos)
+        if all(pool.ready for pool in self.pools):
             self.ready_at = time.monotonic()
 
     async def refresh(self) -> None:

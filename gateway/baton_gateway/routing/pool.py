@@ -32,7 +32,7 @@ class Pool:
         self._cluster = cluster
         self._listed = dict.fromkeys((address for address in addresses if not address.startswith(DNS)), "")
         self._found = {address.removeprefix(DNS): list[str]() for address in addresses if address.startswith(DNS)}
-        self._infos: list[InfoResponse] = []
+        self._last_infos: list[InfoResponse] = []
         if mesh and (self._found or len(self._listed) > 1):
             raise unusable(f"mesh: the proxy finds the replicas, so stage {stage.id!r} takes one plain HOST:PORT")
         self._update()
@@ -44,8 +44,7 @@ class Pool:
     @property
     def infos(self) -> list[InfoResponse]:
         """The ready replicas' infos. With none ready, the last known ones, so requests can be checked in a failover."""
-        self._infos = [replica.info for replica in self.ready] or self._infos
-        return self._infos
+        return [replica.info for replica in self.ready] or self._last_infos
 
     @property
     def problem(self) -> BatonError | None:
@@ -104,8 +103,7 @@ class Pool:
         found = {address: name.rpartition(":")[0] for name, addresses in self._found.items() for address in addresses}
         before = {replica.address: replica for replica in self.replicas}
         replicas = [
-            before.get(address) or Replica(self.stage, address, name, Peer(self._cluster, address, name), self._mesh)
-            for address, name in (self._listed | found).items()
+            before.get(address) or self._connect(address, name) for address, name in (self._listed | found).items()
         ]
         for number, replica in enumerate(replicas):
             replica.number = number
@@ -113,6 +111,13 @@ class Pool:
         for gone in set(before.values()) - set(replicas):
             log.info("replica left", stage=self.stage.id, address=gone.address)
             gone.peer.retire()
+
+    def _connect(self, address: str, server_name: str) -> Replica:
+        peer = Peer(self._cluster, address, server_name)
+        return Replica(self.stage, address, server_name, peer, self._mesh, on_answer=self._store_infos)
+
+    def _store_infos(self) -> None:
+        self._last_infos = self.infos
 
     def describe(self) -> list[pb.Replica]:
         described = [replica.describe() for replica in self.replicas]

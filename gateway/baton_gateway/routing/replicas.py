@@ -24,9 +24,12 @@ Mismatch = Callable[["Replica", InfoResponse], BatonError | None]
 
 
 class Replica:
-    def __init__(self, stage: Stage, address: str, server_name: str, peer: Peer, is_proxy: bool) -> None:
+    def __init__(
+        self, stage: Stage, address: str, server_name: str, peer: Peer, is_proxy: bool, on_answer: Callable[[], None]
+    ) -> None:
         self.stage, self.address, self.server_name, self.peer = stage, address, server_name, peer
         self.is_proxy = is_proxy
+        self._on_answer = on_answer  # called after each answer to `Info` has been recorded
         self.number = 0  # its index among its stage's replicas
         self.info = InfoResponse()
         self.problem: BatonError | None = unavailable(f"stage {stage.id!r} has not answered yet")
@@ -77,6 +80,7 @@ class Replica:
             self.info, self._failures = info, 0
             self._others = max(0, info.running + info.waiting - max(own, self.in_flight))
             self._set_problem(mismatch(self, info))
+            self._on_answer()
         finally:
             self._polling = None
 
