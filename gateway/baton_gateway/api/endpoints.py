@@ -57,7 +57,7 @@ class Endpoints:
             with tenant.admit(message), model.fleet.admit():
                 if self._server.in_flight > self._settings.max_requests:
                     raise overloaded(f"the gateway is full, with {self._settings.max_requests} requests")
-                self._failover.check_quarantine(message)
+                await self._failover.check_quarantine(message)
                 self._check_mesh(message)
                 if self._settings.log_prompts:
                     log.info("prompt", **_texts(message))

@@ -59,11 +59,11 @@ class Failover:
         self._suspects = asyncio.Lock()
         self._quarantine: OrderedDict[bytes, float] = OrderedDict()  # when each ends, the soonest first
 
-    def check_quarantine(self, message: Message) -> None:
+    async def check_quarantine(self, message: Message) -> None:
         """Refuses a request that was recently given up, so that a client's own retries cannot go on killing workers."""
         while self._quarantine and next(iter(self._quarantine.values())) < time.monotonic():
             self._quarantine.popitem(last=False)
-        if self._quarantine and _request_hash(message) in self._quarantine:
+        if self._quarantine and await asyncio.to_thread(_request_hash, message) in self._quarantine:
             problem = f"the same request has just lost too many workers, and is refused for {_QUARANTINE_S} s"
             raise BatonError(grpc.StatusCode.ABORTED, problem)
 
@@ -78,7 +78,7 @@ class Failover:
                     loss = await self._run_until_accepted(fleet, hints, attempt, losses.total())
             except _NotAccepted as error:
                 if suspect and error.code == grpc.StatusCode.UNAVAILABLE:  # it may have ended the last worker
-                    raise self._give_up(message, *losses.most_common(1)[0]) from None
+                    raise await self._give_up(message, *losses.most_common(1)[0]) from None
                 raise
             if not loss:
                 return
@@ -86,7 +86,7 @@ class Failover:
                 raise BatonError(loss.code, str(loss))
             losses[loss.stage] += 1
             if losses[loss.stage] > self._retries:
-                raise self._give_up(message, loss.stage, losses[loss.stage])
+                raise await self._give_up(message, loss.stage, losses[loss.stage])
             log.warning("worker lost; retrying", stage=loss.stage, cause=str(loss))
             metrics.RETRIES.labels(fleet.alias, loss.stage).inc()
             tracing.event("retry", stage=loss.stage)
@@ -142,8 +142,9 @@ class Failover:
             if held:
                 self._suspects.release()
 
-    def _give_up(self, message: Message, stage: str, lost: int) -> BatonError:
-        self._quarantine.setdefault(_request_hash(message), time.monotonic() + _QUARANTINE_S)
+    async def _give_up(self, message: Message, stage: str, lost: int) -> BatonError:
+        key = await asyncio.to_thread(_request_hash, message)
+        self._quarantine.setdefault(key, time.monotonic() + _QUARANTINE_S)
         if len(self._quarantine) > _MAX_QUARANTINED:
             self._quarantine.popitem(last=False)
         problem = f"{lost} workers of stage {stage!r} were lost during this request"
@@ -152,6 +153,7 @@ class Failover:
 
 
 def _request_hash(message: Message) -> bytes:
+    """Hashes a request without the fields that change on a retry. A request may be large, so call it in a thread."""
     same = copy.copy(message)
     for name in {"request_id", "arrival_time"} & set(same.DESCRIPTOR.fields_by_name):
         same.ClearField(name)
