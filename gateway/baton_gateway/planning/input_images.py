@@ -2,12 +2,12 @@
 
 import hashlib
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import grpc
 import numpy as np
+from cachetools import LRUCache
 from PIL import Image
 
 from baton.config.limits import MAX_REQUEST_PIXELS
@@ -36,9 +36,8 @@ class InputImages:
 
     def __init__(self, views_of: Callable[[Image.Image], list[Image.Image]], size: int = _CACHE_BYTES) -> None:
         self._views_of = views_of
-        self._free = size
-        self._cache: OrderedDict[_Key, Picture] = OrderedDict()  # the least recently used first
-        self._lock = threading.Lock()
+        self._cache: LRUCache[_Key, Picture] = LRUCache(size, getsizeof=lambda picture: picture.nbytes)
+        self._lock = threading.Lock()  # guards reads too, since they reorder the cache
 
     def get_all(self, images: dict[str, InputImage], salt: str) -> dict[str, Picture]:
         """Returns the pictures by field name. No image is decoded unless all their headers pass the limits."""
@@ -52,7 +51,8 @@ class InputImages:
             keys.insert(0, (salt, hashlib.sha256(data).digest()))
         if not keys:
             raise invalid(field, "is empty")
-        picture = self._cache.get(keys[0])
+        with self._lock:
+            picture = self._cache.get(keys[0])
         if picture is None and not data:
             message = f"{field}: the gateway has no picture with the uuid {image.uuid[:80]!r}; send its data"
             raise BatonError(grpc.StatusCode.NOT_FOUND, message, field)
@@ -70,8 +70,6 @@ class InputImages:
 
     def _store(self, key: _Key, picture: Picture) -> None:
         with self._lock:
-            self._free += self._cache.pop(key).nbytes if key in self._cache else 0
-            self._cache[key] = picture
-            self._free -= picture.nbytes
-            while self._free < 0:
-                self._free += self._cache.popitem(last=False)[1].nbytes
+            self._cache.pop(key, None)  # a reused uuid must not keep its old picture, even if the new one is too large
+            if picture.nbytes <= self._cache.maxsize:
+                self._cache[key] = picture

@@ -5,10 +5,10 @@ It is a guess from this gateway's own routing, so it affects only the choice of 
 
 import hashlib
 from bisect import bisect_left
-from collections import OrderedDict
 from dataclasses import dataclass
 
 import numpy as np
+from cachetools import LRUCache
 
 from baton.v1.stage_pb2 import Prompt
 
@@ -44,8 +44,7 @@ class Prefixes:
     """The prompt blocks that were most recently sent to one replica."""
 
     def __init__(self, blocks: int = _CACHE_BLOCKS) -> None:
-        self._size = blocks
-        self._keys: OrderedDict[bytes, None] = OrderedDict()
+        self._keys: LRUCache[bytes, None] = LRUCache(blocks)
 
     def missing(self, prefix: Prefix) -> int:
         """Returns how many of the prefix's tokens the replica would have to compute."""
@@ -55,6 +54,3 @@ class Prefixes:
     def add(self, prefix: Prefix) -> None:
         for key in reversed(prefix.keys):  # so a block is never forgotten before those that follow it
             self._keys[key] = None
-            self._keys.move_to_end(key)
-        while len(self._keys) > self._size:
-            self._keys.popitem(last=False)

@@ -4,12 +4,13 @@ import asyncio
 import copy
 import hashlib
 import time
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 
 import grpc
 import structlog
+from cachetools import TTLCache
 
 from baton.config.settings import GatewaySettings
 from baton.errors import BatonError, StageFailure
@@ -57,12 +58,10 @@ class Failover:
     def __init__(self, settings: GatewaySettings) -> None:
         self._retries, self._wait_s = settings.retries, settings.failover_wait
         self._suspects = asyncio.Lock()
-        self._quarantine: OrderedDict[bytes, float] = OrderedDict()  # when each ends, the soonest first
+        self._quarantine: TTLCache[bytes, None] = TTLCache(_MAX_QUARANTINED, _QUARANTINE_S)  # by request hash
 
     async def check_quarantine(self, message: Message) -> None:
         """Refuses a request that was recently given up, so that a client's own retries cannot go on killing workers."""
-        while self._quarantine and next(iter(self._quarantine.values())) < time.monotonic():
-            self._quarantine.popitem(last=False)
         if self._quarantine and await asyncio.to_thread(_request_hash, message) in self._quarantine:
             problem = f"the same request has just lost too many workers, and is refused for {_QUARANTINE_S} s"
             raise BatonError(grpc.StatusCode.ABORTED, problem)
@@ -144,9 +143,8 @@ class Failover:
 
     async def _give_up(self, message: Message, stage: str, lost: int) -> BatonError:
         key = await asyncio.to_thread(_request_hash, message)
-        self._quarantine.setdefault(key, time.monotonic() + _QUARANTINE_S)
-        if len(self._quarantine) > _MAX_QUARANTINED:
-            self._quarantine.popitem(last=False)
+        if key not in self._quarantine:  # setting it again would extend its time
+            self._quarantine[key] = None
         problem = f"{lost} workers of stage {stage!r} were lost during this request"
         log.error("request given up", cause=problem)
         return BatonError(grpc.StatusCode.ABORTED, f"{problem}, so it may be the cause; it is not tried again")
