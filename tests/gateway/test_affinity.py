@@ -1,7 +1,9 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from baton.v1.stage_pb2 import Prompt, PromptFeature
+from baton_gateway.routing import affinity
 from baton_gateway.routing.affinity import Prefix, Prefixes
 
 prompts = st.lists(st.lists(st.integers(0, 1), max_size=6), min_size=1, max_size=12)
@@ -13,7 +15,9 @@ def prefix(blocks, adapters=None, **fields):
 
 @given(prompts, st.integers(6, 80))
 def test_it_never_claims_more_than_was_sent_and_keeps_the_latest(sent, size):
-    held = Prefixes(size)
+    with pytest.MonkeyPatch.context() as patch:  # a fixture would be shared by all of hypothesis' examples
+        patch.setattr(affinity, "_CACHE_BLOCKS", size)
+        held = Prefixes()
     for number, blocks in enumerate(sent):
         shared = max((n for n in range(len(blocks) + 1) for old in sent[:number] if old[:n] == blocks[:n]), default=0)
         least = 1 + 16 * (len(blocks) - shared)

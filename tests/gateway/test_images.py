@@ -12,6 +12,7 @@ from transformers.models.siglip2.image_processing_pil_siglip2 import get_image_s
 
 from baton.config.limits import MAX_IMAGE_BYTES
 from baton.v1.gateway_pb2 import InputImage
+from baton_gateway.planning import input_images
 from baton_gateway.planning.families.hunyuan_views import for_vae, tower_size
 from baton_gateway.planning.image_files import decode
 from baton_gateway.planning.input_images import InputImages
@@ -145,8 +146,19 @@ def test_a_picture_is_decoded_once_and_known_by_its_uuid_within_its_salt():
     assert pictures.get("image", InputImage(data=saved(GREY), uuid="mine"), "a").identity != first.identity
 
 
-def test_the_least_recently_used_picture_goes():
-    pictures = InputImages(lambda picture: [picture], size=4 * 33_000)  # two pictures, each under two names
+def test_a_picture_larger_than_the_cache_is_served_and_frees_its_uuid(monkeypatch):
+    monkeypatch.setattr(input_images, "_CACHE_BYTES", 10_000)
+    pictures = InputImages(lambda picture: [picture])
+    for side in (10, 100):
+        picture = pictures.get("image", InputImage(data=saved(Image.new("RGB", (side, side))), uuid="a"), "")
+        assert picture.views[0].shape == (side, side, 3)
+    with raises("NOT_FOUND"):
+        pictures.get("image", InputImage(uuid="a"), "")
+
+
+def test_the_least_recently_used_picture_goes(monkeypatch):
+    monkeypatch.setattr(input_images, "_CACHE_BYTES", 4 * 33_000)  # two pictures, each under two names
+    pictures = InputImages(lambda picture: [picture])
     for name in "aba" + "c":
         pictures.get("image", InputImage(data=saved(Image.new("RGB", (100, 100), ord(name))), uuid=name), "")
     assert pictures.get("image", InputImage(uuid="a"), "").views[0].data[0] == ord("a")

@@ -34,9 +34,9 @@ class Picture:
 class InputImages:
     """An LRU cache of preprocessed images, by file hash and by uuid. It is thread-safe."""
 
-    def __init__(self, views_of: Callable[[Image.Image], list[Image.Image]], size: int = _CACHE_BYTES) -> None:
+    def __init__(self, views_of: Callable[[Image.Image], list[Image.Image]]) -> None:
         self._views_of = views_of
-        self._cache: LRUCache[_Key, Picture] = LRUCache(size, getsizeof=lambda picture: picture.nbytes)
+        self._cache: LRUCache[_Key, Picture] = LRUCache(_CACHE_BYTES, getsizeof=lambda picture: picture.nbytes)
         self._lock = threading.Lock()  # guards reads too, since they reorder the cache
 
     def get_all(self, images: dict[str, InputImage], salt: str) -> dict[str, Picture]:

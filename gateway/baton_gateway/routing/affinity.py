@@ -43,8 +43,8 @@ class Prefix:
 class Prefixes:
     """The prompt blocks that were most recently sent to one replica."""
 
-    def __init__(self, blocks: int = _CACHE_BLOCKS) -> None:
-        self._keys: LRUCache[bytes, None] = LRUCache(blocks)
+    def __init__(self) -> None:
+        self._keys: LRUCache[bytes, None] = LRUCache(_CACHE_BLOCKS)
 
     def missing(self, prefix: Prefix) -> int:
         """Returns how many of the prefix's tokens the replica would have to compute."""
