@@ -2,18 +2,16 @@
 
 from typing import Any
 
-from baton.cli.options import flag
-from baton.telemetry import logs
+from baton.cli.options import LogLevel, flag
 
 
 def _flags(**described: tuple[Any, str]) -> dict[str, Any]:
     return {name: flag(kind, text, envvar=f"BATON_{name.upper()}") for name, (kind, text) in described.items()}
 
 
-SERVICE_FLAGS = _flags(
+SERVICE_FLAGS = {"log_level": LogLevel} | _flags(
     host=(str, "The address to listen on. Default: 127.0.0.1."),
     port=(int, "The port to listen on; 0 takes a free one."),
-    log_level=(logs.LogLevel, "The least level to log."),
     health_port=(int, "Also answer health checks here, without TLS."),
     metrics_port=(int, "Serve Prometheus metrics here. Under `serve`, the workers take the ports after it."),
     drain_seconds=(float, "How long requests may go on after SIGTERM. Default: 30."),

@@ -21,6 +21,7 @@ from baton_gateway.planning.request import Request
 from baton_gateway.planning.step_caches import StepCaches
 from baton_gateway.routing.failover import Message
 from baton_gateway.routing.fleet import Fleet, RouteHints
+from baton_gateway.routing.replicas import capacity_of
 
 
 class ServedModel:
@@ -78,7 +79,7 @@ class ServedModel:
     @property
     def min_capacity(self) -> int:
         """How many requests the smallest worker takes at once, running and waiting."""
-        return min((info.max_batch + info.max_queue for info in self._infos), default=1)
+        return min(map(capacity_of, self._infos), default=1)
 
     @property
     def context_tokens(self) -> int:

@@ -23,6 +23,11 @@ _PROXY_FAILURES = 3  # behind a proxy, one failure speaks for one worker among m
 Mismatch = Callable[["Replica", InfoResponse], BatonError | None]
 
 
+def capacity_of(info: InfoResponse) -> int:
+    """Returns how many requests a worker takes at once, running and waiting."""
+    return info.max_batch + info.max_queue
+
+
 class Replica:
     def __init__(
         self, stage: Stage, address: str, server_name: str, peer: Peer, is_proxy: bool, on_answer: Callable[[], None]
@@ -47,7 +52,7 @@ class Replica:
 
     @property
     def capacity(self) -> int:
-        return self.info.max_batch + self.info.max_queue
+        return capacity_of(self.info)
 
     @property
     def overdue(self) -> bool:
@@ -106,5 +111,5 @@ class Replica:
             dtype=info.dtype,
             running=info.running,
             waiting=info.waiting,
-            capacity=info.max_batch + info.max_queue,
+            capacity=capacity_of(info),
         )
