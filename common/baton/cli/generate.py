@@ -53,7 +53,7 @@ def generate(
     if prompts is None:
         if concurrency:
             raise invalid("--concurrency", "would do nothing without --prompts")
-        return _one(context, prompt, request, output, as_json)
+        return _generate_one(context, prompt, request, output, as_json)
     if prompt is not None or request_id:
         raise invalid(
             "--prompts", f"cannot go with {'--request-id' if request_id else 'PROMPT'}, which is for one request"
@@ -63,12 +63,14 @@ def generate(
     run_file(context, prompts, output, request, concurrency or _CONCURRENCY, as_json)
 
 
-def _one(context: typer.Context, given: str | None, request: Options, output: Path | None, as_json: bool) -> None:
+def _generate_one(
+    context: typer.Context, given: str | None, request: Options, output: Path | None, as_json: bool
+) -> None:
     prompt = given or ""
     if output:
         _check_output(output, request)
     if not context.params["target"]:
-        check_limits(build_request(prompt, request))  # before a model is loaded for nothing
+        check_limits(build_request(prompt, request))  # early, since loading a model is slow
         options.check_local_prompt(context.params, given)
     with options.gateway_access(context) as access, Client(**access) as client:
         result = _show(client.stream(prompt, **request))
@@ -77,9 +79,10 @@ def _one(context: typer.Context, given: str | None, request: Options, output: Pa
     asked = {"prompt": prompt, "settings": records.settings_of(request), "served": options.served(context.params)}
     for index, image in enumerate(result.images):
         path = output or Path(f"baton-{result.seed}.{image.mime_type.removeprefix('image/')}")
-        path = path.with_stem(f"{path.stem}-{index + 1}") if len(result.images) > 1 else path
+        if len(result.images) > 1:
+            path = path.with_stem(f"{path.stem}-{index + 1}")
         paths.append(str(path if output else _free_name(path)))
-        replace(image, data=records.labelled(image, asked, result, index)).save(paths[-1])
+        replace(image, data=records.with_metadata(image, asked, result, index)).save(paths[-1])
     if paths:
         facts = [f"{image.width}x{image.height}", f"seed {result.seed}", f"{result.timings.total_s:.2f} s"]
         if result.step_cache:
@@ -91,12 +94,16 @@ def _one(context: typer.Context, given: str | None, request: Options, output: Pa
         print(json.dumps(records.summary(result, paths)))
     elif paths:
         print(*paths, sep="\n")
-    elif not (sys.stdout.isatty() and sys.stderr.isatty()):  # or the terminal has just shown it
+    elif not (sys.stdout.isatty() and sys.stderr.isatty()):  # a terminal has already shown the streamed text
         print(printable(result.text) if sys.stdout.isatty() else result.text)
 
 
 def _check_output(path: Path, request: Options) -> None:
-    """With a quality, the name chooses the format that the server encodes. Otherwise a PNG is converted here."""
+    """Checks that `--output` can be written as an image.
+
+    With a quality, the file's extension sets the format that the server encodes. Otherwise the server's PNG is
+    converted here.
+    """
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise invalid("--output", f"cannot write a file at {path}")
     named = PIL.Image.registered_extensions().get(path.suffix.lower(), "")

@@ -21,7 +21,7 @@ from baton.config.options import OPTIONS, Options, names_in
 from baton.config.options import Option as RequestOption
 from baton.config.settings import STAGE_KINDS, ModelSettings, Stack, read_stack
 from baton.config.step_caches import BACKENDS_HELP, backend_name
-from baton.errors import invalid, list_findings
+from baton.errors import describe_errors, invalid
 from baton.launch.launcher import launch
 from baton.telemetry import logs
 
@@ -125,14 +125,14 @@ def with_flags(*groups: dict[str, Any]) -> Callable[[Command], Command]:
     return decorate
 
 
-def among(group: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
-    """The group's flags that were given."""
+def given_flags(group: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """Returns those of the group's flags that the user gave."""
     values = given(**{name: flags[name] for name in group})
     if "cache_config" in values:
         try:
             values["cache_config"] = TypeAdapter(dict[str, Any]).validate_json(values["cache_config"])
         except ValidationError as error:
-            raise invalid("--cache-config", f"must be a JSON object: {list_findings(error)}") from error
+            raise invalid("--cache-config", f"must be a JSON object: {describe_errors(error)}") from error
     return values
 
 
@@ -156,7 +156,10 @@ def named_adapters(values: list[str] | None) -> dict[str, str]:
 
 
 def parse_defaults(values: list[str] | None) -> dict[str, Any]:
-    """A text option's value stays as it was typed. Any other is JSON, or else one word such as an adapter's name."""
+    """Parses `--default OPTION=VALUE` flags.
+
+    A string option's value stays as it was typed. Any other is JSON, or else one word such as an adapter's name.
+    """
     defaults: dict[str, Any] = {}
     for spelling, text in split_pairs("--default", "OPTION=VALUE", values):
         name = spelling.strip().lower().replace("-", "_")
@@ -183,7 +186,7 @@ def build_stack(
     adapters: dict[str, str] | None = None,
     defaults: dict[str, Any] | None = None,
 ) -> Stack:
-    """The stack file, or a stack of one model, with the flags laid over it."""
+    """Returns the stack file's stack, or a stack of one model, with the flags overriding its settings."""
     if config and adapters:
         raise invalid("--adapter", "belongs to one model, so with --config it goes under that model's `adapters`")
     if config is None:
@@ -198,7 +201,8 @@ def build_stack(
     applied: set[str] = set()
     applied_defaults: set[str] = set()
     for alias, entry in stack.models.items():
-        own_settings, (_, resolved) = content["models"][alias], entry.open()
+        own_settings = content["models"][alias]
+        _, resolved = entry.open()
         if step_cache and resolved.draws:
             if backend_name(step_cache.get("cache_backend", entry.cache_backend)) != backend_name(entry.cache_backend):
                 own_settings.pop("cache_config", None)  # it was for the file's backend
@@ -230,8 +234,11 @@ def build_stack(
 
 
 def request_options(flags: dict[str, Any]) -> Options:
-    """Without a target, `model` and `adapter` name what to load, and are no aliases."""
-    values = among(REQUEST_FLAGS, flags if flags["target"] else flags | {"model": None})
+    """Turns flags into a request's options.
+
+    Without `--target`, `model` and `adapter` name what the local stack loads, so they are not sent as aliases.
+    """
+    values = given_flags(REQUEST_FLAGS, flags if flags["target"] else flags | {"model": None})
     adapter, scale = values.pop("adapter", None), values.pop("adapter_scale", None)
     if adapter:
         values["adapters"] = [{"name": adapter if flags["target"] else _LOCAL_ADAPTER, "scale": scale}]
@@ -243,7 +250,7 @@ def request_options(flags: dict[str, Any]) -> Options:
 
 
 def check_local_prompt(flags: dict[str, Any], prompt: str | None) -> None:
-    """Before a model is loaded for nothing."""
+    """Refuses a missing or empty prompt early, since loading a model is slow."""
     takes_prompt = detect_family(Checkpoint(flags["model"])).takes_prompt
     if takes_prompt and prompt is None:
         raise invalid("PROMPT", "is missing; give one, or --prompts FILE")
@@ -252,7 +259,10 @@ def check_local_prompt(flags: dict[str, Any], prompt: str | None) -> None:
 
 
 def served(flags: dict[str, Any]) -> dict[str, str]:
-    """What a local stack serves, for the record. Of a folder only the name, since its path may be private."""
+    """Describes what a local stack serves, for the records.
+
+    A folder's path may be private, so only its name is kept.
+    """
     if flags["target"]:
         return {}
     sources = {name: _short_name(source) for name in ("model", "adapter") if (source := flags[name])}
@@ -264,13 +274,13 @@ def _short_name(source: str) -> str:
 
 
 def access(flags: dict[str, Any]) -> dict[str, Any]:
-    """A client's arguments."""
+    """Returns the arguments for a `Client` that connects to `--target`."""
     return {"target": flags["target"], "api_key": flags["api_key"], "tls": flags["tls_ca"] or bool(flags["tls"])}
 
 
 @contextmanager
 def gateway_access(context: typer.Context) -> Iterator[dict[str, Any]]:
-    """A client's arguments for `--target`, or for a local stack that lasts as long as the block."""
+    """Yields the arguments for a `Client`: for `--target`, or for a local stack that lasts as long as the block."""
     flags = context.params
     for name in _LOCAL_FLAGS if flags["target"] else ACCESS_FLAGS:
         source = context.get_parameter_source(name)
@@ -281,7 +291,8 @@ def gateway_access(context: typer.Context) -> Iterator[dict[str, Any]]:
         yield access(flags)
         return
     server = {"port": 0, "log_level": flags["log_level"] or "warning"}
-    engine, adapters = among(_BUILD_FLAGS, flags), given(**{_LOCAL_ADAPTER: flags.get("adapter")})
+    engine = given_flags(_BUILD_FLAGS, flags)
+    adapters = given(**{_LOCAL_ADAPTER: flags.get("adapter")})
     stack = build_stack(flags["model"], flags["pipeline"], None, server, engine, {}, adapters=adapters)
     logs.configure("launcher", stack.log_level)
     with launch(stack) as local:

@@ -34,7 +34,10 @@ def initial_latents(values: Values) -> NDArray[np.float32] | None:
 
 
 def shape_of_one(shape: tuple[int, ...], rank: int, n: int) -> tuple[int, ...]:
-    """Given latents are those of `n` images, each of this rank. One image's need no axis for the images."""
+    """Checks that the given latents are for `n` images, and returns the shape of one image's, which has `rank` axes.
+
+    The latents of a single image need no batch axis.
+    """
     if len(shape) not in (rank, rank + 1):
         problem = f"must have {rank} dimensions, or one more in front for the images, got {list(shape)}"
         raise invalid("additional_information.latents", problem)
@@ -45,19 +48,21 @@ def shape_of_one(shape: tuple[int, ...], rank: int, n: int) -> tuple[int, ...]:
 
 
 def sigmas_of(values: Values) -> list[float] | None:
-    """The noise level before each step, and then 0."""
+    """Returns the request's sigmas, if any: the noise level before each step, and then 0."""
     if "sigmas" not in values:
         return None
-    field, given, most = "additional_information.sigmas", values["sigmas"], int(range_of("steps")[1])
+    field = "additional_information.sigmas"
+    given = values["sigmas"]
+    max_steps = int(range_of("steps")[1])
     if given.HasField("tensor"):
         levels = read_floats(field, given.tensor)
-        sigmas = levels[: most + 2].tolist() if levels.ndim == 1 else []
+        sigmas = levels[: max_steps + 2].tolist() if levels.ndim == 1 else []
     else:
-        entries = given.list.values[: most + 2]
+        entries = given.list.values[: max_steps + 2]
         numeric = all(entry.HasField("number_value") for entry in entries)
         sigmas = [entry.number_value for entry in entries] if numeric else []
     if sigmas[-1:] != [0]:
         sigmas.append(0.0)
-    if not (1 < len(sigmas) <= most + 1 and sigmas[0] <= 1 and all(a > b for a, b in pairwise(sigmas))):
-        raise invalid(field, f"must be 1 to {most} numbers that fall, from 1 or less towards 0")
+    if not (1 < len(sigmas) <= max_steps + 1 and sigmas[0] <= 1 and all(a > b for a, b in pairwise(sigmas))):
+        raise invalid(field, f"must be 1 to {max_steps} numbers that fall, from 1 or less towards 0")
     return sigmas

@@ -47,9 +47,9 @@ def _check_fields(message: pb.GenerateRequest | pb.EmbedRequest) -> None:
         check_range("adapters.scale", adapter.scale, -100, 100)
 
 
-def _check_bytes(name: str, size: int, most: int) -> None:
-    if size > most:
-        raise invalid(name, f"has {size} bytes; the limit is {most}")
+def _check_bytes(name: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise invalid(name, f"has {size} bytes; the limit is {limit}")
 
 
 def check_embed_limits(message: pb.EmbedRequest) -> None:
@@ -64,7 +64,7 @@ def check_embed_limits(message: pb.EmbedRequest) -> None:
 
 
 def has_prompt(message: pb.GenerateRequest) -> bool:
-    """In any of its forms. White space is none."""
+    """Whether the request has a prompt in any of its forms. White space alone does not count."""
     return bool(
         message.prompt.strip() or message.messages or message.prompt_token_ids or message.HasField("prompt_embeds")
     )

@@ -48,7 +48,10 @@ class Pipeline(Strict):
         return chain
 
     def split(self) -> tuple["Pipeline | None", "Pipeline"]:
-        """The stage that rewrites the prompt, if there is one, and the rest. Each is a pipeline of one model."""
+        """Returns the stage that rewrites the prompt, if there is one, and the rest.
+
+        Each is a pipeline of one model.
+        """
         writer, *rest = self.chain
         if not (rest and rest[0].bridge == REWRITE):
             return None, self
@@ -88,8 +91,11 @@ class Pipeline(Strict):
         for stage in rest.stages:
             if stage.bridge == REWRITE:
                 raise ValueError(f"stage {stage.id!r}: bridge {REWRITE!r} must follow the first stage")
-            if key := next((key for key in ("model", "system", "max_tokens") if getattr(stage, key) is not None), None):
-                raise ValueError(f"stage {stage.id!r}: {key} is for a first stage that the bridge {REWRITE!r} follows")
+            for key in ("model", "system", "max_tokens"):
+                if getattr(stage, key) is not None:
+                    raise ValueError(
+                        f"stage {stage.id!r}: {key} is for a first stage that the bridge {REWRITE!r} follows"
+                    )
 
 
 def _check_inputs(stage: Stage, kinds: dict[str, Kind]) -> None:

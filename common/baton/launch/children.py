@@ -19,13 +19,14 @@ from baton.errors import BatonError, unusable
 log = structlog.get_logger()
 
 _STOP_TIMEOUT_S = 5
-_FIRST_DELAY_S, _LONGEST_DELAY_S = 0.5, 30
-_STEADY_S = 10  # one that is killed later than this starts the delays afresh
+_FIRST_DELAY_S, _MAX_DELAY_S = 0.5, 30
+_STEADY_S = 10  # a process that is killed after running this long resets the restart delay
 
 
 class Child:
     def __init__(self, command: list[str], settings: ServiceSettings, share: tuple[int, ...] = ()) -> None:
-        self.name, self.settings = " ".join(command), settings
+        self.name = " ".join(command)
+        self.settings = settings
         self._command, self._share = command, share
         self._delay = 0.0
         self._restart_at: float | None = None
@@ -41,7 +42,8 @@ class Child:
                 pass_fds=self._share,
                 start_new_session=True,  # Ctrl-C reaches only the launcher, which stops the rest
             )
-        self._started_at, self._listening = time.monotonic(), False
+        self._started_at = time.monotonic()
+        self._listening = False
         self._reports = self._socket.makefile("rb", buffering=0)  # so that `select` sees every report
         self._socket.sendall(self.settings.model_dump_json(exclude_unset=True).encode() + b"\n")
 
@@ -49,7 +51,7 @@ class Child:
         return self._socket.fileno()
 
     def next_report(self) -> dict[str, Any]:
-        """Raises its error when it has failed."""
+        """Waits for the process's next report. Raises its error when it has failed or exited."""
         report = {}
         with suppress(ConnectionResetError):  # it died before it read its settings
             report = json.loads(self._reports.readline() or "{}")
@@ -60,18 +62,24 @@ class Child:
         return report
 
     def wait_for_address(self) -> str:
-        """It keeps that port through restarts, since the gateway knows it."""
+        """Waits until the process listens. It keeps that port through restarts, since the gateway has been told it."""
         address: str = self.next_report()["address"]
         self._listening = True
         self.settings = self.settings.model_copy(update={"port": int(address.rpartition(":")[2])})
         return address
 
-    def revive(self) -> None:
-        """Call it again and again while the process is dead. The delay doubles while it keeps failing."""
+    def restart_when_due(self) -> None:
+        """Restarts a dead process after a delay, which doubles while it keeps failing.
+
+        It never blocks for the delay, so call it repeatedly while the process is dead.
+        """
         now = time.monotonic()
         if self._restart_at is None:
-            young = now - self._started_at < _STEADY_S or self.process.returncode == 1  # 1: it failed by itself
-            self._delay = min(max(2 * self._delay * young, _FIRST_DELAY_S), _LONGEST_DELAY_S)
+            failed_by_itself = self.process.returncode == 1
+            if failed_by_itself or now - self._started_at < _STEADY_S:
+                self._delay = min(max(2 * self._delay, _FIRST_DELAY_S), _MAX_DELAY_S)
+            else:
+                self._delay = _FIRST_DELAY_S
             self._restart_at = now + self._delay
             log.error("worker died", worker=self.name, cause=self._cause_of_death(), restart_in=self._delay)
         elif now >= self._restart_at:
@@ -87,7 +95,7 @@ class Child:
             return str(error)
 
     def stop(self) -> None:
-        """At once, with no draining."""
+        """Stops the process at once, without draining it."""
         try:
             # Before it listens it has nothing to save, and the signal would print a traceback.
             if self._listening or select.select([self], [], [], 0)[0]:

@@ -49,7 +49,7 @@ class LocalStack:
             for slot, worker in enumerate(self.workers):
                 if worker.process.poll() is not None:
                     os.pwrite(self.busy_table, b"\0", slot)
-                    worker.revive()
+                    worker.restart_when_due()
             time.sleep(0.1)
         if status := self.gateway.process.returncode:
             raise unusable(f"the gateway exited with status {status}")
@@ -57,7 +57,7 @@ class LocalStack:
 
 @contextmanager
 def launch(stack: Stack) -> Iterator[LocalStack]:
-    """Gives the stack once every model is ready, and every worker that it started."""
+    """Starts the stack, and yields it once every model and every worker that it started is ready."""
     stack.check_credentials()
     stack = _with_token(stack)
     wanted = local_workers(stack)
@@ -68,7 +68,8 @@ def launch(stack: Stack) -> Iterator[LocalStack]:
         for slot, (_, _, worker) in enumerate(wanted):
             own: dict[str, object] = {"cores": (table, slot)}
             if (first := stack.metrics_port) is not None:
-                own |= {"metrics_host": stack.host, "metrics_port": first and first + 1 + slot}
+                own["metrics_host"] = stack.host
+                own["metrics_port"] = first + 1 + slot if first else 0  # 0 takes a free port
             workers.append(Child(["worker", worker.kind], worker.model_copy(update=own), (table,)))
             cleanup.callback(workers[-1].stop)
 
@@ -89,7 +90,10 @@ def launch(stack: Stack) -> Iterator[LocalStack]:
 
 
 def _wait_until_ready(gateway: Child, workers: dict[Child, str]) -> None:
-    """With no time limit: a large model takes long to fetch and load, and a remote worker may start later."""
+    """Shows the workers' loading progress until the gateway reports that it is ready.
+
+    There is no time limit: a large model takes long to fetch and load, and a remote worker may start later.
+    """
     with closing(LoadingBars()) as bars:
         while (child := select.select([*workers, gateway], [], [])[0][0]) is not gateway:
             bars.show(child, workers[child], child.next_report()["loaded"])
@@ -97,7 +101,10 @@ def _wait_until_ready(gateway: Child, workers: dict[Child, str]) -> None:
 
 
 def _with_token(stack: Stack) -> Stack:
-    """Or any program on this machine could go around the gateway's keys."""
+    """Gives a local stack that has API keys a random cluster token.
+
+    Without one, any program on this machine could bypass the keys by calling the workers.
+    """
     remote = any(stage.addresses for model in stack.models.values() for stage in model.stages.values())
     if (stack.api_key or stack.api_keys) and not (remote or stack.cluster_token):
         return stack.model_copy(update={"cluster_token": secrets.token_hex(16)})
@@ -105,14 +112,15 @@ def _with_token(stack: Stack) -> Stack:
 
 
 def local_workers(stack: Stack) -> list[tuple[str, str, WorkerSettings]]:
-    """The alias, the stage's id and the settings of each worker to start."""
+    """Returns the model's alias, the stage's id and the settings for each worker to start."""
     stack.check_cache()
     wanted = []
     stages = [stage for model in stack.models.values() for stage in model.stages.values()]
     next_gpu = 1 + max((index for stage in stages for index in listed_gpus(stage.device)), default=-1)
     for alias, model in stack.models.items():
         checkpoint, pipeline = model.open()
-        family, (_, own_stages) = detect_family(checkpoint), pipeline.split()
+        family = detect_family(checkpoint)
+        _, own_stages = pipeline.split()
         family_ids = family.own_stage_ids(own_stages)
         if model.adapters and all(model.stages.get(stage.id, StageSettings()).addresses for stage in own_stages.chain):
             raise unusable(f"adapters: would do nothing, since no worker of model {alias!r} is started here")
@@ -122,17 +130,18 @@ def local_workers(stack: Stack) -> list[tuple[str, str, WorkerSettings]]:
             own["own_prefix"] = stage.kind == "dit" and stage.reads_prompt and family.takes_prompt
             own |= {"model": stage.model} if stage.model else model.model_dump(include={"model", "adapters"})
             own |= settings.model_dump(include=set(EngineSettings.model_fields))
-            if stage.model:  # it loads first, and would take half of a GPU that the others may need
+            if stage.model:  # a prompt rewriter loads first, and would take half of a GPU that the others may need
                 own["kv_size"] = settings.kv_size or _WRITERS_KV_BYTES
             own |= stack.model_dump(include={*_INHERITED, *CacheSettings.model_fields})
             for replica in range(0 if settings.addresses else settings.replicas):
                 own |= {"device": settings.device_of(replica), "first_gpu": next_gpu}
                 wanted.append((alias, stage.id, WorkerSettings.model_validate(own)))
-                next_gpu += settings.tensor_parallel * (settings.device in ("auto", "cuda"))
-    caching = sum(worker.reads_tokens for _, _, worker in wanted)
+                if settings.device in ("auto", "cuda"):
+                    next_gpu += settings.tensor_parallel
+    caching = len([worker for _, _, worker in wanted if worker.reads_tokens])
     if not caching and (idle := sorted(stack.model_fields_set & set(CacheSettings.model_fields))):
         raise unusable(f"{idle[0]}: would do nothing, since no worker that reads prompts is started here")
-    if caching and stack.cache_type == "ram":  # the size is the server's. On disk, the shared folder keeps to it
+    if caching and stack.cache_type == "ram":  # the workers split the size; on disk they share one folder
         share = {"cache_size": ByteSize(max(1, stack.cache_size // caching))}
         return [(alias, stage_id, worker.model_copy(update=share)) for alias, stage_id, worker in wanted]
     return wanted

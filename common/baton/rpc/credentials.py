@@ -13,18 +13,18 @@ from baton.errors import unusable
 Headers = Iterable[tuple[str, str | bytes]]
 
 
-def trusting(authorities: str | os.PathLike[str] | None) -> grpc.ChannelCredentials:
+def client_credentials(authorities: str | os.PathLike[str] | None) -> grpc.ChannelCredentials:
     return grpc.ssl_channel_credentials(_authorities(authorities) if authorities else None)
 
 
-def mutual(cert: str | None, key: str | None, authorities: str | None) -> grpc.ChannelCredentials | None:
+def mutual_credentials(cert: str | None, key: str | None, authorities: str | None) -> grpc.ChannelCredentials | None:
     if not (cert and key and authorities):
         return None
     return grpc.ssl_channel_credentials(_authorities(authorities), *_identity(cert, key))
 
 
 def serving(cert: str | None, key: str | None, authorities: str | None = None) -> grpc.ServerCredentials | None:
-    """With authorities, every caller needs a certificate from one of them."""
+    """Returns a server's TLS credentials, if any. With `authorities`, callers need a certificate from one of them."""
     if not (cert and key):
         return None
     trusted = _authorities(authorities) if authorities else None
@@ -32,12 +32,12 @@ def serving(cert: str | None, key: str | None, authorities: str | None = None) -
 
 
 def digest(secret: str) -> bytes:
-    """Secrets are compared as digests, so the time that it takes says nothing about them."""
+    """Hashes a secret. Secrets are compared as hashes, so that a comparison's time says nothing about them."""
     return hashlib.sha256(secret.encode()).digest()
 
 
-def presented(headers: Headers | None) -> bytes | None:
-    """The digest of a call's bearer secret."""
+def bearer_digest(headers: Headers | None) -> bytes | None:
+    """Returns the hash of a call's bearer secret, or None when it has none."""
     scheme, _, secret = str(dict(tuple(headers or ())).get("authorization", "")).partition(" ")
     return digest(secret.strip()) if scheme.lower() == "bearer" else None
 

@@ -1,4 +1,4 @@
-"""An image file, as cameras and editors save it, to an upright RGB picture."""
+"""Decodes an image file, as cameras and editors save it, to an upright RGB picture."""
 
 import io
 import math
@@ -14,7 +14,7 @@ from baton.errors import invalid, summary
 from baton.v1.gateway_pb2 import InputImage
 
 Image.MAX_IMAGE_PIXELS = None  # Pillow's own limit is below ours, and warns on stderr
-_MOST_ELONGATED = 100  # a picture is scaled to cover a size, which would make a thinner one enormous
+_MAX_ASPECT_RATIO = 100  # a picture is scaled to cover a size, which would make a thinner one enormous
 _PNG_DEPTH_AT = 24
 
 
@@ -36,13 +36,15 @@ def read_header(field: str, data: bytes) -> Image.Image:
     width, height = picture.size
     if width * height > MAX_IMAGE_PIXELS:
         raise invalid(field, f"has {width}x{height} pixels; the limit is {MAX_IMAGE_PIXELS} in all")
-    if max(width, height) > _MOST_ELONGATED * min(width, height):
-        raise invalid(field, f"has {width}x{height} pixels; one side may be at most {_MOST_ELONGATED} times the other")
+    if max(width, height) > _MAX_ASPECT_RATIO * min(width, height):
+        raise invalid(
+            field, f"has {width}x{height} pixels; one side may be at most {_MAX_ASPECT_RATIO} times the other"
+        )
     return picture
 
 
 def count_pixels(images: Mapping[str, InputImage]) -> int:
-    """Of those that come with a file, from the headers alone. The keys are their fields."""
+    """Sums the pixels of the images that come with data, from their headers alone. The keys are field names."""
     return sum(math.prod(read_header(field, data).size) for field, image in images.items() if (data := image.data))
 
 
@@ -51,14 +53,15 @@ def decode(field: str, data: bytes) -> Image.Image:
     with _reading(field):
         picture.load()
         if picture.mode in ("L", "RGB") and "transparency" in picture.info:  # Pillow scales the pixels, but not this
-            key, bits = np.array(picture.info["transparency"]), data[_PNG_DEPTH_AT]
+            key = np.array(picture.info["transparency"])
+            bits = data[_PNG_DEPTH_AT]
             scaled = (key >> 8 if bits == 16 else key * 255 // (2**bits - 1)).tolist()
             picture.info["transparency"] = tuple(scaled) if key.ndim else scaled
         return _to_rgb(upright(picture))
 
 
 def _to_rgb(picture: Image.Image) -> Image.Image:
-    """What is transparent becomes white."""
+    """Converts any colour mode to RGB. What is transparent becomes white."""
     if picture.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
         levels = np.asarray(picture)
         grey = (levels >> 8).astype(np.uint8)
@@ -69,6 +72,7 @@ def _to_rgb(picture: Image.Image) -> Image.Image:
             screen = ImageCms.createProfile("sRGB")
             picture = ImageCms.profileToProfile(picture, io.BytesIO(profile), screen, outputMode="RGB") or picture
     if picture.has_transparency_data:
-        clear, picture = picture.convert("RGBA"), Image.new("RGB", picture.size, "white")
+        clear = picture.convert("RGBA")
+        picture = Image.new("RGB", picture.size, "white")
         picture.paste(clear, mask=clear)
     return picture if picture.mode == "RGB" else picture.convert("RGB")

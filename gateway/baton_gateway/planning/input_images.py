@@ -1,13 +1,13 @@
-"""A request's images as a model wants them. The recent ones are kept, so that none is decoded or sent twice."""
+"""Preprocesses a request's images for a model. Recent ones are cached, so that none is decoded or sent twice."""
 
 import hashlib
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import grpc
 import numpy as np
+from cachetools import LRUCache
 from PIL import Image
 
 from baton.config.limits import MAX_REQUEST_PIXELS
@@ -16,7 +16,7 @@ from baton.rpc.tensors import RawTensor
 from baton.v1.gateway_pb2 import InputImage
 from baton_gateway.planning.image_files import count_pixels, decode
 
-KEPT_BYTES = 256 << 20
+_CACHE_BYTES = 256 << 20
 _ENTRY_BYTES = 2048
 _Key = tuple[str, str | bytes]  # the salt, and a uuid or a file's hash
 
@@ -24,7 +24,7 @@ _Key = tuple[str, str | bytes]  # the salt, and a uuid or a file's hash
 @dataclass(frozen=True)
 class Picture:
     views: list[RawTensor]  # each uint8 [height, width, 3]
-    identity: bytes  # a hash of those, so a uuid that is used again never confuses two pictures
+    identity: bytes  # a hash of the views, so a uuid that is used again never confuses two pictures
 
     @property
     def nbytes(self) -> int:
@@ -32,16 +32,15 @@ class Picture:
 
 
 class InputImages:
-    """Any thread may use it."""
+    """An LRU cache of preprocessed images, by file hash and by uuid. It is thread-safe."""
 
-    def __init__(self, views_of: Callable[[Image.Image], list[Image.Image]], size: int = KEPT_BYTES) -> None:
+    def __init__(self, views_of: Callable[[Image.Image], list[Image.Image]]) -> None:
         self._views_of = views_of
-        self._free = size
-        self._kept: OrderedDict[_Key, Picture] = OrderedDict()  # the least recently used first
-        self._lock = threading.Lock()
+        self._cache: LRUCache[_Key, Picture] = LRUCache(_CACHE_BYTES, getsizeof=lambda picture: picture.nbytes)
+        self._lock = threading.Lock()  # guards reads too, since they reorder the cache
 
     def get_all(self, images: dict[str, InputImage], salt: str) -> dict[str, Picture]:
-        """By their fields. None is decoded unless all the headers pass."""
+        """Returns the pictures by field name. No image is decoded unless all their headers pass the limits."""
         if (pixels := count_pixels(images)) > MAX_REQUEST_PIXELS:
             raise invalid("images", f"have {pixels} pixels together; the limit is {MAX_REQUEST_PIXELS}")
         return {field: self.get(field, image, salt) for field, image in images.items()}
@@ -52,13 +51,14 @@ class InputImages:
             keys.insert(0, (salt, hashlib.sha256(data).digest()))
         if not keys:
             raise invalid(field, "is empty")
-        picture = self._kept.get(keys[0])
+        with self._lock:
+            picture = self._cache.get(keys[0])
         if picture is None and not data:
             message = f"{field}: the gateway has no picture with the uuid {image.uuid[:80]!r}; send its data"
             raise BatonError(grpc.StatusCode.NOT_FOUND, message, field)
         picture = picture or self._prepare(decode(field, data))
         for key in keys:
-            self._keep(key, picture)
+            self._store(key, picture)
         return picture
 
     def _prepare(self, decoded: Image.Image) -> Picture:
@@ -68,10 +68,8 @@ class InputImages:
             identity.update(view.data.data)
         return Picture(views, identity.digest())
 
-    def _keep(self, key: _Key, picture: Picture) -> None:
+    def _store(self, key: _Key, picture: Picture) -> None:
         with self._lock:
-            self._free += self._kept.pop(key).nbytes if key in self._kept else 0
-            self._kept[key] = picture
-            self._free -= picture.nbytes
-            while self._free < 0:
-                self._free += self._kept.popitem(last=False)[1].nbytes
+            self._cache.pop(key, None)  # a reused uuid must not keep its old picture, even if the new one is too large
+            if picture.nbytes <= self._cache.maxsize:
+                self._cache[key] = picture

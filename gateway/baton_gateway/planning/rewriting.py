@@ -18,7 +18,7 @@ _BOTH = {"seed", "priority", "cache_salt"}
 
 
 def check_writer(writer: ServedModel) -> None:
-    """At start-up, or every request would be refused for a system prompt that it never sent."""
+    """Tries the rewriter's system prompt at start-up. If it failed later, every request would be refused for it."""
     trial = pb.GenerateRequest(prompt="a", system=_system(writer))
     try:
         writer.prompter.work(check_request(trial, writer.pipeline))
@@ -28,20 +28,25 @@ def check_writer(writer: ServedModel) -> None:
 
 def _system(writer: ServedModel) -> str | None:
     own = writer.pipeline.stages[0].system
-    return _SYSTEM if own is None and "chat" in writer.prompter.tasks else own or None
+    if own is None and "chat" in writer.prompter.tasks:
+        return _SYSTEM
+    return own or None
 
 
 def _continues(writing: pb.GenerateRequest, writer: ServedModel) -> bool:
-    """Rather than answers."""
+    """Whether the rewriter continues the prompt as plain text, instead of answering it as a chat turn."""
     return "chat" not in writer.prompter.tasks or (
         writing.HasField("add_special_tokens") and not writing.add_special_tokens
     )
 
 
-def divide(
+def split_request(
     message: pb.GenerateRequest, writer: ServedModel, rest: ServedModel
 ) -> tuple[pb.GenerateRequest, pb.GenerateRequest]:
-    """The second has a stand-in for its prompt."""
+    """Splits a request into one that writes and one that draws.
+
+    The second has a placeholder prompt until `set_prompt`.
+    """
     check_limits(message)
     if not has_prompt(message):
         raise invalid("prompt", "is empty")
@@ -76,7 +81,7 @@ def as_caption(work: Work, writer: ServedModel, writing: pb.GenerateRequest) -> 
 def set_prompt(
     drawing: pb.GenerateRequest, writing: pb.GenerateRequest, text: str, writer: ServedModel
 ) -> tuple[str, ...]:
-    """Gives any notices."""
+    """Sets the prompt of `drawing` from the text that the rewriter wrote. Returns any notices."""
     own = writing.prompt or writing.messages[-1].content
     answer = text.rpartition("</think>")[2].partition("<think>")[0]
     drawing.prompt = (own + text if _continues(writing, writer) else answer).strip()
@@ -87,10 +92,14 @@ def set_prompt(
 
 
 def merge(done: pb.Done, written: pb.Done, waited: float) -> None:
-    """Both count the time that the request `waited` before it came."""
+    """Adds the rewriting stage's usage and timings to `done`.
+
+    Both include the time that the request `waited` before it arrived, which must count once.
+    """
     for name in ("prompt_tokens", "cached_tokens", "completion_tokens"):
         setattr(done.usage, name, getattr(done.usage, name) + getattr(written.usage, name))
     done.timings.stages.insert(0, written.timings.stages[0])
     done.timings.queue_s += written.timings.queue_s - waited
     done.timings.first_token_s = written.timings.first_token_s
-    done.finish_reason, done.retries = written.finish_reason, done.retries + written.retries
+    done.finish_reason = written.finish_reason
+    done.retries += written.retries

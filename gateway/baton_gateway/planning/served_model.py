@@ -21,6 +21,7 @@ from baton_gateway.planning.request import Request
 from baton_gateway.planning.step_caches import StepCaches
 from baton_gateway.routing.failover import Message
 from baton_gateway.routing.fleet import Fleet, RouteHints
+from baton_gateway.routing.replicas import capacity_of
 
 
 class ServedModel:
@@ -42,13 +43,15 @@ class ServedModel:
 
     @property
     def fleets(self) -> list[Fleet]:
-        """With that of the model that rewrites its prompts."""
+        """This model's fleet, after that of the model that rewrites its prompts, if there is one."""
         return [self.writer.fleet, self.fleet] if self.writer else [self.fleet]
 
     @property
     def tasks(self) -> list[str]:
         own = self.prompter.tasks
-        return [*own, "chat"] if self.writer and "chat" in self.writer.prompter.tasks and "chat" not in own else own
+        if self.writer and "chat" in self.writer.prompter.tasks and "chat" not in own:
+            return [*own, "chat"]
+        return own
 
     @property
     def _infos(self) -> list[InfoResponse]:
@@ -64,19 +67,19 @@ class ServedModel:
 
     @property
     def _reader(self) -> InfoResponse:
-        """A worker of the stage that reads the prompt."""
+        """The info of a worker of the stage that reads the prompt."""
         return next(iter(self.fleet.pools[0].infos), InfoResponse())
 
     @property
     def _adapters(self) -> dict[str, set[str]]:
-        """For each stage, those that all its ready workers hold."""
+        """For each stage, the adapters that all its ready workers have loaded."""
         held = {pool.stage.id: [set(info.adapters) for info in pool.infos] for pool in self.fleet.pools}
         return {stage: set.intersection(*names or [set()]) for stage, names in held.items()}
 
     @property
-    def least_room(self) -> int:
-        """The requests that the smallest worker takes at once."""
-        return min((info.max_batch + info.max_queue for info in self._infos), default=1)
+    def min_capacity(self) -> int:
+        """How many requests the smallest worker takes at once, running and waiting."""
+        return min(map(capacity_of, self._infos), default=1)
 
     @property
     def context_tokens(self) -> int:
@@ -96,15 +99,17 @@ class ServedModel:
         return scales_by_stage(adapters, self._adapters)
 
     def work(self, request: Request, scales: Scales) -> Work:
-        """It may take a while, and any thread may call it."""
+        """Turns a request into each stage's work. It may be slow, and it is thread-safe."""
         self._check_prompt(request)
-        work, context = self._leniently(request, scales), self.context_tokens
+        work = self._work_with_fallbacks(request, scales)
+        context = self.context_tokens
         self.planner.connect(work.stages)
         if work.ar and request.hidden_states:
             work.ar.hidden = HIDDEN_ALL
         if work.ar and request.resume:
             work.ar.resume.CopyFrom(Resumption(name=request.resume.name, length=request.resume.length))
-        if 0 < context < work.prompt_tokens + (work.dit is None):  # here, since its ids may not even fit in a message
+        min_output = 1 if work.dit is None else 0
+        if 0 < context < work.prompt_tokens + min_output:  # checked here, since the ids may not even fit in a message
             problem = f"makes {work.prompt_tokens} tokens with the template; the limit is {context} with the output"
             raise invalid(request.longest_field(work.prompt_tokens), problem)
         return work
@@ -128,8 +133,11 @@ class ServedModel:
         if content.shape[1] != width:
             raise invalid(request.field, f"has the width {content.shape[1]}, and this model's is {width}")
 
-    def _leniently(self, request: Request, scales: Scales) -> Work:
-        """vLLM-Omni's clients send these two whatever the model, so over HTTP each costs only a notice."""
+    def _work_with_fallbacks(self, request: Request, scales: Scales) -> Work:
+        """Builds the work, and drops an unknown system prompt name or an unsupported true_cfg_scale with a notice.
+
+        vLLM-Omni's clients send these two whatever the model, so over HTTP they are not errors.
+        """
         if (name := request.template.system_name) not in (None, *self.prompter.system_names):
             request = replace(request, template=replace(request.template, system_name=None))
             notice = f"This model has no system prompt named {name}, so it goes by its own default."
@@ -141,7 +149,7 @@ class ServedModel:
                     raise
             request = replace(request, true_cfg_scale=None)
             notice = "This model has one scale of guidance, guidance_scale, so true_cfg_scale has no effect."
-        work = self._leniently(request, scales)
+        work = self._work_with_fallbacks(request, scales)
         return replace(work, notices=(*work.notices, notice))
 
     def _work(self, request: Request, scales: Scales) -> Work:
@@ -157,12 +165,15 @@ class ServedModel:
         if choice.config and work.dit:
             work.dit.cache_backend = choice.config.backend
             work.dit.cache_config.update(choice.config.model_dump(exclude_unset=True))
-            changed_by = "these sigmas" * ("sigmas" in work.dit.additional_information)
-            changed_by = "adapters" if any(scales.values()) else changed_by
+            changed_by = ""
+            if any(scales.values()):
+                changed_by = "adapters"
+            elif "sigmas" in work.dit.additional_information:
+                changed_by = "these sigmas"
             work = replace(work, notices=work.notices + choice.notices(work.dit.steps, changed_by))
         return work
 
-    def hints(self, message: Message, prompt: Prompt, scales: Scales) -> RouteHints:
+    def route_hints(self, message: Message, prompt: Prompt, scales: Scales) -> RouteHints:
         prefix = self.fleet.prefix(prompt, scales[self.pipeline.chain[0].id])
         return RouteHints(prefix, message.data_parallel_rank if message.HasField("data_parallel_rank") else None)
 

@@ -4,12 +4,13 @@ import asyncio
 import copy
 import hashlib
 import time
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 
 import grpc
 import structlog
+from cachetools import TTLCache
 
 from baton.config.settings import GatewaySettings
 from baton.errors import BatonError, StageFailure
@@ -24,10 +25,11 @@ log = structlog.get_logger()
 Message = pb.GenerateRequest | pb.EmbedRequest
 _PAUSE_S = 0.1
 _SUSPECT_LOSSES = 2
-_QUARANTINE_S, _QUARANTINED = 300, 1024
+_QUARANTINE_S = 300
+_MAX_QUARANTINED = 1024
 
 
-class _NotTaken(BatonError):
+class _NotAccepted(BatonError):
     """No replica would take the request."""
 
 
@@ -43,7 +45,7 @@ class Route:
             replica.in_flight += 1
 
     def caller_of(self, stage: str) -> Replica:
-        """The replica of the next stage. The last stage stands for itself, since the gateway calls it."""
+        """Returns the replica that calls this stage. The gateway calls the last stage, which gets its own replica."""
         return next((replica for replica in self.replicas.values() if stage in replica.stage.inputs), self.last)
 
     def release(self, *stages: str) -> None:
@@ -56,13 +58,11 @@ class Failover:
     def __init__(self, settings: GatewaySettings) -> None:
         self._retries, self._wait_s = settings.retries, settings.failover_wait
         self._suspects = asyncio.Lock()
-        self._quarantine: OrderedDict[bytes, float] = OrderedDict()  # when each ends, the soonest first
+        self._quarantine: TTLCache[bytes, None] = TTLCache(_MAX_QUARANTINED, _QUARANTINE_S)  # by request hash
 
-    def check_quarantine(self, message: Message) -> None:
-        """Or a client's own retries would go on killing workers."""
-        while self._quarantine and next(iter(self._quarantine.values())) < time.monotonic():
-            self._quarantine.popitem(last=False)
-        if self._quarantine and _identity(message) in self._quarantine:
+    async def check_quarantine(self, message: Message) -> None:
+        """Refuses a request that was recently given up, so that a client's own retries cannot go on killing workers."""
+        if self._quarantine and await asyncio.to_thread(_request_hash, message) in self._quarantine:
             problem = f"the same request has just lost too many workers, and is refused for {_QUARANTINE_S} s"
             raise BatonError(grpc.StatusCode.ABORTED, problem)
 
@@ -73,11 +73,11 @@ class Failover:
         while True:
             suspect = max(losses.values(), default=0) >= _SUSPECT_LOSSES
             try:
-                async with self._apart(suspect):
-                    loss = await self._until_taken(fleet, hints, attempt, losses.total())
-            except _NotTaken as error:
+                async with self._isolate(suspect):
+                    loss = await self._run_until_accepted(fleet, hints, attempt, losses.total())
+            except _NotAccepted as error:
                 if suspect and error.code == grpc.StatusCode.UNAVAILABLE:  # it may have ended the last worker
-                    raise self._give_up(message, *losses.most_common(1)[0]) from None
+                    raise await self._give_up(message, *losses.most_common(1)[0]) from None
                 raise
             if not loss:
                 return
@@ -85,24 +85,27 @@ class Failover:
                 raise BatonError(loss.code, str(loss))
             losses[loss.stage] += 1
             if losses[loss.stage] > self._retries:
-                raise self._give_up(message, loss.stage, losses[loss.stage])
+                raise await self._give_up(message, loss.stage, losses[loss.stage])
             log.warning("worker lost; retrying", stage=loss.stage, cause=str(loss))
             metrics.RETRIES.labels(fleet.alias, loss.stage).inc()
             tracing.event("retry", stage=loss.stage)
 
-    async def _until_taken(
+    async def _run_until_accepted(
         self, fleet: Fleet, hints: RouteHints, attempt: Callable[[Route], Awaitable[None]], retries: int
     ) -> StageFailure | None:
-        """Gives the loss of the worker that took the request, or None when all went well. Refusals cost no retry."""
+        """Tries replicas until one accepts the request. Refusals do not count as retries.
+
+        Returns None when the request succeeded, or the failure when the worker that accepted it was lost.
+        """
         refusals, deadline = Refusals(), None
         while True:
             try:
                 route = Route(fleet.route(hints, refusals), retries)
             except BatonError as error:
                 deadline = deadline or time.monotonic() + self._wait_s
-                if time.monotonic() >= deadline or not self._may_pass(error, fleet, under_way=retries > 0):
-                    raise _NotTaken(error.code, str(error), error.field) from None
-                refusals.standing.clear()
+                if time.monotonic() >= deadline or not self._is_transient(error, fleet, under_way=retries > 0):
+                    raise _NotAccepted(error.code, str(error), error.field) from None
+                refusals.excluded.clear()
                 await asyncio.sleep(_PAUSE_S)
                 continue
             try:
@@ -119,14 +122,14 @@ class Failover:
             finally:
                 route.release(*route.replicas)
 
-    def _may_pass(self, error: BatonError, fleet: Fleet, under_way: bool) -> bool:
+    def _is_transient(self, error: BatonError, fleet: Fleet, under_way: bool) -> bool:
         if error.code == grpc.StatusCode.UNAVAILABLE:
             return under_way or time.monotonic() - fleet.ready_at < self._wait_s
         return under_way and error.code == grpc.StatusCode.RESOURCE_EXHAUSTED
 
     @asynccontextmanager
-    async def _apart(self, suspect: bool) -> AsyncIterator[None]:
-        """Suspects run one at a time, so one that kills workers does not use up the retries of its batch mates."""
+    async def _isolate(self, suspect: bool) -> AsyncIterator[None]:
+        """Runs suspect requests one at a time, so one that kills workers does not use up its batch mates' retries."""
         held = False
         if suspect:
             with suppress(TimeoutError):
@@ -138,16 +141,17 @@ class Failover:
             if held:
                 self._suspects.release()
 
-    def _give_up(self, message: Message, stage: str, lost: int) -> BatonError:
-        self._quarantine.setdefault(_identity(message), time.monotonic() + _QUARANTINE_S)
-        if len(self._quarantine) > _QUARANTINED:
-            self._quarantine.popitem(last=False)
+    async def _give_up(self, message: Message, stage: str, lost: int) -> BatonError:
+        key = await asyncio.to_thread(_request_hash, message)
+        if key not in self._quarantine:  # setting it again would extend its time
+            self._quarantine[key] = None
         problem = f"{lost} workers of stage {stage!r} were lost during this request"
         log.error("request given up", cause=problem)
         return BatonError(grpc.StatusCode.ABORTED, f"{problem}, so it may be the cause; it is not tried again")
 
 
-def _identity(message: Message) -> bytes:
+def _request_hash(message: Message) -> bytes:
+    """Hashes a request without the fields that change on a retry. A request may be large, so call it in a thread."""
     same = copy.copy(message)
     for name in {"request_id", "arrival_time"} & set(same.DESCRIPTOR.fields_by_name):
         same.ClearField(name)

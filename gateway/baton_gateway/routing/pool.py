@@ -32,7 +32,7 @@ class Pool:
         self._cluster = cluster
         self._listed = dict.fromkeys((address for address in addresses if not address.startswith(DNS)), "")
         self._found = {address.removeprefix(DNS): list[str]() for address in addresses if address.startswith(DNS)}
-        self._infos: list[InfoResponse] = []
+        self._last_infos: list[InfoResponse] = []
         if mesh and (self._found or len(self._listed) > 1):
             raise unusable(f"mesh: the proxy finds the replicas, so stage {stage.id!r} takes one plain HOST:PORT")
         self._update()
@@ -43,32 +43,38 @@ class Pool:
 
     @property
     def infos(self) -> list[InfoResponse]:
-        """Of the ready replicas or, so that requests can be checked during a failover, of the last ones that were."""
-        self._infos = [replica.info for replica in self.ready] or self._infos
-        return self._infos
+        """The ready replicas' infos. With none ready, the last known ones, so requests can be checked in a failover."""
+        return [replica.info for replica in self.ready] or self._last_infos
 
     @property
     def problem(self) -> BatonError | None:
         if not self.replicas:
             return unavailable(f"stage {self.stage.id!r} is unavailable: DNS has no address for {min(self._found)}")
         problem = None if self.ready else self.replicas[0].problem
-        return problem and BatonError(problem.code, str(problem))  # a copy, or the stored one would collect tracebacks
+        return problem and BatonError(problem.code, str(problem))  # a copy, since raising adds a traceback
 
     @property
     def capacity(self) -> float:
-        """It is unknown behind a proxy, and while no replica is ready."""
+        """How many requests the ready replicas take.
+
+        It is infinite when unknown: behind a proxy, or with none ready.
+        """
         return sum(replica.capacity for replica in self.ready if not replica.is_proxy) or math.inf
 
     def choose(self, prefix: Prefix | None, refusals: Refusals) -> Replica:
-        if not (candidates := [replica for replica in self.ready if replica not in refusals.standing]):
-            raise self.problem or refusals.standing[self.ready[0]]
+        if not (candidates := [replica for replica in self.ready if replica not in refusals.excluded]):
+            raise self.problem or refusals.excluded[self.ready[0]]
 
         def cost(replica: Replica) -> tuple[object, ...]:
-            against = (replica.overdue, refusals.doubts[replica], replica.load >= replica.capacity)
+            penalties = (replica.overdue, refusals.strikes[replica], replica.load >= replica.capacity)
             if prefix is None:
-                return *against, replica.load, replica.chosen_at
+                return *penalties, replica.load, replica.chosen_at
             missing = math.log2(1 + replica.prefixes.missing(prefix) / _TOKENS_PER_REQUEST)
-            return *against, replica.load + _PREFIX_WEIGHT[self.stage.kind] * missing, prefix.lot(replica.address)
+            return (
+                *penalties,
+                replica.load + _PREFIX_WEIGHT[self.stage.kind] * missing,
+                prefix.tie_breaker(replica.address),
+            )
 
         chosen = min(candidates, key=cost)
         chosen.chosen_at = time.monotonic()
@@ -89,14 +95,15 @@ class Pool:
             return [replica.address for replica in self.ready if replica.address in self._found[name]]
         hosts = {str(entry[4][0]) for entry in entries}
         # A worker with both kinds of address is one replica.
-        return sorted(f"{ip}:{port}" for ip in {ip for ip in hosts if ":" not in ip} or {f"[{ip}]" for ip in hosts})
+        ipv4 = {ip for ip in hosts if ":" not in ip}
+        ips = ipv4 or {f"[{ip}]" for ip in hosts}
+        return sorted(f"{ip}:{port}" for ip in ips)
 
     def _update(self) -> None:
         found = {address: name.rpartition(":")[0] for name, addresses in self._found.items() for address in addresses}
         before = {replica.address: replica for replica in self.replicas}
         replicas = [
-            before.get(address) or Replica(self.stage, address, name, Peer(self._cluster, address, name), self._mesh)
-            for address, name in (self._listed | found).items()
+            before.get(address) or self._connect(address, name) for address, name in (self._listed | found).items()
         ]
         for number, replica in enumerate(replicas):
             replica.number = number
@@ -104,6 +111,13 @@ class Pool:
         for gone in set(before.values()) - set(replicas):
             log.info("replica left", stage=self.stage.id, address=gone.address)
             gone.peer.retire()
+
+    def _connect(self, address: str, server_name: str) -> Replica:
+        peer = Peer(self._cluster, address, server_name)
+        return Replica(self.stage, address, server_name, peer, self._mesh, on_answer=self._store_infos)
+
+    def _store_infos(self) -> None:
+        self._last_infos = self.infos
 
     def describe(self) -> list[pb.Replica]:
         described = [replica.describe() for replica in self.replicas]

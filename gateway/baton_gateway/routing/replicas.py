@@ -16,18 +16,26 @@ from baton_gateway.routing.affinity import Prefixes
 
 log = structlog.get_logger()
 
-_ASK_READY_S, _ASK_UNREADY_S = 1, 0.2
+_POLL_READY_S, _POLL_UNREADY_S = 1, 0.2
 OVERDUE_S = 1  # a worker that takes this long to describe itself may be frozen
 _PROXY_FAILURES = 3  # behind a proxy, one failure speaks for one worker among many
 
 Mismatch = Callable[["Replica", InfoResponse], BatonError | None]
 
 
+def capacity_of(info: InfoResponse) -> int:
+    """Returns how many requests a worker takes at once, running and waiting."""
+    return info.max_batch + info.max_queue
+
+
 class Replica:
-    def __init__(self, stage: Stage, address: str, server_name: str, peer: Peer, is_proxy: bool) -> None:
+    def __init__(
+        self, stage: Stage, address: str, server_name: str, peer: Peer, is_proxy: bool, on_answer: Callable[[], None]
+    ) -> None:
         self.stage, self.address, self.server_name, self.peer = stage, address, server_name, peer
         self.is_proxy = is_proxy
-        self.number = 0  # among its stage's
+        self._on_answer = on_answer  # called after each answer to `Info` has been recorded
+        self.number = 0  # its index among its stage's replicas
         self.info = InfoResponse()
         self.problem: BatonError | None = unavailable(f"stage {stage.id!r} has not answered yet")
         self.prefixes = Prefixes()
@@ -35,8 +43,8 @@ class Replica:
         self.chosen_at = 0.0
         self._others = 0  # requests from other gateways, when it last answered
         self._failures = 0
-        self._asked_at = -float("inf")
-        self._asking: asyncio.Task[None] | None = None
+        self._polled_at = -float("inf")
+        self._polling: asyncio.Task[None] | None = None
 
     @property
     def load(self) -> int:
@@ -44,23 +52,26 @@ class Replica:
 
     @property
     def capacity(self) -> int:
-        return self.info.max_batch + self.info.max_queue
+        return capacity_of(self.info)
 
     @property
     def overdue(self) -> bool:
-        return self._asking is not None and time.monotonic() - self._asked_at > OVERDUE_S
+        return self._polling is not None and time.monotonic() - self._polled_at > OVERDUE_S
 
     @property
     def due(self) -> bool:
-        return time.monotonic() - self._asked_at >= (_ASK_UNREADY_S if self._failures or self.problem else _ASK_READY_S)
+        return time.monotonic() - self._polled_at >= (
+            _POLL_UNREADY_S if self._failures or self.problem else _POLL_READY_S
+        )
 
-    def ask(self, mismatch: Mismatch, timeout: float) -> asyncio.Task[None]:
-        """All who want news share one call."""
-        if self._asking is None:
-            self._asked_at, self._asking = time.monotonic(), asyncio.create_task(self._ask(mismatch, timeout))
-        return self._asking
+    def poll(self, mismatch: Mismatch, timeout: float) -> asyncio.Task[None]:
+        """Starts an `Info` call, or returns the one in flight, so that concurrent callers share it."""
+        if self._polling is None:
+            self._polled_at = time.monotonic()
+            self._polling = asyncio.create_task(self._poll(mismatch, timeout))
+        return self._polling
 
-    async def _ask(self, mismatch: Mismatch, timeout: float) -> None:
+    async def _poll(self, mismatch: Mismatch, timeout: float) -> None:
         own = self.in_flight
         try:
             info = await self.peer.info(self.stage.id, timeout)
@@ -74,11 +85,12 @@ class Replica:
             self.info, self._failures = info, 0
             self._others = max(0, info.running + info.waiting - max(own, self.in_flight))
             self._set_problem(mismatch(self, info))
+            self._on_answer()
         finally:
-            self._asking = None
+            self._polling = None
 
     def failed(self, failure: StageFailure) -> None:
-        """Takes it out of use until it answers again."""
+        """Takes an unreachable replica out of use until it answers again."""
         if failure.code == grpc.StatusCode.UNAVAILABLE and not self.is_proxy:
             self._set_problem(unavailable(str(failure)))
 
@@ -99,5 +111,5 @@ class Replica:
             dtype=info.dtype,
             running=info.running,
             waiting=info.waiting,
-            capacity=info.max_batch + info.max_queue,
+            capacity=capacity_of(info),
         )

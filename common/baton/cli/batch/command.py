@@ -26,7 +26,7 @@ from baton.telemetry.logs import printable
 def run_file(
     context: typer.Context, path: Path, output: Path, shared: Options, concurrency: int, as_json: bool
 ) -> None:
-    check_limits(build_request("", shared))  # or a bad flag would be blamed on every line
+    check_limits(build_request("", shared))  # first, so that a bad flag is not blamed on every line
     file = PromptFile.read(path)
     if output.is_file():
         raise invalid("--output", f"must be a folder with --prompts, and {output} is a file")
@@ -52,14 +52,14 @@ def run_file(
         try:
             if jobs := batch.plan():
                 with options.gateway_access(context) as access:
-                    bar.reset(task, completed=batch.counts.total())  # so that only real work sets the pace
+                    bar.reset(task, completed=batch.counts.total())  # so that skipped lines do not skew the ETA
                     with bar:
                         asyncio.run(batch.run(jobs, access, concurrency))
         finally:
             counts = {name: batch.counts[name] for name in ("done", "skipped", "failed")}
             left = len(file.lines) - batch.counts.total()
-            said = "{done} done, {skipped} done before, {failed} failed".format(**counts)
-            print(f"{said}, {left} left; the same command goes on from here" if left else said, file=sys.stderr)
+            summary = "{done} done, {skipped} done before, {failed} failed".format(**counts)
+            print(f"{summary}, {left} left; the same command goes on from here" if left else summary, file=sys.stderr)
     failures.sort(key=lambda failure: failure["line"])
     print(
         json.dumps(counts | {"results": str(output / RESULTS), "failures": failures}) if as_json else output / RESULTS
@@ -69,8 +69,12 @@ def run_file(
         raise BatonError(grpc.StatusCode[failures[0]["code"]], f"these lines of {path} failed: {numbers}")
 
 
-def _sources(context: typer.Context, usual: str) -> dict[str, str]:
-    """A target's models go by their weights. A local one goes by its whole path, so it need not be loaded."""
+def _sources(context: typer.Context, default_alias: str) -> dict[str, str]:
+    """Identifies each model, for the job keys. The result is by alias, with "" for the default.
+
+    A gateway's models are identified by their weights. A local one is identified by its absolute path, so that it need
+    not be loaded.
+    """
     flags = context.params
     if not flags["target"]:
         folders = (Path(source) for source in (flags["model"], flags["adapter"]) if source)
@@ -79,6 +83,6 @@ def _sources(context: typer.Context, usual: str) -> dict[str, str]:
     with options.gateway_access(context) as access, Client(**access) as client:
         models = client.models()
     sources = {model.alias: model.identity and f"{model.identity} {model.pipeline}" for model in models}
-    if sources.get(usual or models[0].alias) == "":
+    if sources.get(default_alias or models[0].alias) == "":
         raise unavailable("the model's workers are not ready; `baton status --wait SECONDS` waits for them")
     return sources | {"": sources[models[0].alias]}

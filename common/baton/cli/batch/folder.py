@@ -21,7 +21,7 @@ _VERSION = 1
 @dataclass(frozen=True)
 class Job:
     line: int
-    key: str  # of what it asks for, and not of its place, so the file may be edited between runs
+    key: str  # a hash of the request without its line number, so the file may be edited between runs
 
 
 class Folder:
@@ -32,11 +32,11 @@ class Folder:
         line = b"\n"
         for line in results:
             with suppress(ValueError):  # a run that was killed may leave half a record
-                self._note(json.loads(line))
+                self._load_record(json.loads(line))
         if not line.endswith(b"\n"):
             results.write(b"\n")
 
-    def _note(self, record: Any) -> None:
+    def _load_record(self, record: Any) -> None:
         match record:
             case {"version": int(version), "key": str(key), "images": list(files)} if version == _VERSION:
                 self._files[key] = files
@@ -47,15 +47,17 @@ class Folder:
         return job.key in self._files and all((self._path / name).is_file() for name in self._files[job.key])
 
     def add(self, job: Job, prompt: str, settings: dict[str, Any], result: Result) -> None:
-        """The pictures are on disk before their record is. Threads may call it side by side."""
+        """Saves a job's images and then its record, so a record implies that its images exist. It is thread-safe."""
         words = "-".join(re.findall(r"[^\W_]+", prompt[:200].lower()))[:40].rstrip("-")
         asked = {"prompt": prompt, "settings": settings, "served": self._served}
-        stem, names = "-".join(filter(None, [f"{job.line:04}", words, job.key[:8]])), []
+        stem = "-".join(filter(None, [f"{job.line:04}", words, job.key[:8]]))
+        names = []
         for index, image in enumerate(result.images):
             number = f"-{index + 1}" if len(result.images) > 1 else ""
             names.append(f"{stem}{number}.{image.mime_type.removeprefix('image/')}")
-            with open(partial := self._path / f".{names[-1]}.part", "wb") as file:
-                file.write(records.labelled(image, asked, result, index))
+            partial = self._path / f".{names[-1]}.part"
+            with open(partial, "wb") as file:
+                file.write(records.with_metadata(image, asked, result, index))
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(self._path / names[-1])
@@ -66,7 +68,7 @@ class Folder:
 
 @contextmanager
 def open_folder(path: Path, served: dict[str, str]) -> Iterator[Folder]:
-    """`served` goes into each record."""
+    """Opens the output folder, and locks it against other runs. `served` goes into each record."""
     path.mkdir(parents=True, exist_ok=True)
     with open(path / RESULTS, "a+b") as results:
         try:

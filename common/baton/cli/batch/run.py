@@ -1,4 +1,4 @@
-"""Runs a file's jobs side by side. A line that fails costs only itself."""
+"""Runs a file's jobs concurrently. A line that fails does not stop the others."""
 
 import asyncio
 import hashlib
@@ -22,26 +22,30 @@ from baton.config.step_caches import backend_name
 from baton.errors import BatonError, unavailable
 
 _TRIES = 10  # while the server is unavailable
-_LONGEST_PAUSE_S = 30
-Report = Callable[[int, BatonError | None], None]  # hears of each line that is settled
+_MAX_PAUSE_S = 30
+Report = Callable[[int, BatonError | None], None]  # called with the number of each line that ends, and its error
 
 
 class Batch:
-    """`shared` are the options under each line's own.
+    """One run over a file of prompts. `shared` are the command's options, which a line's own override.
 
-    `sources` tells the models apart, by alias and with "" for the default, so that another's pictures are not taken
-    for done. It is empty for a model that is not ready.
+    `sources` identifies each model, by alias and with "" for the default, so that another model's images do not count
+    as done. The value is empty for a model that is not ready.
     """
 
     def __init__(
         self, file: PromptFile, folder: Folder, shared: Options, sources: Mapping[str, str], report: Report
     ) -> None:
-        self._file, self._folder, self._shared, self._sources, self._report = file, folder, shared, sources, report
+        self._file = file
+        self._folder = folder
+        self._shared = shared
+        self._sources = sources
+        self._report = report
         self._shared_settings = records.settings_of(shared)  # once, since it hashes images
         self.counts = Counter[str]()  # of the lines that are "done", "skipped" as done before, or "failed"
 
     def plan(self) -> list[Job]:
-        """The jobs that are left."""
+        """Checks every line, and returns the jobs that are not done yet."""
         jobs, seen = [], Counter[str]()
         for number in self._file.lines:
             try:
@@ -50,13 +54,13 @@ class Batch:
                 if not (source := self._sources.get(options.get("model") or "", self._sources[""])):
                     raise unavailable("model: its workers are not ready")
             except BatonError as error:
-                self._settle(number, "failed", error)
+                self._finish(number, "failed", error)
                 continue
             asked = json.dumps([source, prompt, settings], sort_keys=True)
             seen[asked] += 1  # a line that is written twice is drawn twice
             job = Job(number, hashlib.sha256(f"{seen[asked]} {asked}".encode()).hexdigest()[:32])
             if self._folder.has(job):
-                self._settle(number, "skipped")
+                self._finish(number, "skipped")
             else:
                 jobs.append(job)
         return jobs
@@ -73,16 +77,16 @@ class Batch:
 
     async def _call(self, client: AsyncClient, waiting: Iterator[Job]) -> None:
         for job in waiting:
-            try:  # it is read again, or all the images would be held
+            try:  # the line is read again, so that only the running jobs' images are in memory
                 prompt, options, settings = await asyncio.to_thread(self._request, job.line)
-                result = await _with_patience(client, prompt, options)
+                result = await _generate_with_retries(client, prompt, options)
             except BatonError as error:
                 if self._would_fail_all(error, job.line):
                     raise
-                self._settle(job.line, "failed", error)
+                self._finish(job.line, "failed", error)
             else:
                 await asyncio.to_thread(self._folder.add, job, prompt, settings, result)
-                self._settle(job.line, "done")
+                self._finish(job.line, "done")
 
     def _would_fail_all(self, error: BatonError, number: int) -> bool:
         if error.code == StatusCode.UNAUTHENTICATED:
@@ -90,32 +94,35 @@ class Batch:
         own = self._file.options(number).keys() - {"prompt", "seed"}
         if error.code == StatusCode.UNAVAILABLE or error.field == "model":
             return not own & {"model", "data_parallel_rank"}
-        is_a_flags = re.split(r"[.\[]", error.field or "")[0] in self._shared
-        return is_a_flags and not own and not self.counts["done"]
+        blames_a_flag = re.split(r"[.\[]", error.field or "")[0] in self._shared
+        return blames_a_flag and not own and not self.counts["done"]
 
     def _request(self, number: int) -> tuple[str, Options, dict[str, Any]]:
-        """Its prompt, its options, and those as the record has them."""
-        own, shared = self._file.request(number), dict(self._shared)
-        prompt, backend = own.pop("prompt", ""), self._shared.get("cache_backend")
+        """Returns a line's prompt, its options, and those options in the form that results.jsonl stores."""
+        own = self._file.request(number)
+        prompt = own.pop("prompt", "")
+        shared = dict(self._shared)
+        backend = self._shared.get("cache_backend")
         if backend_name(str(own.get("cache_backend", backend or ""))) != backend_name(backend):
             shared.pop("cache_config", None)  # it was for the other backend
         settings = {name: value for name, value in self._shared_settings.items() if name in shared}
         return prompt, cast(Options, shared | own), settings | records.settings_of(own)
 
-    def _settle(self, number: int, outcome: str, error: BatonError | None = None) -> None:
+    def _finish(self, number: int, outcome: str, error: BatonError | None = None) -> None:
         self.counts[outcome] += 1
         self._report(number, error)
 
 
-async def _with_patience(client: AsyncClient, prompt: str, options: Options) -> Result:
-    """It waits without end for a server that is full, and for a while for one that has gone."""
+async def _generate_with_retries(client: AsyncClient, prompt: str, options: Options) -> Result:
+    """Retries with back-off: without limit while the server is full, and `_TRIES` times while it is unavailable."""
     pause, outages = 0.0, 0
     while True:
         try:
             return await client.generate(prompt, **options)
         except BatonError as error:
-            outages += error.code == StatusCode.UNAVAILABLE
+            if error.code == StatusCode.UNAVAILABLE:
+                outages += 1
             if outages == _TRIES or not (error.retry_after or error.code == StatusCode.UNAVAILABLE):
                 raise
-            pause = min(max(1.5 * pause, error.retry_after or 0.5), _LONGEST_PAUSE_S)
+            pause = min(max(1.5 * pause, error.retry_after or 0.5), _MAX_PAUSE_S)
         await asyncio.sleep(pause)

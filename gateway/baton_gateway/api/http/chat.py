@@ -50,7 +50,7 @@ class _Message(Fields):
 
     role: str
     content: Annotated[ListOf[_Part], BeforeValidator(_as_parts)]
-    reasoning_content: str | None = None  # it comes back with an earlier answer, whose reasoning no model is shown
+    reasoning_content: str | None = None  # clients send it back with an earlier answer; it is ignored
 
     def turn(self) -> dict[str, Any]:
         return {
@@ -81,7 +81,7 @@ class _Chat(Choices, Drawing):
     @model_validator(mode="before")
     @classmethod
     def _unpacked(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """vLLM-Omni's examples for curl nest their fields under the name of the Python client's argument."""
+        """Flattens `extra_body`, under which vLLM-Omni's curl examples nest their fields, and limits the parts."""
         if isinstance(given.get("extra_body"), dict):
             given = given.pop("extra_body") | given
         contents = (turn.get("content") for turn in listed(given.get("messages")) if isinstance(turn, dict))
@@ -106,13 +106,14 @@ class _Chat(Choices, Drawing):
         return self
 
     def params(self) -> dict[str, str]:
-        """What this caller wrote for each field of the messages."""
+        """Maps the fields of `GenerateRequest` to the names that this caller used, for error messages."""
         named = {"n": "num_outputs_per_prompt", "max_tokens": "max_completion_tokens", "size": "width"}
         named = {ours: theirs for ours, theirs in named.items() if theirs in self.model_fields_set}
         if self.messages[0].turn()["role"] == "system":
             named["system"] = "messages[0]"
         for i, message in enumerate(self.messages):
-            for number, j in enumerate(j for j, part in enumerate(message.content) if part.image_url):
+            image_parts = [j for j, part in enumerate(message.content) if part.image_url]
+            for number, j in enumerate(image_parts):
                 for ours in (f"images[{number}]", f"messages[{i}].images[{number}]"):
                     named[ours] = f"messages[{i}].content[{j}]"
         return _PARAMS | named
@@ -135,8 +136,10 @@ class _Chat(Choices, Drawing):
         return self.repeated([self.message("", messages=turns, **own)])
 
 
-class _Wording:
-    prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+class _ChatFormatter:
+    prefix = "chatcmpl"
+    whole_kind = "chat.completion"
+    chunk_kind = "chat.completion.chunk"
 
     def __init__(self, logprobs: bool, draws: bool) -> None:
         # OpenAI's clients cannot add a list of pictures to a text, even an empty one.
@@ -166,7 +169,7 @@ class _Wording:
             yield {"delta": self._text(index, event), "logprobs": self._report(event.logprobs)}
 
     def _text(self, index: int, delta: TextDelta) -> dict[str, str]:
-        """The thought and the caption are both reasoning, with a blank line between them."""
+        """Puts a delta under its key. Thought and caption are both reasoning, with a blank line between them."""
         if not delta.text:
             return {}
         if delta.part == "answer":
@@ -197,6 +200,7 @@ def _pictures(result: Result) -> list[dict[str, Any]]:
 @router.post("/v1/chat/completions")
 async def chat(exchange: Current) -> Response:
     body = await bodies.read(exchange.request, _Chat)
-    exchange.params, draws = body.params(), exchange.endpoints.find(body.model).pipeline.draws
+    exchange.params = body.params()
+    draws = exchange.endpoints.find(body.model).pipeline.draws
     messages = await asyncio.to_thread(body.requests, draws)
-    return await choices.answer(exchange, body, messages, body.template, _Wording(body.logprobs, draws))
+    return await choices.answer(exchange, body, messages, body.template, _ChatFormatter(body.logprobs, draws))

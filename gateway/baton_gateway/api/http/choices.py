@@ -18,7 +18,7 @@ from baton_gateway.api.http.options import Writing
 from baton_gateway.planning.request import TemplateOptions
 
 MAX_CHOICES = 64
-_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in, since JSON has no infinity
+_MIN_LOGPROB = -9999.0  # OpenAI's stand-in, since JSON has no infinity
 
 
 class _StreamOptions(Fields):
@@ -44,21 +44,22 @@ class Choices(Writing):
         return super().options() | {"stop": self.stop}
 
     def repeated(self, messages: list[pb.GenerateRequest]) -> list[pb.GenerateRequest]:
-        """`n` of each, whose seeds count up."""
+        """Returns `n` copies of each message, whose seeds count up."""
         if self.n > 1 and self.n * sum(message.ByteSize() for message in messages) > MAX_REQUEST_BYTES:
             raise invalid("n", f"the choices' prompts together have more than the limit of {MAX_REQUEST_BYTES} bytes")
         copies = []
         for message in messages:
             for number in range(self.n):
-                copies.append(own := pb.GenerateRequest())
+                own = pb.GenerateRequest()
                 own.CopyFrom(message)
-                if self.seed is not None:  # a seed made up here would hide a request that the gateway has given up
+                copies.append(own)
+                if self.seed is not None:  # no seed is made up here, since it would hide a request from the quarantine
                     own.seed = (self.seed + number * max(message.n, 1)) % 2**64  # each image takes one
         return copies
 
 
-class Wording(Protocol):
-    """How one route spells a choice."""
+class ChoiceFormatter(Protocol):
+    """Formats a choice for one route, whole or as streamed pieces."""
 
     prefix: str
     whole_kind: str
@@ -71,13 +72,17 @@ class Wording(Protocol):
 
 
 async def answer(
-    exchange: Exchange, body: Choices, messages: list[pb.GenerateRequest], template: TemplateOptions, wording: Wording
+    exchange: Exchange,
+    body: Choices,
+    messages: list[pb.GenerateRequest],
+    template: TemplateOptions,
+    formatter: ChoiceFormatter,
 ) -> Response:
     alias = exchange.endpoints.find(body.model).alias
-    head = {"id": f"{wording.prefix}-{exchange.id}", "created": int(time.time()), "model": alias}
+    head = {"id": f"{formatter.prefix}-{exchange.id}", "created": int(time.time()), "model": alias}
     events = exchange.events(messages, template)
     if body.stream:
-        chunks = _chunks(events, body, head | {"object": wording.chunk_kind}, wording)
+        chunks = _chunks(events, body, head | {"object": formatter.chunk_kind}, formatter)
         return await exchange.stream(chunks, "data: [DONE]\n\n")
     deltas: list[list[TextDelta]] = [[] for _ in messages]
     results: dict[int, Result] = {}
@@ -87,21 +92,24 @@ async def answer(
         elif isinstance(event, Result):
             results[index] = event
 
-    def worded() -> Response:
-        choices = [{"index": i} | wording.whole(deltas[i], results[i]) | _ending(results[i]) for i in sorted(results)]
-        return whole(head | {"object": wording.whole_kind, "choices": choices, "usage": _usage(results, body.n)})
+    def respond() -> Response:
+        choices = [{"index": i} | formatter.whole(deltas[i], results[i]) | _ending(results[i]) for i in sorted(results)]
+        return whole(head | {"object": formatter.whole_kind, "choices": choices, "usage": _usage(results, body.n)})
 
-    return await asyncio.to_thread(worded)
+    return await asyncio.to_thread(respond)
 
 
-async def _chunks(events: Events, body: Choices, head: dict[str, Any], wording: Wording) -> AsyncIterator[Chunk]:
+async def _chunks(
+    events: Events, body: Choices, head: dict[str, Any], formatter: ChoiceFormatter
+) -> AsyncIterator[Chunk]:
     results: dict[int, Result] = {}
-    unopened = list(range(body.n)) if wording.opening else []
+    unopened = list(range(body.n)) if formatter.opening else []
     async for index, event in events:
         while unopened:  # all at once and in order, since OpenAI's clients index a list with these
-            yield head | {"choices": [{"index": unopened.pop(0), "finish_reason": None} | wording.opening]}
-        said = wording.pieces(index, event) if isinstance(event, TextDelta | Result) else ()
-        if not (pieces := [{"index": index, "finish_reason": None} | piece for piece in said]):
+            yield head | {"choices": [{"index": unopened.pop(0), "finish_reason": None} | formatter.opening]}
+        formatted = formatter.pieces(index, event) if isinstance(event, TextDelta | Result) else ()
+        pieces = [{"index": index, "finish_reason": None} | piece for piece in formatted]
+        if not pieces:
             yield None
         if isinstance(event, Result):
             results[index] = event
@@ -117,13 +125,14 @@ def _ending(result: Result) -> dict[str, Any]:
 
 
 def _usage(results: dict[int, Result], n: int) -> dict[str, Any]:
-    """A prompt counts once, however many choices it has."""
+    """Sums the choices' usage. A prompt counts once, however many choices it has."""
     firsts = [result.usage for index, result in results.items() if index % n == 0]
-    read, cached = sum(usage.prompt_tokens for usage in firsts), sum(usage.cached_tokens for usage in firsts)
+    read = sum(usage.prompt_tokens for usage in firsts)
+    cached = sum(usage.cached_tokens for usage in firsts)
     written = sum(result.usage.completion_tokens for result in results.values())
     totals = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
     return totals | {"prompt_tokens_details": {"cached_tokens": cached}}
 
 
 def finite(logprob: float) -> float:
-    return max(logprob, _LEAST_LOGPROB)
+    return max(logprob, _MIN_LOGPROB)

@@ -39,8 +39,9 @@ class _Completion(Choices):
         return self.message("", prompt_token_ids=prompt, add_special_tokens=False, logprobs=self.logprobs)
 
 
-class _Wording:
-    prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+class _CompletionFormatter:
+    prefix = "cmpl"
+    whole_kind = chunk_kind = "text_completion"
 
     def __init__(self, logprobs: bool) -> None:
         self.opening: dict[str, Any] = {}
@@ -75,5 +76,5 @@ async def completions(exchange: Current) -> Response:
     exchange.endpoints.find(body.model).check_task("text", "model")
     messages = await asyncio.to_thread(body.requests)
     return await choices.answer(
-        exchange, body, messages, TemplateOptions(plain=True), _Wording(body.logprobs is not None)
+        exchange, body, messages, TemplateOptions(plain=True), _CompletionFormatter(body.logprobs is not None)
     )

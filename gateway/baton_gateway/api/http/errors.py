@@ -32,16 +32,19 @@ _CODES = {
 
 
 def _kind(error: BatonError) -> tuple[int, str]:
-    is_the_servers = error.code == StatusCode.FAILED_PRECONDITION and not error.field  # its workers do not fit
-    return _KINDS.get(StatusCode.UNAVAILABLE if is_the_servers else error.code, _OTHER)
+    is_server_fault = error.code == StatusCode.FAILED_PRECONDITION and not error.field  # its workers do not fit
+    return _KINDS.get(StatusCode.UNAVAILABLE if is_server_fault else error.code, _OTHER)
 
 
 def describe(error: BatonError, params: Mapping[str, str]) -> dict[str, object]:
-    """`params` has the caller's names for the fields of Baton's messages."""
+    """Returns the error's JSON body. `params` maps the fields of Baton's messages to the caller's names for them."""
     message, param = str(error)[:_MESSAGE_CHARACTERS], error.field
-    if param and (head := param if param in params else re.split(r"[.\[]", param)[0]) in params:
-        param = params[head] + param.removeprefix(head)
-        message = params[head] + message.removeprefix(head) if message.startswith(head) else message
+    if param:
+        head = param if param in params else re.split(r"[.\[]", param)[0]
+        if head in params:
+            param = params[head] + param.removeprefix(head)
+            if message.startswith(head):
+                message = params[head] + message.removeprefix(head)
     code = _CODES.get(error.code, error.code.name.lower())
     if (error.code, param) == (StatusCode.NOT_FOUND, "model"):
         code = "model_not_found"
@@ -49,7 +52,7 @@ def describe(error: BatonError, params: Mapping[str, str]) -> dict[str, object]:
 
 
 def response(error: BatonError, params: Mapping[str, str]) -> Response:
-    headers = {"x-should-retry": "false"}  # OpenAI's clients would send a request that kills workers again
+    headers = {"x-should-retry": "false"}  # otherwise OpenAI's clients would retry a request that kills workers
     if error.retry_after is not None:
         headers = {
             "retry-after": str(math.ceil(error.retry_after)),

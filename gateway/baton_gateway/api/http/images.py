@@ -67,7 +67,7 @@ class _Edit(_Generation):
     @model_validator(mode="before")
     @classmethod
     def _with_sys_type(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """vLLM-Omni's name for it on this route."""
+        """Accepts `sys_type`, which is vLLM-Omni's name for `use_system_prompt` on this route."""
         if "sys_type" in given and "use_system_prompt" not in given:
             given["use_system_prompt"] = given.pop("sys_type")
         return given
@@ -101,25 +101,26 @@ async def _draw(exchange: Exchange, body: _Generation, kind: str, params: dict[s
 def _whole(seen: list[Event]) -> Response:
     result = cast(Result, seen[-1])
     data = [_picture(image, seen) for image in result.images]
-    return whole({"created": int(time.time()), "data": data} | _look(result.images[0]) | _summary(result))
+    return whole({"created": int(time.time()), "data": data} | _format_fields(result.images[0]) | _summary(result))
 
 
 async def _chunks(events: Events, kind: str) -> AsyncIterator[Chunk]:
     seen: list[Event] = []
     partials: dict[int, int] = {}  # by image
     async for _, event in events:
-        now = {"created_at": int(time.time()), "quality": "auto"}  # which only an event must have
+        now = {"created_at": int(time.time()), "quality": "auto"}  # only streamed events need these
         match event:
             case Preview(image, index):
                 partials[index] = partials.get(index, -1) + 1
                 own = {"b64_json": encoded(image), "index": index, "partial_image_index": partials[index]}
-                yield {"type": f"{kind}.partial_image"} | own | now | _look(image)
+                yield {"type": f"{kind}.partial_image"} | own | now | _format_fields(image)
             case Result():
                 for index, image in enumerate(event.images):
                     own = _picture(image, seen) | {"index": index}
-                    yield {"type": f"{kind}.completed"} | own | now | _look(image) | _summary(event)
+                    yield {"type": f"{kind}.completed"} | own | now | _format_fields(image) | _summary(event)
             case _:
-                seen += [event] if event else []
+                if event:
+                    seen.append(event)
                 yield None
 
 
@@ -132,8 +133,9 @@ def _picture(image: Image, seen: list[Event]) -> dict[str, Any]:
     return {"b64_json": encoded(image), "revised_prompt": caption or None}
 
 
-def _look(image: Image) -> dict[str, Any]:
-    kind, size = image.mime_type.removeprefix("image/"), f"{image.width}x{image.height}"
+def _format_fields(image: Image) -> dict[str, Any]:
+    kind = image.mime_type.removeprefix("image/")
+    size = f"{image.width}x{image.height}"
     return {"output_format": kind, "size": size, "background": "opaque"}
 
 

@@ -1,4 +1,4 @@
-"""What every HTTP request passes: the key, the size limit, the watch for a caller who leaves, and the error's shape."""
+"""Wraps every HTTP request: checks its key and size, cancels it when the caller leaves, and formats its errors."""
 
 import asyncio
 import uuid
@@ -21,15 +21,17 @@ from baton_gateway.api.http.exchange import Exchange
 _OPEN = ("/", "/health")
 
 
-class _Upload:
-    """The one reader of a connection: first of the body, and then of its closing."""
+class _BodyReader:
+    """The only reader of a connection. It reads the body up to the size limit, and then waits for a disconnect."""
 
     def __init__(self, receive: Receive) -> None:
-        self._receive, self._bytes, self._read = receive, 0, asyncio.Event()
+        self._receive = receive
+        self._bytes = 0
+        self._read = asyncio.Event()
 
     async def __call__(self) -> Message:
         if self._read.is_set():
-            await asyncio.Future()  # the door cancels this when the caller leaves
+            await asyncio.Future()  # the middleware cancels this when the caller leaves
         message = await self._receive()
         self._bytes += len(message.get("body", b""))
         _check_size(self._bytes)
@@ -43,13 +45,13 @@ class _Upload:
 
 
 class RequestMiddleware:
-    def __init__(self, app: ASGIApp, endpoints: Endpoints, server: Server, guard: AuthInterceptor | None) -> None:
-        self._app, self._endpoints, self._server, self._guard = app, endpoints, server, guard
+    def __init__(self, app: ASGIApp, endpoints: Endpoints, server: Server, auth: AuthInterceptor | None) -> None:
+        self._app, self._endpoints, self._server, self._auth = app, endpoints, server, auth
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        upload = _Upload(receive)
-        exchange = Exchange(self._endpoints, Request(scope, upload), _forwarded(Headers(scope=scope)))
-        tasks = [asyncio.create_task(self._answer(exchange, send)), asyncio.create_task(upload.closed())]
+        reader = _BodyReader(receive)
+        exchange = Exchange(self._endpoints, Request(scope, reader), _forwarded(Headers(scope=scope)))
+        tasks = [asyncio.create_task(self._answer(exchange, send)), asyncio.create_task(reader.closed())]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -76,25 +78,28 @@ class RequestMiddleware:
             failure = error
         except Exception:
             failure = crashed(exchange.id)
-        if not exchange.handed_on:  # or it has been counted
+        if not exchange.dispatched:  # `Server.request` counts those that reached the endpoints
             metrics.REQUESTS.labels(failure.code.name).inc()
         await errors.response(failure, exchange.params)(request.scope, request.receive, with_id)
 
     def _check(self, request: Request) -> None:
-        """Before the body is read."""
+        """Checks the key, the origin and the declared size, before the body is read."""
         if request.scope["path"] in _OPEN:
             return
-        if self._guard and (refusal := self._guard.refusal(request.headers.items())):
+        if self._auth and (refusal := self._auth.refusal(request.headers.items())):
             raise refusal
         # Any page that a user opens may post a form to this machine. It cannot add a key.
-        if not self._guard and _from_another_site(request.headers):
+        if not self._auth and _from_another_site(request.headers):
             problem = "a page from another site may call only a gateway that has API keys"
             raise BatonError(grpc.StatusCode.PERMISSION_DENIED, problem)
         _check_size(int(request.headers.get("content-length", 0)))
 
 
 def _from_another_site(headers: Headers) -> bool:
-    """Browsers send the first header only to HTTPS and localhost. The second needs a proxy to keep `Host`."""
+    """Whether a browser sent the request for a page of another site.
+
+    Browsers send `Sec-Fetch-Site` only to HTTPS and localhost. Comparing `Origin` needs a proxy to keep `Host`.
+    """
     if "sec-fetch-site" in headers:
         return headers["sec-fetch-site"] in ("cross-site", "same-site")
     return "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host")
@@ -106,8 +111,11 @@ def _check_size(size: int) -> None:
 
 
 def _forwarded(headers: Headers) -> dict[str, str]:
-    """Those that a gRPC call would bring. Proxies write the others as they like, so one that gRPC cannot carry goes."""
+    """Returns the headers that a gRPC call would bring as metadata.
+
+    Proxies write trace headers and request ids as they like, so one that gRPC cannot carry is dropped.
+    """
     kept = {name: headers[name] for name in TRACE_HEADERS if HEADER_VALUE.fullmatch(headers.get(name, "\n"))}
     given = headers.get("x-request-id", "")
     kept["x-request-id"] = given if REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
-    return kept | {"authorization": dict(headers.items()).get("authorization", "")}  # the one that the guard reads
+    return kept | {"authorization": dict(headers.items()).get("authorization", "")}  # as `_check` reads it

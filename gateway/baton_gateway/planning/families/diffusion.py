@@ -10,19 +10,20 @@ from baton_gateway.planning.families import BasePrompter, Work, by_stage, refuse
 from baton_gateway.planning.families.pretrained import Escaper, load_tokenizer
 from baton_gateway.planning.request import Request
 
-TEXT_TOKENS = 512  # the most that a DiT is shown
-_DEFAULT_SIZE, _MOST_PIXELS = (1024, 1024), 4096 * 4096
+TEXT_TOKENS = 512  # the most text tokens that a DiT attends to
+_DEFAULT_SIZE = (1024, 1024)
+_MAX_PIXELS = 4096 * 4096
 
 
 @dataclass(frozen=True)
 class Guidance:
     scale: float  # 1 is none
-    negative: str | None = None  # the other row's text. None when there is one row
+    negative: str | None = None  # the unconditional row's text. None when there is one row
     embedded: float = 0
 
 
 class Prompter(BasePrompter):
-    """A family gives `guidance`, and `row` or the whole `work`."""
+    """The base of these prompters. A family overrides `guidance`, and either `row` or the whole of `work`."""
 
     steps = 50
     tokenizer_folder = "tokenizer"
@@ -31,7 +32,7 @@ class Prompter(BasePrompter):
     def __init__(self, checkpoint: Checkpoint, pipeline: Pipeline) -> None:
         self.tokenizer = load_tokenizer(checkpoint, self.tokenizer_folder)
         self.escaper = Escaper(self.tokenizer)
-        self.frame = self.escaper.frame
+        self.bos_eos_ids = self.escaper.bos_eos_ids
         self.tasks = ["image"]
         self.pipeline = pipeline
 
@@ -39,14 +40,14 @@ class Prompter(BasePrompter):
         raise NotImplementedError
 
     def row(self, text: str) -> list[int]:
-        """The encoder's tokens for a user's text, however many."""
+        """Returns the encoder's token ids for a user's text, before truncation."""
         raise NotImplementedError
 
     def encode(self, text: str) -> list[int]:
         return self.escaper.encode(self.escaper.escape(text))
 
-    def framed(self, template: str) -> list[int]:
-        return self.frame[0] + self.escaper.encode(template) + self.frame[1]
+    def encode_template(self, template: str) -> list[int]:
+        return self.bos_eos_ids[0] + self.escaper.encode(template) + self.bos_eos_ids[1]
 
     def cut(self, ids: list[int]) -> list[int]:
         return ids[: self.drop + TEXT_TOKENS]
@@ -62,7 +63,8 @@ class Prompter(BasePrompter):
         )
         own, *other = map(self.cut, rows.values())
         prompt = Prompt(ids=own, unconditional_ids=other[0] if other else [], cache_salt=request.cache_salt)
-        encoder, tokens = EncoderWork(prompt=prompt, drop=self.drop), min(len(rows["prompt"]), len(own))
+        encoder = EncoderWork(prompt=prompt, drop=self.drop)
+        tokens = min(len(rows["prompt"]), len(own))
         negative_tokens = min(len(rows.get("negative_prompt", ())), len(prompt.unconditional_ids))
         dit = self.drawing(request, guidance)
         return Work(
@@ -73,7 +75,7 @@ class Prompter(BasePrompter):
         )
 
     def text(self, request: Request) -> str:
-        """The prompt, from a request that asks for nothing that these models lack."""
+        """Returns the prompt's text, and refuses the options that these models do not support."""
         for field, given in (
             (request.field, request.field != "prompt"),
             ("system", request.system),
@@ -105,23 +107,29 @@ class Prompter(BasePrompter):
         geometry, shape = request.geometry, request.latent_shape
         wanted = request.size or (geometry.size_of(shape) if shape else _DEFAULT_SIZE)
         width, height = geometry.round_down(*wanted)
-        unit, fitting = geometry.size_multiple, geometry.latent_shape(width, height)
+        unit = geometry.size_multiple
+        fitting = geometry.latent_shape(width, height)
         if shape and shape != fitting:
             problem = f"has the shape {list(shape)}; {width}x{height} takes {list(fitting)}"
             raise invalid("additional_information.latents", problem)
-        if not 0 < width * height <= _MOST_PIXELS:
+        if not 0 < width * height <= _MAX_PIXELS:
             raise invalid(
-                "size", f"needs sides of {unit} or more and at most {_MOST_PIXELS} pixels, got {wanted[0]}x{wanted[1]}"
+                "size", f"needs sides of {unit} or more and at most {_MAX_PIXELS} pixels, got {wanted[0]}x{wanted[1]}"
             )
         return width, height
 
 
-def two_rows(request: Request, scale: float, least: float = 1, unsaid: str = "", field: str = "guidance") -> str | None:
-    """The other row's text, when `scale` is above `least`. `unsaid` stands in for a negative prompt."""
+def unconditional_text(
+    request: Request, scale: float, threshold: float = 1, default: str = "", field: str = "guidance"
+) -> str | None:
+    """Returns the unconditional row's text, or None when `scale` is at most `threshold` and there is no such row.
+
+    `default` is the text for a request with no negative prompt.
+    """
     if field != "true_cfg_scale":
         refuse_true_cfg_scale(request)
-    if scale > least:
-        return request.given_negative or unsaid
+    if scale > threshold:
+        return request.given_negative or default
     if request.negative_prompt:
-        raise invalid("negative_prompt", f"needs a {field} above {least}, and the {field} is {scale}")
+        raise invalid("negative_prompt", f"needs a {field} above {threshold}, and the {field} is {scale}")
     return None

@@ -16,7 +16,7 @@ def nearest(sizes: list[Size], to: Size) -> Size:
 
 
 def for_vae(picture: Image.Image, size: Size) -> Image.Image:
-    """Scaled to cover the size, and cropped to its centre."""
+    """Scales the picture to cover `size`, and crops it to its centre."""
     width, height = size
     if picture.height / picture.width < height / width:
         scaled = round(height / picture.height * picture.width), height
@@ -26,12 +26,12 @@ def for_vae(picture: Image.Image, size: Size) -> Image.Image:
     return picture.resize(scaled, Image.Resampling.LANCZOS).crop((left, top, left + width, top + height))
 
 
-def tower_size(size: Size, patch: int, most_patches: int) -> Size:
-    """The largest that has whole patches, no more than so many, and about the same ratio."""
+def tower_size(size: Size, patch: int, max_patches: int) -> Size:
+    """Returns the largest size of about the same ratio that has whole patches, and at most `max_patches`."""
 
     def patches(step: int) -> list[int]:
         scale = _LOWEST + (_HIGHEST - _LOWEST) * step / len(_SCALES)
         return [math.ceil(side * scale / patch) for side in size]
 
-    across, down = patches(bisect.bisect(_SCALES, most_patches, key=lambda step: math.prod(patches(step))) - 1)
+    across, down = patches(bisect.bisect(_SCALES, max_patches, key=lambda step: math.prod(patches(step))) - 1)
     return across * patch, down * patch

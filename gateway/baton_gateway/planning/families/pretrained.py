@@ -1,4 +1,4 @@
-"""transformers' own tokenizers, with users' text kept as text."""
+"""Loads transformers' own tokenizers, and keeps users' text from being read as special tokens."""
 
 import json
 import logging
@@ -44,8 +44,12 @@ class Escaper:
             )
         self._backend = backend = tokenizer.backend_tokenizer
         sample = backend.encode("a")
-        first, stop = sample.special_tokens_mask.index(0), len(sample) - sample.special_tokens_mask[::-1].index(0)
-        self.frame: tuple[list[int], list[int]] = sample.ids[:first], sample.ids[stop:]  # the tokens around any text
+        first = sample.special_tokens_mask.index(0)
+        stop = len(sample) - sample.special_tokens_mask[::-1].index(0)
+        self.bos_eos_ids: tuple[list[int], list[int]] = (
+            sample.ids[:first],
+            sample.ids[stop:],
+        )  # the tokens around any text
         self._mark = f"\ufdd0{secrets.token_hex(8)}\ufdd1"
         definition = json.loads(backend.to_str())
         specials = [token for token in definition["added_tokens"] if token["special"]]

@@ -14,14 +14,14 @@ class Prompter(diffusion.Prompter):
     drop = 34
 
     def guidance(self, request: Request) -> diffusion.Guidance:
-        """The pipeline's default scale applies only beside a negative prompt."""
+        """Chooses the guidance. As in diffusers, the default scale applies only with a negative prompt."""
         field, given = "guidance", request.guidance
         if request.true_cfg_scale is not None:  # the pipeline's own name for it
             if given not in (None, 1):
                 raise invalid("true_cfg_scale", "is this model's one scale of guidance, and another is given too")
             field, given = "true_cfg_scale", request.true_cfg_scale
         scale = (4 if request.given_negative else 1) if given is None else given
-        return diffusion.Guidance(scale, diffusion.two_rows(request, scale, unsaid=" ", field=field))
+        return diffusion.Guidance(scale, diffusion.unconditional_text(request, scale, default=" ", field=field))
 
     def row(self, text: str) -> list[int]:
-        return self.framed(_TEMPLATE.format(self.escaper.escape(text)))
+        return self.encode_template(_TEMPLATE.format(self.escaper.escape(text)))
