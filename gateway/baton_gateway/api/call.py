@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from baton.rpc.server import Caller
 from baton.v1.stage_pb2 import RunRequest, RunResponse
@@ -18,7 +18,7 @@ class Call:
     tenant: Tenant
     caller: Caller
     failover: Failover
-    template: TemplateOptions = field(default_factory=TemplateOptions)
+    template: TemplateOptions
 
     def events(self, route: Route, plan: RunRequest) -> aclosing[AsyncGenerator[RunResponse]]:
         """Calls the last stage, which calls the rest. Leaving the block cancels them all."""

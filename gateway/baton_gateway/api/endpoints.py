@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import replace
 
 import grpc
 import structlog
@@ -34,11 +33,11 @@ class Endpoints:
 
     async def generate(self, message: pb.GenerateRequest, link: Link, template: TemplateOptions) -> None:
         arrived = time.perf_counter()
-        async with self._serving("Generate", message, link) as call:
-            await generate(replace(call, template=template), message, arrived)
+        async with self._serving("Generate", message, link, template) as call:
+            await generate(call, message, arrived)
 
     async def embed(self, message: pb.EmbedRequest, link: Link) -> pb.EmbedResponse:
-        async with self._serving("Embed", message, link) as call:
+        async with self._serving("Embed", message, link, TemplateOptions()) as call:
             return await embed(call, message)
 
     async def list_models(self) -> pb.ListModelsResponse:
@@ -46,7 +45,9 @@ class Endpoints:
         return pb.ListModelsResponse(models=[model.describe() for model in self._models.values()])
 
     @asynccontextmanager
-    async def _serving(self, method: str, message: Message, link: Link) -> AsyncIterator[Call]:
+    async def _serving(
+        self, method: str, message: Message, link: Link, template: TemplateOptions
+    ) -> AsyncIterator[Call]:
         """Admits a request. Every refusal here comes before any work on the prompt."""
         async with self._server.request(method, link, message.request_id) as caller, self._until_stopped():
             tenant = self._keys.tenant(link.invocation_metadata())
@@ -64,7 +65,7 @@ class Endpoints:
                 for fleet in model.fleets:
                     if fleet.problem:
                         await fleet.refresh()
-                yield Call(model, tenant, caller, self._failover)
+                yield Call(model, tenant, caller, self._failover, template)
 
     @asynccontextmanager
     async def _until_stopped(self) -> AsyncIterator[None]:

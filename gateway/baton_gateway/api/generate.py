@@ -17,7 +17,7 @@ from baton_gateway.api.call import Call
 from baton_gateway.planning import rewriting
 from baton_gateway.planning.families import Work
 from baton_gateway.planning.plan import Scales
-from baton_gateway.planning.request import Request, check_request
+from baton_gateway.planning.request import Request, TemplateOptions, check_request
 from baton_gateway.planning.served_model import ServedModel
 from baton_gateway.routing.failover import Route
 from baton_gateway.routing.fleet import RouteHints
@@ -27,6 +27,7 @@ log = structlog.get_logger()
 
 # Requests with images wait for one of these threads, which bounds the memory of decoded pictures.
 _DECODERS = ThreadPoolExecutor(2, "images")
+_SHORT_BYTES = 1024  # a request of this size is planned on the event loop
 _MAX_WAITED_S = 600  # caps the wait in the metrics, so that one wrong `arrival_time` cannot swamp them
 
 
@@ -49,12 +50,12 @@ class _Prepared:
 async def generate(call: Call, message: pb.GenerateRequest, arrived: float) -> None:
     model, written = call.model, None
     waited = max(0, time.time() - message.arrival_time) if message.HasField("arrival_time") else 0
-    prepared = await _in_thread(partial(_plan_with_defaults, call), message, arrived)
+    prepared = await _prepare(partial(_plan_with_defaults, call), message, arrived)
     if (drawing := prepared.drawing) is not None:
         responses = await _run(call, prepared, message, arrived, waited)
         written = responses.done().done
         notices = rewriting.set_prompt(drawing, prepared.message, responses.text, prepared.model)
-        prepared = await _in_thread(partial(_plan, call, model, rewritten=True), drawing, time.perf_counter())
+        prepared = await _prepare(partial(_plan, call, model, rewritten=True), drawing, time.perf_counter())
         prepared = prepared.with_notices(notices)
     last = (await _run(call, prepared, message, arrived, waited)).done()
     if written:
@@ -97,12 +98,17 @@ async def _run(
     return responses
 
 
-async def _in_thread(
+async def _prepare(
     plan: Callable[[pb.GenerateRequest], _Prepared], message: pb.GenerateRequest, since: float
 ) -> _Prepared:
-    """Plans off the event loop, so that a long prompt or a large image stalls no other stream."""
-    threads = _DECODERS if message.images or any(turn.images for turn in message.messages) else None
-    prepared = await asyncio.get_running_loop().run_in_executor(threads, plan, message)
+    """Plans a large request in a thread, so that it stalls no other stream. A short one costs less than the switch."""
+    loop = asyncio.get_running_loop()
+    if message.images or any(turn.images for turn in message.messages):
+        prepared = await loop.run_in_executor(_DECODERS, plan, message)
+    elif message.HasField("prompt_embeds") or message.additional_information or message.ByteSize() > _SHORT_BYTES:
+        prepared = await loop.run_in_executor(None, plan, message)
+    else:
+        prepared = plan(message)
     tracing.phase("prepare", since, time.perf_counter())
     return prepared
 
@@ -125,9 +131,9 @@ def _plan_first(call: Call, message: pb.GenerateRequest) -> _Prepared:
 
 def _plan(call: Call, model: ServedModel, message: pb.GenerateRequest, rewritten: bool = False) -> _Prepared:
     tenant = call.tenant
-    request = replace(check_request(message, model.pipeline), cache_salt=tenant.salt(message.cache_salt))
-    if model is call.model:  # not the one that rewrites its prompts
-        request = replace(request, template=call.template)
+    template = call.template if model is call.model else TemplateOptions()  # the rewriting stage has its own
+    request = check_request(message, model.pipeline)
+    request = replace(request, cache_salt=tenant.salt(message.cache_salt), template=template)
     tenant.check_images(request)
     scales = model.scales(message.adapters)
     work = model.work(request, scales)
