@@ -28,7 +28,8 @@ class Bench:
 
     def add(self, work, priority=0, loras=NO_LORAS):
         self.jobs.append(job := ArJob(work, self.model, self.store, priority, loras, self.sessions))
-        self._held += [job] * bool(work.hold_as)
+        if work.hold_as:
+            self._held.append(job)
         self.jobs.sort(key=lambda job: job.rank)
         return job
 

@@ -46,7 +46,8 @@ class _Group:
 
     def attend(self, queries: Tensor, state: Tensor, params: AttentionParams) -> Tensor:
         """queries: [tokens, heads, d]; state: one layer's [2, slots, kv heads, d]."""
-        rows, (_, _, kv_heads, d) = len(self._starts), state.shape
+        rows = len(self._starts)
+        _, _, kv_heads, d = state.shape
         gathered = state.flatten(0, 1).index_select(0, self._gathered)
         keys, values = gathered.view(2, rows, -1, kv_heads, d).transpose(2, 3)  # [rows, kv heads, length, d]
         window = params.window if params.window and params.window < len(self._keys) else None

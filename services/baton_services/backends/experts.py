@@ -68,11 +68,11 @@ class Experts(nn.Module):
             if counts[expert]:
                 tokens = token_groups[expert]
                 inner = swiglu(self._project(x.index_select(0, tokens), expert, "gate_and_up_proj", tokens))
-                total.index_add_(
-                    0, tokens, self._project(inner.mul_(weight_groups[expert]), expert, "down_proj", tokens)
-                )
+                output = self._project(inner.mul_(weight_groups[expert]), expert, "down_proj", tokens)
+                total.index_add_(0, tokens, output)
         return total
 
     def _project(self, x: Tensor, expert: int, projection: str, tokens: Tensor) -> Tensor:
-        y, update = F.linear(x, getattr(self, projection)[expert - self.first]), self.updates.get((expert, projection))
+        y = F.linear(x, getattr(self, projection)[expert - self.first])
+        update = self.updates.get((expert, projection))
         return update.add_to(y, x, tokens) if update else y

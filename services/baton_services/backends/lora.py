@@ -26,7 +26,8 @@ class _Selection:
     def parts(self, layout: _Layout, like: Tensor) -> list[tuple[slice, Tensor]]:
         """The stretches of a stack that are in use, each with its scales [tokens, ranks]."""
         if layout not in self._parts:
-            self._parts[layout], start = [], 0
+            self._parts[layout] = []
+            start = 0
             counts = torch.tensor([count for _, count in self.runs])
             for used, members in groupby(layout, lambda member: member[0] in self._names):
                 names = [name for name, rank in members for _ in range(rank)]

@@ -34,7 +34,8 @@ class Sampler:
         settings = self._settings
         if self._penalty != 1:
             new = [id_ for id_ in ids[self._seen_count :] if NO_ID < id_ < len(logits)]
-            self._seen, self._seen_count = np.append(self._seen, new).astype(np.intp), len(ids)
+            self._seen = np.append(self._seen, new).astype(np.intp)
+            self._seen_count = len(ids)
             seen = logits[self._seen]
             logits[self._seen] = np.where(seen > 0, seen / self._penalty, seen * self._penalty)
         if settings.temperature == 0:

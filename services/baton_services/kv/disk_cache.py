@@ -91,7 +91,7 @@ class DiskCache:
     def close(self) -> None:
         """Gives the writes that are under way a moment to land."""
         with suppress(TimeoutError):
-            self._writer.submit(int).result(_CLOSE_TIMEOUT_S)
+            self._writer.submit(lambda: None).result(_CLOSE_TIMEOUT_S)
 
     def _name(self, key: bytes) -> str:
         return f"{hashlib.sha256(self._identity + key).hexdigest()}.safetensors"
@@ -103,7 +103,7 @@ class DiskCache:
         state = self._unwritten[name]
         self._folder.write(name, safetensors.torch.save({"state": state}, _metadata(name, state)))
 
-    def _later(self, task: Callable[[], None], then: Callable[[], object] = int) -> None:
+    def _later(self, task: Callable[[], None], then: Callable[[], object] = lambda: None) -> None:
         """`then` runs whether the task succeeds, fails or is dropped."""
 
         def run() -> None:

@@ -17,7 +17,9 @@ class Entry:
     """One tensor [tokens, width]."""
 
     def __init__(self, name: bytes, shape: tuple[int, int], model: Stateful, cache: PromptCache | None) -> None:
-        kv, self._shape, self._cache = model.kv_shape, shape, cache
+        self._shape = shape
+        self._cache = cache
+        kv = model.kv_shape
         self._piece = (kv.layers, kv.parts, BLOCK_SIZE, kv.heads, kv.head_dim)
         count = math.ceil(math.prod(shape) / math.prod(self._piece))
         self._keys = [hashlib.sha256(b"encoded %d " % piece + name).digest() for piece in range(count)]
@@ -42,6 +44,7 @@ def embeddings_of(row: Row, placed: Placed, model: SequenceModel, cache: PromptC
         entry = Entry(row.root + feature.identity, (feature.length, model.width), model, cache)
         if (encoded := entry.get()) is None:
             ids = torch.tensor(row.ids[placed.start : placed.stop], device=model.device)
-            entry.put(encoded := model.encode_image(ids, feature.views))
+            encoded = model.encode_image(ids, feature.views)
+            entry.put(encoded)
         feature.embeddings = encoded.to(model.device)
     return feature.embeddings

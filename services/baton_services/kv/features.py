@@ -17,7 +17,9 @@ class Feature:
 
     @property
     def nbytes(self) -> int:
-        return sum(view.nbytes for view in self.views or ([] if self.embeddings is None else [self.embeddings]))
+        if self.views:
+            return sum(view.nbytes for view in self.views)
+        return 0 if self.embeddings is None else self.embeddings.nbytes
 
     def forget_encoding(self) -> None:
         if self.views:

@@ -46,9 +46,8 @@ def forward(model: SequenceModel, store: KvStore, spans: Sequence[Span]) -> Outp
         logits, hidden = model.forward(batch, attend)
     outputs = Outputs(dict(zip(scored, logits.cpu(), strict=True)))
     if hidden is not None:
-        outputs.hidden.update(
-            {row: hidden[part].to("cpu", torch.float32, copy=True) for row, part in hidden_parts.items()}
-        )
+        for row, part in hidden_parts.items():
+            outputs.hidden[row] = hidden[part].to("cpu", torch.float32, copy=True)
     for span in spans:
         store.commit(span.row, span.stop)
         if span.row in hidden_parts:
@@ -65,22 +64,22 @@ def _flatten(model: SequenceModel, store: KvStore, spans: Sequence[Span]) -> tup
     scored: dict[Row, int] = {}
     hidden: dict[Row, slice] = {}
     for span in spans:
-        row, shift = span.row, len(ids) - span.start  # from a place in the row to one in the batch
+        row = span.row
+        shift = len(ids) - span.start  # from an index in the row to one in the batch
         ids += row.ids[span.start : span.stop]
         positions += range(span.start, span.stop)
         for placed in row.features_in(span.start, span.stop):
             start, stop = max(span.start, placed.start), min(span.stop, placed.stop)
-            part, embeddings = (
-                slice(start - placed.start, stop - placed.start),
-                embeddings_of(row, placed, model, store.cache),
-            )
+            part = slice(start - placed.start, stop - placed.start)
+            embeddings = embeddings_of(row, placed, model, store.cache)
             inserts.append(Insert(start + shift, part, embeddings, placed.feature.views))
         if row.hidden_from is not None and row.hidden_from < span.stop:
             first = len(wanted)
             wanted += range(max(span.start, row.hidden_from) + shift, len(ids))
             hidden[row] = slice(first, len(wanted))
         if row.needs_logits and span.stop == len(row.ids):
-            wanted += [len(ids) - 1] * (row not in hidden)
+            if row not in hidden:
+                wanted.append(len(ids) - 1)
             scored[row] = len(wanted) - 1
     numbers = torch.tensor([*ids, *positions, *wanted, *scored.values()], device=model.device)
     ids_in, positions_in, wanted_in, scored_in = numbers.split([len(ids), len(ids), len(wanted), len(scored)])
@@ -109,7 +108,8 @@ def _grouped(store: KvStore, spans: Sequence[Span]) -> Iterator[list[Span]]:
 
 def _described(store: KvStore, spans: list[Span]) -> Spans:
     """The spans have one length, and are in order of their ends."""
-    first, ends = spans[0], torch.tensor([[span.stop - 1] for span in spans])
+    first = spans[0]
+    ends = torch.tensor([[span.stop - 1] for span in spans])
     # A short row is padded with its own last token: unwritten memory may hold NaN, which no mask hides.
     slots = store.slots([span.row for span in spans], torch.arange(spans[-1].stop).minimum(ends))
     count = first.stop - first.start

@@ -39,8 +39,9 @@ class StepBudget:
                 spans.append(Span(row, row.computed, stop))
                 if count > 1:
                     self._left -= count
-                    blocks = range(row.computed // BLOCK_SIZE, blocks_for(stop) if self._store.cache else 0)
-                    self._coming.update(row.key_up_to(index, row.goal) for index in blocks)
+                    if self._store.cache:
+                        blocks = range(row.computed // BLOCK_SIZE, blocks_for(stop))
+                        self._coming.update(row.key_up_to(index, row.goal) for index in blocks)
         return spans
 
     def _allowance(self, row: Row) -> int:
@@ -49,4 +50,5 @@ class StepBudget:
         may_reuse = row.hidden_from is None or row.hidden_from > row.computed
         if self._coming and may_reuse and row.key_up_to(row.computed // BLOCK_SIZE, row.goal) in self._coming:
             return 0
-        return max(0, self._left + self._chunk * (row.pending <= _SHORT_TOKENS))
+        overdraft = self._chunk if row.pending <= _SHORT_TOKENS else 0
+        return max(0, self._left + overdraft)

@@ -57,7 +57,7 @@ class Row:
 
     @property
     def reusable(self) -> int:
-        most = self.goal - self.needs_logits
+        most = self.goal - 1 if self.needs_logits else self.goal
         return most if self.hidden_from is None else min(most, self.hidden_from)
 
     def features_in(self, start: int, stop: int) -> Iterator[Placed]:
@@ -69,17 +69,21 @@ class Row:
 
     def key(self, index: int, count: int = BLOCK_SIZE) -> bytes:
         """Names the first `count` tokens of block `index`, with all that is before them and the root."""
-        while len(self._chain) <= index + (count == BLOCK_SIZE):
+        is_full = count == BLOCK_SIZE
+        full_blocks = index + 1 if is_full else index
+        while len(self._chain) <= full_blocks:
             self._chain.append(self._digest(len(self._chain) - 1, BLOCK_SIZE))
-        return self._chain[index + 1] if count == BLOCK_SIZE else self._digest(index, count)
+        return self._chain[full_blocks] if is_full else self._digest(index, count)
 
     def key_up_to(self, index: int, stop: int) -> bytes:
         return self.key(index, min(BLOCK_SIZE, stop - index * BLOCK_SIZE))
 
     def advance(self, stop: int, reused: bool) -> None:
         unseen = range(max(stop, self._unseen.start), self._unseen.stop)
-        self.reused += reused * (len(self._unseen) - len(unseen))
-        self.computed, self._unseen = stop, unseen
+        if reused:
+            self.reused += len(self._unseen) - len(unseen)
+        self.computed = stop
+        self._unseen = unseen
 
     def delete(self, start: int, stop: int) -> None:
         del self.ids[start:stop]

@@ -82,7 +82,9 @@ class KvStore:
     def share(self, row: Row) -> None:
         """Moves the row on through the blocks that other rows hold."""
         inherited = row.source.blocks[: self._inheritable(row) // BLOCK_SIZE] if row.source else []
-        for index in range(row.computed // BLOCK_SIZE, row.reusable // BLOCK_SIZE if self._shared or inherited else 0):
+        if not (self._shared or inherited):
+            return
+        for index in range(row.computed // BLOCK_SIZE, row.reusable // BLOCK_SIZE):
             block = inherited[index] if index < len(inherited) else self._shared.get(row.key(index))
             if block is None:
                 return
@@ -106,7 +108,8 @@ class KvStore:
     def restore(self, row: Row, most: int) -> int:
         """Moves the row on through at most this many of the cache's blocks. Returns how many there were."""
         self._finish_saving()
-        pieces, reached = list[tuple[int, Tensor]](), row.computed
+        pieces: list[tuple[int, Tensor]] = []
+        reached = row.computed
         while self.cache and len(pieces) < most and reached < row.reusable:
             index, known = divmod(reached, BLOCK_SIZE)
             lengths = range(min(BLOCK_SIZE, row.goal - index * BLOCK_SIZE), known, -1)
@@ -160,11 +163,14 @@ class KvStore:
         return self._ranks.join(3, self._heads, PagedState.read, self.pages, slots)
 
     def _advance(self, row: Row, stop: int, reused: bool) -> None:
-        completed = range(row.computed // BLOCK_SIZE, stop // BLOCK_SIZE if self.cache else 0)
+        completed = range(row.computed // BLOCK_SIZE, stop // BLOCK_SIZE)
         row.advance(stop, reused)
+        if not self.cache:
+            return
         for index in completed:
             if (key := row.key(index)) not in self._shared:
-                self._shared[key], self._key_of[row.blocks[index]] = row.blocks[index], key
+                self._shared[key] = row.blocks[index]
+                self._key_of[row.blocks[index]] = key
         self._save(row, completed)
 
     def _save(self, row: Row, indexes: Iterable[int]) -> None:
@@ -174,13 +180,11 @@ class KvStore:
         # Up to its capacity, or a long row would evict its own start.
         keys = {index: row.key_up_to(index, row.computed) for index in indexes if index < self.cache.capacity}
         if missing := [index for index, key in keys.items() if not self.cache.touch(key)]:
-            places = (
-                p
-                for index in missing
-                for p in range(index * BLOCK_SIZE, min(index * BLOCK_SIZE + BLOCK_SIZE, row.computed))
-            )
+            positions: list[int] = []
+            for index in missing:
+                positions += range(index * BLOCK_SIZE, min((index + 1) * BLOCK_SIZE, row.computed))
             with _if_memory_allows():
-                self._saving.append(([keys[index] for index in missing], Download(self._read(row, places))))
+                self._saving.append(([keys[index] for index in missing], Download(self._read(row, positions))))
         self._finish_saving(wait=False)
 
     def _finish_saving(self, wait: bool = True) -> None:

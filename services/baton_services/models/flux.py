@@ -71,7 +71,9 @@ class _Dit(Dit):
     def modulation(self, rows: Rows) -> Tensor:
         pooled, guidance = (torch.stack([row.extra[part] for row in rows.conditions]) for part in (0, 1))
         time = rows.step.time.to(self.dtype) / 1000 * 1000  # rounded as in the pipeline
-        return self.transformer.time_text_embed(time, *[guidance] * self.transformer.config.guidance_embeds, pooled)
+        if self.transformer.config.guidance_embeds:
+            return self.transformer.time_text_embed(time, guidance, pooled)
+        return self.transformer.time_text_embed(time, pooled)
 
     def run(self, blocks: range, text: Tensor, image: Tensor, mask: Tensor | None, rows: Rows) -> tuple[Tensor, Tensor]:
         modulation, stack = self.modulation(rows), self.stack()

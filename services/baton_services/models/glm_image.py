@@ -61,7 +61,8 @@ class _Dit(Dit):
 
     def embed_text(self, tensors: Tensors, grid: Grid) -> tuple[Tensor, Any]:
         """The extra is what the prior adds to the image's tokens, and their rotation."""
-        network, (h, w) = self.transformer, token_grid(grid)
+        network = self.transformer
+        h, w = token_grid(grid)
         texts = tensors["glyph_ids"].split(tensors["glyph_lengths"].tolist())
         words = [self.glyph_encoder(ids[None].to(self.device)).last_hidden_state for ids in texts]
         if "token_ids" in tensors:

@@ -26,7 +26,7 @@ _SIZE = f"{PATCH}-1"  # names its input and output layers
 class _Encoder(Encoder):
     def __init__(self, parts: Parts) -> None:
         causal = parts.checkpoint.json(INDEX)["text_encoder"][1].endswith("ForCausalLM")
-        network = parts.encoder("text_encoder", kept="model" * causal)
+        network = parts.encoder("text_encoder", kept="model" if causal else "")
         super().__init__(network, network.config.hidden_size)
 
     def hidden_states(self, ids: Tensor) -> Tensor:

@@ -60,7 +60,9 @@ class Group(Ranks):
         return self._lead(function, arguments, hold=True)
 
     def join(self, dim: int, count: int, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-        return torch.cat(self._lead(function, arguments, join=True)[:: max(1, self.size // count)], dim)
+        parts = self._lead(function, arguments, join=True)
+        copies = max(1, self.size // count)  # with fewer items than ranks, neighbours return the same one
+        return torch.cat(parts[::copies], dim)
 
     def split(self, tensor: Tensor, dim: int) -> Any:
         shares = (self.share(tensor.shape[dim], rank) for rank in range(self.size))
@@ -88,7 +90,8 @@ class Group(Ranks):
         return [note["result"] for note in notes]
 
     def register(self, held: object) -> None:
-        self._held[number := next(self._numbers)] = held
+        number = next(self._numbers)
+        self._held[number] = held
         if self.rank == 0:
             self._number_of[id(held)] = number
             weakref.finalize(held, lambda key: self._dropped.append(self._number_of.pop(key)), id(held))
@@ -117,9 +120,8 @@ class Group(Ranks):
         try:
             return self._take_part(self._broadcast(header, 0), sent)
         except _FailedElsewhere as failure:
-            raise (torch.OutOfMemoryError if failure.args[0] == _OUT_OF_MEMORY else RuntimeError)(
-                "another rank failed; its log has the cause"
-            ) from None
+            error_type = torch.OutOfMemoryError if failure.args[0] == _OUT_OF_MEMORY else RuntimeError
+            raise error_type("another rank failed; its log has the cause") from None
 
     def _take_part(self, header: dict[str, Any], sent: list[list[Tensor]]) -> Any:
         tensors = self._transfer(header["tensors"], sent)

@@ -20,7 +20,8 @@ from baton_services.parallel.group import Group
 from baton_services.parallel.ranks import ALONE, Ranks
 
 _FOREVER = timedelta(days=3650)  # an idle rank waits for the next call
-_PULSE_S, _SILENCE_S = 0.25, 10
+_PULSE_S = 0.25
+_SILENCE_S = 10
 _LAST_WORDS_S = 0.2  # when all the ranks fail with one error, each gives that and not the others' loss
 
 

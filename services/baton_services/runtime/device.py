@@ -38,7 +38,8 @@ def local_devices(settings: WorkerSettings, gpus: int) -> list[torch.device]:
 
 
 def pick_device(settings: WorkerSettings) -> torch.device:
-    devices = local_devices(settings, gpus := count_gpus())
+    gpus = count_gpus()
+    devices = local_devices(settings, gpus)
     if any(device.type == "cuda" and device.index >= gpus for device in devices):
         raise unusable(f"device: this worker needs {', '.join(map(str, devices))}, and torch finds {gpus} CUDA devices")
     return devices[settings.place.local_rank]
@@ -87,7 +88,7 @@ class CoreShare:
     def release(self) -> None:
         with self._lock:
             self._busy.pop(threading.get_ident(), None)
-            self._table[self._slot] = len(self._busy) and len(self._busy) + self._followers
+            self._table[self._slot] = len(self._busy) + self._followers if self._busy else 0
 
     def beat(self) -> None:
         """The calling thread is getting on."""

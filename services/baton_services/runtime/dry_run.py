@@ -13,7 +13,6 @@ from baton_services.parallel.ranks import Ranks
 from baton_services.runtime.device import count_gpus, local_devices
 from baton_services.runtime.memory import free_memory, state_budget
 from baton_services.runtime.memory_plan import LARGE_GPU, advice, build_for, check_degree, demanded_state, in_units
-from baton_services.transfer.tensors import dtype_name
 from baton_services.weights.build import BuildConfig, MemoryEstimate
 
 _HEADINGS = ("MODEL", "STAGE", "REPLICA", "RANK", "DEVICE", "DTYPE", "WEIGHTS", "KV BUDGET")
@@ -60,7 +59,9 @@ def print_plan(wanted: list[tuple[str, str, WorkerSettings]]) -> None:
         build = worker.ranks[0][0]
         sharing = sum(any(own.device == build.device for own, _ in other.ranks) for other in workers)
         lines.append(f"{alias}: {stage}: {advice(worker.checkpoint, build, room[build.device] // sharing)}.")
-    print(printable("\n".join(lines + ["It fits."] * (not short and not crowded))))
+    if not short and not crowded:
+        lines.append("It fits.")
+    print(printable("\n".join(lines)))
 
 
 def _plan(name: tuple[str, str, int], settings: WorkerSettings, gpus: int) -> _Worker:
@@ -68,10 +69,10 @@ def _plan(name: tuple[str, str, int], settings: WorkerSettings, gpus: int) -> _W
     check_degree(checkpoint, size)
     devices = enumerate(local_devices(settings, gpus))
     builds = [replace(build_for(checkpoint, settings, device), ranks=Ranks(rank, size)) for rank, device in devices]
-    estimates = [
-        loader_of(checkpoint).estimate(checkpoint, build) for build in builds[:2]
-    ]  # the others are like rank 1
-    return _Worker(name, settings, checkpoint, [(build, estimates[bool(build.ranks.rank)]) for build in builds])
+    # All the followers are alike, so rank 1's estimate stands for the later ones.
+    estimates = [loader_of(checkpoint).estimate(checkpoint, build) for build in builds[:2]]
+    ranks = [(build, estimates[min(build.ranks.rank, 1)]) for build in builds]
+    return _Worker(name, settings, checkpoint, ranks)
 
 
 def _rows(worker: _Worker, left: dict[torch.device, int]) -> list[tuple[str, ...]]:
@@ -81,7 +82,7 @@ def _rows(worker: _Worker, left: dict[torch.device, int]) -> list[tuple[str, ...
     state = f"{in_units(budget)} for requests" if budget else "none"
     if leader.kind == "ar":
         state = f"{in_units(budget)}, {budget // estimate.token_bytes:,} tokens"
-    dtype = dtype_name(leader.dtype) + "+int8" * leader.int8
+    dtype = leader.precision
     return [
         (*map(str, worker.name), f"{rank} of {size}", str(build.device), dtype, in_units(own.weight_bytes), state)
         for rank, (build, own) in enumerate(worker.ranks)

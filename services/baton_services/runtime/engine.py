@@ -177,7 +177,10 @@ class Engine(Generic[J]):
             if any(ticket.abandoned for ticket in self._tickets):
                 return
             for ticket in self._tickets:
-                (ready if len(ticket.job.outbox) < OUTBOX_EVENTS else stalled).append(ticket)
+                if len(ticket.job.outbox) < OUTBOX_EVENTS:
+                    ready.append(ticket)
+                else:
+                    stalled.append(ticket)
             if not ready:
                 self.running = 0
                 self._cores.release()

@@ -63,7 +63,8 @@ def load_rank(
 ) -> LoadedRank:
     checkpoint = Checkpoint(settings.model)
     check_degree(checkpoint, settings.tensor_parallel)
-    use(device := pick_device(settings))
+    device = pick_device(settings)
+    use(device)
     build = replace(build_for(checkpoint, settings, device), ranks=processes.connect(device), progress=progress)
     _check_alike(settings, checkpoint, build)
     estimate = check_fit(checkpoint, settings, build)
@@ -93,12 +94,13 @@ def load_stage(settings: WorkerSettings, processes: RankProcesses, report: Repor
     rank = load_rank(settings, processes, _reporting(report))
     model, info = rank.loaded.model, _describe(settings, rank)
     threads = torch.get_num_threads() if settings.compile else settings.threads
-    followers = (settings.local_ranks - 1) * (model.device.type == "cpu")
+    followers = settings.local_ranks - 1 if model.device.type == "cpu" else 0
     cores = CoreShare(threads, settings.cores, rank.loaded.weights, followers)
     beat_in_layers(model, cores)
     cache = None
     if settings.reads_tokens:
-        rounding = f" over {settings.tensor_parallel}" * rank.build.int8  # each slice has scales of its own
+        # With int8 each shard has scales of its own, so the state depends on the number of ranks.
+        rounding = f" over {settings.tensor_parallel}" if rank.build.int8 else ""
         cache = open_cache(
             settings,
             CacheLayout.of(model) if settings.kind == "encoder" else model,
@@ -145,7 +147,7 @@ def _describe(settings: WorkerSettings, rank: LoadedRank) -> InfoResponse:
         vocabulary=model.vocab_size if settings.reads_tokens else 0,
         embedding_width=model.width if takes_embeddings else 0,
         device=",".join(rank.devices),
-        dtype=dtype_name(rank.build.dtype) + "+int8" * rank.build.int8,
+        dtype=rank.build.precision,
         reads_tokens=settings.reads_tokens,
         max_batch=settings.batch_size,
         max_queue=settings.max_queue,

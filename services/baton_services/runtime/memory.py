@@ -25,7 +25,8 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
-    own, (addresses, _) = psutil.Process().memory_info(), resource.getrlimit(resource.RLIMIT_AS)
+    own = psutil.Process().memory_info()
+    addresses, _ = resource.getrlimit(resource.RLIMIT_AS)
     limits = [psutil.virtual_memory().available]
     if addresses != resource.RLIM_INFINITY:
         limits.append(addresses - own.vms)
@@ -46,9 +47,8 @@ def state_budget(settings: WorkerSettings, device: torch.device, estimate: Memor
         default = free // 3 if on_gpu else max(_LEAST_REQUEST_MEMORY, estimate.weight_bytes // 8)
         return settings.request_memory or default
     full_batch = 2 * settings.batch_size * blocks_for(estimate.context_length) * BLOCK_SIZE * estimate.token_bytes
-    return settings.kv_size or min(
-        free // 2 if on_gpu else _CPU_KV_BYTES, full_batch, estimate.most_state or full_batch
-    )
+    available = free // 2 if on_gpu else _CPU_KV_BYTES
+    return settings.kv_size or min(available, full_batch, estimate.most_state or full_batch)
 
 
 def open_cache(settings: CacheSettings, model: Stateful, identity: str) -> PromptCache | None:

@@ -47,7 +47,9 @@ def check_degree(checkpoint: Checkpoint, degree: int) -> None:
 
 def demanded_state(settings: WorkerSettings, build: BuildConfig) -> int:
     """A default shrinks to what is left, and on a CPU what is unused takes no memory."""
-    return (settings.kv_size or settings.request_memory or 0) * (build.device.type == "cuda")
+    if build.device.type != "cuda":
+        return 0
+    return settings.kv_size or settings.request_memory or 0
 
 
 def check_fit(checkpoint: Checkpoint, settings: WorkerSettings, build: BuildConfig) -> MemoryEstimate:
@@ -60,7 +62,9 @@ def check_fit(checkpoint: Checkpoint, settings: WorkerSettings, build: BuildConf
 
     def check() -> None:
         if weights + state > free:
-            needs = f"{in_units(weights)} for weights" + f" and {in_units(state)} for state" * bool(state)
+            needs = f"{in_units(weights)} for weights"
+            if state:
+                needs += f" and {in_units(state)} for state"
             cure = advice(checkpoint, build, free) if weights > free * _WEIGHTS_SHARE else "Give the state less"
             raise unusable(
                 f"the {build.kind} worker needs {needs}, and {build.device} has {in_units(free)} free. {cure}"
@@ -91,6 +95,12 @@ def _fitting(checkpoint: Checkpoint, build: BuildConfig, room: int) -> Iterator[
             except BatonError:  # the model does not take that setting
                 break
             if estimate.weight_bytes <= room * _WEIGHTS_SHARE:
-                flags = [f"--tensor-parallel {degree}"] * on_gpu + ["--dtype bfloat16"] * (dtype != build.dtype)
-                yield " ".join(flags + ["--quantize int8"] * int8)
+                flags = []
+                if on_gpu:
+                    flags.append(f"--tensor-parallel {degree}")
+                if dtype != build.dtype:
+                    flags.append("--dtype bfloat16")
+                if int8:
+                    flags.append("--quantize int8")
+                yield " ".join(flags)
                 break

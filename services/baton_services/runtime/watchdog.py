@@ -12,10 +12,14 @@ _LOOKS = 8  # in the time that it takes to be stuck
 
 def beat_in_layers(model: object, cores: CoreShare) -> None:
     """`model` is a module, or has modules as attributes."""
-    roots = [model] if isinstance(model, nn.Module) else [m for m in vars(model).values() if isinstance(m, nn.Module)]
+    if isinstance(model, nn.Module):
+        roots = [model]
+    else:
+        roots = [value for value in vars(model).values() if isinstance(value, nn.Module)]
     stacks = [stack for root in roots for stack in root.modules() if isinstance(stack, nn.ModuleList | nn.Sequential)]
-    for layer in {layer for stack in stacks for layer in stack.children() if next(layer.children(), None) is not None}:
-        layer.register_forward_pre_hook(lambda *_: cores.beat())
+    for layer in {layer for stack in stacks for layer in stack.children()}:
+        if next(layer.children(), None) is not None:  # a block, and not a single operation
+            layer.register_forward_pre_hook(lambda *_: cores.beat())
 
 
 async def stillness(cores: CoreShare, seconds: float) -> AsyncIterator[float]:

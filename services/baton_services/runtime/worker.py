@@ -44,11 +44,9 @@ class Worker:
         self._stuck = False
         self._admitted = 0
         tls = credentials.serving(settings.cluster_cert, settings.cluster_key, settings.cluster_ca)
-        guard = (
-            AuthInterceptor({credentials.digest(token)}, "the cluster token")
-            if (token := settings.cluster_token)
-            else None
-        )
+        guard = None
+        if settings.cluster_token:
+            guard = AuthInterceptor({credentials.digest(settings.cluster_token)}, "the cluster token")
         if not (tls or guard or settings.host.startswith(_LOOPBACK)):
             log.warning("anyone who reaches this worker can use it; set cluster_token or cluster_cert")
         self.server = Server(_SERVICE, settings, _OPTIONS, tls, guard)
@@ -152,6 +150,9 @@ class Worker:
             raise invalid("work", f"this worker is of kind {info.kind}, and the plan is for {plan.WhichOneof('work')}")
         if plan.fingerprint != info.fingerprint:
             raise unusable(f"{self._name} holds another model: its fingerprint is {info.fingerprint}")
-        if self._admitted >= (info.max_batch + info.max_queue) * (1 + plan.retry):
+        limit = info.max_batch + info.max_queue
+        if plan.retry:
+            limit *= 2
+        if self._admitted >= limit:
             raise overloaded(f"{self._name} is full, with {self._admitted} requests")
         return loaded

@@ -47,7 +47,11 @@ def rows_of(
             raise invalid("places", f"must be integers [{len(rows[0].ids)} or more, axes], got {list(places.shape)}")
         rows[0].places = places.tolist()
     if prompt.unconditional_ids:
-        placed = [Placed(m.unconditional_start, own) for m, own in features if m.HasField("unconditional_start")]
+        placed = [
+            Placed(message.unconditional_start, own)
+            for message, own in features
+            if message.HasField("unconditional_start")
+        ]
         rows.append(Row(list(prompt.unconditional_ids), prompt.cache_salt, placed, loras))
     for row in rows:
         _check_row(row, model)

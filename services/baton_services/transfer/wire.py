@@ -18,9 +18,8 @@ from baton.v1.tensor_pb2 import TensorChunk
 
 Message = RunResponse | memoryview
 
-_PREAMBLE = RunResponse(tensor=NamedChunk(chunk=TensorChunk(data=bytes(CHUNK_BYTES)))).SerializeToString()[
-    :-CHUNK_BYTES
-]
+_PREAMBLE = RunResponse(tensor=NamedChunk(chunk=TensorChunk(data=bytes(CHUNK_BYTES)))).SerializeToString()
+_PREAMBLE = _PREAMBLE[:-CHUNK_BYTES]
 
 
 @dataclass(frozen=True)

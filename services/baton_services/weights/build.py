@@ -8,6 +8,7 @@ import torch
 
 from baton.config.topology import Kind
 from baton_services.parallel.ranks import ALONE, Ranks
+from baton_services.transfer.tensors import dtype_name
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,12 @@ class BuildConfig:
     ranks: Ranks = ALONE
     progress: Callable[[float], None] = lambda share: None  # of the weights that have been read
     stage: str = ""  # the family's id for the stage, which tells apart several of one kind
+
+    @property
+    def precision(self) -> str:
+        """The dtype and any quantization, such as "bfloat16+int8". It is part of the disk cache's keys."""
+        name = dtype_name(self.dtype)
+        return f"{name}+int8" if self.int8 else name
 
 
 @dataclass(frozen=True)

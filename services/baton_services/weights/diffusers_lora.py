@@ -40,10 +40,9 @@ def read(source: str, targets: Mapping[str, Target], files: LoraFiles) -> tuple[
     except Exception as error:  # the converters raise many kinds
         raise unusable(f"{path} is no LoRA that diffusers loads for this model: {summary(error)}") from error
     known = tuple(f"{network}." for network in files.networks)
-    if not tensors or (stray := next((key for key in tensors if not key.startswith(known)), None)):
-        raise unusable(
-            f"{path}: {stray if tensors else 'nothing'} is for none of this model's networks: {', '.join(known)}"
-        )
+    strays = [key for key in tensors if not key.startswith(known)] if tensors else ["nothing"]
+    if strays:
+        raise unusable(f"{path}: {strays[0]} is for none of this model's networks: {', '.join(known)}")
     factors: dict[str, Factors] = {}
     for prefix in {name.partition(".")[0] + "." for name in targets}:
         own = {_as_in_peft(key): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
@@ -62,7 +61,8 @@ def read(source: str, targets: Mapping[str, Target], files: LoraFiles) -> tuple[
 def _as_in_peft(key: str) -> str:
     """diffusers' older spellings, which its converters still write."""
     key = re.sub(r"\.to_(q|k|v|out)_lora\.", r".\1_proj.lora.", key.replace(".text_model.", "."))
-    return re.sub(r"\.lora(_linear_layer)?\.(down|up)\.", lambda match: f".lora_{'AB'[match[2] == 'up']}.", key)
+    letters = {"down": "A", "up": "B"}
+    return re.sub(r"\.lora(_linear_layer)?\.(down|up)\.", lambda match: f".lora_{letters[match[2]]}.", key)
 
 
 def _converted(tensors: dict[str, Any], files: LoraFiles) -> dict[str, Any]:

@@ -39,16 +39,17 @@ def load_weights(
     digests = digests_from(build.ranks.together(lambda: _fill(model, checkpoint, build, stem)))
     shared_id = combine({name: value for name, value in digests.items() if name.startswith(shared)})
     stage_id = combine({name: value for name, value in digests.items() if not name.startswith(optional)})
-    return LoadedModel(
-        model, sum(weight.numel() for weight in model.parameters()), shared_id, stage_id, combine(digests)
-    )
+    count = sum(weight.numel() for weight in model.parameters())
+    return LoadedModel(model, count, shared_id, stage_id, combine(digests))
 
 
 def weight_bytes(model: nn.Module, build: BuildConfig) -> int:
-    return sum(
-        weight.numel() * dtype.itemsize + 4 * weight.shape[:-1].numel() * (dtype == torch.int8)
-        for _, _, weight, dtype in _weights(model, build.dtype, build.int8)
-    )
+    size = 0
+    for _, _, weight, dtype in _weights(model, build.dtype, build.int8):
+        size += weight.numel() * dtype.itemsize
+        if dtype == torch.int8:
+            size += 4 * weight.shape[:-1].numel()  # a float32 scale for each row
+    return size
 
 
 def _fill(model: nn.Module, checkpoint: Checkpoint, build: BuildConfig, stem: str) -> dict[str, Any]:
@@ -58,13 +59,17 @@ def _fill(model: nn.Module, checkpoint: Checkpoint, build: BuildConfig, stem: st
     for path, names in shards.items():  # a fault in the last shard should not wait for all the others to load
         with _open(path) as shard:
             for name in names:
-                if (stored := shard.get_slice(name).get_shape()) != (wanted := list(shapes[name])):
+                stored = shard.get_slice(name).get_shape()
+                wanted = list(shapes[name])
+                if stored != wanted:
                     raise unusable(f"{path}: {name} has the shape {stored}, and config.json calls for {wanted}")
 
     with torch.inference_mode(build.int8):  # torchao's views of a tensor need the mode in which it was made
         _allocate(model, build)
-        targets, notes = model.state_dict(), {}
-        total, done = sum(target.numel() for target in targets.values()), 0
+        targets = model.state_dict()
+        total = sum(target.numel() for target in targets.values())
+        notes = {}
+        done = 0
         for path, names in shards.items():
             with _open(path) as shard:
                 for name in names:

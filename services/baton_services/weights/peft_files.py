@@ -80,9 +80,8 @@ def read_adapter(source: str, targets: Mapping[str, Target]) -> tuple[dict[str, 
     factors = fit_factors(read_tensors(path)[0], config, targets, path)
     if not factors:
         raise unusable(f"{path} has no tensors")
-    return factors, combine(
-        {layer: layer.encode() + digest(down) + digest(up) for layer, (down, up) in factors.items()}
-    )
+    digests = {layer: layer.encode() + digest(down) + digest(up) for layer, (down, up) in factors.items()}
+    return factors, combine(digests)
 
 
 def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
@@ -110,7 +109,8 @@ def fit_factors(
         pairs[match[1]][match[2]] = tensor.float()
     factors = {}
     for layer, pair in pairs.items():
-        (width_out, width_in), shapes = targets[layer].shape, [list(pair[key].shape) for key in sorted(pair)]
+        width_out, width_in = targets[layer].shape
+        shapes = [list(pair[key].shape) for key in sorted(pair)]
         rank = shapes[0][0] if shapes[0] else 0
         if not rank or shapes != [[rank, width_in], [width_out, rank]]:
             raise unusable(f"{path}: {layer} takes factors [r, {width_in}] and [{width_out}, r], and has {shapes}")

@@ -61,8 +61,9 @@ def place(network: nn.Module, build: BuildConfig) -> LoadedModel:
 
 def weight_bytes(network: nn.Module, build: BuildConfig) -> int:
     size = build.dtype.itemsize * sum(weight.numel() for weight in network.parameters())
-    for layer in _block_linears(network) if build.int8 else ():
-        size -= layer.weight.numel() * (build.dtype.itemsize - 1) - 4 * layer.out_features
+    if build.int8:  # one byte for each weight, and a float32 scale for each row
+        for layer in _block_linears(network):
+            size -= layer.weight.numel() * (build.dtype.itemsize - 1) - 4 * layer.out_features
     return size
 
 

@@ -51,11 +51,9 @@ class Dit(nn.Module):
 
     def __init__(self, parts: Parts) -> None:
         super().__init__()
-        self.transformer, self.vae, self.scheduler = (
-            parts.network("transformer"),
-            parts.network("vae"),
-            parts.scheduler(),
-        )
+        self.transformer = parts.network("transformer")
+        self.vae = parts.network("vae")
+        self.scheduler = parts.scheduler()
         self.adaptable = {"transformer": self.transformer}
         self.channels, self.scale = self.latent_space()
         self.geometry = Geometry((self.channels,), self.scale, self.scale * self.latents_multiple)
@@ -122,12 +120,10 @@ class Dit(nn.Module):
     def schedule(self, steps: int, grid: Grid, shift: float) -> list[float]:
         """It bends further for a larger image, along a line through two sizes."""
         config = self.scheduler.config
-        along = (self.image_tokens(grid) - config.base_image_seq_len) / (
-            config.max_image_seq_len - config.base_image_seq_len
-        )
-        return self.shifted(
-            np.linspace(1, 1 / steps, steps), config.base_shift + along * (config.max_shift - config.base_shift)
-        )
+        span = config.max_image_seq_len - config.base_image_seq_len
+        along = (self.image_tokens(grid) - config.base_image_seq_len) / span
+        mu = config.base_shift + along * (config.max_shift - config.base_shift)
+        return self.shifted(np.linspace(1, 1 / steps, steps), mu)
 
     def shifted(self, sigmas: Any, mu: float) -> list[float]:
         if len(sigmas) == 1:  # a scheduler that stretches its levels to a last one divides by zero
@@ -156,21 +152,28 @@ class Dit(nn.Module):
             return self.modulated(self._image(latents, rows), self.modulation(rows))
 
     def blocks(self, hidden: Tensor, rows: Rows, start: int = 0, stop: int | None = None) -> Tensor:
-        lengths, tokens, out = [row.leading for row in rows.conditions], self.image_tokens(rows.grid), hidden.clone()
+        lengths = [row.leading for row in rows.conditions]
+        tokens = self.image_tokens(rows.grid)
+        out = hidden.clone()
 
         def run(group: list[int]) -> None:
             own = [lengths[row] for row in group]
             mask = torch.arange(max(own)) < torch.tensor(own)[:, None] if min(own) < max(own) else None
             text = torch.stack([hidden[row, : max(own)] for row in group])
             image = torch.stack([hidden[row, -tokens:] for row in group])
-            with _adapted(chosen := rows.select(group)):
+            chosen = rows.select(group)
+            with _adapted(chosen):
                 text, image = self.run(range(self.depth)[start:stop], text, image, mask, chosen)
             for place, row in enumerate(group):
-                out[row, : own[place]], out[row, -tokens:] = text[place, : own[place]], image[place]
+                out[row, : own[place]] = text[place, : own[place]]
+                out[row, -tokens:] = image[place]
 
         def run_share(share: list[int]) -> None:
             """On a GPU only texts of one length run together, since a mask rules flash attention out."""
-            for _, group in groupby(share, (lambda row: 0) if self.masks and hidden.is_cpu else lengths.__getitem__):
+            if self.masks and hidden.is_cpu:
+                run(share)
+                return
+            for _, group in groupby(share, lengths.__getitem__):
                 run(list(group))
 
         side_by_side(run_share, sorted(range(len(lengths)), key=lengths.__getitem__), hidden.device)

@@ -31,14 +31,16 @@ class DiffusersLoader:
 
     def estimate(self, checkpoint: Checkpoint, build: BuildConfig) -> MemoryEstimate:
         with pretrained.loading(checkpoint, build):
-            model = self._maker(build)(parts := Parts(checkpoint, build, reading=False))
+            parts = Parts(checkpoint, build, reading=False)
+            model = self._maker(build)(parts)
             token_bytes = model.kv_shape.values * build.dtype.itemsize if build.kind == "ar" else 0
             return MemoryEstimate(parts.weight_bytes(), token_bytes, model.context_length, _MOST_STATE)
 
     @torch.inference_mode()
     def load(self, checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
         with pretrained.loading(checkpoint, build):
-            model = self._maker(build)(parts := Parts(checkpoint, build, reading=True))
+            parts = Parts(checkpoint, build, reading=True)
+            model = self._maker(build)(parts)
             filled = parts.fill()
             weights_id = combine({str(number): part.whole_id.encode() for number, part in enumerate(filled)})
             # The stages have no weights in common.

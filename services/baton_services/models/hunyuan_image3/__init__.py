@@ -45,8 +45,10 @@ def load(checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
 
 
 def _without_weights(checkpoint: Checkpoint, build: BuildConfig) -> HunyuanImage3:
-    config, leads = checkpoint.parse("config.json", Config), build.ranks.rank == 0
-    writes, draws = leads and build.kind == "ar", leads and build.kind == "dit"
+    config = checkpoint.parse("config.json", Config)
+    leads = build.ranks.rank == 0
+    writes = leads and build.kind == "ar"
+    draws = leads and build.kind == "dit"
     reads = writes or (leads and build.own_prefix)
     try:
         with torch.device("meta"):
@@ -62,7 +64,8 @@ def adapter_targets(model: HunyuanImage3) -> dict[str, Target]:
     targets = {}
     for name, module in model.model.layers.named_modules(prefix="model.layers"):
         if isinstance(module, nn.Linear):
-            shape = cut.shape if (cut := shard_of(module)) else (module.out_features, module.in_features)
+            cut = shard_of(module)
+            shape = cut.shape if cut else (module.out_features, module.in_features)
             targets[name] = Target(shape, module.weight.dtype, partial(LoraStack.attach, layer=module), cut)
         elif isinstance(module, Experts):
             for projection, stack in module.named_parameters():

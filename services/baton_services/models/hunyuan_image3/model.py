@@ -66,8 +66,13 @@ class HunyuanImage3(nn.Module):
         }
         self.context_length = config.max_position_embeddings
         self.depth = config.num_hidden_layers
-        self.leading = 1 + config.cfg_distilled + config.use_meanflow  # a step's tokens before the image's
-        self.most_leading, self.most_image_tokens = self.leading, self.context_length
+        self.leading = 1  # a step's tokens before the image's: the timestep, and one for each option below
+        if config.cfg_distilled:
+            self.leading += 1
+        if config.use_meanflow:
+            self.leading += 1
+        self.most_leading = self.leading
+        self.most_image_tokens = self.context_length
         self.width = width = config.hidden_size
         self.takes_embeddings = True
         self.model = Backbone(config, reads_tokens, writes_tokens, ranks)
@@ -122,7 +127,8 @@ class HunyuanImage3(nn.Module):
         return rope.rotation(positions, self.config.attention_head_dim, self.config.rope_theta)
 
     def forward(self, batch: Batch, attend: Attend) -> tuple[Tensor, Tensor | None]:
-        embedded, positions = self.model.wte(batch.ids), rope.text_positions(batch.positions).contiguous()
+        embedded = self.model.wte(batch.ids)
+        positions = rope.text_positions(batch.positions).contiguous()
         for insert in batch.inserts:
             insert.write(embedded)
             if insert.views:
@@ -194,10 +200,12 @@ class HunyuanImage3(nn.Module):
         return torch.cat([torch.stack(leading, dim=1), self.patch_embed(latents, self.time_embed(t))], dim=1)
 
     def blocks(self, hidden: Tensor, rows: Rows, start: int = 0, stop: int | None = None) -> Tensor:
-        layers, each, conditions = range(self.depth)[start:stop], self.ranks.each, rows.conditions
-        attend = each(attention_for, conditions, self.leading, layers.start, layers.stop)
+        layers = range(self.depth)[start:stop]
+        conditions = rows.conditions
+        attend = self.ranks.each(attention_for, conditions, self.leading, layers.start, layers.stop)
         with use_loras((condition.scales, hidden.shape[1]) for condition in conditions):
-            return self._through(layers, hidden.flatten(0, 1), each(rotation_for, conditions), attend).view_as(hidden)
+            cos_sin = self.ranks.each(rotation_for, conditions)
+            return self._through(layers, hidden.flatten(0, 1), cos_sin, attend).view_as(hidden)
 
     def output(self, hidden: Tensor, rows: Rows) -> Tensor:
         return self.final_layer(hidden, self.time_embed_2(1000 * rows.step.sigma), rows.grid).float()

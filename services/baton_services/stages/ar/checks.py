@@ -26,10 +26,8 @@ def token_budget(work: ArWork, model: SequenceModel, blocks: int) -> int:
         raise invalid("send", f"an AR stage has kv and token_ids, and no {min(unknown)[:40]!r}")
     check_ids("replay", work.replay, model.vocab_size)
 
-    known, other = (
-        work.resume.length + len(work.prompt.ids) + _check_script(work, model),
-        len(work.prompt.unconditional_ids),
-    )
+    known = work.resume.length + len(work.prompt.ids) + _check_script(work, model)
+    other = len(work.prompt.unconditional_ids)
     if other and (work.hold_as or work.HasField("resume")):
         raise invalid("resume", "is for a sequence of one row")
     if not work.HasField("blank_id") and other:  # a negative prompt, which grows only by the choices
@@ -38,7 +36,8 @@ def token_budget(work: ArWork, model: SequenceModel, blocks: int) -> int:
             raise invalid("negative_prompt", f"makes {other} tokens, more than the AR worker's memory (kv_size) holds")
     elif other not in (0, len(work.prompt.ids)):
         raise invalid("unconditional_ids", f"has {other} tokens, and ids has {len(work.prompt.ids)}")
-    context = context_tokens(model, blocks, rows=1 + bool(other and work.HasField("blank_id")))
+    rows = 2 if other and work.HasField("blank_id") else 1
+    context = context_tokens(model, blocks, rows)
     holder = "the model's context" if context == model.context_length else "the AR worker's memory (kv_size)"
     room = context - known
     if room < min(work.max_tokens, 1):
@@ -60,7 +59,8 @@ def _check_script(work: ArWork, model: SequenceModel) -> int:
                 check_ids("stop_token_ids", step.sample.stop_ids, model.vocab_size)
                 check_ids("sample", [step.sample.closing_id, *step.sample.banned_ids], model.vocab_size)
                 check_range("sample.id_limit", step.sample.id_limit, 0, model.vocab_size)
-                added += step.sample.HasField("closing_id") or number < len(work.script)
+                if step.sample.HasField("closing_id") or number < len(work.script):
+                    added += 1
             case "choose" if step.choose.ids:
                 check_ids("choose.ids", step.choose.ids, model.vocab_size)
                 added += 1

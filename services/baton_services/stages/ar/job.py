@@ -43,9 +43,10 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
         super().__init__(priority)
         self._budget = token_budget(work, model, store.capacity)
         self._sessions = sessions or SessionStore(store)
-        self.rows = (
-            self._continued(work, model, loras) if work.HasField("resume") else rows_of(work.prompt, model, loras)
-        )
+        if work.HasField("resume"):
+            self.rows = self._continued(work, model, loras)
+        else:
+            self.rows = rows_of(work.prompt, model, loras)
         if work.hidden:
             self.rows[0].hidden_from = len(self.rows[0].ids) - 1 if work.hidden == HIDDEN_LAST else work.resume.length
         self._hidden_sum: Tensor | float = 0.0
@@ -110,20 +111,23 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
         if self._owes_token_ids and not self._script:
             self._owes_token_ids = False
             self.outbox.append(NamedTensor("token_ids", 0, 0, to_raw(torch.tensor(self._generated, dtype=torch.int32))))
-        for number, row in enumerate(self.rows if self._sends_kv else ()):
-            sent = self._sent[number]
-            ready = min(sent + _STATE_TOKENS, row.computed)
-            # Runs of a block make few messages, and leave little to send at the end.
-            if ready - sent >= BLOCK_SIZE or (not self._script and sent < ready == len(row.ids)):
-                copy = Download(self._store.read(row, sent, ready))
-                self.outbox.append(NamedTensor("kv", number, sent, to_raw(copy.host), None if copy.done else copy.wait))
-                self._sent[number] = ready
         if self._sends_kv:
+            self._emit_kv()
             complete = self._sent == [len(row.ids) for row in self.rows]
         else:  # an answer's last token is never read. With no script, reading the prompt is the whole work
             complete = bool(self._work.script) or not self.rows[0].pending
         if complete and not self._script:
             self.finish()
+
+    def _emit_kv(self) -> None:
+        for number, row in enumerate(self.rows):
+            sent = self._sent[number]
+            ready = min(sent + _STATE_TOKENS, row.computed)
+            # Sending a block at a time makes few messages, and leaves little to send at the end.
+            if ready - sent >= BLOCK_SIZE or (not self._script and sent < ready == len(row.ids)):
+                copy = Download(self._store.read(row, sent, ready))
+                self.outbox.append(NamedTensor("kv", number, sent, to_raw(copy.host), None if copy.done else copy.wait))
+                self._sent[number] = ready
 
     def preempt(self) -> None:
         """Its tokens stay, so it can go on later."""
@@ -197,7 +201,9 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
     def _append(self, ids: list[int], unconditional: list[int] | None = None, silent: bool = False) -> None:
         for row, added in zip(self._written, (ids, unconditional or ids), strict=False):
             row.ids += added
-        for token in () if silent else ids:
+        if silent:
+            return
+        for token in ids:
             self._generated.append(token)
             if not self._replay:
                 self._tokens.ids.append(token)

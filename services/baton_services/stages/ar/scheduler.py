@@ -28,7 +28,9 @@ class Scheduler:
 
     def _schedule(self, ready: list[ArJob], stalled: list[ArJob]) -> dict[ArJob, list[Span]]:
         """The first job always gets its turn: it fits alone, and may pre-empt all the others."""
-        budget, spans, admitting = StepBudget(self._store), dict[ArJob, list[Span]](), True
+        budget = StepBudget(self._store)
+        spans: dict[ArJob, list[Span]] = {}
+        admitting = True
         for place, job in enumerate(ready):
             if len(spans) == self._max_batch:
                 break

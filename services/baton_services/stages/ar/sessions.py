@@ -18,7 +18,8 @@ from baton_services.kv.store import KvStore
 
 DEFAULT_SECONDS = 300.0
 _MOST_BYTES = 1 << 30  # of tokens and features, in host memory
-_TOKEN_BYTES, _ROW_BYTES = 48, 2048
+_TOKEN_BYTES = 48
+_ROW_BYTES = 2048
 
 
 @dataclass
@@ -49,7 +50,8 @@ class SessionStore:
             if self._size + size > _MOST_BYTES and not self._oldest_is_over():  # an idle engine expires nothing
                 message = "resumable: this worker holds all the state that it can; try again later"
                 raise BatonError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, "resumable")
-            self._all[name], self._size = _Session(row, size), self._size + size
+            self._all[name] = _Session(row, size)
+            self._size += size
 
     def find(self, wanted: Resumption) -> Row:
         hold = self._all.get(wanted.name)
@@ -60,12 +62,11 @@ class SessionStore:
 
     def keep(self, name: str, unused_tokens: int) -> None:
         with self._lock:
-            hold, spare = self._all[name], _TOKEN_BYTES * unused_tokens
-            hold.ends_at, hold.size, self._size = (
-                time.monotonic() + self._seconds,
-                hold.size - spare,
-                self._size - spare,
-            )
+            hold = self._all[name]
+            spare = _TOKEN_BYTES * unused_tokens
+            hold.ends_at = time.monotonic() + self._seconds
+            hold.size -= spare
+            self._size -= spare
             self._ended.append(name)
         self._resident[name] = hold.row
 

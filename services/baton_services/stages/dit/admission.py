@@ -43,7 +43,8 @@ class MemoryBudget:
 
     def _shrink(self, claim: _Claim, size: int) -> None:
         if size < claim.size:
-            self.free, claim.size = self.free + claim.size - size, size
+            self.free += claim.size - size
+            claim.size = size
             self._grant()
 
     def _grant(self) -> None:

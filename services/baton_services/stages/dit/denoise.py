@@ -20,7 +20,9 @@ class _GroupPass:
         self, group: CacheGroup, step: Step, rows: range, embedded: Tensor, depth: int, image_tokens: int
     ) -> None:
         """`rows` are its own among `embedded`."""
-        self.group, self.rows, self.skips = group, rows, group.skips
+        self.group = group
+        self.rows = rows
+        self.skips = group.skips
         self.leading = max(row.leading for row in group.conditions)  # so what it stores owes nothing to batch mates
         self.hidden = self._embedded = _fit(embedded[rows.start : rows.stop], self.leading, image_tokens)
         self.cached = range(group.cache.head, depth - group.cache.tail)  # the blocks that it may skip
@@ -43,6 +45,10 @@ class _GroupPass:
         elif block == self.cached.stop and not self.skips:
             self.residual = self.hidden - self._entered
 
+    def prediction(self, velocities: Tensor, depth: int) -> Prediction:
+        blocks_run = depth - len(self.cached) if self.skips else depth
+        return Prediction(velocities, bool(self.skips), blocks_run / depth, self.residual, self.probe)
+
 
 def _fit(hidden: Tensor, leading: int, image_tokens: int) -> Tensor:
     """Adds or removes padding, so that the image starts at `leading`."""
@@ -57,7 +63,8 @@ def predict(model: DitModel, states: list[DenoiseState], grid: Grid) -> list[lis
     tokens = model.image_tokens(grid)
     if model.device.type == "cpu":
         each = max(sum(row.leading + tokens for group in own.groups for row in group.conditions) for own in states)
-        if len(states) > (most := max(1, _CPU_TOKENS // each)):
+        most = max(1, _CPU_TOKENS // each)
+        if len(states) > most:
             parts = (states[start : start + most] for start in range(0, len(states), most))
             return [predictions for part in parts for predictions in predict(model, part, grid)]
     groups = [(image, group) for image, state in enumerate(states) for group in state.groups]
@@ -72,35 +79,30 @@ def predict(model: DitModel, states: list[DenoiseState], grid: Grid) -> list[lis
     ]
     _run_blocks(model, group_passes, rows)
     velocities = model.output(torch.cat([group_pass.hidden[:, -tokens:] for group_pass in group_passes]), rows)
+    by_group = velocities.split([len(group_pass.rows) for group_pass in group_passes])
     predictions = (
-        Prediction(own, bool(p.skips), (model.depth - len(p.cached) * bool(p.skips)) / model.depth, p.residual, p.probe)
-        for p, own in zip(
-            group_passes, velocities.split([len(group_pass.rows) for group_pass in group_passes]), strict=True
-        )
+        group_pass.prediction(own, model.depth) for group_pass, own in zip(group_passes, by_group, strict=True)
     )
     return [[next(predictions) for _ in state.groups] for state in states]
 
 
 def _run_blocks(model: DitModel, group_passes: list[_GroupPass], rows: Rows) -> None:
     """Between two places where some track's cached blocks start or end, all that need those blocks run together."""
-    edges = sorted(
-        {0, model.depth}.union(*((group_pass.cached.start, group_pass.cached.stop) for group_pass in group_passes))
-    )
+    edges = {0, model.depth}
+    for group_pass in group_passes:
+        edges.update((group_pass.cached.start, group_pass.cached.stop))
     tokens = model.image_tokens(rows.grid)
     for group_pass in group_passes:
         group_pass.reach(0)
-    for start, stop in pairwise(edges):
-        if running := [
-            group_pass for group_pass in group_passes if not (group_pass.skips and start in group_pass.cached)
-        ]:
+    for start, stop in pairwise(sorted(edges)):
+        running = [group_pass for group_pass in group_passes if not (group_pass.skips and start in group_pass.cached)]
+        if running:
             longest = max(group_pass.leading for group_pass in running)
             hidden = torch.cat([_fit(group_pass.hidden, longest, tokens) for group_pass in running])
-            hidden = model.blocks(
-                hidden, rows.select([row for group_pass in running for row in group_pass.rows]), start, stop
-            )
-            for group_pass, own in zip(
-                running, hidden.split([len(group_pass.rows) for group_pass in running]), strict=True
-            ):
+            selected = rows.select([row for group_pass in running for row in group_pass.rows])
+            hidden = model.blocks(hidden, selected, start, stop)
+            by_group = hidden.split([len(group_pass.rows) for group_pass in running])
+            for group_pass, own in zip(running, by_group, strict=True):
                 group_pass.hidden = _fit(own, group_pass.leading, tokens)
         for group_pass in group_passes:
             group_pass.reach(stop)

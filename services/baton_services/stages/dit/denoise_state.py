@@ -93,9 +93,8 @@ class DenoiseState:
             if not prediction.skipped and cache.reuses is not Reuses.NOTHING:
                 value = prediction.velocities.clone() if prediction.residual is None else prediction.residual
                 cache.store(self.step, value, prediction.probe)
-        self._velocity = self._guide(
-            [row for prediction in predictions for row in prediction.velocities], self._guidance
-        )
+        velocities = [row for prediction in predictions for row in prediction.velocities]
+        self._velocity = self._guide(velocities, self._guidance)
         self.latents = self._solver.step(self.step.index, self.latents, self._velocity)
         self._last_step = self.step
         self.computed.append(sum(prediction.share for prediction in predictions) / len(predictions))

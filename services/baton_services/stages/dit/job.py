@@ -86,7 +86,8 @@ class DitJob(Job[Progress | PreviewLatents]):
         if not state.latents.isfinite().all():
             self.finish(BatonError(grpc.StatusCode.INTERNAL, "the image's values are not finite"))
             return
-        ended, now = sum(len(own.computed) for own in self.states) // len(self.states), time.perf_counter()
+        ended = sum(len(own.computed) for own in self.states) // len(self.states)
+        now = time.perf_counter()
         if ended > self.steps_run and (now - self._reported_at >= PROGRESS_INTERVAL_S or ended == self._work.steps):
             self._reported_at = now
             self.outbox.append(Progress(step=ended, total=self._work.steps))

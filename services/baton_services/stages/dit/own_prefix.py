@@ -23,11 +23,14 @@ class OwnPrefix:
 
     def advance(self) -> list[Tensor] | None:
         """Computes a chunk. After the last, it gives each row's state [layers, 2, kv heads, tokens, d]."""
-        store = self._store = self._store or KvStore(self._model, sum(map(blocks_for, self.lengths)), self._cache)
+        if self._store is None:
+            self._store = KvStore(self._model, sum(map(blocks_for, self.lengths)), self._cache)
+        store = self._store
         forward(self._model, store, StepBudget(store).take(self.rows))
         if any(row.pending for row in self.rows):
             return None
-        state, self._store = [store.read(row, 0, len(row.ids)) for row in self.rows], None
+        state = [store.read(row, 0, len(row.ids)) for row in self.rows]
+        self._store = None
         for row in reversed(self.rows):
             store.release(row)
             row.features = ()

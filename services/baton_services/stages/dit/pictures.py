@@ -19,7 +19,8 @@ from baton_services.runtime.device import CoreShare, use
 from baton_services.stages.dit.job import PreviewLatents
 from baton_services.stages.dit.runner import Runner
 
-_PREVIEW_SIDE, _PREVIEW_QUALITY = 512, 80
+_PREVIEW_SIDE = 512
+_PREVIEW_QUALITY = 80
 
 
 def to_picture(pixels: Tensor) -> PIL.Image.Image:
@@ -49,20 +50,21 @@ class PictureEncoder:
     def __init__(self, runner: Runner, cores: CoreShare) -> None:
         self._runner = runner
         self._cores = cores
-        self._decoder = ThreadPoolExecutor(
-            1, "decoder", use, (runner.model.device,)
-        )  # one, since activations are large
+        # One thread, since the decoder's activations are large.
+        self._decoder = ThreadPoolExecutor(1, "decoder", use, (runner.model.device,))
 
     async def file(self, result: Any, work: DitWork) -> ImageChunk:
         """The whole file, which may be too large for one message."""
-        picture, kind = await self._picture(result), parse_format(work.format)
+        picture = await self._picture(result)
+        kind = parse_format(work.format)
         data = await asyncio.to_thread(encode, picture, kind, work.quality)
         return ImageChunk(data=data, mime_type=f"image/{kind}", width=picture.width, height=picture.height)
 
     async def preview(self, draft: PreviewLatents) -> Preview:
         picture = await self._picture(draft.latents)
         await asyncio.to_thread(picture.thumbnail, (_PREVIEW_SIDE, _PREVIEW_SIDE))
-        data, (width, height) = await asyncio.to_thread(encode, picture, "jpeg", _PREVIEW_QUALITY), picture.size
+        data = await asyncio.to_thread(encode, picture, "jpeg", _PREVIEW_QUALITY)
+        width, height = picture.size
         return Preview(
             data=data, mime_type="image/jpeg", width=width, height=height, index=draft.index, step=draft.step
         )

@@ -28,7 +28,8 @@ class Scheduler:
         lanes: dict[Lane, list[DitJob]] = defaultdict(list)
         for job in ready:
             lanes[None if job.own_prefix else job.batch_key].append(job)
-        lane, started = self._next_lane(list(lanes)), time.perf_counter()
+        lane = self._next_lane(list(lanes))
+        started = time.perf_counter()
         batch = self._prefill(lanes[lane][0]) if lane is None else self._denoise(lanes[lane])
         behind = max(job.priority for job in ready) - max(job.priority for job in lanes[lane])
         self._used[lane] += (time.perf_counter() - started) * 2 ** min(behind, _MOST_HALVINGS)

@@ -23,8 +23,9 @@ class Cache(StepCache[CacheDitConfig]):
                 f"Fn_compute_blocks and Bn_compute_blocks must leave some of the model's {self.model.depth} blocks"
             )
             raise invalid("cache_config", problem)
-        self._order = config.taylorseer_order * config.enable_taylorseer
-        self.residuals_kept, self.row_by_row = 2 + self._order, config.independent_branches
+        self._order = config.taylorseer_order if config.enable_taylorseer else 0
+        self.residuals_kept = 2 + self._order
+        self.row_by_row = config.independent_branches
         self._restart(0)
 
     def _restart(self, index: int) -> None:
@@ -37,7 +38,8 @@ class Cache(StepCache[CacheDitConfig]):
         due = config.force_refresh_step_policy == "repeat" or not self._origin
         if due and step.index - self._origin == config.force_refresh_step_hint:
             self._restart(step.index)
-        index, mask = step.index - self._origin, step_mask(config.scm_steps_mask_policy, step.total)
+        index = step.index - self._origin
+        mask = step_mask(config.scm_steps_mask_policy, step.total)
         warm_up = min(config.max_warmup_steps, mask.index(False)) if mask else config.max_warmup_steps
         if not self._terms or index < warm_up or (mask and mask[index]):
             return False
@@ -53,7 +55,8 @@ class Cache(StepCache[CacheDitConfig]):
         return relative_change(probe, self._probe, 0) < self.config.residual_diff_threshold
 
     def reuse(self, step: Step) -> Tensor:
-        since, (residual, *derivatives) = step.index - self._computed_at, self._terms
+        since = step.index - self._computed_at
+        residual, *derivatives = self._terms
         return sum((term * (since**k / math.factorial(k)) for k, term in enumerate(derivatives, 1)), residual)
 
     def store(self, step: Step, value: Tensor, probe: Tensor | None) -> None:

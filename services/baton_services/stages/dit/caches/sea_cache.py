@@ -20,7 +20,8 @@ def _filtered(latents: Tensor, sigma: float, exponent: float) -> Tensor:
     for side in latents.shape[1:]:
         power = 1 / (torch.fft.fftfreq(side, device=latents.device).abs() ** exponent + _EPSILON)
         gains.append((1 - sigma) * power / ((1 - sigma) ** 2 * power + sigma**2 + _EPSILON))
-    gain, axes = reduce(lambda outer, inner: outer[..., None] * inner, gains), list(range(1, latents.ndim))
+    gain = reduce(lambda outer, inner: outer[..., None] * inner, gains)
+    axes = list(range(1, latents.ndim))
     return torch.fft.ifftn(torch.fft.fftn(latents, dim=axes) * (gain / gain.mean()), dim=axes).real
 
 

@@ -19,7 +19,7 @@ _THRESHOLD = 0.2
 class Cache(StepCache[TeaCacheConfig]):
     def setup(self) -> None:
         self.reuses = Reuses.RESIDUAL if self.model.watches_input else Reuses.PREDICTION
-        self.residuals_kept = 2 * self.model.watches_input  # the signal is as large
+        self.residuals_kept = 2 if self.model.watches_input else 0  # the signal is as large
         self._expected = 0.0  # since the last computed step
         if self.config.tea_calibrate:
             self.measured = {"inputs": [], "outputs": []}

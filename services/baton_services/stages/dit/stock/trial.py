@@ -53,7 +53,8 @@ def _try(model: StockModel) -> Findings:
         first, replayed, other = (calls.enter_context(closing(PipelineCall(model, _STEPS, seed))) for seed in (0, 0, 1))
         if first.done:
             raise _Refused(f"it never calls its {model.denoiser_name}")
-        sample, merges = first.denoiser_call.sample, False
+        sample = first.denoiser_call.sample
+        merges = False
         while not first.done:
             # Failover needs this: the seed and the denoiser's outputs decide all that the pipeline does.
             if replayed.done or not torch.equal(first.denoiser_call.sample, replayed.denoiser_call.sample):
