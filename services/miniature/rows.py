@@ -118,6 +118,6 @@ def run_rows(model: HunyuanImage3, rows: list[Row], images: Tensor, grid: tuple[
 
     text, positions = (torch.cat(parts) for parts in zip(*(_embed(model, row) for row in rows), strict=True))
     following = [rope.image_positions(len(row.ids), 1, grid).repeat(IMAGES_PER_ROW, 1) for row in rows[:drawing]]
-    turn = model.rotation(torch.cat([positions, *following]))
-    hidden = model.model(torch.cat([text, images.flatten(0, 1)]), turn, attend)
+    cos_sin = model.rotation(torch.cat([positions, *following]))
+    hidden = model.model(torch.cat([text, images.flatten(0, 1)]), cos_sin, attend)
     return hidden[: len(text)], hidden[len(text) :].view_as(images)

@@ -72,7 +72,7 @@ def test_each_row_of_a_batch_equals_its_merged_model(tmp_path, family, keys):
             best = expected.logits[0, -3:].log_softmax(-1).max(-1)
             assert [pick.token_id for pick in picks] == best.indices.tolist()
             assert [pick.logprob for pick in picks] == pytest.approx(best.values.tolist(), abs=1e-4)
-            assert job.rows[0].reused == (0 if hidden else len(IDS) - 1)
+            assert job.rows[0].num_cached_tokens == (0 if hidden else len(IDS) - 1)
             if hidden:
                 states = torch.cat([event for event in job.outbox if isinstance(event, torch.Tensor)])
                 assert_close(states, expected.hidden_states[-1][0])

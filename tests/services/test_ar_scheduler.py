@@ -86,7 +86,7 @@ def test_when_memory_runs_out_the_lowest_is_preempted_and_ends_with_the_same_tok
     assert losses.count(high) == 1  # when it finished
     assert losses.index(high) < max(i for i, job in enumerate(losses) if job is middle)
     assert [tokens_of(job) for job in jobs] == [tokens_of(Bench(tiny.ar).run(work)[0]) for work in works]
-    assert [job.rows[0].reused for job in jobs] == [0, 0, 0]
+    assert [job.rows[0].num_cached_tokens for job in jobs] == [0, 0, 0]
     assert (sum(bench.passes) == 3 * (20 + 59)) == bool(cached_blocks)  # the cache spares it all recomputing
 
 
@@ -117,7 +117,7 @@ def test_requests_that_arrive_together_compute_and_hold_their_common_start_once(
     bench = Bench(tiny.ar, blocks=40 + 16)
     jobs = [bench.add(text(tokens(640) + tokens(5, first), 3)) for first in range(8)]
     assert max(len(bench.step()) for _ in range(7)) == 8
-    assert [job.rows[0].reused for job in jobs] == [0] + [640] * 7
+    assert [job.rows[0].num_cached_tokens for job in jobs] == [0] + [640] * 7
     assert sum(bench.passes) == 640 + 8 * (5 + 2)
 
 
@@ -125,7 +125,7 @@ def test_requests_that_arrive_together_compute_and_hold_their_common_start_once(
 def test_a_repeated_prompt_computes_only_its_last_token(tiny, length):
     bench = Bench(tiny.ar)
     [first], [again] = (bench.run(text(tokens(length), 20)) for _ in range(2))
-    assert (again.rows[0].reused, tokens_of(again)) == (length - 1, tokens_of(first))
+    assert (again.rows[0].num_cached_tokens, tokens_of(again)) == (length - 1, tokens_of(first))
 
 
 def test_a_follow_up_reuses_the_generated_tokens_but_only_under_the_same_salt(tiny):
@@ -133,21 +133,21 @@ def test_a_follow_up_reuses_the_generated_tokens_but_only_under_the_same_salt(ti
     [first] = bench.run(text(tokens(20), 25, salt="a"))
     follow_up = first.rows[0].ids + tokens(9)
     [same], [other], [none] = (bench.run(text(follow_up, 4, salt)) for salt in ("a", "b", ""))
-    assert [job.rows[0].reused for job in (same, other, none)] == [44, 0, 0]
+    assert [job.rows[0].num_cached_tokens for job in (same, other, none)] == [44, 0, 0]
     assert tokens_of(same) == tokens_of(other)
 
 
 def test_a_block_is_not_reused_after_another_start(tiny):
     bench = Bench(tiny.ar)
     bench.run(text(tokens(16, 1) + tokens(40), 1), text(tokens(16, 2) + tokens(40, 3), 1))
-    assert bench.run(text(tokens(16, 2) + tokens(40), 1))[0].rows[0].reused == 16
+    assert bench.run(text(tokens(16, 2) + tokens(40), 1))[0].rows[0].num_cached_tokens == 16
 
 
 def test_a_small_cache_keeps_the_start_of_a_long_prompt(tiny):
     bench = Bench(tiny.ar, cached_blocks=4)
     bench.run(text(tokens(200), 1))
     bench.run(text(tokens(10, 1), 1))
-    assert bench.run(text(tokens(200), 1))[0].rows[0].reused == 3 * 16
+    assert bench.run(text(tokens(200), 1))[0].rows[0].num_cached_tokens == 3 * 16
 
 
 def test_the_unconditional_row_comes_from_the_cache_for_another_prompt(tiny):
@@ -167,7 +167,7 @@ def test_a_dit_stage_with_no_upstream_has_the_cache_too(tiny):
     cache, prompt = RamCache(tiny.dit, 1 << 24), Prompt(ids=tokens(40), unconditional_ids=tokens(40, 1))
     first, again = (OwnPrefix(prompt, tiny.dit, cache) for _ in range(2))
     assert torch.equal(torch.stack(first.advance()), torch.stack(again.advance()))
-    assert [row.reused for row in first.rows + again.rows] == [0, 0, 40, 40]
+    assert [row.num_cached_tokens for row in first.rows + again.rows] == [0, 0, 40, 40]
 
 
 @pytest.mark.parametrize("fault", ["exception", "nan"])

@@ -60,7 +60,7 @@ def job_for(stack, priority=0, **options):
 @torch.inference_mode()
 def step(steps, jobs, times=1):
     for _ in range(times):
-        if ready := sorted((job for job in jobs if not job.finished), key=lambda job: job.rank):
+        if ready := sorted((job for job in jobs if not job.finished), key=lambda job: job.sort_key):
             steps.step(ready, [])
 
 
@@ -140,21 +140,21 @@ def test_a_row_that_goes_wrong_fails_alone(miniature, cache, fault):
 def test_admission_keeps_to_the_memory_and_to_the_ranks(requests):
     budget, held, admitted = MemoryBudget(10), {}, []
 
-    async def request(number, size, rank, turns):
-        async with budget.hold(size, rank) as hold_only:
-            admitted.append((rank, number))
+    async def request(number, size, sort_key, turns):
+        async with budget.reserve(size, sort_key) as shrink_to:
+            admitted.append((sort_key, number))
             held[number] = size
             try:
                 for _ in range(turns):
                     assert sum(held.values()) <= 10
                     await asyncio.sleep(0)
                     held[number] //= 2
-                    hold_only(held[number])
+                    shrink_to(held[number])
             finally:
                 del held[number]
 
     async def main():
-        async with budget.hold(10, 0):
+        async with budget.reserve(10, 0):
             tasks = [asyncio.create_task(request(number, *own[:3])) for number, own in enumerate(requests)]
             await asyncio.sleep(0)
         for task, (*_, leaves) in zip(tasks, requests, strict=True):
@@ -165,7 +165,7 @@ def test_admission_keeps_to_the_memory_and_to_the_ranks(requests):
         for task in tasks:
             assert task.cancelled() or task.result() is None
         with raises("INVALID_ARGUMENT", "request_memory"):
-            await budget.hold(11, 0).__aenter__()
+            await budget.reserve(11, 0).__aenter__()
 
     asyncio.run(main())
     assert budget.free == 10

@@ -49,7 +49,7 @@ def test_a_second_edit_neither_encodes_nor_prefills_the_picture(counted):
     bench.run(stack.work("a cat", images=[WIDE], system="It now stands elsewhere.", **DIRECT).ar)
     assert len(encodings) == 2
     [salted] = bench.run(stack.work("a cat", images=[WIDE], cache_salt="other", **DIRECT).ar)
-    assert (len(encodings), salted.rows[0].reused) == (3, 0)
+    assert (len(encodings), salted.rows[0].num_cached_tokens) == (3, 0)
 
 
 def test_an_encoded_picture_outlives_a_restart_on_disk(counted, tmp_path):
@@ -74,7 +74,7 @@ def test_different_images_and_embeddings_share_nothing(tiny):
         ({"prompt_embeds": embeds}, {"prompt_embeds": changed}),
     ):
         bench = Bench(tiny.ar)
-        reused = [bench.run(tiny.work(**o, **DIRECT).ar)[0].rows[0].reused for o in (first, second, first)]
+        reused = [bench.run(tiny.work(**o, **DIRECT).ar)[0].rows[0].num_cached_tokens for o in (first, second, first)]
         assert reused[:2] == [0, 0]
         assert reused[2] > 40
 
@@ -142,7 +142,11 @@ def test_a_hold_gives_way_to_a_running_request_and_can_still_be_resumed(tiny):
     [before] = bench.run(follow_up(45))
     bench.run(text(range(50, 105)))
     [after] = bench.run(follow_up(45))
-    assert (tokens_of(after), before.rows[0].reused, after.rows[0].reused) == (tokens_of(before), 44, 0)
+    assert (tokens_of(after), before.rows[0].num_cached_tokens, after.rows[0].num_cached_tokens) == (
+        tokens_of(before),
+        44,
+        0,
+    )
 
 
 def test_holds_end_and_are_bounded(tiny, monkeypatch):
@@ -154,7 +158,7 @@ def test_holds_end_and_are_bounded(tiny, monkeypatch):
         bench.add(salted)
     with raises("ALREADY_EXISTS"):
         bench.add(text([1], hold_as="held"))
-    monkeypatch.setattr(sessions, "_MOST_BYTES", 5000)
+    monkeypatch.setattr(sessions, "_MAX_BYTES", 5000)
     with raises("RESOURCE_EXHAUSTED", field="resumable"):
         bench.add(text([1], hold_as="more"))
     later = time.monotonic() + 301

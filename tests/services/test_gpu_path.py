@@ -73,7 +73,7 @@ def waits(stack, layers, grouped):
     drawing = rows_on(stack.dit, [prefix_state(stack.dit, row.ids) for row in rows], (2, 2))
     for work in (
         lambda: forward(stack.ar, store, [Span(row, 0, len(row.ids) - 1) for row in rows]),
-        lambda: forward(stack.ar, store, [Span(row, row.computed, len(row.ids)) for row in rows]),
+        lambda: forward(stack.ar, store, [Span(row, row.num_computed_tokens, len(row.ids)) for row in rows]),
         lambda: stack.dit.blocks(torch.ones(2, 5, 64, dtype=torch.bfloat16), drawing),
     ):
         with HostWaits() as seen:

@@ -13,7 +13,7 @@ from baton.config.checkpoint import Checkpoint
 from baton_services.models import hunyuan_image3, load_model
 from baton_services.parallel.ranks import Ranks
 from baton_services.weights.build import BuildConfig
-from baton_services.weights.identity import digest, digests_from, note
+from baton_services.weights.identity import digest, merge_digests, partial_digest
 from baton_services.weights.slices import Shard
 from tests.support.cases import CHECKPOINT, checkpoint_copy, raises
 
@@ -77,16 +77,23 @@ def test_the_degrees_divide_the_heads_the_experts_and_the_shared_one(tmp_path, c
 )
 def test_the_ranks_notes_make_the_whole_weights_digest(size, dim, dtype, seed):
     weight = torch.randn(12, 8, generator=torch.Generator().manual_seed(seed)).to(dtype)
-    cuts = [Shard((12, 8), 1, (Ranks(rank, size).share(8),)) for rank in range(size)]
+    shards = [Shard((12, 8), 1, (Ranks(rank, size).shard_range(8),)) for rank in range(size)]
     if dim == 0:  # the last rows are on every rank
-        cuts = [Shard((12, 8), 0, (Ranks(rank, size).share(8), range(8, 12))) for rank in range(size)]
-    notes = json.loads(json.dumps([{"cut": note(cut.take(weight), cut), "whole": note(weight, None)} for cut in cuts]))
-    assert digests_from(notes) == dict.fromkeys(("cut", "whole"), digest(weight))
+        shards = [Shard((12, 8), 0, (Ranks(rank, size).shard_range(8), range(8, 12))) for rank in range(size)]
+    partials = json.loads(
+        json.dumps(
+            [
+                {"cut": partial_digest(shard.take(weight), shard), "whole": partial_digest(weight, None)}
+                for shard in shards
+            ]
+        )
+    )
+    assert merge_digests(partials) == dict.fromkeys(("cut", "whole"), digest(weight))
 
 
 def test_ranks_with_different_checkpoints_are_refused():
     with raises("FAILED_PRECONDITION", "different values of norm"):
-        digests_from([{"norm": note(torch.full((4,), value), None)} for value in (1.0, 2.0)])
+        merge_digests([{"norm": partial_digest(torch.full((4,), value), None)} for value in (1.0, 2.0)])
 
 
 def test_a_slice_of_the_wrong_shape_is_refused_with_the_whole_shape(tmp_path):

@@ -30,9 +30,11 @@ def miniature():
     return InProcess(MINIATURE)
 
 
-def by_hand(backend, keys, predictions, watched=None, guidance=1):
+def by_hand(backend, keys, predictions, cache_signal=None, guidance=1):
     """Feeds a cache that reuses predictions. Each is [rows, any], and its step's sigma is minus its index."""
-    model = SimpleNamespace(watched=watched, watches_input=False, guide=flow.guide, times=list, solver="euler")
+    model = SimpleNamespace(
+        cache_signal=cache_signal, signal_uses_latents=False, guide=flow.guide, times=list, solver="euler"
+    )
     cache = new_cache(parse_config(backend, keys), model, [None])
     sigmas = [-float(index) for index in range(len(predictions) + 1)]
     state = DenoiseState(

@@ -30,7 +30,7 @@ class Bench:
         self.jobs.append(job := ArJob(work, self.model, self.store, priority, loras, self.sessions))
         if work.hold_as:
             self._held.append(job)
-        self.jobs.sort(key=lambda job: job.rank)
+        self.jobs.sort(key=lambda job: job.sort_key)
         return job
 
     @torch.inference_mode()
@@ -41,7 +41,7 @@ class Bench:
         for job in [job for job in batch if job.finished]:
             job.release()
             self.jobs.remove(job)
-        held = {block for job in self.jobs + self._held for row in job.rows for block in row.blocks}
+        held = {block for job in self.jobs + self._held for row in job.rows for block in row.block_table}
         assert len(held) + self.store.free == self.store.capacity
         return batch
 

@@ -17,7 +17,7 @@ Spans = tuple[Tensor, Sequence[int], int, Sequence[tuple[int, int]]]
 
 
 @on_all_ranks
-def attention_through(pages: PagedState, grouped: Sequence[Spans]) -> Attend:
+def paged_attention(pages: PagedState, grouped: Sequence[Spans]) -> Attend:
     groups = [_Group(pages, *spans) for spans in grouped]
     new_slots = torch.cat([group.new_slots for group in groups])
     sizes = [len(group.new_slots) for group in groups]
@@ -35,10 +35,15 @@ def attention_through(pages: PagedState, grouped: Sequence[Spans]) -> Attend:
 
 class _Group:
     def __init__(
-        self, pages: PagedState, slots: Tensor, starts: Sequence[int], count: int, joint: Sequence[tuple[int, int]]
+        self,
+        pages: PagedState,
+        slots: Tensor,
+        starts: Sequence[int],
+        count: int,
+        bidirectional: Sequence[tuple[int, int]],
     ) -> None:
         self.new_slots = slots[:, -count:].flatten()
-        self._starts, self._count, self._joint = starts, count, joint
+        self._starts, self._count, self._bidirectional = starts, count, bidirectional
         self._keys = torch.arange(slots.shape[1], device=slots.device)
         self._queries = slots.new_tensor(starts)[:, None] + self._keys[:count]  # [rows, count]
         self._gathered = torch.stack([slots, slots + pages.state.shape[2]]).flatten()  # keys, then values
@@ -52,7 +57,7 @@ class _Group:
         keys, values = gathered.view(2, rows, -1, kv_heads, d).transpose(2, 3)  # [rows, kv heads, length, d]
         window = params.window if params.window and params.window < len(self._keys) else None
         if params.softcap or params.sinks is not None:
-            return _attend_in_steps(queries, keys, values, self._mask(window, state), params)
+            return _attend_unfused(queries, keys, values, self._mask(window, state), params)
         if self._count == 1:  # a KV head's queries stand in for tokens, so that its keys are read once
             mask = self._mask(window, state) if window or min(self._starts) < max(self._starts) else None
             grouped = queries.reshape(rows, kv_heads, -1, d)
@@ -61,11 +66,11 @@ class _Group:
         grouped = queries.unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3)
         keys, values = (x.transpose(0, 1).expand(-1, grouped.shape[1], -1, -1) for x in (keys, values))
         mask = self._prefill_mask(window, state)
-        seen = F.scaled_dot_product_attention(grouped, keys, values, mask, 0, mask is None, scale=params.scale)
-        return seen.permute(2, 0, 1, 3).flatten(1, 2)
+        output = F.scaled_dot_product_attention(grouped, keys, values, mask, 0, mask is None, scale=params.scale)
+        return output.permute(2, 0, 1, 3).flatten(1, 2)
 
     def _prefill_mask(self, window: int | None, like: Tensor) -> Tensor | None:
-        if window or self._joint or (self._starts[0] and not like.is_cuda):
+        if window or self._bidirectional or (self._starts[0] and not like.is_cuda):
             return self._mask(window, like)
         if not self._starts[0]:
             return None
@@ -77,15 +82,15 @@ class _Group:
         """[rows, 1, count, length], to add to the scores."""
         if window not in self._masks:
             age = self._queries[:, None, :, None] - self._keys
-            hidden = (age < 0) | (age >= (window or len(self._keys)))
-            for start, stop in self._joint:
+            masked = (age < 0) | (age >= (window or len(self._keys)))
+            for start, stop in self._bidirectional:
                 first, last = (max(0, edge - self._starts[0]) for edge in (start, stop))
-                hidden[:, :, first:last, start:stop].fill_(False)
-            self._masks[window] = like.new_zeros(hidden.shape).masked_fill_(hidden, -math.inf)
+                masked[:, :, first:last, start:stop].fill_(False)
+            self._masks[window] = like.new_zeros(masked.shape).masked_fill_(masked, -math.inf)
         return self._masks[window]
 
 
-def _attend_in_steps(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, params: AttentionParams) -> Tensor:
+def _attend_unfused(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, params: AttentionParams) -> Tensor:
     """For what torch's fused attention cannot do."""
     rows, kv_heads, length, d = keys.shape
     grouped = queries.reshape(rows, mask.shape[2], kv_heads, -1, d)

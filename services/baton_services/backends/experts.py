@@ -19,7 +19,7 @@ class Experts(nn.Module):
 
     def __init__(self, width: int, inner: int, count: int, ranks: Ranks) -> None:
         super().__init__()
-        self.count, self.own = count, ranks.share(count)
+        self.count, self.own = count, ranks.shard_range(count)
         self.first = self.own.start
         self.gate_and_up_proj = nn.Parameter(torch.empty(len(self.own), 2 * inner, width))
         self.down_proj = nn.Parameter(torch.empty(len(self.own), width, inner))
@@ -40,11 +40,11 @@ class Experts(nn.Module):
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, total: Tensor) -> Tensor:
         """Adds the weighted outputs to `total`. x, total: [tokens, width]; chosen, weights: [tokens, top k]."""
         if self.grouped and not (self.updates and active_loras()):
-            return self._all_at_once(x, chosen, weights, total)
-        return self._one_by_one(x, chosen, weights, total)
+            return self._grouped_forward(x, chosen, weights, total)
+        return self._looped_forward(x, chosen, weights, total)
 
     @compiled_region
-    def _all_at_once(self, x: Tensor, chosen: Tensor, weights: Tensor, total: Tensor) -> Tensor:
+    def _grouped_forward(self, x: Tensor, chosen: Tensor, weights: Tensor, total: Tensor) -> Tensor:
         """No shape depends on the routing, so the host never waits for the device."""
         held = len(self.down_proj)
         local = (chosen - self.first) % self.count  # other ranks' experts sort last, and the products skip their rows
@@ -52,13 +52,13 @@ class Experts(nn.Module):
         ends = torch.searchsorted(experts, torch.arange(held, device=x.device), right=True, out_int32=True)
         inner = swiglu(F.grouped_mm(x[order // chosen.shape[1]], self.gate_and_up_proj.mT, offs=ends))
         outputs = F.grouped_mm(inner, self.down_proj.mT, offs=ends)
-        places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
-        weighted = outputs[places.view_as(chosen)] * weights[:, :, None]
+        inverse_order = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
+        weighted = outputs[inverse_order.view_as(chosen)] * weights[:, :, None]
         if held < self.count:  # a skipped row is unwritten memory
             weighted = weighted.masked_fill((local >= held)[:, :, None], 0)
         return total + weighted.sum(1)
 
-    def _one_by_one(self, x: Tensor, chosen: Tensor, weights: Tensor, total: Tensor) -> Tensor:
+    def _looped_forward(self, x: Tensor, chosen: Tensor, weights: Tensor, total: Tensor) -> Tensor:
         """On a CPU this keeps an expert's activations in the processor's cache."""
         order = chosen.flatten().argsort()
         counts = chosen.flatten().bincount(minlength=self.count).tolist()

@@ -17,8 +17,8 @@ _Layout = tuple[tuple[str, int], ...]  # the adapters of a stack, and their rank
 class _Selection:
     """Who uses what in one pass."""
 
-    def __init__(self, runs: list[tuple[Scales, int]], narrowed: Tensor | None, by_row: bool) -> None:
-        self.narrowed, self.by_row = narrowed, by_row
+    def __init__(self, runs: list[tuple[Scales, int]], output_indices: Tensor | None, by_row: bool) -> None:
+        self.output_indices, self.by_row = output_indices, by_row
         self.runs = runs
         self._names = {name for scales, _ in runs for name in scales}
         self._parts: dict[_Layout, list[tuple[slice, Tensor]]] = {}
@@ -44,11 +44,11 @@ _selection: ContextVar[_Selection | None] = ContextVar("adapters", default=None)
 
 @contextmanager
 def use_loras(
-    runs: Iterable[tuple[Scales, int]], narrowed: Tensor | None = None, by_row: bool = False
+    runs: Iterable[tuple[Scales, int]], output_indices: Tensor | None = None, by_row: bool = False
 ) -> Iterator[None]:
-    """`runs` cover a flat batch in order, each with its tokens. A layer that gets fewer has those at `narrowed`."""
+    """`runs` cover a flat batch in order, each with its tokens. A layer that gets fewer has those at `output_indices`."""
     runs = list(runs)
-    before = _selection.set(_Selection(runs, narrowed, by_row) if any(scales for scales, _ in runs) else None)
+    before = _selection.set(_Selection(runs, output_indices, by_row) if any(scales for scales, _ in runs) else None)
     try:
         yield
     finally:
@@ -81,7 +81,7 @@ class LoraStack:
             if selection.by_row:
                 scales = scales[:, None].expand(-1, len(flat_x) // len(scales), -1).flatten(0, 1)
             elif tokens is not None or len(flat_x) != len(scales):
-                scales = scales[selection.narrowed if tokens is None else tokens]
+                scales = scales[selection.output_indices if tokens is None else tokens]
             if (key := (ranks.start, ranks.stop)) not in self._views:
                 self._views[key] = self._down[ranks].T, self._up[ranks]
             down, up = self._views[key]

@@ -43,7 +43,7 @@ class Packed(nn.Module):
 
 
 @contextmanager
-def packing_what_runs(network: nn.Module) -> Iterator[None]:
+def packing_called_layers(network: nn.Module) -> Iterator[None]:
     """Packs the linear layers that the block calls. The weight of any other may be read by the model's own code."""
     _limit_kernels()
     called: dict[str, None] = {}

@@ -16,7 +16,7 @@ from baton.v1.stage_pb2 import Sampling
 
 Floats = NDArray[np.float32]  # [vocabulary]
 
-_COLDEST = 1e-30  # a lower temperature would be 0 in float32
+_MIN_TEMPERATURE = 1e-30  # a lower temperature would be 0 in float32
 
 
 class Sampler:
@@ -48,7 +48,7 @@ class Sampler:
         else:
             kept = logits
         with np.errstate(over="ignore"):
-            weights = np.exp((kept - kept.max()) / max(settings.temperature, _COLDEST))
+            weights = np.exp((kept - kept.max()) / max(settings.temperature, _MIN_TEMPERATURE))
         nucleus = settings.top_p * weights.sum()
         if candidates is not None:  # back in their places, since the draw's noise belongs to token ids
             logits.fill(0)
@@ -59,30 +59,30 @@ class Sampler:
         """Draws until a token is inside top-p and min-p. A miss rules out all the tokens that are no likelier."""
         settings = self._settings
         if self._generator:
-            race = partial(_race_against, clocks=self._torch_clocks(position, len(weights)))
+            draw = partial(_draw_with_noise, noise=self._torch_noise(position, len(weights)))
         else:
-            race = partial(_race, random=np.random.default_rng([settings.seed, position]))
+            draw = partial(_draw_in_two_levels, random=np.random.default_rng([settings.seed, position]))
         pool = weights * (weights >= settings.min_p) if settings.min_p else weights
         while True:
-            token = race(pool)
+            token = draw(pool)
             if settings.top_p == 1 or (nonzero * (nonzero > weights[token])).sum() <= nucleus:
                 return token
             pool = weights * (weights > weights[token])
 
-    def _torch_clocks(self, position: int, count: int) -> Floats:
+    def _torch_noise(self, position: int, count: int) -> Floats:
         """The generator goes through the positions that were replayed, so the result depends on the position alone."""
-        clocks = torch.empty(count)
+        noise = torch.empty(count)
         for _ in range(self._drawn_to, position + 1):
-            clocks.exponential_(generator=self._generator)
+            noise.exponential_(generator=self._generator)
         self._drawn_to = position + 1
-        return clocks.numpy()
+        return noise.numpy()
 
 
-def _race_against(weights: Floats, clocks: Floats) -> int:
-    return int((weights / clocks).argmax())
+def _draw_with_noise(weights: Floats, noise: Floats) -> int:
+    return int((weights / noise).argmax())
 
 
-def _race(weights: Floats, random: np.random.Generator) -> int:
+def _draw_in_two_levels(weights: Floats, random: np.random.Generator) -> int:
     """An index, with a chance in proportion to its weight: first a run of indexes, then one in the run.
 
     Each level is a race of exponential clocks. A rounding error can change only a near tie, where with one uniform

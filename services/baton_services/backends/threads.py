@@ -18,8 +18,8 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1024, "rows", use_one_thread)  # it starts only as many as are needed at once
 
 
-def side_by_side(run: Callable[[list[int]], None], rows: list[int], device: torch.device) -> None:
-    """Gives each of the caller's threads a run of the rows, if there are enough. Otherwise the caller runs them all."""
+def run_rows_in_parallel(run: Callable[[list[int]], None], rows: list[int], device: torch.device) -> None:
+    """Splits the rows among as many threads as the caller has. With fewer rows than that, the caller runs them all."""
     threads = torch.get_num_threads()
     if device.type != "cpu" or not 1 < threads <= len(rows):
         return run(rows)

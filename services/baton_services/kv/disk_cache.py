@@ -19,7 +19,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from baton.errors import summary, unusable
-from baton_services.kv.folder import OVERHEAD, Folder, charge
+from baton_services.kv.folder import OVERHEAD, Folder, disk_bytes
 from baton_services.kv.store import block_bytes
 from baton_services.models.interfaces import Stateful
 
@@ -42,14 +42,14 @@ def _metadata(name: str, state: Tensor) -> dict[str, str]:
 class DiskCache:
     def __init__(self, model: Stateful, size: int, path: Path, identity: str) -> None:
         """`identity` stands for all that the state depends on beside the tokens and the salt."""
-        self.capacity = max(0, size - OVERHEAD) // charge(block_bytes(model) + _HEADER_BYTES)
+        self.capacity = max(0, size - OVERHEAD) // disk_bytes(block_bytes(model) + _HEADER_BYTES)
         self._path = path
         self._identity = f"{_VERSION} {identity} ".encode()
         self._folder = Folder(path, size)
         self._writer = ThreadPoolExecutor(1, "cache")
         self._tasks = BoundedSemaphore(_BACKLOG_TASKS)
         self._unwritten: dict[str, Tensor] = {}
-        self._most_unwritten = max(1, min(size, _BACKLOG_BYTES) // block_bytes(model))
+        self._max_unwritten = max(1, min(size, _BACKLOG_BYTES) // block_bytes(model))
         self._damaged: set[str] = set()  # their removal is on its way
         self._last_problem: int | None = None
         with suppress(OSError):
@@ -57,7 +57,7 @@ class DiskCache:
         if not (path.is_dir() and os.access(path, os.W_OK | os.X_OK)):
             raise unusable(f"cache_dir: {path} is not a folder that this process can make or write to")
         if self.capacity:
-            self._later(self._folder.trim)
+            self._in_background(self._folder.trim)
 
     def get(self, key: bytes) -> Tensor | None:
         name = self._name(key)
@@ -71,22 +71,22 @@ class DiskCache:
         except (OSError, SafetensorError, ValueError) as error:
             log.warning("a cache file is unreadable, so it counts as a miss", file=name, reason=summary(error))
             self._damaged.add(name)
-            self._later(lambda: self._folder.remove(name), lambda: self._damaged.discard(name))
+            self._in_background(lambda: self._folder.remove(name), lambda: self._damaged.discard(name))
             return None
-        self._later(lambda: self._folder.touch(name))
+        self._in_background(lambda: self._folder.touch(name))
         return state
 
     def touch(self, key: bytes) -> bool:
         name = self._name(key)
         if known := name in self._unwritten or self._exists(name):
-            self._later(lambda: self._folder.touch(name))
+            self._in_background(lambda: self._folder.touch(name))
         return known
 
     def put(self, key: bytes, state: Tensor) -> None:
-        if not self.touch(key) and len(self._unwritten) < self._most_unwritten:
+        if not self.touch(key) and len(self._unwritten) < self._max_unwritten:
             name = self._name(key)
             self._unwritten[name] = state.to("cpu", copy=True, memory_format=torch.contiguous_format)
-            self._later(lambda: self._write(name), lambda: self._unwritten.pop(name))
+            self._in_background(lambda: self._write(name), lambda: self._unwritten.pop(name))
 
     def close(self) -> None:
         """Gives the writes that are under way a moment to land."""
@@ -103,7 +103,7 @@ class DiskCache:
         state = self._unwritten[name]
         self._folder.write(name, safetensors.torch.save({"state": state}, _metadata(name, state)))
 
-    def _later(self, task: Callable[[], None], then: Callable[[], object] = lambda: None) -> None:
+    def _in_background(self, task: Callable[[], None], then: Callable[[], object] = lambda: None) -> None:
         """`then` runs whether the task succeeds, fails or is dropped."""
 
         def run() -> None:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton_services.kv.features import Placed
+from baton_services.kv.features import Placeholder
 from baton_services.kv.row import BLOCK_SIZE, Row
 from baton_services.kv.store import PromptCache
 from baton_services.models.interfaces import SequenceModel, Stateful
@@ -37,13 +37,13 @@ class Entry:
                 self._cache.put(key, piece)
 
 
-def embeddings_of(row: Row, placed: Placed, model: SequenceModel, cache: PromptCache | None) -> Tensor:
+def embeddings_of(row: Row, placeholder: Placeholder, model: SequenceModel, cache: PromptCache | None) -> Tensor:
     """[tokens, width]."""
-    feature = placed.feature
+    feature = placeholder.feature
     if feature.embeddings is None:
         entry = Entry(row.root + feature.identity, (feature.length, model.width), model, cache)
         if (encoded := entry.get()) is None:
-            ids = torch.tensor(row.ids[placed.start : placed.stop], device=model.device)
+            ids = torch.tensor(row.ids[placeholder.start : placeholder.stop], device=model.device)
             encoded = model.encode_image(ids, feature.views)
             entry.put(encoded)
         feature.embeddings = encoded.to(model.device)

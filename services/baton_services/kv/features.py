@@ -27,7 +27,7 @@ class Feature:
 
 
 @dataclass(frozen=True)
-class Placed:
+class Placeholder:
     start: int
     feature: Feature
 
@@ -36,6 +36,6 @@ class Placed:
         return self.start + self.feature.length
 
     @property
-    def joint(self) -> range:
+    def bidirectional(self) -> range:
         """The tokens that all see each other: an image's, after its first."""
         return range(self.start + 1, self.stop) if self.feature.views else range(0)

@@ -21,12 +21,12 @@ _LEDGER = struct.Struct("<QI")  # the bytes, and their checksum
 OVERHEAD = 2 * _PAGE  # the ledger, and the folder itself
 
 
-def charge(size: int) -> int:
+def disk_bytes(size: int) -> int:
     """What a file takes on disk: whole pages, and its name in the folder."""
     return -(-size // _PAGE) * _PAGE + 256
 
 
-def _private(path: str, flags: int) -> int:
+def _open_private(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_CREAT | os.O_NOFOLLOW, 0o600)
 
 
@@ -51,15 +51,15 @@ class Folder:
 
     def write(self, name: str, content: bytes) -> None:
         with self._locked():
-            if not (self._path / name).exists() and self._make_room(charge(len(content))):
-                self._record(self._used + charge(len(content)))
+            if not (self._path / name).exists() and self._make_room(disk_bytes(len(content))):
+                self._record(self._used + disk_bytes(len(content)))
                 try:
-                    with open(self._incoming, "wb", opener=_private) as file:
+                    with open(self._incoming, "wb", opener=_open_private) as file:
                         file.write(content)
                     self._incoming.replace(self._path / name)
                 except OSError:
                     self._incoming.unlink(missing_ok=True)
-                    self._record(self._used - charge(len(content)))
+                    self._record(self._used - disk_bytes(len(content)))
                     raise
             self.touch(name)
 
@@ -70,7 +70,7 @@ class Folder:
     @contextmanager
     def _locked(self) -> Iterator[None]:
         self._path.mkdir(0o700, parents=True, exist_ok=True)  # each time, since users may delete it
-        with open(self._path / "ledger", "r+b", opener=_private) as ledger:
+        with open(self._path / "ledger", "r+b", opener=_open_private) as ledger:
             fcntl.flock(ledger, fcntl.LOCK_EX)
             self._ledger = ledger.fileno()
             stored = os.pread(self._ledger, _LEDGER.size, 0)
@@ -96,14 +96,14 @@ class Folder:
             status = (self._path / name).stat()
             if unless_touched_since in (None, status.st_mtime_ns):
                 (self._path / name).unlink()
-                self._record(max(0, self._used - charge(status.st_size)))
+                self._record(max(0, self._used - disk_bytes(status.st_size)))
 
     def _scan(self) -> None:
         self._incoming.unlink(missing_ok=True)
         with os.scandir(self._path) as listing:
             files = {file.name: file.stat() for file in listing if _ENTRY.fullmatch(file.name) and file.is_file()}
         self._oldest = sorted(((status.st_mtime_ns, name) for name, status in files.items()), reverse=True)
-        self._record(sum(charge(status.st_size) for status in files.values()))
+        self._record(sum(disk_bytes(status.st_size) for status in files.values()))
 
     def _record(self, used: int) -> None:
         self._used = used

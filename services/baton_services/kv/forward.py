@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from baton_services.backends.attention import Spans, attention_through
+from baton_services.backends.attention import Spans, paged_attention
 from baton_services.backends.lora import use_loras
 from baton_services.kv.encoder_cache import embeddings_of
 from baton_services.kv.row import Row
@@ -40,11 +40,11 @@ def forward(model: SequenceModel, store: KvStore, spans: Sequence[Span]) -> Outp
         return Outputs()
     groups = list(_grouped(store, spans))
     spans = [span for group in groups for span in group]
-    batch, scored, hidden_parts = _flatten(model, store, spans)
-    attend = model.ranks.each(attention_through, store.pages, [_described(store, group) for group in groups])
-    with use_loras(((span.row.scales, span.stop - span.start) for span in spans), batch.wanted):
+    batch, logits_indices, hidden_parts = _flatten(model, store, spans)
+    attend = model.ranks.per_rank(paged_attention, store.pages, [_describe_group(store, group) for group in groups])
+    with use_loras(((span.row.scales, span.stop - span.start) for span in spans), batch.output_indices):
         logits, hidden = model.forward(batch, attend)
-    outputs = Outputs(dict(zip(scored, logits.cpu(), strict=True)))
+    outputs = Outputs(dict(zip(logits_indices, logits.cpu(), strict=True)))
     if hidden is not None:
         for row, part in hidden_parts.items():
             outputs.hidden[row] = hidden[part].to("cpu", torch.float32, copy=True)
@@ -59,46 +59,57 @@ def _flatten(model: SequenceModel, store: KvStore, spans: Sequence[Span]) -> tup
     """The batch, the rows that get logits, and where each row's hidden states lie among the wanted tokens."""
     ids: list[int] = []
     positions: list[int] = []
-    wanted: list[int] = []
+    output_indices: list[int] = []
     inserts: list[Insert] = []
-    scored: dict[Row, int] = {}
+    logits_indices: dict[Row, int] = {}
     hidden: dict[Row, slice] = {}
     for span in spans:
         row = span.row
         shift = len(ids) - span.start  # from an index in the row to one in the batch
         ids += row.ids[span.start : span.stop]
         positions += range(span.start, span.stop)
-        for placed in row.features_in(span.start, span.stop):
-            start, stop = max(span.start, placed.start), min(span.stop, placed.stop)
-            part = slice(start - placed.start, stop - placed.start)
-            embeddings = embeddings_of(row, placed, model, store.cache)
-            inserts.append(Insert(start + shift, part, embeddings, placed.feature.views))
+        for placeholder in row.features_in(span.start, span.stop):
+            start, stop = max(span.start, placeholder.start), min(span.stop, placeholder.stop)
+            part = slice(start - placeholder.start, stop - placeholder.start)
+            embeddings = embeddings_of(row, placeholder, model, store.cache)
+            inserts.append(Insert(start + shift, part, embeddings, placeholder.feature.views))
         if row.hidden_from is not None and row.hidden_from < span.stop:
-            first = len(wanted)
-            wanted += range(max(span.start, row.hidden_from) + shift, len(ids))
-            hidden[row] = slice(first, len(wanted))
+            first = len(output_indices)
+            output_indices += range(max(span.start, row.hidden_from) + shift, len(ids))
+            hidden[row] = slice(first, len(output_indices))
         if row.needs_logits and span.stop == len(row.ids):
             if row not in hidden:
-                wanted.append(len(ids) - 1)
-            scored[row] = len(wanted) - 1
-    numbers = torch.tensor([*ids, *positions, *wanted, *scored.values()], device=model.device)
-    ids_in, positions_in, wanted_in, scored_in = numbers.split([len(ids), len(ids), len(wanted), len(scored)])
+                output_indices.append(len(ids) - 1)
+            logits_indices[row] = len(output_indices) - 1
+    numbers = torch.tensor([*ids, *positions, *output_indices, *logits_indices.values()], device=model.device)
+    ids_in, positions_in, output_indices_in, logits_indices_in = numbers.split(
+        [len(ids), len(ids), len(output_indices), len(logits_indices)]
+    )
     if inserts:
         ids_in = ids_in.clamp(min=0)  # for `NO_ID`
-    places = [place for span in spans if span.row.places for place in span.row.places[span.start : span.stop]]
-    places_in = numbers.new_tensor(places) if places else None
-    return Batch(ids_in, positions_in, inserts, wanted_in, scored_in, bool(hidden), places_in), list(scored), hidden
+    position_ids = [
+        position
+        for span in spans
+        if span.row.position_ids
+        for position in span.row.position_ids[span.start : span.stop]
+    ]
+    position_ids_in = numbers.new_tensor(position_ids) if position_ids else None
+    return (
+        Batch(ids_in, positions_in, inserts, output_indices_in, logits_indices_in, bool(hidden), position_ids_in),
+        list(logits_indices),
+        hidden,
+    )
 
 
 def _grouped(store: KvStore, spans: Sequence[Span]) -> Iterator[list[Span]]:
     """A longer span attends alone. Single tokens attend together, with rows of a similar length."""
-    most_tokens = _GROUP_BYTES[store.state.device.type] // store.state[0, :, 0].nbytes
+    max_tokens = _GROUP_BYTES[store.state.device.type] // store.state[0, :, 0].nbytes
     group: list[Span] = []
     for span in sorted(spans, key=lambda span: span.stop):
         if span.stop - span.start > 1:
             yield [span]
             continue
-        if group and (span.stop * (len(group) + 1) > most_tokens or span.stop > 2 * group[0].stop + 64):
+        if group and (span.stop * (len(group) + 1) > max_tokens or span.stop > 2 * group[0].stop + 64):
             yield group
             group = []
         group.append(span)
@@ -106,12 +117,12 @@ def _grouped(store: KvStore, spans: Sequence[Span]) -> Iterator[list[Span]]:
         yield group
 
 
-def _described(store: KvStore, spans: list[Span]) -> Spans:
+def _describe_group(store: KvStore, spans: list[Span]) -> Spans:
     """The spans have one length, and are in order of their ends."""
     first = spans[0]
     ends = torch.tensor([[span.stop - 1] for span in spans])
     # A short row is padded with its own last token: unwritten memory may hold NaN, which no mask hides.
     slots = store.slots([span.row for span in spans], torch.arange(spans[-1].stop).minimum(ends))
     count = first.stop - first.start
-    runs = [placed.joint for placed in first.row.features_in(first.start, first.stop) if count > 1]
+    runs = [placeholder.bidirectional for placeholder in first.row.features_in(first.start, first.stop) if count > 1]
     return slots, [span.start for span in spans], count, [(run.start, run.stop) for run in runs if run]

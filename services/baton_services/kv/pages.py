@@ -13,7 +13,7 @@ from baton_services.parallel.ranks import on_all_ranks
 class PagedState:
     def __init__(self, model: SequenceModel, slots: int) -> None:
         kv = model.kv_shape
-        shape = (kv.layers, 2, slots, len(model.ranks.share(kv.heads)), kv.head_dim)
+        shape = (kv.layers, 2, slots, len(model.ranks.shard_range(kv.heads)), kv.head_dim)
         self.state = torch.empty(shape, device=model.device, dtype=model.dtype)
         self.attention_params = model.attention_params
 

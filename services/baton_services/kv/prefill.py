@@ -17,7 +17,7 @@ class StepBudget:
     def __init__(self, store: KvStore) -> None:
         self._store = store
         self._chunk = self._left = CHUNK_TOKENS[store.state.device.type]
-        self._coming: set[bytes] = set()  # the blocks that this step computes; other rows wait for them
+        self._scheduled_keys: set[bytes] = set()  # the blocks that this step computes; other rows wait for them
 
     def can_move(self, rows: Sequence[Row]) -> bool:
         for row in rows:
@@ -30,25 +30,29 @@ class StepBudget:
         for row in rows:
             self._store.share(row)
             self._store.reserve(row)
-            self._store.take_over(row)
+            self._store.copy_inherited(row)
             if row.pending > 1:
                 self._left -= self._store.restore(row, self._allowance(row))  # a block takes about a token's time
             if count := min(row.pending, self._allowance(row)):
-                stop = row.next_pause(row.computed + count)
-                count = stop - row.computed
-                spans.append(Span(row, row.computed, stop))
+                stop = row.chunk_end(row.num_computed_tokens + count)
+                count = stop - row.num_computed_tokens
+                spans.append(Span(row, row.num_computed_tokens, stop))
                 if count > 1:
                     self._left -= count
                     if self._store.cache:
-                        blocks = range(row.computed // BLOCK_SIZE, blocks_for(stop))
-                        self._coming.update(row.key_up_to(index, row.goal) for index in blocks)
+                        blocks = range(row.num_computed_tokens // BLOCK_SIZE, blocks_for(stop))
+                        self._scheduled_keys.update(row.key_up_to(index, row.target_length) for index in blocks)
         return spans
 
     def _allowance(self, row: Row) -> int:
         if row.pending <= 1:
             return row.pending
-        may_reuse = row.hidden_from is None or row.hidden_from > row.computed
-        if self._coming and may_reuse and row.key_up_to(row.computed // BLOCK_SIZE, row.goal) in self._coming:
+        may_reuse = row.hidden_from is None or row.hidden_from > row.num_computed_tokens
+        if (
+            self._scheduled_keys
+            and may_reuse
+            and row.key_up_to(row.num_computed_tokens // BLOCK_SIZE, row.target_length) in self._scheduled_keys
+        ):
             return 0
         overdraft = self._chunk if row.pending <= _SHORT_TOKENS else 0
         return max(0, self._left + overdraft)

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from baton_services.kv.features import Placed
+from baton_services.kv.features import Placeholder
 
 BLOCK_SIZE = 16  # tokens. This and `Row.key` are part of the disk cache's format
 
@@ -27,20 +27,20 @@ NO_LORAS = LoraSelection()
 
 class Row:
     def __init__(
-        self, ids: list[int], salt: str = "", features: Sequence[Placed] = (), loras: LoraSelection = NO_LORAS
+        self, ids: list[int], salt: str = "", features: Sequence[Placeholder] = (), loras: LoraSelection = NO_LORAS
     ) -> None:
         self.ids = ids
         self.features = features  # in order
         self.scales = loras.scales
-        self.places: list[list[int]] | None = None  # see `Prompt.places`
+        self.position_ids: list[list[int]] | None = None  # see `Prompt.places`
         self.source: Row | None = None  # a row that it continues, and whose state it may take over
-        self.inherits = 0  # the tokens that it has in common with that
+        self.num_inherited_tokens = 0  # the tokens that it has in common with that
         self.hidden_from: int | None = None  # the first token whose hidden state is still wanted, so that it must run
-        self.blocks: list[int] = []  # its places in the store
-        self.computed = 0  # the tokens whose state is there
+        self.block_table: list[int] = []  # its places in the store
+        self.num_computed_tokens = 0  # the tokens whose state is there
         self.needs_logits = False  # so its last token must run, whatever is cached
         self.deferred = False  # nothing waits for it yet, so it runs in whole blocks, which the cache may have
-        self.reused = 0  # the prompt's tokens that it did not have to compute
+        self.num_cached_tokens = 0  # the prompt's tokens that it did not have to compute
         self._unseen = range(len(ids))  # the prompt's tokens that it has neither computed nor reused
         self.root = hashlib.sha256(salt.encode()).digest()  # stands for all but the tokens and the model
         if loras.identity:
@@ -48,24 +48,31 @@ class Row:
         self._chain = [self.root]  # then the key of each full block
 
     @property
-    def goal(self) -> int:
-        return self.next_pause(len(self.ids) // BLOCK_SIZE * BLOCK_SIZE) if self.deferred else len(self.ids)
+    def target_length(self) -> int:
+        return self.chunk_end(len(self.ids) // BLOCK_SIZE * BLOCK_SIZE) if self.deferred else len(self.ids)
 
     @property
     def pending(self) -> int:
-        return max(0, self.goal - self.computed)
+        return max(0, self.target_length - self.num_computed_tokens)
 
     @property
-    def reusable(self) -> int:
-        most = self.goal - 1 if self.needs_logits else self.goal
-        return most if self.hidden_from is None else min(most, self.hidden_from)
+    def max_cached_tokens(self) -> int:
+        limit = self.target_length - 1 if self.needs_logits else self.target_length
+        return limit if self.hidden_from is None else min(limit, self.hidden_from)
 
-    def features_in(self, start: int, stop: int) -> Iterator[Placed]:
-        return (placed for placed in self.features if placed.start < stop and start < placed.stop)
+    def features_in(self, start: int, stop: int) -> Iterator[Placeholder]:
+        return (placeholder for placeholder in self.features if placeholder.start < stop and start < placeholder.stop)
 
-    def next_pause(self, stop: int) -> int:
+    def chunk_end(self, stop: int) -> int:
         """Where a pass may end. An image's tokens see those after them, so a pass runs to the image's end."""
-        return next((placed.stop for placed in self.features if placed.joint.start < stop < placed.joint.stop), stop)
+        return next(
+            (
+                placeholder.stop
+                for placeholder in self.features
+                if placeholder.bidirectional.start < stop < placeholder.bidirectional.stop
+            ),
+            stop,
+        )
 
     def key(self, index: int, count: int = BLOCK_SIZE) -> bytes:
         """Names the first `count` tokens of block `index`, with all that is before them and the root."""
@@ -81,8 +88,8 @@ class Row:
     def advance(self, stop: int, reused: bool) -> None:
         unseen = range(max(stop, self._unseen.start), self._unseen.stop)
         if reused:
-            self.reused += len(self._unseen) - len(unseen)
-        self.computed = stop
+            self.num_cached_tokens += len(self._unseen) - len(unseen)
+        self.num_computed_tokens = stop
         self._unseen = unseen
 
     def delete(self, start: int, stop: int) -> None:
@@ -94,5 +101,8 @@ class Row:
     def _digest(self, index: int, count: int) -> bytes:
         tokens = struct.pack(f"<{count}i", *self.ids[index * BLOCK_SIZE : index * BLOCK_SIZE + count])
         features = self.features_in(index * BLOCK_SIZE, index * BLOCK_SIZE + count)
-        named = b"".join(placed.feature.identity + struct.pack("<2i", placed.start, placed.stop) for placed in features)
+        named = b"".join(
+            placeholder.feature.identity + struct.pack("<2i", placeholder.start, placeholder.stop)
+            for placeholder in features
+        )
         return hashlib.sha256(self._chain[index] + tokens + named).digest()

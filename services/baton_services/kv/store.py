@@ -53,12 +53,12 @@ def _if_memory_allows() -> Iterator[None]:
 class KvStore:
     def __init__(self, model: SequenceModel, capacity: int, cache: PromptCache | None = None) -> None:
         self._ranks, self._heads = model.ranks, model.kv_shape.heads
-        self.pages = model.ranks.hold(PagedState, model, capacity * BLOCK_SIZE)
+        self.pages = model.ranks.call_and_keep(PagedState, model, capacity * BLOCK_SIZE)
         self.state = self.pages.state  # this rank's
         self.capacity = capacity
         self.cache = cache
         self._free = list(reversed(range(capacity)))  # a stack, so that untouched memory stays untouched
-        self._holders = [0] * capacity
+        self._ref_counts = [0] * capacity
         self._shared: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
         self._saving: list[tuple[list[bytes], Download]] = []  # blocks on their way from a GPU to the cache
@@ -67,58 +67,58 @@ class KvStore:
     def free(self) -> int:
         return len(self._free)
 
-    def missing(self, rows: Iterable[Row]) -> int:
-        return sum(blocks_for(len(row.ids)) - len(row.blocks) for row in rows)
+    def missing_blocks(self, rows: Iterable[Row]) -> int:
+        return sum(blocks_for(len(row.ids)) - len(row.block_table) for row in rows)
 
     def freed_by(self, rows: Iterable[Row]) -> int:
-        held = Counter(block for row in rows for block in row.blocks)
-        return sum(count == self._holders[block] for block, count in held.items())
+        held = Counter(block for row in rows for block in row.block_table)
+        return sum(count == self._ref_counts[block] for block, count in held.items())
 
     def reserve(self, row: Row) -> None:
-        for _ in range(self.missing([row])):
-            row.blocks.append(self._free.pop())
-            self._holders[row.blocks[-1]] = 1
+        for _ in range(self.missing_blocks([row])):
+            row.block_table.append(self._free.pop())
+            self._ref_counts[row.block_table[-1]] = 1
 
     def share(self, row: Row) -> None:
         """Moves the row on through the blocks that other rows hold."""
-        inherited = row.source.blocks[: self._inheritable(row) // BLOCK_SIZE] if row.source else []
+        inherited = row.source.block_table[: self._inheritable(row) // BLOCK_SIZE] if row.source else []
         if not (self._shared or inherited):
             return
-        for index in range(row.computed // BLOCK_SIZE, row.reusable // BLOCK_SIZE):
+        for index in range(row.num_computed_tokens // BLOCK_SIZE, row.max_cached_tokens // BLOCK_SIZE):
             block = inherited[index] if index < len(inherited) else self._shared.get(row.key(index))
             if block is None:
                 return
-            self._holders[block] += 1
-            self._drop(row.blocks[index : index + 1])
-            row.blocks[index : index + 1] = [block]
+            self._ref_counts[block] += 1
+            self._drop(row.block_table[index : index + 1])
+            row.block_table[index : index + 1] = [block]
             row.advance((index + 1) * BLOCK_SIZE, reused=True)
 
-    def take_over(self, row: Row) -> None:
+    def copy_inherited(self, row: Row) -> None:
         """Copies what `share` has left of the source's state: a part of one block."""
-        if row.source and (stop := self._inheritable(row)) > row.computed:
+        if row.source and (stop := self._inheritable(row)) > row.num_computed_tokens:
             index, count = divmod(stop, BLOCK_SIZE)
-            source, target = row.source.blocks[index] * BLOCK_SIZE, row.blocks[index] * BLOCK_SIZE
+            source, target = row.source.block_table[index] * BLOCK_SIZE, row.block_table[index] * BLOCK_SIZE
             self._ranks.call(PagedState.copy, self.pages, source, target, count)
             self._advance(row, stop, reused=True)
         row.source = None
 
     def _inheritable(self, row: Row) -> int:
-        return min(row.source.computed, row.inherits, row.reusable) if row.source else 0
+        return min(row.source.num_computed_tokens, row.num_inherited_tokens, row.max_cached_tokens) if row.source else 0
 
-    def restore(self, row: Row, most: int) -> int:
+    def restore(self, row: Row, max_blocks: int) -> int:
         """Moves the row on through at most this many of the cache's blocks. Returns how many there were."""
         self._finish_saving()
         pieces: list[tuple[int, Tensor]] = []
-        reached = row.computed
-        while self.cache and len(pieces) < most and reached < row.reusable:
+        reached = row.num_computed_tokens
+        while self.cache and len(pieces) < max_blocks and reached < row.max_cached_tokens:
             index, known = divmod(reached, BLOCK_SIZE)
-            lengths = range(min(BLOCK_SIZE, row.goal - index * BLOCK_SIZE), known, -1)
+            lengths = range(min(BLOCK_SIZE, row.target_length - index * BLOCK_SIZE), known, -1)
             found = (self.cache.get(row.key(index, length)) for length in lengths)
             state = next((state for state in found if state is not None), None)
             if state is None:
                 break
-            pieces.append((row.blocks[index] * BLOCK_SIZE, state))
-            reached = min(index * BLOCK_SIZE + state.shape[2], row.reusable)
+            pieces.append((row.block_table[index] * BLOCK_SIZE, state))
+            reached = min(index * BLOCK_SIZE + state.shape[2], row.max_cached_tokens)
             if state.shape[2] < BLOCK_SIZE:
                 break
         if pieces:
@@ -130,28 +130,30 @@ class KvStore:
 
     def commit(self, row: Row, stop: int) -> None:
         """Records that a pass has written the row's state up to `stop`."""
-        ends_prompt = stop == len(row.ids) and stop - row.computed > 1
+        ends_prompt = stop == len(row.ids) and stop - row.num_computed_tokens > 1
         self._advance(row, stop, reused=False)
         if ends_prompt and stop % BLOCK_SIZE:
             self._save(row, [stop // BLOCK_SIZE])
 
     def rewind(self, row: Row, position: int) -> None:
         """Forgets the state from `position` on, and the rest of its block, which other rows may hold."""
-        kept = min(position, row.computed) // BLOCK_SIZE
-        self._drop(row.blocks[kept:])
-        del row.blocks[kept:]
-        row.computed = kept * BLOCK_SIZE
+        kept = min(position, row.num_computed_tokens) // BLOCK_SIZE
+        self._drop(row.block_table[kept:])
+        del row.block_table[kept:]
+        row.num_computed_tokens = kept * BLOCK_SIZE
 
     def release(self, row: Row) -> None:
-        for index in reversed(range(blocks_for(row.computed))):  # so that the cache evicts a row from its end
+        for index in reversed(
+            range(blocks_for(row.num_computed_tokens))
+        ):  # so that the cache evicts a row from its end
             self._save(row, [index])
             self._finish_saving()
         self.rewind(row, 0)
 
     def slots(self, rows: Sequence[Row], positions: Tensor) -> Tensor:
         """Where these positions [rows, any] of the rows lie along the state's token axis."""
-        longest = max(len(row.blocks) for row in rows)
-        table = torch.tensor([row.blocks + [0] * (longest - len(row.blocks)) for row in rows])
+        longest = max(len(row.block_table) for row in rows)
+        table = torch.tensor([row.block_table + [0] * (longest - len(row.block_table)) for row in rows])
         return (table.gather(1, positions // BLOCK_SIZE) * BLOCK_SIZE + positions % BLOCK_SIZE).to(self.state.device)
 
     def read(self, row: Row, start: int, stop: int) -> Tensor:
@@ -159,18 +161,18 @@ class KvStore:
         return self._read(row, range(start, stop)).transpose(2, 3).contiguous()
 
     def _read(self, row: Row, positions: Iterable[int]) -> Tensor:
-        slots = [row.blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE for position in positions]
-        return self._ranks.join(3, self._heads, PagedState.read, self.pages, slots)
+        slots = [row.block_table[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE for position in positions]
+        return self._ranks.call_and_gather(3, self._heads, PagedState.read, self.pages, slots)
 
     def _advance(self, row: Row, stop: int, reused: bool) -> None:
-        completed = range(row.computed // BLOCK_SIZE, stop // BLOCK_SIZE)
+        completed = range(row.num_computed_tokens // BLOCK_SIZE, stop // BLOCK_SIZE)
         row.advance(stop, reused)
         if not self.cache:
             return
         for index in completed:
             if (key := row.key(index)) not in self._shared:
-                self._shared[key] = row.blocks[index]
-                self._key_of[row.blocks[index]] = key
+                self._shared[key] = row.block_table[index]
+                self._key_of[row.block_table[index]] = key
         self._save(row, completed)
 
     def _save(self, row: Row, indexes: Iterable[int]) -> None:
@@ -178,11 +180,13 @@ class KvStore:
         if not self.cache:
             return
         # Up to its capacity, or a long row would evict its own start.
-        keys = {index: row.key_up_to(index, row.computed) for index in indexes if index < self.cache.capacity}
+        keys = {
+            index: row.key_up_to(index, row.num_computed_tokens) for index in indexes if index < self.cache.capacity
+        }
         if missing := [index for index, key in keys.items() if not self.cache.touch(key)]:
             positions: list[int] = []
             for index in missing:
-                positions += range(index * BLOCK_SIZE, min((index + 1) * BLOCK_SIZE, row.computed))
+                positions += range(index * BLOCK_SIZE, min((index + 1) * BLOCK_SIZE, row.num_computed_tokens))
             with _if_memory_allows():
                 self._saving.append(([keys[index] for index in missing], Download(self._read(row, positions))))
         self._finish_saving(wait=False)
@@ -195,8 +199,8 @@ class KvStore:
 
     def _drop(self, blocks: list[int]) -> None:
         for block in reversed(blocks):
-            self._holders[block] -= 1
-            if not self._holders[block]:
+            self._ref_counts[block] -= 1
+            if not self._ref_counts[block]:
                 self._free.append(block)
                 if key := self._key_of.pop(block, None):
                     del self._shared[key]

@@ -39,7 +39,7 @@ def load_model(checkpoint: Checkpoint, build: BuildConfig, adapters: Mapping[str
     build.ranks.register(loaded.model)
     if adapters:
         targets = loader.adapter_targets(loaded.model)
-        by_rank = build.ranks.together(lambda: install_adapters(adapters, loader.read_adapter, targets, build.device))
+        by_rank = build.ranks.all_gather(lambda: install_adapters(adapters, loader.read_adapter, targets, build.device))
         loaded = replace(loaded, adapters=by_rank[0])
     if build.compile:
         loaded.model.compile_blocks()

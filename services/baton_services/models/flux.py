@@ -22,7 +22,7 @@ class _Encoder(Encoder):
         t5 = parts.encoder("text_encoder_2")
         super().__init__(t5, t5.config.d_model)
         self.clip = parts.encoder("text_encoder")
-        self.reads = {"clip_ids": TensorSpec((None,), below=self.clip.config.vocab_size)}
+        self.reads = {"clip_ids": TensorSpec((None,), upper_bound=self.clip.config.vocab_size)}
         self.writes["pooled"] = TensorSpec((self.clip.config.hidden_size,))
         self.adaptable = {"text_encoder": self.clip}
 
@@ -61,8 +61,10 @@ class _Dit(Dit):
 
     def embed_text(self, tensors: Tensors, grid: Grid) -> tuple[Tensor, Any]:
         text = self.transformer.context_embedder(tensors["hidden_states"][None])
-        places = torch.cartesian_prod(*(torch.arange(side) for side in (1, *token_grid(grid))))  # the text's are all 0
-        rope = self.transformer.pos_embed(F.pad(places, (0, 0, text.shape[1], 0)).to(self.device))
+        position_ids = torch.cartesian_prod(
+            *(torch.arange(side) for side in (1, *token_grid(grid)))
+        )  # the text's are all 0
+        rope = self.transformer.pos_embed(F.pad(position_ids, (0, 0, text.shape[1], 0)).to(self.device))
         return text, (tensors["pooled"], 1000 * tensors["guidance"], rope)
 
     def embed_image(self, latents: Tensor, rows: Rows) -> Tensor:
@@ -86,5 +88,5 @@ class _Dit(Dit):
 
 
 LOADER = DiffusersLoader(
-    _Encoder, _Dit, LoraFiles("FluxLoraLoaderMixin", ("transformer", "text_encoder"), alphas_apart=True)
+    _Encoder, _Dit, LoraFiles("FluxLoraLoaderMixin", ("transformer", "text_encoder"), separate_alphas=True)
 )

@@ -37,7 +37,7 @@ class _Prior:
 
 class _Dit(Dit):
     context_length = 32_768  # the prior of the largest picture, with its preview
-    most_leading = 2048
+    max_leading = 2048
     latents_multiple = 4  # one of the prior's tokens stands for 2 x 2 of the transformer's
     masks = False  # its attention adds a mask's 0 and 1 to the scores, which hides nothing
 
@@ -51,9 +51,9 @@ class _Dit(Dit):
 
     def inputs(self) -> dict[str, TensorSpec]:
         return {
-            "token_ids": TensorSpec((None,), below=self.transformer.config.prior_vq_quantizer_codebook_size),
-            "glyph_ids": TensorSpec((None,), below=self._glyph_vocabulary),  # of all the texts in quotes
-            "glyph_lengths": TensorSpec((None,), below=self.most_leading + 1),  # of each text
+            "token_ids": TensorSpec((None,), upper_bound=self.transformer.config.prior_vq_quantizer_codebook_size),
+            "glyph_ids": TensorSpec((None,), upper_bound=self._glyph_vocabulary),  # of all the texts in quotes
+            "glyph_lengths": TensorSpec((None,), upper_bound=self.max_leading + 1),  # of each text
         }
 
     def stack(self) -> Sequence[nn.Module]:

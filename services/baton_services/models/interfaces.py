@@ -25,7 +25,7 @@ class TensorSpec:
     """A named tensor that a model reads or writes."""
 
     shape: tuple[int | None, ...]  # None marks the token axis. Along it, a tensor may arrive in runs
-    below: int | None = None  # when set, the tensor has integers from 0 up to this and stays on the host
+    upper_bound: int | None = None  # when set, the tensor has integers from 0 up to this and stays on the host
 
     @property
     def token_axis(self) -> int | None:
@@ -78,10 +78,10 @@ class Batch:
     ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]: each one's index in its sequence
     inserts: Sequence[Insert]
-    wanted: Tensor  # the indexes, ascending, whose outputs are needed
-    scored: Tensor  # which of `wanted` need logits
+    output_indices: Tensor  # the indexes, ascending, whose outputs are needed
+    logits_indices: Tensor  # which of `output_indices` need logits
     needs_hidden: bool
-    places: Tensor | None = None  # [tokens, axes], in place of `positions`
+    position_ids: Tensor | None = None  # [tokens, axes], in place of `positions`
 
 
 class Stateful(Protocol):
@@ -124,7 +124,7 @@ class SequenceModel(Stateful, Protocol):
     def forward(self, batch: Batch, attend: Attend) -> tuple[Tensor, Tensor | None]:
         """Gives float32 logits [scored, vocabulary] and, if needed, hidden states [wanted, any] after the last norm.
 
-        Only an AR stage's model gives either. `attend` comes from `ranks.each`.
+        Only an AR stage's model gives either. `attend` comes from `ranks.per_rank`.
         """
 
     def encode_image(self, ids: Tensor, views: Sequence[Tensor]) -> Tensor:
@@ -193,10 +193,10 @@ class DitModel(Reader, Protocol):
     solver: str  # the name of the one that it was trained for
     depth: int  # its blocks
     width: int
-    most_leading: int
-    most_image_tokens: int
+    max_leading: int
+    max_image_tokens: int
     tile: int  # the default `vae_tile`
-    watches_input: bool  # `watched` depends on the latents
+    signal_uses_latents: bool  # `cache_signal` depends on the latents
 
     def image_tokens(self, grid: Grid) -> int: ...
 
@@ -221,7 +221,7 @@ class DitModel(Reader, Protocol):
     def guide(self, velocities: Sequence[Tensor], guidance: float) -> Tensor:
         """Mixes an image's rows, the conditional one first."""
 
-    def watched(self, latents: Tensor, rows: Rows) -> Tensor:
+    def cache_signal(self, latents: Tensor, rows: Rows) -> Tensor:
         """[rows, ...]: the first block's modulated input, or else the timestep's embedding."""
 
     def decode(self, latents: Tensor) -> Tensor:

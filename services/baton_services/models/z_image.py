@@ -34,7 +34,7 @@ class _Encoder(Encoder):
 
 
 class _Dit(Dit):
-    most_leading = 512 + _MULTIPLE
+    max_leading = 512 + _MULTIPLE
 
     def block_width(self) -> int:
         return self.transformer.config.dim
@@ -51,9 +51,9 @@ class _Dit(Dit):
         text = network.cap_embedder(tensors["hidden_states"][None])
         text = torch.cat([text, network.cap_pad_token.expand(1, -text.shape[1] % _MULTIPLE, -1)], dim=1)
         length, fillers = text.shape[1], self._fillers(grid)
-        places = torch.cartesian_prod(torch.tensor([length + 1]), *map(torch.arange, token_grid(grid)))
-        places = torch.cat([F.pad(torch.arange(1, length + 1)[:, None], (0, 2, fillers, 0)), places])
-        ropes = network.rope_embedder(places.to(self.device)).split([fillers + length, self.image_tokens(grid)])
+        position_ids = torch.cartesian_prod(torch.tensor([length + 1]), *map(torch.arange, token_grid(grid)))
+        position_ids = torch.cat([F.pad(torch.arange(1, length + 1)[:, None], (0, 2, fillers, 0)), position_ids])
+        ropes = network.rope_embedder(position_ids.to(self.device)).split([fillers + length, self.image_tokens(grid)])
         for block in network.context_refiner:
             text = block(text, None, ropes[0][None, fillers:])
         return torch.cat([network.x_pad_token.expand(1, fillers, -1), text], dim=1), ropes

@@ -22,12 +22,12 @@ class Follower:
         try:
             await asyncio.gather(following, self._processes.ended)
         except BatonError:
-            if not self._processes.leaving:
+            if not self._processes.stopping:
                 raise
 
     async def drain(self) -> None:
         """The leader drains, and needs this rank until it is done."""
-        self._processes.leaving = True
+        self._processes.stopping = True
         await asyncio.sleep(math.inf)
 
     def _follow(self) -> None:

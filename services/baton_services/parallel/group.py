@@ -37,7 +37,7 @@ class _Split:
 
 
 @dataclass(frozen=True)
-class _Each:
+class _PerRank:
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
 
@@ -51,43 +51,43 @@ class Group(Ranks):
         self._held: Any = weakref.WeakValueDictionary() if self.rank == 0 else {}  # by number
         self._number_of: dict[int, int] = {}  # by id
         self._dropped: deque[int] = deque()  # the others hear of them with the next call
-        self._sums_left = 0
+        self._all_reduces_left = 0
 
-    def call(self, function: Callable[..., T], *arguments: Any, sums: int = 0) -> T:
-        return self._lead(function, arguments, sums=sums)
+    def call(self, function: Callable[..., T], *arguments: Any, all_reduces: int = 0) -> T:
+        return self._lead(function, arguments, all_reduces=all_reduces)
 
-    def hold(self, function: Callable[..., T], *arguments: Any) -> T:
+    def call_and_keep(self, function: Callable[..., T], *arguments: Any) -> T:
         return self._lead(function, arguments, hold=True)
 
-    def join(self, dim: int, count: int, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    def call_and_gather(self, dim: int, count: int, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
         parts = self._lead(function, arguments, join=True)
         copies = max(1, self.size // count)  # with fewer items than ranks, neighbours return the same one
         return torch.cat(parts[::copies], dim)
 
     def split(self, tensor: Tensor, dim: int) -> Any:
-        shares = (self.share(tensor.shape[dim], rank) for rank in range(self.size))
+        shares = (self.shard_range(tensor.shape[dim], rank) for rank in range(self.size))
         return _Split(
             [tensor.narrow(dim, own.start, len(own)).to(self._device, copy=True).contiguous() for own in shares]
         )
 
-    def each(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return _Each(function, arguments)
+    def per_rank(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return _PerRank(function, arguments)
 
     def all_reduce(self, part: Tensor) -> Tensor:
-        with self._in_step():
+        with self._fatal_on_error():
             dist.all_reduce(part)
-        self._sums_left -= 1
+        self._all_reduces_left -= 1
         return part
 
-    def together(self, function: Callable[[], T]) -> list[T]:
+    def all_gather(self, function: Callable[[], T]) -> list[T]:
         try:
             own: dict[str, Any] = {"result": function()}
         except BatonError as error:
             own = {"code": error.code.name, "error": f"rank {self.rank}: {error}" if self.rank else str(error)}
-        notes = [self._broadcast(own, rank) for rank in range(self.size)]
-        if failed := next((note for note in notes if "error" in note), None):
+        reports = [self._broadcast(own, rank) for rank in range(self.size)]
+        if failed := next((report for report in reports if "error" in report), None):
             raise BatonError(grpc.StatusCode[failed["code"]], failed["error"])
-        return [note["result"] for note in notes]
+        return [report["result"] for report in reports]
 
     def register(self, held: object) -> None:
         number = next(self._numbers)
@@ -105,7 +105,7 @@ class Group(Ranks):
             if header["threads"] != torch.get_num_threads():
                 torch.set_num_threads(header["threads"])
             try:
-                self._take_part(header, [])
+                self._execute(header, [])
             except _FailedElsewhere:
                 pass
             except Exception:
@@ -114,29 +114,29 @@ class Group(Ranks):
 
     def _lead(self, function: Callable[..., Any], arguments: tuple[Any, ...], **kind: int) -> Any:
         sent: list[list[Tensor]] = []  # for each tensor, the one that all get or one for each rank
-        header = {"call": self._encode(_Each(function, arguments), sent), "threads": torch.get_num_threads(), **kind}
+        header = {"call": self._encode(_PerRank(function, arguments), sent), "threads": torch.get_num_threads(), **kind}
         header["tensors"] = [[dtype_name(parts[0].dtype), parts[0].shape, len(parts) > 1] for parts in sent]
         header["dropped"] = [self._dropped.popleft() for _ in range(len(self._dropped))]
         try:
-            return self._take_part(self._broadcast(header, 0), sent)
+            return self._execute(self._broadcast(header, 0), sent)
         except _FailedElsewhere as failure:
             error_type = torch.OutOfMemoryError if failure.args[0] == _OUT_OF_MEMORY else RuntimeError
             raise error_type("another rank failed; its log has the cause") from None
 
-    def _take_part(self, header: dict[str, Any], sent: list[list[Tensor]]) -> Any:
+    def _execute(self, header: dict[str, Any], sent: list[list[Tensor]]) -> Any:
         tensors = self._transfer(header["tensors"], sent)
-        with self._agreeing():
-            self._sums_left = header.get("sums", 0)
+        with self._failing_together():
+            self._all_reduces_left = header.get("all_reduces", 0)
             try:
                 result = self._decode(header["call"], tensors)
             finally:
-                while self._sums_left:  # the others are waiting for them
+                while self._all_reduces_left:  # the others are waiting for them
                     self.all_reduce(tensors[0])
             parts = [torch.empty_like(result) for _ in range(self.size)] if "join" in header and not self.rank else None
         if "hold" in header:
             self.register(result)
         if "join" in header:
-            with self._in_step():
+            with self._fatal_on_error():
                 dist.gather(result, parts, dst=0)
             return parts
         return result
@@ -144,11 +144,11 @@ class Group(Ranks):
     def _transfer(self, described: list[Any], sent: list[list[Tensor]]) -> list[Tensor]:
         if not described:
             return []
-        with self._agreeing():
+        with self._failing_together():
             tensors = [parts[0] for parts in sent] or [
                 torch.empty(shape, dtype=getattr(torch, dtype), device=self._device) for dtype, shape, _ in described
             ]
-        with self._in_step():
+        with self._fatal_on_error():
             for index, (tensor, (_, _, split)) in enumerate(zip(tensors, described, strict=True)):
                 if split:
                     dist.scatter(tensor, sent[index] if sent else None, src=0)
@@ -162,7 +162,7 @@ class Group(Ranks):
         if isinstance(value, Tensor | _Split):
             sent.append(value.parts if isinstance(value, _Split) else [value.to(self._device).contiguous()])
             return {"tensor": len(sent) - 1}
-        if isinstance(value, _Each):
+        if isinstance(value, _PerRank):
             return {"each": name_of(value.function), "arguments": self._encode(value.arguments, sent)}
         if isinstance(value, list | tuple):
             return [self._encode(item, sent) for item in value]
@@ -185,7 +185,7 @@ class Group(Ranks):
     def _broadcast(self, value: Any, source: int) -> Any:
         data = json.dumps(value).encode() if self.rank == source else b""
         wire = bytearray((len(data).to_bytes(8) + data).ljust(_FIRST_BYTES))
-        with self._in_step():
+        with self._fatal_on_error():
             dist.broadcast(torch.frombuffer(wire, dtype=torch.uint8, count=_FIRST_BYTES), source, self._host)
             if (end := 8 + int.from_bytes(wire[:8])) > _FIRST_BYTES:
                 wire = wire.ljust(end)
@@ -193,7 +193,7 @@ class Group(Ranks):
         return json.loads(wire[8:end])
 
     @contextmanager
-    def _agreeing(self) -> Iterator[None]:
+    def _failing_together(self) -> Iterator[None]:
         """Either the block succeeds on every rank, or it raises on every rank."""
         status = torch.zeros(1, dtype=torch.uint8)
         try:
@@ -202,13 +202,13 @@ class Group(Ranks):
             status.fill_(_OUT_OF_MEMORY if is_out_of_memory(error) else _FAILED)
             raise
         finally:
-            with self._in_step():
+            with self._fatal_on_error():
                 dist.all_reduce(status, dist.ReduceOp.MAX, self._host)
         if status:
             raise _FailedElsewhere(int(status))
 
     @contextmanager
-    def _in_step(self) -> Iterator[None]:
+    def _fatal_on_error(self) -> Iterator[None]:
         """After a failed exchange nothing says where the others are."""
         try:
             yield

@@ -20,17 +20,17 @@ from baton_services.parallel.group import Group
 from baton_services.parallel.ranks import ALONE, Ranks
 
 _FOREVER = timedelta(days=3650)  # an idle rank waits for the next call
-_PULSE_S = 0.25
-_SILENCE_S = 10
-_LAST_WORDS_S = 0.2  # when all the ranks fail with one error, each gives that and not the others' loss
+_HEARTBEAT_INTERVAL_S = 0.25
+_HEARTBEAT_TIMEOUT_S = 10
+_EXIT_DELAY_S = 0.2  # when all the ranks fail with one error, each gives that and not the others' loss
 
 
 class RankProcesses:
     def __init__(self, settings: WorkerSettings) -> None:
         """On the event loop."""
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # only ever with an error
-        self.leaving = False  # this rank has been asked to stop
-        self.one_is_leaving = asyncio.Event()
+        self.stopping = False  # this rank has been asked to stop
+        self.any_rank_stopping = asyncio.Event()
         self._settings = settings
         self._followers: list[Child] = []
         self._rendezvous = settings.place.rendezvous
@@ -64,25 +64,25 @@ class RankProcesses:
             device_id=device if on_gpu else None,
         )
         host = dist.new_group(backend="gloo", timeout=_FOREVER) if on_gpu else None
-        silence = timedelta(seconds=min(_SILENCE_S, self._settings.stuck_seconds))
-        self._pulses = dist.new_group(backend="gloo", timeout=silence)
-        return Group(device, host, self._lose)
+        timeout = timedelta(seconds=min(_HEARTBEAT_TIMEOUT_S, self._settings.stuck_seconds))
+        self._heartbeat_group = dist.new_group(backend="gloo", timeout=timeout)
+        return Group(device, host, self._on_rank_lost)
 
-    def keep_in_touch(self) -> None:
+    def start_heartbeat(self) -> None:
         """From now on, a rank that dies or falls silent ends the others even while they are idle."""
         if self._settings.tensor_parallel > 1:
-            threading.Thread(target=self._pulse, daemon=True).start()
+            threading.Thread(target=self._heartbeat_loop, daemon=True).start()
 
-    def _pulse(self) -> None:
+    def _heartbeat_loop(self) -> None:
         while True:
-            time.sleep(_PULSE_S)
-            leaving = torch.tensor([int(self.leaving)])
+            time.sleep(_HEARTBEAT_INTERVAL_S)
+            stopping = torch.tensor([int(self.stopping)])
             try:
-                dist.all_reduce(leaving, dist.ReduceOp.MAX, self._pulses)
+                dist.all_reduce(stopping, dist.ReduceOp.MAX, self._heartbeat_group)
             except Exception as error:
-                self._lose(error)
-            if leaving:
-                self.ended.get_loop().call_soon_threadsafe(self.one_is_leaving.set)
+                self._on_rank_lost(error)
+            if stopping:
+                self.ended.get_loop().call_soon_threadsafe(self.any_rank_stopping.set)
 
     def _watch_followers(self) -> None:
         """A follower reports only when it fails."""
@@ -92,14 +92,14 @@ class RankProcesses:
         except BatonError as error:
             self._end(BatonError(error.code, f"rank {self._followers.index(follower) + 1}: {error}"))
 
-    def _lose(self, cause: Exception) -> NoReturn:
+    def _on_rank_lost(self, cause: Exception) -> NoReturn:
         """The thread stops here, so its requests get no error of their own and the gateway takes them elsewhere."""
         self._end(unavailable(f"the {self._settings.kind} worker has lost one of its ranks ({summary(cause)})"))
         while True:
             time.sleep(60)
 
     def _end(self, error: BatonError) -> None:
-        time.sleep(_LAST_WORDS_S)
+        time.sleep(_EXIT_DELAY_S)
         for follower in self._followers:  # one that hangs would keep its device from the next worker
             follower.process.kill()
         self.ended.get_loop().call_soon_threadsafe(

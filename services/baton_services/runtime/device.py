@@ -11,7 +11,7 @@ from baton.config.settings import Dtype, WorkerSettings, listed_gpus
 from baton.errors import unusable
 
 _WEIGHTS_PER_THREAD = 8_000_000  # a smaller model's operations are too short to gain from another thread
-_claimant = ContextVar("claimant", default=0)  # the busy thread, also for those that work for it
+_busy_thread = ContextVar("claimant", default=0)  # the busy thread, also for those that work for it
 CPU = torch.device("cpu")
 
 
@@ -32,8 +32,8 @@ def local_devices(settings: WorkerSettings, gpus: int) -> list[torch.device]:
     ranks = settings.local_ranks
     if settings.device == "cpu" or (settings.device == "auto" and not gpus):
         return [CPU] * ranks
-    dealt = range(settings.first_gpu, settings.first_gpu + ranks)
-    indexes = listed_gpus(settings.device) or [index % gpus if gpus >= ranks else index for index in dealt]
+    assigned = range(settings.first_gpu, settings.first_gpu + ranks)
+    indexes = listed_gpus(settings.device) or [index % gpus if gpus >= ranks else index for index in assigned]
     return [torch.device("cuda", index) for index in indexes]
 
 
@@ -72,14 +72,14 @@ class CoreShare:
         descriptor, self._slot = table or (-1, 0)  # alone, it has a table of its own
         self._table = mmap.mmap(descriptor, 0 if table else 1)
         self._busy: dict[int, int] = {}  # each thread's last beat
-        self._beats = count()
+        self._marks = count()
         self._lock = threading.Lock()
 
     def claim(self) -> None:
         """For the calling thread, like torch's thread count."""
-        _claimant.set(threading.get_ident())
+        _busy_thread.set(threading.get_ident())
         with self._lock:
-            self._busy[threading.get_ident()] = next(self._beats)
+            self._busy[threading.get_ident()] = next(self._marks)
             self._table[self._slot] = len(self._busy) + self._followers
         threads = self._fixed or max(1, min(self._useful, self._all // sum(self._table[:])))
         if threads != torch.get_num_threads():
@@ -90,12 +90,12 @@ class CoreShare:
             self._busy.pop(threading.get_ident(), None)
             self._table[self._slot] = len(self._busy) + self._followers if self._busy else 0
 
-    def beat(self) -> None:
+    def mark_progress(self) -> None:
         """The calling thread is getting on."""
-        if (thread := _claimant.get()) in self._busy:
-            self._busy[thread] = next(self._beats)
+        if (thread := _busy_thread.get()) in self._busy:
+            self._busy[thread] = next(self._marks)
 
-    def beats(self) -> list[int]:
+    def progress_marks(self) -> list[int]:
         """A number for each busy thread, which changes as it gets on."""
         with self._lock:
             return list(self._busy.values())

@@ -12,7 +12,7 @@ from baton_services.models import loader_of
 from baton_services.parallel.ranks import Ranks
 from baton_services.runtime.device import count_gpus, local_devices
 from baton_services.runtime.memory import free_memory, state_budget
-from baton_services.runtime.memory_plan import LARGE_GPU, advice, build_for, check_degree, demanded_state, in_units
+from baton_services.runtime.memory_plan import LARGE_GPU, advice, build_for, check_degree, demanded_state, format_bytes
 from baton_services.weights.build import BuildConfig, MemoryEstimate
 
 _HEADINGS = ("MODEL", "STAGE", "REPLICA", "RANK", "DEVICE", "DTYPE", "WEIGHTS", "KV BUDGET")
@@ -47,12 +47,11 @@ def print_plan(wanted: list[tuple[str, str, WorkerSettings]]) -> None:
     if absent:
         lines.append(f"This machine lacks {', '.join(map(str, absent))}; the plan gives each {LARGE_GPU // 10**9} GB.")
     for device in [device for device in left if left[device] < 0]:
-        lines.append(
-            f"{device} has {in_units(room[device])} free, too little for {in_units(weights[device])} of weights."
-        )
+        has, needs = format_bytes(room[device]), format_bytes(weights[device])
+        lines.append(f"{device} has {has} free, too little for {needs} of weights.")
     crowded = [device for device in left if 0 <= left[device] < state[device]]
     for device in crowded:
-        has, needs = in_units(left[device]), in_units(state[device])
+        has, needs = format_bytes(left[device]), format_bytes(state[device])
         lines.append(f"{device} has {has} after the weights, too little for {needs} of state.")
     short = {worker.name[:2]: worker for worker in workers if min(left[own.device] for own, _ in worker.ranks) < 0}
     for (alias, stage), worker in short.items():
@@ -79,11 +78,11 @@ def _rows(worker: _Worker, left: dict[torch.device, int]) -> list[tuple[str, ...
     leader, estimate = worker.ranks[0]
     free = max(0, min(left[build.device] for build, _ in worker.ranks))
     budget, size = state_budget(worker.settings, leader.device, estimate, free), len(worker.ranks)
-    state = f"{in_units(budget)} for requests" if budget else "none"
+    state = f"{format_bytes(budget)} for requests" if budget else "none"
     if leader.kind == "ar":
-        state = f"{in_units(budget)}, {budget // estimate.token_bytes:,} tokens"
+        state = f"{format_bytes(budget)}, {budget // estimate.token_bytes:,} tokens"
     dtype = leader.precision
     return [
-        (*map(str, worker.name), f"{rank} of {size}", str(build.device), dtype, in_units(own.weight_bytes), state)
+        (*map(str, worker.name), f"{rank} of {size}", str(build.device), dtype, format_bytes(own.weight_bytes), state)
         for rank, (build, own) in enumerate(worker.ranks)
     ]

@@ -30,7 +30,7 @@ HEAD_START_S = 10  # for each point of priority. It is finite, so a job that has
 Event = TypeVar("Event")
 
 
-def rank(priority: int) -> float:
+def sort_key_for(priority: int) -> float:
     """The place in line of a request that arrives now. Lower goes first."""
     return time.perf_counter() - priority * HEAD_START_S
 
@@ -39,7 +39,7 @@ class Job(Generic[Event]):
     """All that one request owns in a worker."""
 
     def __init__(self, priority: int = 0) -> None:
-        self.rank = rank(priority)
+        self.sort_key = sort_key_for(priority)
         self.log = structlog.get_logger().bind(**structlog.contextvars.get_contextvars())
         self.outbox: deque[Event] = deque()
         self.finished = False
@@ -102,19 +102,19 @@ def run_bisecting(jobs: list[J], run: Callable[[list[J]], None]) -> None:
         run_bisecting(jobs[len(jobs) // 2 :], run)
 
 
-class _Ticket(Generic[J]):
+class _JobHandle(Generic[J]):
     """A job's place in the engine, and the way to wake its handler."""
 
     def __init__(self, job: J) -> None:
         self.job = job
         self.abandoned = False
-        self.news = asyncio.Event()
+        self.updated = asyncio.Event()
         self.loop = asyncio.get_running_loop()
 
 
-def _wake(tickets: list[_Ticket[J]]) -> None:
-    for ticket in tickets:
-        ticket.news.set()
+def _wake(handles: list[_JobHandle[J]]) -> None:
+    for handle in handles:
+        handle.updated.set()
 
 
 class Engine(Generic[J]):
@@ -127,28 +127,28 @@ class Engine(Generic[J]):
         self._cores = cores
         self._device = device
         self._changed = threading.Condition()  # guards the tickets
-        self._tickets: list[_Ticket[J]] = []
+        self._handles: list[_JobHandle[J]] = []
         self._stopped = False
 
     @contextmanager
     def submit(self, job: J) -> Iterator[AsyncIterator[Any]]:
         """Gives the job's events. Leaving the block early ends the job before the next step."""
-        ticket = _Ticket(job)
+        handle = _JobHandle(job)
         with self._changed:
-            bisect.insort(self._tickets, ticket, key=lambda ticket: ticket.job.rank)
+            bisect.insort(self._handles, handle, key=lambda handle: handle.job.sort_key)
             self._changed.notify()
         try:
-            yield self._events(ticket)
+            yield self._events(handle)
         finally:
             with self._changed:
-                ticket.abandoned = True
+                handle.abandoned = True
                 self._changed.notify()
 
-    async def _events(self, ticket: _Ticket[J]) -> AsyncIterator[Any]:
-        job, finished = ticket.job, False
+    async def _events(self, handle: _JobHandle[J]) -> AsyncIterator[Any]:
+        job, finished = handle.job, False
         while not finished:
-            await ticket.news.wait()
-            ticket.news.clear()
+            await handle.updated.wait()
+            handle.updated.clear()
             finished = job.finished
             while job.outbox:
                 event = job.outbox.popleft()
@@ -162,55 +162,55 @@ class Engine(Generic[J]):
     def run(self) -> None:
         with torch.inference_mode():
             while not self._stopped:
-                self._turn()
+                self._run_once()
 
     def stop(self) -> None:
         with self._changed:
             self._stopped = True
             self._changed.notify()
 
-    def _turn(self) -> None:
+    def _run_once(self) -> None:
         self._retire()
-        ready: list[_Ticket[J]] = []
-        stalled: list[_Ticket[J]] = []
+        ready: list[_JobHandle[J]] = []
+        stalled: list[_JobHandle[J]] = []
         with self._changed:
-            if any(ticket.abandoned for ticket in self._tickets):
+            if any(handle.abandoned for handle in self._handles):
                 return
-            for ticket in self._tickets:
-                if len(ticket.job.outbox) < OUTBOX_EVENTS:
-                    ready.append(ticket)
+            for handle in self._handles:
+                if len(handle.job.outbox) < OUTBOX_EVENTS:
+                    ready.append(handle)
                 else:
-                    stalled.append(ticket)
+                    stalled.append(handle)
             if not ready:
                 self.running = 0
                 self._cores.release()
-                self._changed.wait_for(lambda: self._stopped or any(map(self._needs_a_turn, self._tickets)))
+                self._changed.wait_for(lambda: self._stopped or any(map(self._needs_attention, self._handles)))
                 return
         self._cores.claim()
         started = time.perf_counter()
         try:
-            self.running = len(self._step([ticket.job for ticket in ready], [ticket.job for ticket in stalled]))
+            self.running = len(self._step([handle.job for handle in ready], [handle.job for handle in stalled]))
         except Exception:
-            for ticket in ready:
-                ticket.job.fail()
-        if any(ticket.job.error for ticket in ready):
+            for handle in ready:
+                handle.job.fail()
+        if any(handle.job.error for handle in ready):
             check_device(self._device)  # before the handlers hear, so that failover takes the requests
         metrics.STEP_TIME.observe(time.perf_counter() - started)
         metrics.BATCH_SIZE.observe(self.running)
-        if news := [ticket for ticket in ready if ticket.job.outbox or ticket.job.finished]:
-            news[0].loop.call_soon_threadsafe(_wake, news)
+        if updated := [handle for handle in ready if handle.job.outbox or handle.job.finished]:
+            updated[0].loop.call_soon_threadsafe(_wake, updated)
 
     @staticmethod
-    def _needs_a_turn(ticket: _Ticket[J]) -> bool:
-        return ticket.abandoned or len(ticket.job.outbox) < OUTBOX_EVENTS
+    def _needs_attention(handle: _JobHandle[J]) -> bool:
+        return handle.abandoned or len(handle.job.outbox) < OUTBOX_EVENTS
 
     def _retire(self) -> None:
         with self._changed:
-            leaving = [ticket for ticket in self._tickets if ticket.abandoned or ticket.job.finished]
-            for ticket in leaving:
-                self._tickets.remove(ticket)
-        for ticket in leaving:  # without the lock, since this may copy state to the cache
-            ticket.job.release()
-            if ticket.abandoned:
-                ticket.job.outbox.clear()
-            ticket.job.log.debug("job left the batch", steps_run=ticket.job.steps_run)
+            leaving = [handle for handle in self._handles if handle.abandoned or handle.job.finished]
+            for handle in leaving:
+                self._handles.remove(handle)
+        for handle in leaving:  # without the lock, since this may copy state to the cache
+            handle.job.release()
+            if handle.abandoned:
+                handle.job.outbox.clear()
+            handle.job.log.debug("job left the batch", steps_run=handle.job.steps_run)

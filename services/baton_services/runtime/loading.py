@@ -21,7 +21,7 @@ from baton_services.parallel.processes import RankProcesses
 from baton_services.runtime.device import CoreShare, pick_device, use
 from baton_services.runtime.memory import free_memory, open_cache, open_store, state_budget
 from baton_services.runtime.memory_plan import build_for, check_degree, check_fit
-from baton_services.runtime.watchdog import beat_in_layers
+from baton_services.runtime.watchdog import mark_progress_in_layers
 from baton_services.stages.ar.sessions import DEFAULT_SECONDS
 from baton_services.stages.ar.stage import ArStage
 from baton_services.stages.dit.block_runner import BlockRunner
@@ -73,15 +73,15 @@ def load_rank(
     loaded = load_model(checkpoint, build, settings.adapters)
     if settings.compile:  # from here on, no request waits for the compiler
         torch.compiler.set_stance("eager_on_recompile")
-    devices, free = zip(*build.ranks.together(lambda: (str(device), free_memory(device))), strict=True)
-    processes.keep_in_touch()
+    devices, free = zip(*build.ranks.all_gather(lambda: (str(device), free_memory(device))), strict=True)
+    processes.start_heartbeat()
     return LoadedRank(checkpoint, build, loaded, list(devices), state_budget(settings, device, estimate, min(free)))
 
 
 def _check_alike(settings: WorkerSettings, checkpoint: Checkpoint, build: BuildConfig) -> None:
     """Under torchrun, each machine has a command line of its own."""
     own = settings.model_dump(include={"kind", "quantize"}) | {"dtype": dtype_name(build.dtype)}
-    first, *others = build.ranks.together(
+    first, *others = build.ranks.all_gather(
         lambda: own | {"model": checkpoint.fingerprint, "adapters": sorted(settings.adapters)}
     )
     for rank, other in enumerate(others, 1):
@@ -96,7 +96,7 @@ def load_stage(settings: WorkerSettings, processes: RankProcesses, report: Repor
     threads = torch.get_num_threads() if settings.compile else settings.threads
     followers = settings.local_ranks - 1 if model.device.type == "cpu" else 0
     cores = CoreShare(threads, settings.cores, rank.loaded.weights, followers)
-    beat_in_layers(model, cores)
+    mark_progress_in_layers(model, cores)
     cache = None
     if settings.reads_tokens:
         # With int8 each shard has scales of its own, so the state depends on the number of ranks.

@@ -17,7 +17,7 @@ from baton_services.models.interfaces import SequenceModel, Stateful
 from baton_services.weights.build import MemoryEstimate
 
 _CPU_KV_BYTES = 2 << 30
-_LEAST_REQUEST_MEMORY = 512 << 20
+_MIN_REQUEST_MEMORY = 512 << 20
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -44,11 +44,11 @@ def state_budget(settings: WorkerSettings, device: torch.device, estimate: Memor
     if settings.kind == "encoder":
         return 0
     if settings.kind == "dit":
-        default = free // 3 if on_gpu else max(_LEAST_REQUEST_MEMORY, estimate.weight_bytes // 8)
+        default = free // 3 if on_gpu else max(_MIN_REQUEST_MEMORY, estimate.weight_bytes // 8)
         return settings.request_memory or default
     full_batch = 2 * settings.batch_size * blocks_for(estimate.context_length) * BLOCK_SIZE * estimate.token_bytes
     available = free // 2 if on_gpu else _CPU_KV_BYTES
-    return settings.kv_size or min(available, full_batch, estimate.most_state or full_batch)
+    return settings.kv_size or min(available, full_batch, estimate.max_state_bytes or full_batch)
 
 
 def open_cache(settings: CacheSettings, model: Stateful, identity: str) -> PromptCache | None:
@@ -72,7 +72,7 @@ def open_cache(settings: CacheSettings, model: Stateful, identity: str) -> Promp
 def open_store(size: int, model: SequenceModel, cache: PromptCache | None) -> KvStore:
     """`size` is each rank's."""
     heads = model.kv_shape.heads
-    block = block_bytes(model) // heads * len(model.ranks.share(heads))
+    block = block_bytes(model) // heads * len(model.ranks.shard_range(heads))
     if size < block:
         raise unusable(f"kv_size: {_too_small(size, block)}")
     try:

@@ -35,7 +35,7 @@ def build_for(checkpoint: Checkpoint, settings: WorkerSettings, device: torch.de
     )
 
 
-def in_units(size: int) -> str:
+def format_bytes(size: int) -> str:
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
 
 
@@ -55,36 +55,36 @@ def demanded_state(settings: WorkerSettings, build: BuildConfig) -> int:
 def check_fit(checkpoint: Checkpoint, settings: WorkerSettings, build: BuildConfig) -> MemoryEstimate:
     """Every rank calls it, before any reads a weight."""
     estimate, free = loader_of(checkpoint).estimate(checkpoint, build), free_memory(build.device)
-    sizes, on_gpu = build.ranks.together(lambda: estimate.weight_bytes), build.device.type == "cuda"
+    sizes, on_gpu = build.ranks.all_gather(lambda: estimate.weight_bytes), build.device.type == "cuda"
     first = settings.place.rank - settings.place.local_rank
     weights = estimate.weight_bytes if on_gpu else sum(sizes[first : first + settings.local_ranks])
     state = demanded_state(settings, build)
 
     def check() -> None:
         if weights + state > free:
-            needs = f"{in_units(weights)} for weights"
+            needs = f"{format_bytes(weights)} for weights"
             if state:
-                needs += f" and {in_units(state)} for state"
-            cure = advice(checkpoint, build, free) if weights > free * _WEIGHTS_SHARE else "Give the state less"
+                needs += f" and {format_bytes(state)} for state"
+            remedy = advice(checkpoint, build, free) if weights > free * _WEIGHTS_SHARE else "Give the state less"
             raise unusable(
-                f"the {build.kind} worker needs {needs}, and {build.device} has {in_units(free)} free. {cure}"
+                f"the {build.kind} worker needs {needs}, and {build.device} has {format_bytes(free)} free. {remedy}"
             )
 
-    build.ranks.together(check)
+    build.ranks.all_gather(check)
     return estimate
 
 
 def advice(checkpoint: Checkpoint, build: BuildConfig, room: int) -> str:
     """`room` is what one device has for this worker."""
-    if fitting := list(_fitting(checkpoint, build, room)):
+    if fitting := list(_flags_that_fit(checkpoint, build, room)):
         return f"It would fit with {', or with '.join(fitting)}"
     on_gpus = replace(build, device=torch.device("cuda"), dtype=torch.bfloat16)
-    if fitting := list(_fitting(checkpoint, on_gpus, LARGE_GPU)):
+    if fitting := list(_flags_that_fit(checkpoint, on_gpus, LARGE_GPU)):
         return f"On GPUs of {LARGE_GPU // 10**9} GB it would fit with {', or with '.join(fitting)}"
     return "No setting makes it fit"
 
 
-def _fitting(checkpoint: Checkpoint, build: BuildConfig, room: int) -> Iterator[str]:
+def _flags_that_fit(checkpoint: Checkpoint, build: BuildConfig, room: int) -> Iterator[str]:
     """With full weights and with small ones, the flags for the fewest devices. Ranks on a CPU share its memory."""
     family, on_gpu = loader_of(checkpoint), build.device.type == "cuda"
     dtype = torch.bfloat16 if build.dtype == torch.float32 else build.dtype

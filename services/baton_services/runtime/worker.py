@@ -22,7 +22,7 @@ from baton_services.parallel.processes import RankProcesses
 from baton_services.runtime.device import use
 from baton_services.runtime.faults import is_out_of_memory, out_of_memory
 from baton_services.runtime.loading import LoadedStage, load_stage
-from baton_services.runtime.watchdog import stillness
+from baton_services.runtime.watchdog import stall_ratios
 from baton_services.stages.prompt import select_loras
 from baton_services.transfer import wire
 
@@ -67,13 +67,13 @@ class Worker:
         """It listens first, so that health checks answer while the model loads."""
         report(address=await self.server.start())
         processes = RankProcesses(self._settings)
-        await asyncio.gather(self._run(processes, report), processes.ended, self._leave_with(processes))
+        await asyncio.gather(self._run(processes, report), processes.ended, self._stop_with_ranks(processes))
 
     async def drain(self) -> None:
         await self.server.drain()
 
-    async def _leave_with(self, processes: RankProcesses) -> None:
-        await processes.one_is_leaving.wait()
+    async def _stop_with_ranks(self, processes: RankProcesses) -> None:
+        await processes.any_rank_stopping.wait()
         if not self.server.draining:
             await self.drain()
             raise unavailable(f"{self._name} has drained, since one of its ranks was told to stop")
@@ -92,11 +92,11 @@ class Worker:
 
     async def _watch(self, loaded: LoadedStage) -> None:
         seconds = self._settings.stuck_seconds
-        async for still in stillness(loaded.cores, seconds):
-            if still >= 2:  # nothing acts on its liveness
+        async for ratio in stall_ratios(loaded.cores, seconds):
+            if ratio >= 2:  # nothing acts on its liveness
                 raise BatonError(grpc.StatusCode.INTERNAL, f"{self._name}'s engine was stuck for {2 * seconds:g} s")
-            if self._stuck != (still >= 1):
-                self._stuck = still >= 1
+            if self._stuck != (ratio >= 1):
+                self._stuck = ratio >= 1
                 log.error("engine stuck" if self._stuck else "engine moves again")
                 await self.server.set_alive(not self._stuck)
                 await self.server.set_ready(not self._stuck)
@@ -114,9 +114,11 @@ class Worker:
             loaded = self._admit(plan)
             tracing.describe(stage=plan.stage)
             self._admitted += 1
-            beating = asyncio.create_task(self._beat(caller, plan.silence_s)) if plan.silence_s > 0 else None
+            heartbeats = (
+                asyncio.create_task(self._send_heartbeats(caller, plan.silence_s)) if plan.silence_s > 0 else None
+            )
             try:
-                if beating:  # before any work, so that the caller knows who had the request if it is fatal
+                if heartbeats:  # before any work, so that the caller knows who had the request if it is fatal
                     await caller.write(HEARTBEAT)
                 await loaded.stage.run(plan, select_loras(plan.adapters, loaded.info.adapters), caller)
             except (RuntimeError, MemoryError) as error:  # outside the engine: a copy of the state, or the decoder
@@ -126,10 +128,10 @@ class Worker:
                 raise out_of_memory() from None
             finally:
                 self._admitted -= 1
-                if beating:
-                    beating.cancel()
+                if heartbeats:
+                    heartbeats.cancel()
 
-    async def _beat(self, caller: Caller, silence_s: float) -> None:
+    async def _send_heartbeats(self, caller: Caller, silence_s: float) -> None:
         with suppress(grpc.aio.BaseError, asyncio.InvalidStateError):  # the caller has gone
             while True:
                 await asyncio.sleep(silence_s / BEATS_PER_SILENCE)

@@ -8,7 +8,7 @@ from baton.config.limits import NO_ID
 from baton.errors import check_range, invalid
 from baton.rpc.tensors import from_message
 from baton.v1.stage_pb2 import Prompt, PromptFeature
-from baton_services.kv.features import Feature, Placed
+from baton_services.kv.features import Feature, Placeholder
 from baton_services.kv.row import NO_LORAS, LoraSelection, Row
 from baton_services.models.interfaces import SequenceModel
 from baton_services.transfer.tensors import from_raw
@@ -20,13 +20,13 @@ def check_ids(field: str, ids: Iterable[int], vocab_size: int) -> None:
         check_range(field, extreme, 0, vocab_size - 1)
 
 
-def select_loras(scales: Mapping[str, float], held: Mapping[str, str]) -> LoraSelection:
-    """`held` has a hash of each of the worker's adapters."""
-    if unknown := [name for name in scales if name not in held]:
+def select_loras(scales: Mapping[str, float], loaded: Mapping[str, str]) -> LoraSelection:
+    """`loaded` has a hash of each of the worker's adapters."""
+    if unknown := [name for name in scales if name not in loaded]:
         raise invalid("adapters", f"this worker has no adapter {unknown[0][:80]!r}")
     if not scales:
         return NO_LORAS
-    described = json.dumps(sorted((held[name], scale.hex()) for name, scale in scales.items()))
+    described = json.dumps(sorted((loaded[name], scale.hex()) for name, scale in scales.items()))
     return LoraSelection(dict(scales), hashlib.sha256(described.encode()).digest())
 
 
@@ -39,20 +39,20 @@ def rows_of(
     if not (prompt.ids and longest <= model.context_length):
         raise invalid("prompt", f"has {longest} tokens; this model takes 1 to {model.context_length}")
     features = [(message, _feature(message, model)) for message in prompt.features]
-    placed = [*start_features, *(Placed(len(start_ids) + message.start, own) for message, own in features)]
-    rows = [Row([*start_ids, *prompt.ids], prompt.cache_salt, placed, loras)]
+    placeholders = [*start_features, *(Placeholder(len(start_ids) + message.start, own) for message, own in features)]
+    rows = [Row([*start_ids, *prompt.ids], prompt.cache_salt, placeholders, loras)]
     if prompt.HasField("places"):
         places = from_raw(from_message("places", prompt.places))
         if places.ndim != 2 or places.is_floating_point() or len(places) < len(rows[0].ids):
             raise invalid("places", f"must be integers [{len(rows[0].ids)} or more, axes], got {list(places.shape)}")
-        rows[0].places = places.tolist()
+        rows[0].position_ids = places.tolist()
     if prompt.unconditional_ids:
-        placed = [
-            Placed(message.unconditional_start, own)
+        placeholders = [
+            Placeholder(message.unconditional_start, own)
             for message, own in features
             if message.HasField("unconditional_start")
         ]
-        rows.append(Row(list(prompt.unconditional_ids), prompt.cache_salt, placed, loras))
+        rows.append(Row(list(prompt.unconditional_ids), prompt.cache_salt, placeholders, loras))
     for row in rows:
         _check_row(row, model)
     return rows
@@ -70,10 +70,12 @@ def _feature(message: PromptFeature, model: SequenceModel) -> Feature:
 
 def _check_row(row: Row, model: SequenceModel) -> None:
     end = 0
-    for placed in row.features:
-        if not end <= placed.start < placed.stop <= len(row.ids):
+    for placeholder in row.features:
+        if not end <= placeholder.start < placeholder.stop <= len(row.ids):
             raise invalid("features", "must lie within the prompt, in order")
-        check_ids("prompt", row.ids[end : placed.start], model.vocab_size)
-        check_ids("prompt", (id_ for id_ in row.ids[placed.start : placed.stop] if id_ != NO_ID), model.vocab_size)
-        end = placed.stop
+        check_ids("prompt", row.ids[end : placeholder.start], model.vocab_size)
+        check_ids(
+            "prompt", (id_ for id_ in row.ids[placeholder.start : placeholder.stop] if id_ != NO_ID), model.vocab_size
+        )
+        end = placeholder.stop
     check_ids("prompt", row.ids[end:], model.vocab_size)

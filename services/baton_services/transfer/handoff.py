@@ -65,7 +65,7 @@ class Handoff:
         else:
             _truncate(runs, axis, self._lengths[row][name], start)
             self._lengths[row][name] = start + run.shape[axis]
-        runs.append(run if spec.below else upload(run, self._model.device))
+        runs.append(run if spec.upper_bound else upload(run, self._model.device))
 
     def close(self, expected: Iterable[str]) -> None:
         """Call it when the upstream has ended."""
@@ -90,7 +90,7 @@ class Handoff:
 
     def _join(self, name: str, runs: list[Tensor]) -> Tensor:
         spec = self._model.reads[name]
-        runs = [run.to(torch.long if spec.below else self._model.dtype) for run in runs]
+        runs = [run.to(torch.long if spec.upper_bound else self._model.dtype) for run in runs]
         return runs[0] if len(runs) == 1 else torch.cat(runs, dim=spec.token_axis or 0)
 
     def _check(self, name: str, row: int, start: int, run: Tensor) -> TensorSpec:
@@ -101,12 +101,12 @@ class Handoff:
         fits = run.ndim == len(spec.shape) and all(
             wanted in (None, side) for wanted, side in zip(spec.shape, run.shape, strict=True)
         )
-        if not fits or run.is_floating_point() != (spec.below is None):
+        if not fits or run.is_floating_point() != (spec.upper_bound is None):
             shape = ", ".join("tokens" if side is None else str(side) for side in spec.shape)
-            wanted = f"{'integers' if spec.below else 'floats'} of shape [{shape}]"
+            wanted = f"{'integers' if spec.upper_bound else 'floats'} of shape [{shape}]"
             raise invalid("tensors", f"{name} must be {wanted}, got {run.dtype} of shape {list(run.shape)}")
-        if spec.below and run.numel() and not 0 <= int(run.min()) <= int(run.max()) < spec.below:
-            raise invalid("tensors", f"{name} must have values from 0 to {spec.below - 1}")
+        if spec.upper_bound and run.numel() and not 0 <= int(run.min()) <= int(run.max()) < spec.upper_bound:
+            raise invalid("tensors", f"{name} must have values from 0 to {spec.upper_bound - 1}")
         tokens = 0 if spec.token_axis is None else run.shape[spec.token_axis]
         follows = 0 <= row < _ROWS and 0 <= start <= self._lengths[row].get(name, 0)
         if not follows or start + tokens > self._model.context_length:

@@ -37,7 +37,7 @@ class MemoryEstimate:
     weight_bytes: int
     token_bytes: int  # of key/value state
     context_length: int
-    most_state: int | None = None  # a ceiling for the default `kv_size`
+    max_state_bytes: int | None = None  # a ceiling for the default `kv_size`
 
 
 @dataclass(frozen=True)

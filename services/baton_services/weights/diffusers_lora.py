@@ -14,7 +14,7 @@ from baton.config.checkpoint import Checkpoint
 from baton.errors import explain, summary, unusable
 from baton_services.backends.lora import Factors
 from baton_services.weights.identity import combine, digest
-from baton_services.weights.peft_files import LoraConfig, Target, fit_factors, read_tensors
+from baton_services.weights.peft_files import LoraConfig, Target, fit_factors, read_safetensors
 
 _FILE = "pytorch_lora_weights.safetensors"
 
@@ -25,12 +25,12 @@ class LoraFiles:
 
     converter: str | None = None  # diffusers' class that knows other trainers' files
     networks: tuple[str, ...] = ("transformer",)  # of all the stages, as in their `adaptable`
-    alphas_apart: bool = False  # the converter does not work the alphas into the factors
+    separate_alphas: bool = False  # the converter does not work the alphas into the factors
 
 
 def read(source: str, targets: Mapping[str, Target], files: LoraFiles) -> tuple[dict[str, Factors], str]:
     path = _find(source)
-    tensors, metadata = read_tensors(path)
+    tensors, metadata = read_safetensors(path)
     described = metadata.get("lora_adapter_metadata", "{}")
     identity = combine(
         {key: key.encode() + digest(tensor) for key, tensor in tensors.items()} | {"": described.encode()}
@@ -71,7 +71,7 @@ def _converted(tensors: dict[str, Any], files: LoraFiles) -> dict[str, Any]:
     if not files.converter:
         return tensors
     convert = getattr(diffusers.loaders, files.converter).lora_state_dict
-    if not files.alphas_apart:
+    if not files.separate_alphas:
         return convert(tensors)
     tensors, alphas = convert(tensors, return_alphas=True)
     return tensors | (alphas or {})

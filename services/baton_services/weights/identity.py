@@ -31,20 +31,20 @@ def combine(digests: dict[str, bytes]) -> str:
     return hashlib.sha256(b"".join(digests[name] for name in sorted(digests))).hexdigest()[:16]
 
 
-def note(tensor: Tensor, cut: Shard | None) -> Any:
+def partial_digest(tensor: Tensor, shard: Shard | None) -> Any:
     """What a rank tells the others of its part of a weight."""
-    if cut is None:
+    if shard is None:
         return digest(tensor).hex()
     rows = _rows(tensor)
-    runs = [[run.start, run.stop] for run in cut.runs]
-    return [tensor.itemsize, cut.shape[0], None if cut.dim else runs, rows.sum(1, dtype=rows.dtype).tolist()]
+    runs = [[run.start, run.stop] for run in shard.runs]
+    return [tensor.itemsize, shard.shape[0], None if shard.dim else runs, rows.sum(1, dtype=rows.dtype).tolist()]
 
 
-def digests_from(notes: Sequence[dict[str, Any]]) -> dict[str, bytes]:
+def merge_digests(partials: Sequence[dict[str, Any]]) -> dict[str, bytes]:
     """Each whole weight's `digest`, from each rank's notes by name. The sums of a row's parts add up to the row's."""
     digests = {}
-    for name in set().union(*notes):
-        parts = [own[name] for own in notes if name in own]
+    for name in set().union(*partials):
+        parts = [own[name] for own in partials if name in own]
         if isinstance(parts[0], str):
             if len(set(parts)) > 1:
                 raise unusable(f"the ranks have read different values of {name}; give them all the same checkpoint")

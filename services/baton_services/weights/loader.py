@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from baton.config.checkpoint import Checkpoint
 from baton.errors import BatonError, summary, unusable
 from baton_services.weights.build import BuildConfig, LoadedModel
-from baton_services.weights.identity import combine, digests_from, note
+from baton_services.weights.identity import combine, merge_digests, partial_digest
 from baton_services.weights.slices import Shard, shard_of
 
 
@@ -36,7 +36,7 @@ def load_weights(
     All the stages hold the tensors whose names start with `shared`. Some of this kind lack the `optional` ones.
     `stem` is what the files' names start with.
     """
-    digests = digests_from(build.ranks.together(lambda: _fill(model, checkpoint, build, stem)))
+    digests = merge_digests(build.ranks.all_gather(lambda: _fill(model, checkpoint, build, stem)))
     shared_id = combine({name: value for name, value in digests.items() if name.startswith(shared)})
     stage_id = combine({name: value for name, value in digests.items() if not name.startswith(optional)})
     count = sum(weight.numel() for weight in model.parameters())
@@ -53,13 +53,13 @@ def weight_bytes(model: nn.Module, build: BuildConfig) -> int:
 
 
 def _fill(model: nn.Module, checkpoint: Checkpoint, build: BuildConfig, stem: str) -> dict[str, Any]:
-    cuts = {f"{name}.weight": cut for name, layer in model.named_modules() if (cut := shard_of(layer))}
-    shapes = {name: cuts[name].shape if name in cuts else own.shape for name, own in model.state_dict().items()}
-    shards = _locate(checkpoint, list(shapes), stem)
-    for path, names in shards.items():  # a fault in the last shard should not wait for all the others to load
-        with _open(path) as shard:
+    shards = {f"{name}.weight": shard for name, layer in model.named_modules() if (shard := shard_of(layer))}
+    shapes = {name: shards[name].shape if name in shards else own.shape for name, own in model.state_dict().items()}
+    files = _locate(checkpoint, list(shapes), stem)
+    for path, names in files.items():  # a fault in the last shard should not wait for all the others to load
+        with _open(path) as file:
             for name in names:
-                stored = shard.get_slice(name).get_shape()
+                stored = file.get_slice(name).get_shape()
                 wanted = list(shapes[name])
                 if stored != wanted:
                     raise unusable(f"{path}: {name} has the shape {stored}, and config.json calls for {wanted}")
@@ -68,22 +68,22 @@ def _fill(model: nn.Module, checkpoint: Checkpoint, build: BuildConfig, stem: st
         _allocate(model, build)
         targets = model.state_dict()
         total = sum(target.numel() for target in targets.values())
-        notes = {}
+        partials = {}
         done = 0
-        for path, names in shards.items():
-            with _open(path) as shard:
+        for path, names in files.items():
+            with _open(path) as file:
                 for name in names:
-                    tensor = _read_slice(path, name, cuts[name]) if name in cuts else shard.get_tensor(name)
+                    tensor = _read_slice(path, name, shards[name]) if name in shards else file.get_tensor(name)
                     _put(targets[name], tensor)
-                    notes[name] = note(tensor, cuts.get(name))
+                    partials[name] = partial_digest(tensor, shards.get(name))
                     done += tensor.numel()
                     build.progress(done / total)
-    return notes
+    return partials
 
 
-def _read_slice(path: Path, name: str, cut: Shard) -> Tensor:
-    with _open(path, "mmap") as shard:  # `pread` would read all of the tensor
-        return cut.take(shard.get_slice(name))
+def _read_slice(path: Path, name: str, shard: Shard) -> Tensor:
+    with _open(path, "mmap") as file:  # `pread` would read all of the tensor
+        return shard.take(file.get_slice(name))
 
 
 def _put(target: Tensor, tensor: Tensor) -> None:
@@ -103,20 +103,20 @@ def _locate(checkpoint: Checkpoint, names: list[str], stem: str) -> dict[Path, l
     if not listed and (single := checkpoint.find(f"{stem}.safetensors")):
         return {single: names}
     index = checkpoint.parse(listing, _Index).weight_map
-    shards = defaultdict(list)
+    files = defaultdict(list)
     for name in names:
         if name not in index:
             raise unusable(f"{checkpoint.file(listing)} lists no tensor {name}")
-        shards[posixpath.join(posixpath.dirname(stem), index[name])].append(name)
-    return {checkpoint.file(filename): members for filename, members in shards.items()}
+        files[posixpath.join(posixpath.dirname(stem), index[name])].append(name)
+    return {checkpoint.file(filename): members for filename, members in files.items()}
 
 
 @contextmanager
 def _open(path: Path, backend: Literal["pread", "mmap"] = "pread") -> Iterator[Any]:
     """A mapped shard counts as resident memory for as long as it is open."""
     try:
-        with safe_open(path, "pt", backend=backend) as shard:
-            yield shard
+        with safe_open(path, "pt", backend=backend) as file:
+            yield file
     except (SafetensorError, OSError) as error:
         raise unusable(f"{path} is truncated or damaged: {error}") from error
 

@@ -31,7 +31,7 @@ class Target:
     shape: tuple[int, int]  # out, in
     dtype: torch.dtype
     attach: Callable[[LoraStack], None] | None  # None when another rank has the weight
-    cut: Shard | None = None
+    shard: Shard | None = None
 
 
 class LoraConfig(BaseModel):
@@ -62,8 +62,8 @@ def install_adapters(
         factors, identities[name] = read(source, targets)
         for layer, (down, up) in factors.items():
             target = targets[layer]
-            if cut := target.cut:
-                down, up = (cut.take(down, 1), up) if cut.dim else (down, cut.take(up, 1))
+            if shard := target.shard:
+                down, up = (shard.take(down, 1), up) if shard.dim else (down, shard.take(up, 1))
             if target.attach:
                 stacks[layer][name] = down.to(device, target.dtype), up.to(device, target.dtype)
     while stacks:
@@ -77,14 +77,14 @@ def read_adapter(source: str, targets: Mapping[str, Target]) -> tuple[dict[str, 
     """`source` is a folder or a hub name."""
     files = Checkpoint(source, "adapter", "adapter_config.json")
     config, path = files.parse("adapter_config.json", LoraConfig), files.file("adapter_model.safetensors")
-    factors = fit_factors(read_tensors(path)[0], config, targets, path)
+    factors = fit_factors(read_safetensors(path)[0], config, targets, path)
     if not factors:
         raise unusable(f"{path} has no tensors")
     digests = {layer: layer.encode() + digest(down) + digest(up) for layer, (down, up) in factors.items()}
     return factors, combine(digests)
 
 
-def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+def read_safetensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     """With the file's metadata."""
     try:
         with safe_open(path, "pt") as file:

@@ -29,11 +29,11 @@ def scaled(run: range, by: int, offset: int = 0) -> range:
 
 
 def sliced_linear(width_in: int, width_out: int, dim: int, *runs: range) -> nn.Linear:
-    cut = Shard((width_out, width_in), dim, runs)
-    layer: Any = nn.Linear(cut.own_shape[1], cut.own_shape[0], bias=False)
-    layer.cut = cut if cut.own_shape != cut.shape else None
+    shard = Shard((width_out, width_in), dim, runs)
+    layer: Any = nn.Linear(shard.own_shape[1], shard.own_shape[0], bias=False)
+    layer.shard = shard if shard.own_shape != shard.shape else None
     return layer
 
 
 def shard_of(layer: nn.Module) -> Shard | None:
-    return getattr(layer, "cut", None)
+    return getattr(layer, "shard", None)

@@ -54,8 +54,8 @@ class Painter(_Model):
 
     geometry = Geometry(leading=(3, FRAMES), scale=4, size_multiple=8)
     solver = "euler"
-    depth, width, most_leading, most_image_tokens, tile = 1, 3, 0, 1 << 16, 64
-    watches_input = True
+    depth, width, max_leading, max_image_tokens, tile = 1, 3, 0, 1 << 16, 64
+    signal_uses_latents = True
     guide = staticmethod(flow.guide)
 
     def __init__(self, build):
@@ -77,7 +77,7 @@ class Painter(_Model):
     def embed(self, latents, rows):
         return latents[list(rows.images)].flatten(2).mT
 
-    watched = embed
+    cache_signal = embed
 
     def blocks(self, hidden, rows, start=0, stop=None):
         colours = torch.stack([row.colour for row in rows.conditions])

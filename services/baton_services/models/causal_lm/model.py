@@ -15,7 +15,7 @@ from baton_services.parallel.ranks import ALONE
 ATTENTION = "baton"
 
 
-def through_caller(
+def delegate_attention(
     module: nn.Module, *arguments: Any, baton: Callable[..., Tensor] | None = None, **options: Any
 ) -> Any:
     """transformers hands a forward call's extra arguments on to its attention function."""
@@ -24,7 +24,7 @@ def through_caller(
     return baton(*arguments, **options), None
 
 
-AttentionInterface.register(ATTENTION, through_caller)
+AttentionInterface.register(ATTENTION, delegate_attention)
 
 
 class CausalLm:
@@ -47,7 +47,7 @@ class CausalLm:
         self.device, self.dtype = network.device, network.dtype
 
     def forward(self, batch: Batch, attend: Attend) -> tuple[Tensor, Tensor | None]:
-        ids, wanted = batch.ids, batch.wanted
+        ids, output_indices = batch.ids, batch.output_indices
         layers = count()  # by call, since some models run a module twice
 
         def insert(table: nn.Module, arguments: Any, embedded: Tensor) -> None:
@@ -56,31 +56,35 @@ class CausalLm:
 
         def attention(queries: Tensor, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> Tensor:
             """[1, heads, tokens, d] to [1, tokens, heads, d]."""
-            asking = self._fit(queries)
-            if narrowed := len(asking) < len(ids):  # Gemma 4's last layers run only on the wanted tokens
-                asking = asking.new_zeros(len(ids), *asking.shape[1:]).index_copy_(0, wanted, asking)
-            seen = attend(next(layers), asking, self._fit(keys), self._fit(values))
-            seen = seen[wanted] if narrowed else seen
-            return seen[None, :, :, : values.shape[3]].contiguous()
+            own_queries = self._fit(queries)
+            if narrowed := len(own_queries) < len(ids):  # Gemma 4's last layers run only on the wanted tokens
+                own_queries = own_queries.new_zeros(len(ids), *own_queries.shape[1:]).index_copy_(
+                    0, output_indices, own_queries
+                )
+            attended = attend(next(layers), own_queries, self._fit(keys), self._fit(values))
+            attended = attended[output_indices] if narrowed else attended
+            return attended[None, :, :, : values.shape[3]].contiguous()
 
         with ExitStack() as hooks:
             if batch.inserts:
                 hooks.enter_context(self._table.register_forward_hook(insert))
             if batch.needs_hidden:  # the head gets all the wanted tokens, and most of them need no logits
                 head: Any = self.network.get_output_embeddings()
-                hooks.enter_context(head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, batch.scored]))
+                hooks.enter_context(
+                    head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, batch.logits_indices])
+                )
             output = self.network(
                 input_ids=ids[None],
-                position_ids=batch.positions[None] if batch.places is None else batch.places.T[:, None],
+                position_ids=batch.positions[None] if batch.position_ids is None else batch.position_ids.T[:, None],
                 use_cache=False,
-                logits_to_keep=wanted,
+                logits_to_keep=output_indices,
                 output_hidden_states=batch.needs_hidden,
                 baton=attention,
             )
         if not batch.needs_hidden:
             return output.logits[0].float(), None
         hidden = output.hidden_states[-1][0]
-        return output.logits[0].float(), hidden if len(hidden) < len(ids) else hidden[wanted]
+        return output.logits[0].float(), hidden if len(hidden) < len(ids) else hidden[output_indices]
 
     def encode_image(self, ids: Tensor, views: Sequence[Tensor]) -> Tensor:
         raise TypeError("a language model takes no images")

@@ -8,12 +8,12 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 
 from baton.config.limits import NO_ID
 from baton.errors import summary
-from baton_services.backends.packing import packing_what_runs
-from baton_services.kv.features import Feature, Placed
+from baton_services.backends.packing import packing_called_layers
+from baton_services.kv.features import Feature, Placeholder
 from baton_services.kv.forward import Span, forward
 from baton_services.kv.row import Row
 from baton_services.kv.store import KvStore
-from baton_services.models.causal_lm.model import ATTENTION, CausalLm, through_caller
+from baton_services.models.causal_lm.model import ATTENTION, CausalLm, delegate_attention
 from baton_services.models.interfaces import AttentionParams, KvShape
 from baton_services.weights.pretrained import Unservable
 
@@ -23,7 +23,7 @@ _LAYER_TYPES = {"full_attention", "sliding_attention"}
 # The logits' root-mean-square error over their spread. Rounding stays below it; a wrong position or mask does not.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 
-AttentionInterface.register(_SURVEY, through_caller)
+AttentionInterface.register(_SURVEY, delegate_attention)
 # In the survey, a layer gets the width of its window (0 for none) in place of its mask.
 AttentionMaskInterface.register(_SURVEY, lambda local_size=None, **_: torch.full((1, 1, 1, 1), local_size or 0))
 
@@ -43,7 +43,7 @@ def adapt(network: PreTrainedModel) -> CausalLm:
     generator, tokens = torch.Generator().manual_seed(0), network.config.get_text_config().vocab_size
     texts = [torch.randint(tokens, (length,), generator=generator).to(network.device) for length in _LENGTHS]
     try:
-        with packing_what_runs(network):
+        with packing_called_layers(network):
             expected = torch.cat([network(input_ids=ids[None], use_cache=False).logits[0, -2:] for ids in texts])
         kv_shape, attention_params = _survey(network, texts[0])
         model = CausalLm(network, kv_shape, attention_params, context_length(network.config.get_text_config()))
@@ -66,7 +66,7 @@ def _error(actual: Tensor, expected: Tensor) -> float:
 
 def _from_embeddings(model: CausalLm, ids: Tensor) -> Tensor:
     given = Feature(b"", len(ids), embeddings=model.network.get_input_embeddings()(ids))
-    store, row = KvStore(model, 1), Row([NO_ID] * len(ids), features=[Placed(0, given)])
+    store, row = KvStore(model, 1), Row([NO_ID] * len(ids), features=[Placeholder(0, given)])
     row.needs_logits = True
     store.reserve(row)
     return forward(model, store, [Span(row, 0, len(ids))]).logits[row]
@@ -117,5 +117,5 @@ def _in_pieces(model: CausalLm, texts: list[Tensor]) -> Tensor:
     before_last = forward(model, store, [Span(row, 3, len(row.ids)) for row in rows]).logits
     for row, ids in zip(rows, texts, strict=True):
         row.ids.append(int(ids[-1]))
-    last = forward(model, store, [Span(row, row.computed, len(row.ids)) for row in rows]).logits
+    last = forward(model, store, [Span(row, row.num_computed_tokens, len(row.ids)) for row in rows]).logits
     return torch.stack([logits[row] for row in rows for logits in (before_last, last)])

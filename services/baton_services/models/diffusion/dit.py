@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from baton.config.geometry import Geometry
 from baton_services.backends.lora import Scales, use_loras_by_row
 from baton_services.backends.packing import Packed, pack
-from baton_services.backends.threads import side_by_side
+from baton_services.backends.threads import run_rows_in_parallel
 from baton_services.models import flow
 from baton_services.models.interfaces import Grid, Rows, Tensors, TensorSpec
 from baton_services.weights.build import BuildConfig
@@ -40,10 +40,10 @@ class Dit(nn.Module):
     """A family fills in the methods that raise."""
 
     context_length = 4096
-    most_leading = 512
-    most_image_tokens = 256 * 256
+    max_leading = 512
+    max_image_tokens = 256 * 256
     tile = 2048
-    watches_input = True
+    signal_uses_latents = True
     solver = "euler"
     latents_multiple = PATCH  # the latents' sides are multiples of this
     masks = True  # `run` can hide the padding after a text
@@ -147,7 +147,7 @@ class Dit(nn.Module):
         with _adapted(rows):
             return torch.cat([texts, self._image(latents, rows)], dim=1)
 
-    def watched(self, latents: Tensor, rows: Rows) -> Tensor:
+    def cache_signal(self, latents: Tensor, rows: Rows) -> Tensor:
         with _adapted(rows):
             return self.modulated(self._image(latents, rows), self.modulation(rows))
 
@@ -176,7 +176,7 @@ class Dit(nn.Module):
             for _, group in groupby(share, lengths.__getitem__):
                 run(list(group))
 
-        side_by_side(run_share, sorted(range(len(lengths)), key=lengths.__getitem__), hidden.device)
+        run_rows_in_parallel(run_share, sorted(range(len(lengths)), key=lengths.__getitem__), hidden.device)
         return out
 
     def output(self, hidden: Tensor, rows: Rows) -> Tensor:

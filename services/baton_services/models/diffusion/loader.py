@@ -17,7 +17,7 @@ from baton_services.weights.identity import combine
 from baton_services.weights.parts import Parts
 from baton_services.weights.peft_files import Target
 
-_MOST_STATE = 4 << 30  # some 80 of GLM-Image's priors. The DiT may have yet to load, onto the same GPU
+_MAX_STATE = 4 << 30  # some 80 of GLM-Image's priors. The DiT may have yet to load, onto the same GPU
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class DiffusersLoader:
             parts = Parts(checkpoint, build, reading=False)
             model = self._maker(build)(parts)
             token_bytes = model.kv_shape.values * build.dtype.itemsize if build.kind == "ar" else 0
-            return MemoryEstimate(parts.weight_bytes(), token_bytes, model.context_length, _MOST_STATE)
+            return MemoryEstimate(parts.weight_bytes(), token_bytes, model.context_length, _MAX_STATE)
 
     @torch.inference_mode()
     def load(self, checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:

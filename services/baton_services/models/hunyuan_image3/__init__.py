@@ -32,7 +32,7 @@ def degrees(checkpoint: Checkpoint) -> list[int]:
 def estimate(checkpoint: Checkpoint, build: BuildConfig) -> MemoryEstimate:
     model = _without_weights(checkpoint, build)
     kv = model.kv_shape
-    token_bytes = kv.values // kv.heads * len(build.ranks.share(kv.heads)) * build.dtype.itemsize
+    token_bytes = kv.values // kv.heads * len(build.ranks.shard_range(kv.heads)) * build.dtype.itemsize
     return MemoryEstimate(weight_bytes(model, build), token_bytes, model.context_length)
 
 
@@ -64,9 +64,9 @@ def adapter_targets(model: HunyuanImage3) -> dict[str, Target]:
     targets = {}
     for name, module in model.model.layers.named_modules(prefix="model.layers"):
         if isinstance(module, nn.Linear):
-            cut = shard_of(module)
-            shape = cut.shape if cut else (module.out_features, module.in_features)
-            targets[name] = Target(shape, module.weight.dtype, partial(LoraStack.attach, layer=module), cut)
+            shard = shard_of(module)
+            shape = shard.shape if shard else (module.out_features, module.in_features)
+            targets[name] = Target(shape, module.weight.dtype, partial(LoraStack.attach, layer=module), shard)
         elif isinstance(module, Experts):
             for projection, stack in module.named_parameters():
                 shape = stack.shape[1], stack.shape[2]

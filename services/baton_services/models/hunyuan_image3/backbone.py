@@ -21,7 +21,7 @@ class Attention(nn.Module):
     def __init__(self, config: Config, ranks: Ranks) -> None:
         super().__init__()
         heads, kv_heads, d = config.num_attention_heads, config.num_key_value_heads, config.attention_head_dim
-        own, own_kv, group = ranks.share(heads), ranks.share(kv_heads), heads // kv_heads
+        own, own_kv, group = ranks.shard_range(heads), ranks.shard_range(kv_heads), heads // kv_heads
         self.grouping = (len(own_kv), len(own) // len(own_kv) + 2, d)  # for each KV head: queries, key, value
         rows = [scaled(own_kv, (group + 2) * d)]
         if len(own) < group:  # some of one KV head's queries, and a copy of its key and value
@@ -61,8 +61,8 @@ class Layer(nn.Module):
         )
 
     def forward(self, x: Tensor, cos_sin: Tensor, attend: Attend, ranks: Ranks) -> Tensor:
-        seen = attend(self.number, *self._project(x, cos_sin))
-        x, *routed = self._route(x, ranks.all_reduce(self.self_attn.o_proj(seen.flatten(1))))
+        output = attend(self.number, *self._project(x, cos_sin))
+        x, *routed = self._route(x, ranks.all_reduce(self.self_attn.o_proj(output.flatten(1))))
         return x + ranks.all_reduce(self.mlp.experts(*routed))
 
     @compiled_region

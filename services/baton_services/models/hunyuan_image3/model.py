@@ -48,7 +48,7 @@ def _run_layers(
 class HunyuanImage3(nn.Module):
     tile = 1024
     solver = "euler"
-    watches_input = False
+    signal_uses_latents = False
     guide = staticmethod(flow.guide)
 
     def __init__(
@@ -62,7 +62,7 @@ class HunyuanImage3(nn.Module):
         self.geometry = Geometry((config.vae.latent_channels,), config.vae.ffactor_spatial, config.vae.ffactor_spatial)
         self.reads = {
             "kv": TensorSpec((self.kv_shape.layers, 2, self.kv_shape.heads, None, self.kv_shape.head_dim)),
-            "token_ids": TensorSpec((None,), below=config.vocab_size),
+            "token_ids": TensorSpec((None,), upper_bound=config.vocab_size),
         }
         self.context_length = config.max_position_embeddings
         self.depth = config.num_hidden_layers
@@ -71,8 +71,8 @@ class HunyuanImage3(nn.Module):
             self.leading += 1
         if config.use_meanflow:
             self.leading += 1
-        self.most_leading = self.leading
-        self.most_image_tokens = self.context_length
+        self.max_leading = self.leading
+        self.max_image_tokens = self.context_length
         self.width = width = config.hidden_size
         self.takes_embeddings = True
         self.model = Backbone(config, reads_tokens, writes_tokens, ranks)
@@ -119,9 +119,9 @@ class HunyuanImage3(nn.Module):
             for layer in self.model.layers:
                 layer(x, cos_sin, lambda number, queries, *_: queries, ALONE)
 
-    def _through(self, layers: range, x: Tensor, cos_sin: Tensor, attend: Attend) -> Tensor:
+    def _run_on_ranks(self, layers: range, x: Tensor, cos_sin: Tensor, attend: Attend) -> Tensor:
         span = layers.start, layers.stop
-        return self.ranks.call(_run_layers, x, self, cos_sin, attend, span, active_loras(), sums=2 * len(layers))
+        return self.ranks.call(_run_layers, x, self, cos_sin, attend, span, active_loras(), all_reduces=2 * len(layers))
 
     def rotation(self, positions: Tensor) -> Tensor:
         return rope.rotation(positions, self.config.attention_head_dim, self.config.rope_theta)
@@ -133,11 +133,11 @@ class HunyuanImage3(nn.Module):
             insert.write(embedded)
             if insert.views:
                 self._place_image(insert, positions[insert.at :])
-        hidden = self._through(range(self.depth), embedded, self.rotation(positions), attend)
-        if not len(batch.wanted):
+        hidden = self._run_on_ranks(range(self.depth), embedded, self.rotation(positions), attend)
+        if not len(batch.output_indices):
             return torch.empty(0, self.vocab_size), None
-        hidden = self.model.ln_f(hidden[batch.wanted])
-        return self.lm_head(hidden[batch.scored]).float(), hidden
+        hidden = self.model.ln_f(hidden[batch.output_indices])
+        return self.lm_head(hidden[batch.logits_indices]).float(), hidden
 
     def _place_image(self, insert: Insert, positions: Tensor) -> None:
         own = self.image_positions(0, insert.views)[insert.part].to(positions.device)
@@ -159,12 +159,14 @@ class HunyuanImage3(nn.Module):
     def embed_images(self, separator: Tensor, latents: Tensor, for_tower: Sequence[Tensor]) -> Tensor:
         """[images, tokens, width]: <timestep>, the latents' tokens, the separator and the vision tokens."""
         zero, like = torch.zeros(len(latents), device=latents.device), self.model.wte.weight
-        seen = self.vision_model(**vision.tower_inputs(self.config.vit_processor, for_tower, like)).last_hidden_state
+        attended = self.vision_model(
+            **vision.tower_inputs(self.config.vit_processor, for_tower, like)
+        ).last_hidden_state
         pieces = [
             self.timestep_emb(zero)[:, None],
             self.patch_embed(latents, self.time_embed(zero)),
             self.model.wte(separator).expand(len(latents), 1, -1),
-            self.vision_aligner(seen),
+            self.vision_aligner(attended),
         ]
         return torch.cat(pieces, dim=1)
 
@@ -180,9 +182,9 @@ class HunyuanImage3(nn.Module):
     def condition(self, tensors: Tensors, scales: Scales, grid: Grid) -> Condition:
         prefix = tensors["kv"]
         cos_sin = self.rotation(rope.image_positions(prefix.shape[3], self.leading, grid).to(prefix.device))
-        return self.ranks.hold(Condition, self.ranks.split(prefix, 2), cos_sin, self.leading, scales)
+        return self.ranks.call_and_keep(Condition, self.ranks.split(prefix, 2), cos_sin, self.leading, scales)
 
-    def watched(self, latents: Tensor, rows: Rows) -> Tensor:
+    def cache_signal(self, latents: Tensor, rows: Rows) -> Tensor:
         return self.time_embed(1000 * rows.step.sigma[:1])
 
     def embed(self, latents: Tensor, rows: Rows) -> Tensor:
@@ -202,10 +204,10 @@ class HunyuanImage3(nn.Module):
     def blocks(self, hidden: Tensor, rows: Rows, start: int = 0, stop: int | None = None) -> Tensor:
         layers = range(self.depth)[start:stop]
         conditions = rows.conditions
-        attend = self.ranks.each(attention_for, conditions, self.leading, layers.start, layers.stop)
+        attend = self.ranks.per_rank(attention_for, conditions, self.leading, layers.start, layers.stop)
         with use_loras((condition.scales, hidden.shape[1]) for condition in conditions):
-            cos_sin = self.ranks.each(rotation_for, conditions)
-            return self._through(layers, hidden.flatten(0, 1), cos_sin, attend).view_as(hidden)
+            cos_sin = self.ranks.per_rank(rotation_for, conditions)
+            return self._run_on_ranks(layers, hidden.flatten(0, 1), cos_sin, attend).view_as(hidden)
 
     def output(self, hidden: Tensor, rows: Rows) -> Tensor:
         return self.final_layer(hidden, self.time_embed_2(1000 * rows.step.sigma), rows.grid).float()

@@ -10,7 +10,7 @@ from baton_services.weights.slices import scaled, sliced_linear
 class Mlp(nn.Module):
     def __init__(self, width: int, inner: int, ranks: Ranks) -> None:
         super().__init__()
-        own = ranks.share(inner)
+        own = ranks.shard_range(inner)
         self.gate_and_up_proj = sliced_linear(width, 2 * inner, 0, own, scaled(own, 1, inner))
         self.down_proj = sliced_linear(inner, width, 1, own)
 

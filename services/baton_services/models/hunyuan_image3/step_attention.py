@@ -61,8 +61,8 @@ def _padded(conditions: Sequence[Condition], leading: int, layers: range, length
     def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         all_keys, all_values = state[layer - layers.start]
         all_keys[:, :, :tokens], all_values[:, :, :tokens] = _by_row(keys, rows), _by_row(values, rows)
-        seen = F.scaled_dot_product_attention(_by_row(queries, rows), all_keys, all_values, mask, enable_gqa=True)
-        return seen.transpose(1, 2).flatten(0, 1)
+        output = F.scaled_dot_product_attention(_by_row(queries, rows), all_keys, all_values, mask, enable_gqa=True)
+        return output.transpose(1, 2).flatten(0, 1)
 
     return attend
 
@@ -75,11 +75,11 @@ def _row_by_row(conditions: Sequence[Condition], leading: int, layer: int, *qkv:
     ):
         prefix_keys, prefix_values = condition.prefix[layer, :, None]
         keys, values = torch.cat([prefix_keys, keys], dim=2), torch.cat([prefix_values, values], dim=2)
-        seen = F.scaled_dot_product_attention(queries, keys, values, enable_gqa=True)
+        output = F.scaled_dot_product_attention(queries, keys, values, enable_gqa=True)
         for i in range(leading):
             end = prefix_keys.shape[2] + i + 1
-            seen[:, :, i : i + 1] = F.scaled_dot_product_attention(
+            output[:, :, i : i + 1] = F.scaled_dot_product_attention(
                 queries[:, :, i : i + 1], keys[:, :, :end], values[:, :, :end], enable_gqa=True
             )
-        attended.append(seen[0].transpose(0, 1))
+        attended.append(output[0].transpose(0, 1))
     return torch.cat(attended)

@@ -27,16 +27,18 @@ def token_budget(work: ArWork, model: SequenceModel, blocks: int) -> int:
     check_ids("replay", work.replay, model.vocab_size)
 
     known = work.resume.length + len(work.prompt.ids) + _check_script(work, model)
-    other = len(work.prompt.unconditional_ids)
-    if other and (work.hold_as or work.HasField("resume")):
+    unconditional = len(work.prompt.unconditional_ids)
+    if unconditional and (work.hold_as or work.HasField("resume")):
         raise invalid("resume", "is for a sequence of one row")
-    if not work.HasField("blank_id") and other:  # a negative prompt, which grows only by the choices
-        blocks -= blocks_for(other + sum(step.HasField("choose") for step in work.script))
+    if not work.HasField("blank_id") and unconditional:  # a negative prompt, which grows only by the choices
+        blocks -= blocks_for(unconditional + sum(step.HasField("choose") for step in work.script))
         if blocks < 1:
-            raise invalid("negative_prompt", f"makes {other} tokens, more than the AR worker's memory (kv_size) holds")
-    elif other not in (0, len(work.prompt.ids)):
-        raise invalid("unconditional_ids", f"has {other} tokens, and ids has {len(work.prompt.ids)}")
-    rows = 2 if other and work.HasField("blank_id") else 1
+            raise invalid(
+                "negative_prompt", f"makes {unconditional} tokens, more than the AR worker's memory (kv_size) holds"
+            )
+    elif unconditional not in (0, len(work.prompt.ids)):
+        raise invalid("unconditional_ids", f"has {unconditional} tokens, and ids has {len(work.prompt.ids)}")
+    rows = 2 if unconditional and work.HasField("blank_id") else 1
     context = context_tokens(model, blocks, rows)
     holder = "the model's context" if context == model.context_length else "the AR worker's memory (kv_size)"
     room = context - known

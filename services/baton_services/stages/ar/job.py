@@ -68,11 +68,11 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
             self._sessions.open(work.hold_as, self.rows[0], self._budget)
 
     def _continued(self, work: ArWork, model: SequenceModel, loras: LoraSelection) -> list[Row]:
-        held, length = self._sessions.find(work.resume), work.resume.length
-        rows = rows_of(work.prompt, model, loras, Row(held.ids[:length], features=held.features))
-        if rows[0].root != held.root:
+        previous, length = self._sessions.find(work.resume), work.resume.length
+        rows = rows_of(work.prompt, model, loras, Row(previous.ids[:length], features=previous.features))
+        if rows[0].root != previous.root:
             raise invalid("resume", "needs the cache_salt and the adapters of the request that it continues")
-        rows[0].source, rows[0].inherits = held, length
+        rows[0].source, rows[0].num_inherited_tokens = previous, length
         return rows
 
     def take_hidden(self, hidden: Tensor) -> None:
@@ -122,7 +122,7 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
     def _emit_kv(self) -> None:
         for number, row in enumerate(self.rows):
             sent = self._sent[number]
-            ready = min(sent + _STATE_TOKENS, row.computed)
+            ready = min(sent + _STATE_TOKENS, row.num_computed_tokens)
             # Sending a block at a time makes few messages, and leaves little to send at the end.
             if ready - sent >= BLOCK_SIZE or (not self._script and sent < ready == len(row.ids)):
                 copy = Download(self._store.read(row, sent, ready))
@@ -147,8 +147,8 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
         self.preempt()
 
     def _forget_encodings(self) -> None:
-        for placed in self.rows[0].features:
-            placed.feature.forget_encoding()
+        for placeholder in self.rows[0].features:
+            placeholder.feature.forget_encoding()
 
     def _sample(self, step: Sample, scores: Floats) -> None:
         logprobs = log_probabilities(scores) if self._work.sampling.HasField("logprobs") else None

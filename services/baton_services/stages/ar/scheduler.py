@@ -31,15 +31,15 @@ class Scheduler:
         budget = StepBudget(self._store)
         spans: dict[ArJob, list[Span]] = {}
         admitting = True
-        for place, job in enumerate(ready):
+        for index, job in enumerate(ready):
             if len(spans) == self._max_batch:
                 break
             if not ((job.resident or admitting) and budget.can_move(job.rows)):
                 continue
             # A newcomer leaves those ahead of it a block each to grow into, or it would soon be pre-empted.
-            needed = self._store.missing(job.rows) + (0 if job.resident else len(spans))
+            needed = self._store.missing_blocks(job.rows) + (0 if job.resident else len(spans))
             self._sessions.make_room(needed)
-            if needed > self._store.free and not self._preempt(needed, ready[place + 1 :] + stalled):
+            if needed > self._store.free and not self._preempt(needed, ready[index + 1 :] + stalled):
                 admitting = False
                 continue
             job.start()
@@ -49,7 +49,7 @@ class Scheduler:
 
     def _preempt(self, needed: int, behind: list[ArJob]) -> bool:
         """Takes the blocks of the last of these jobs until enough are free, unless all of theirs would not do."""
-        holders = [job for job in behind if any(row.blocks for row in job.rows)]
+        holders = [job for job in behind if any(row.block_table for row in job.rows)]
         if self._store.free + self._store.freed_by(row for job in holders for row in job.rows) < needed:
             return False
         while self._store.free < needed:

@@ -17,7 +17,7 @@ from baton_services.kv.row import Row
 from baton_services.kv.store import KvStore
 
 DEFAULT_SECONDS = 300.0
-_MOST_BYTES = 1 << 30  # of tokens and features, in host memory
+_MAX_BYTES = 1 << 30  # of tokens and features, in host memory
 _TOKEN_BYTES = 48
 _ROW_BYTES = 2048
 
@@ -42,40 +42,40 @@ class SessionStore:
         self._lock = threading.Lock()
 
     def open(self, name: str, row: Row, max_tokens: int) -> None:
-        features = sum(placed.feature.nbytes for placed in row.features)
+        features = sum(placeholder.feature.nbytes for placeholder in row.features)
         size = _ROW_BYTES + _TOKEN_BYTES * (len(row.ids) + max_tokens) + features
         with self._lock:
             if name in self._all:
                 raise BatonError(grpc.StatusCode.ALREADY_EXISTS, "hold_as: this plan has come before", "hold_as")
-            if self._size + size > _MOST_BYTES and not self._oldest_is_over():  # an idle engine expires nothing
+            if self._size + size > _MAX_BYTES and not self._oldest_has_expired():  # an idle engine expires nothing
                 message = "resumable: this worker holds all the state that it can; try again later"
                 raise BatonError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, "resumable")
             self._all[name] = _Session(row, size)
             self._size += size
 
-    def find(self, wanted: Resumption) -> Row:
-        hold = self._all.get(wanted.name)
-        if not (hold and hold.ends_at > time.monotonic() and 0 < wanted.length <= len(hold.row.ids)):
+    def find(self, resumption: Resumption) -> Row:
+        session = self._all.get(resumption.name)
+        if not (session and session.ends_at > time.monotonic() and 0 < resumption.length <= len(session.row.ids)):
             message = "resume: that request's state is not held; its time has passed, or its worker has restarted"
             raise BatonError(grpc.StatusCode.NOT_FOUND, message, "resume")
-        return hold.row
+        return session.row
 
     def keep(self, name: str, unused_tokens: int) -> None:
         with self._lock:
-            hold = self._all[name]
+            session = self._all[name]
             spare = _TOKEN_BYTES * unused_tokens
-            hold.ends_at = time.monotonic() + self._seconds
-            hold.size -= spare
+            session.ends_at = time.monotonic() + self._seconds
+            session.size -= spare
             self._size -= spare
             self._ended.append(name)
-        self._resident[name] = hold.row
+        self._resident[name] = session.row
 
     def discard(self, name: str) -> None:
         with self._lock:
             self._size -= self._all.pop(name).size
 
     def expire(self) -> None:
-        while self._oldest_is_over():
+        while self._oldest_has_expired():
             with self._lock:
                 name = self._ended.popleft()
             self.discard(name)
@@ -87,5 +87,5 @@ class SessionStore:
         while self._store.free < blocks and self._resident:
             self._store.release(self._resident.popitem(last=False)[1])
 
-    def _oldest_is_over(self) -> bool:
+    def _oldest_has_expired(self) -> bool:
         return bool(self._ended) and self._all[self._ended[0]].ends_at <= time.monotonic()

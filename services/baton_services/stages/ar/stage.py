@@ -74,8 +74,8 @@ def _record(job: ArJob, plan: RunRequest) -> None:
         prompt_tokens = plan.ar.resume.length + len(plan.ar.prompt.ids)
         metrics.QUEUE_WAIT.observe(job.timing(plan.stage).queue_s)
         metrics.PROMPT_TOKENS.inc(prompt_tokens)
-        metrics.CACHED_TOKENS.inc(min(job.rows[0].reused, prompt_tokens))
+        metrics.CACHED_TOKENS.inc(min(job.rows[0].num_cached_tokens, prompt_tokens))
 
 
 def _report(job: ArJob, plan: RunRequest) -> Report:
-    return Report(timing=job.timing(plan.stage), truncated=job.truncated, cached_tokens=job.rows[0].reused)
+    return Report(timing=job.timing(plan.stage), truncated=job.truncated, cached_tokens=job.rows[0].num_cached_tokens)

@@ -22,7 +22,7 @@ class PromptReader:
 
     def __init__(self, model: SequenceModel) -> None:
         self.context_length = model.context_length
-        self.reads = {"token_ids": TensorSpec((None,), below=model.vocab_size)}
+        self.reads = {"token_ids": TensorSpec((None,), upper_bound=model.vocab_size)}
         if model.takes_embeddings:
             self.reads["hidden_states"] = TensorSpec((None, model.width))
 

@@ -12,7 +12,7 @@ from baton.errors import invalid
 
 @dataclass(eq=False)
 class _Claim:
-    rank: float
+    sort_key: float
     size: int
     granted: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -23,13 +23,13 @@ class MemoryBudget:
         self._waiting: list[_Claim] = []
 
     @asynccontextmanager
-    async def hold(self, size: int, rank: float) -> AsyncIterator[Callable[[int], None]]:
+    async def reserve(self, size: int, sort_key: float) -> AsyncIterator[Callable[[int], None]]:
         """Waits for these bytes. It gives a function that lowers the amount held."""
         if size > self._size:
             problem = f"needs up to {size} bytes, and the DiT worker's request_memory is {self._size}"
             raise invalid("request", f"{problem}; lower n, max_tokens or the prompt's length")
-        claim = _Claim(rank, size)
-        bisect.insort(self._waiting, claim, key=lambda claim: claim.rank)
+        claim = _Claim(sort_key, size)
+        bisect.insort(self._waiting, claim, key=lambda claim: claim.sort_key)
         try:
             self._grant()
             await claim.granted.wait()

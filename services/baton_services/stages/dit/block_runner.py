@@ -40,7 +40,7 @@ class BlockRunner:
             raise invalid("steps", f"is {work.steps}, and the sigmas make {len(sigmas) - 1}")
         for size in work.sizes:
             shape = self._shape(size)
-            if min(shape) < 1 or self.model.image_tokens(shape[1:]) > self.model.most_image_tokens:
+            if min(shape) < 1 or self.model.image_tokens(shape[1:]) > self.model.max_image_tokens:
                 raise invalid("sizes", f"the model cannot draw {size.width}x{size.height}")
             if latents is not None and shape_of_one(latents.shape, len(shape), work.n) != shape:
                 problem = f"the shape {list(latents.shape)} does not fit n and the size"
@@ -49,7 +49,7 @@ class BlockRunner:
     def image_bytes(self, work: DitWork, size: SizeChoice, rows: int) -> int:
         shape = self._shape(size)
         residuals = rows * new_cache(_cache_config(work), self.model).residuals_kept
-        tokens = self.model.most_leading + self.model.image_tokens(shape[1:])
+        tokens = self.model.max_leading + self.model.image_tokens(shape[1:])
         return 4 * (_LATENT_COPIES * math.prod(shape) + residuals * tokens * self.model.width)
 
     def batch_key(self, size: SizeChoice) -> Grid:

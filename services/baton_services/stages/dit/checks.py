@@ -37,7 +37,7 @@ def memory_needed(work: DitWork, prefixes: Sequence[int], sizes: Sequence[SizeCh
     model, rows = runner.model, max(len(prefixes), len(work.values))
     inputs = 0
     for spec in model.reads.values():
-        item_bytes = _ID_BYTES if spec.below else model.dtype.itemsize
+        item_bytes = _ID_BYTES if spec.upper_bound else model.dtype.itemsize
         inputs += item_bytes * sum(spec.numel(tokens) for tokens in prefixes)
     image = max(
         runner.image_bytes(work, size, rows) + _FILE_BYTES_PER_PIXEL * size.width * size.height for size in sizes

@@ -24,7 +24,7 @@ class _GroupPass:
         self.rows = rows
         self.skips = group.skips
         self.leading = max(row.leading for row in group.conditions)  # so what it stores owes nothing to batch mates
-        self.hidden = self._embedded = _fit(embedded[rows.start : rows.stop], self.leading, image_tokens)
+        self.hidden = self._embedded = _repad(embedded[rows.start : rows.stop], self.leading, image_tokens)
         self.cached = range(group.cache.head, depth - group.cache.tail)  # the blocks that it may skip
         self.residual: Tensor | None = None
         self.probe: Tensor | None = None
@@ -50,7 +50,7 @@ class _GroupPass:
         return Prediction(velocities, bool(self.skips), blocks_run / depth, self.residual, self.probe)
 
 
-def _fit(hidden: Tensor, leading: int, image_tokens: int) -> Tensor:
+def _repad(hidden: Tensor, leading: int, image_tokens: int) -> Tensor:
     """Adds or removes padding, so that the image starts at `leading`."""
     before, image = hidden[:, :-image_tokens], hidden[:, -image_tokens:]
     if before.shape[1] == leading:
@@ -62,10 +62,12 @@ def predict(model: DitModel, states: list[DenoiseState], grid: Grid) -> list[lis
     """An outcome for each track of each canvas. It changes nothing, so a pass that fails can be tried again."""
     tokens = model.image_tokens(grid)
     if model.device.type == "cpu":
-        each = max(sum(row.leading + tokens for group in own.groups for row in group.conditions) for own in states)
-        most = max(1, _CPU_TOKENS // each)
-        if len(states) > most:
-            parts = (states[start : start + most] for start in range(0, len(states), most))
+        tokens_per_image = max(
+            sum(row.leading + tokens for group in own.groups for row in group.conditions) for own in states
+        )
+        max_images = max(1, _CPU_TOKENS // tokens_per_image)
+        if len(states) > max_images:
+            parts = (states[start : start + max_images] for start in range(0, len(states), max_images))
             return [predictions for part in parts for predictions in predict(model, part, grid)]
     groups = [(image, group) for image, state in enumerate(states) for group in state.groups]
     images = [image for image, group in groups for _ in group.conditions]
@@ -98,11 +100,11 @@ def _run_blocks(model: DitModel, group_passes: list[_GroupPass], rows: Rows) -> 
         running = [group_pass for group_pass in group_passes if not (group_pass.skips and start in group_pass.cached)]
         if running:
             longest = max(group_pass.leading for group_pass in running)
-            hidden = torch.cat([_fit(group_pass.hidden, longest, tokens) for group_pass in running])
+            hidden = torch.cat([_repad(group_pass.hidden, longest, tokens) for group_pass in running])
             selected = rows.select([row for group_pass in running for row in group_pass.rows])
             hidden = model.blocks(hidden, selected, start, stop)
             by_group = hidden.split([len(group_pass.rows) for group_pass in running])
             for group_pass, own in zip(running, by_group, strict=True):
-                group_pass.hidden = _fit(own, group_pass.leading, tokens)
+                group_pass.hidden = _repad(own, group_pass.leading, tokens)
         for group_pass in group_passes:
             group_pass.reach(stop)

@@ -60,21 +60,21 @@ class PictureEncoder:
         data = await asyncio.to_thread(encode, picture, kind, work.quality)
         return ImageChunk(data=data, mime_type=f"image/{kind}", width=picture.width, height=picture.height)
 
-    async def preview(self, draft: PreviewLatents) -> Preview:
-        picture = await self._picture(draft.latents)
+    async def preview(self, preview: PreviewLatents) -> Preview:
+        picture = await self._picture(preview.latents)
         await asyncio.to_thread(picture.thumbnail, (_PREVIEW_SIDE, _PREVIEW_SIDE))
         data = await asyncio.to_thread(encode, picture, "jpeg", _PREVIEW_QUALITY)
         width, height = picture.size
         return Preview(
-            data=data, mime_type="image/jpeg", width=width, height=height, index=draft.index, step=draft.step
+            data=data, mime_type="image/jpeg", width=width, height=height, index=preview.index, step=preview.step
         )
 
     async def _picture(self, result: Any) -> PIL.Image.Image:
-        def on_its_share_of_the_cores() -> PIL.Image.Image:
+        def decode() -> PIL.Image.Image:
             self._cores.claim()
             try:
                 return self._runner.decode(result)
             finally:
                 self._cores.release()
 
-        return await asyncio.get_running_loop().run_in_executor(self._decoder, on_its_share_of_the_cores)
+        return await asyncio.get_running_loop().run_in_executor(self._decoder, decode)

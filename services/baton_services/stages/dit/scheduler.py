@@ -15,7 +15,7 @@ from baton_services.stages.dit.runner import ImageState, Runner
 
 Lane = Hashable  # a batch key, or None for prefixes
 
-_MOST_HALVINGS = 6  # each point of priority below the highest halves a lane's share of the time, so far and no further
+_MAX_HALVINGS = 6  # each point of priority below the highest halves a lane's share of the time, so far and no further
 
 
 class Scheduler:
@@ -32,7 +32,7 @@ class Scheduler:
         started = time.perf_counter()
         batch = self._prefill(lanes[lane][0]) if lane is None else self._denoise(lanes[lane])
         behind = max(job.priority for job in ready) - max(job.priority for job in lanes[lane])
-        self._used[lane] += (time.perf_counter() - started) * 2 ** min(behind, _MOST_HALVINGS)
+        self._used[lane] += (time.perf_counter() - started) * 2 ** min(behind, _MAX_HALVINGS)
         return batch
 
     def _next_lane(self, lanes: list[Lane]) -> Lane:

@@ -14,7 +14,7 @@ from baton_services.kv.row import LoraSelection
 from baton_services.kv.store import PromptCache
 from baton_services.models.interfaces import SequenceModel
 from baton_services.runtime.device import CoreShare
-from baton_services.runtime.engine import Engine, rank
+from baton_services.runtime.engine import Engine, sort_key_for
 from baton_services.stages.dit.admission import MemoryBudget
 from baton_services.stages.dit.checks import check_work, longest_prefixes, memory_needed
 from baton_services.stages.dit.job import DitJob, PreviewLatents
@@ -52,12 +52,12 @@ class DitStage:
         has_inputs = plan.HasField("upstream") or plan.dit.values or not self._runner.model.reads
         if not self._own_prefix and (plan.dit.HasField("prompt") or not has_inputs):
             raise unusable(f"stage {plan.stage!r} has no upstream, so its worker must be started with --own-prefix")
-        arrived, place = time.perf_counter(), rank(plan.priority)
-        most = memory_needed(plan.dit, longest_prefixes(plan, self._runner), plan.dit.sizes, self._runner)
-        async with self._memory.hold(most, place) as hold_only:
+        arrived, sort_key = time.perf_counter(), sort_key_for(plan.priority)
+        max_bytes = memory_needed(plan.dit, longest_prefixes(plan, self._runner), plan.dit.sizes, self._runner)
+        async with self._memory.reserve(max_bytes, sort_key) as shrink_to:
             waited = time.perf_counter() - arrived
             tracing.phase("admission", arrived, arrived + waited)
-            job = await self._denoise(plan, loras, caller, place, hold_only)
+            job = await self._denoise(plan, loras, caller, sort_key, shrink_to)
             denoised = time.perf_counter()
             files = [await self._pictures.file(result, plan.dit) for result in job.results]
             tracing.phase("decode", denoised, time.perf_counter())
@@ -66,7 +66,7 @@ class DitStage:
             job.results.clear()
             job.finish()  # its time includes the files
             # All that a client that stops reading can hold up.
-            hold_only(sum(message.ByteSize() for message in (*files, *outputs)))
+            shrink_to(sum(message.ByteSize() for message in (*files, *outputs)))
             for response in outputs:
                 await caller.write(response)
             for file in files:
@@ -78,17 +78,17 @@ class DitStage:
         await caller.write(RunResponse(report=job.report))
 
     async def _denoise(
-        self, plan: RunRequest, loras: LoraSelection, caller: Caller, place: float, hold_only: Callable[[int], None]
+        self, plan: RunRequest, loras: LoraSelection, caller: Caller, sort_key: float, shrink_to: Callable[[int], None]
     ) -> DitJob:
         model, prefix = self._runner.model, None
         handoff = await self._upstreams.receive(plan, model, caller)
         if self._own_prefix and not plan.HasField("upstream"):
             prefix = OwnPrefix(plan.dit.prompt, cast(SequenceModel, model), self._cache, loras)
         job = DitJob(plan.dit, handoff, self._runner, plan.priority, loras, prefix)
-        job.rank = place
-        hold_only(memory_needed(plan.dit, (prefix or handoff).lengths, [job.size], self._runner))
-        await self._follow(job, caller)
-        job.report.cached_tokens = prefix.rows[0].reused if prefix else 0
+        job.sort_key = sort_key
+        shrink_to(memory_needed(plan.dit, (prefix or handoff).lengths, [job.size], self._runner))
+        await self._run_job(job, caller)
+        job.report.cached_tokens = prefix.rows[0].num_cached_tokens if prefix else 0
         job.trace("denoise")
         if plan.HasField("upstream"):
             job.report.handoff_s = job.denoising_from - handoff.started_at
@@ -96,13 +96,13 @@ class DitStage:
             tracing.phase("handoff", handoff.started_at, job.denoising_from)
         return job
 
-    async def _follow(self, job: DitJob, caller: Caller) -> None:
+    async def _run_job(self, job: DitJob, caller: Caller) -> None:
         """Runs the job and sends its events. Previews are made beside it, from each image's newest draft."""
-        drafts: dict[int, PreviewLatents] = {}
+        pending: dict[int, PreviewLatents] = {}
 
         async def send_previews() -> None:
-            while drafts:
-                await caller.write(RunResponse(preview=await self._pictures.preview(drafts.pop(next(iter(drafts))))))
+            while pending:
+                await caller.write(RunResponse(preview=await self._pictures.preview(pending.pop(next(iter(pending))))))
 
         previews = asyncio.create_task(send_previews())
         try:
@@ -111,7 +111,7 @@ class DitStage:
                     if isinstance(event, Progress):
                         await caller.write(RunResponse(progress=event))
                         continue
-                    drafts[event.index] = event
+                    pending[event.index] = event
                     if previews.done():
                         previews.result()
                         previews = asyncio.create_task(send_previews())

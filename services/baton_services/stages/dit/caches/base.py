@@ -57,7 +57,7 @@ class StepCache(Generic[Config]):
     def setup(self) -> None:
         pass
 
-    def of_the_image(self, residual: Tensor) -> Tensor:
+    def image_part(self, residual: Tensor) -> Tensor:
         return residual[:, max(row.leading for row in self.conditions) :]
 
     def skips(self, step: Step) -> bool | None:

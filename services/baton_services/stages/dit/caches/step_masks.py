@@ -18,28 +18,28 @@ def step_mask(policy: str | None, steps: int) -> tuple[bool, ...]:
     """Empty when there is no mask."""
     if policy is None:
         return ()
-    digits = next((runs[_POLICIES.index(policy)] for least, runs in _RUNS.items() if steps >= least), None)
+    digits = next((runs[_POLICIES.index(policy)] for min_steps, runs in _RUNS.items() if steps >= min_steps), None)
     runs = [int(digit) for digit in digits or _SHORT_RUNS.get(steps, "")]
     if not runs:
         return ()
     runs = _shrink(_grow(runs, steps), steps)
-    mask = [place % 2 == 0 for place, length in enumerate(runs) for _ in range(length)]
+    mask = [index % 2 == 0 for index, length in enumerate(runs) for _ in range(length)]
     return (*mask[:-1], True)
 
 
 def _grow(base: list[int], steps: int) -> list[int]:
-    runs, places = base.copy(), cycle(range(len(base)))
+    runs, indexes = base.copy(), cycle(range(len(base)))
     while sum(runs) < steps:
-        place = next(places)
-        runs[place] += 1 if place == len(base) - 1 else max(1, base[place] * steps // 56)
+        index = next(indexes)
+        runs[index] += 1 if index == len(base) - 1 else max(1, base[index] * steps // 56)
     return runs
 
 
 def _shrink(runs: list[int], steps: int) -> list[int]:
     computed, skipped = runs[::2], runs[1::2]
-    turns = cycle([skipped, computed])
+    alternating = cycle([skipped, computed])
     while sum(computed) + sum(skipped) > steps:
-        shortened = next(turns)
+        shortened = next(alternating)
         shortened[-1] -= 1
         if not shortened[-1]:
             shortened.pop()

@@ -18,8 +18,8 @@ _THRESHOLD = 0.2
 
 class Cache(StepCache[TeaCacheConfig]):
     def setup(self) -> None:
-        self.reuses = Reuses.RESIDUAL if self.model.watches_input else Reuses.PREDICTION
-        self.residuals_kept = 2 if self.model.watches_input else 0  # the signal is as large
+        self.reuses = Reuses.RESIDUAL if self.model.signal_uses_latents else Reuses.PREDICTION
+        self.residuals_kept = 2 if self.model.signal_uses_latents else 0  # the signal is as large
         self._expected = 0.0  # since the last computed step
         if self.config.tea_calibrate:
             self.measured = {"inputs": [], "outputs": []}
@@ -27,7 +27,7 @@ class Cache(StepCache[TeaCacheConfig]):
     def skips(self, step: Step) -> bool:
         rows, grid = len(self.conditions), tuple(step.latents.shape[1:])
         inputs = StepInputs(*step.latents.new_tensor([[step.sigma, step.sigma, step.guidance, step.time]] * rows).T)
-        signal = self.model.watched(step.latents[None], Rows(self.conditions, inputs, [0] * rows, grid))
+        signal = self.model.cache_signal(step.latents[None], Rows(self.conditions, inputs, [0] * rows, grid))
         change = relative_change(signal, self._signal, _EPSILON) if step.index else None
         self._signal: Tensor = signal
         if change is None:
@@ -43,7 +43,7 @@ class Cache(StepCache[TeaCacheConfig]):
 
     def store(self, step: Step, value: Tensor, probe: Tensor | None) -> None:
         if self.measured and step.index:
-            pair = (self.of_the_image(own) if self.model.watches_input else own for own in (value, self._value))
+            pair = (self.image_part(own) if self.model.signal_uses_latents else own for own in (value, self._value))
             rows = zip(*pair, strict=True)
             changes = [relative_change(new[None], old[None], _EPSILON) for new, old in rows]
             self.measured["outputs"].append(sum(changes) / len(changes))

@@ -10,44 +10,44 @@ import torch
 from baton_services.backends.threads import use_one_thread
 from baton_services.runtime.device import use
 
-Question = TypeVar("Question")
-Pause = Callable[[Question], Any]  # hands the question to the engine thread, and returns its answer
+Request = TypeVar("Request")
+Pause = Callable[[Request], Any]  # hands the question to the engine thread, and returns its answer
 
 
 class _Cancelled(BaseException):
     """Unwinds the function. It is no `Exception`, so that the function's own handlers let it pass."""
 
 
-class PausedCall(Generic[Question]):
-    def __init__(self, function: Callable[[Pause[Question]], Any], device: torch.device) -> None:
+class PausedCall(Generic[Request]):
+    def __init__(self, function: Callable[[Pause[Request]], Any], device: torch.device) -> None:
         """Runs the function up to its first pause. This and `resume` raise what the function raises."""
-        self.question: Question | None = None  # None once the function has ended
+        self.request: Request | None = None  # None once the function has ended
         self.result: Any = None
         self._error: BaseException | None = None
-        self._answers = SimpleQueue[Any]()
+        self._replies = SimpleQueue[Any]()
         self._stopped = threading.Semaphore(0)  # released whenever the function pauses or ends
         self._thread = threading.Thread(target=self._run, args=(function, device), name="pipeline", daemon=True)
         self._thread.start()
         self._wait()
 
-    def resume(self, answer: Any) -> None:
+    def resume(self, reply: Any) -> None:
         """Runs the function up to its next pause, or to its end."""
-        self._answers.put(answer)
+        self._replies.put(reply)
         self._wait()
 
     def close(self) -> None:
-        while self.question is not None:
+        while self.request is not None:
             self.resume(_Cancelled)
 
     def _wait(self) -> None:
         self._stopped.acquire()
-        if self.question is None:
+        if self.request is None:
             self._thread.join()
         error, self._error = self._error, None
         if error:
             raise error
 
-    def _run(self, function: Callable[[Pause[Question]], Any], device: torch.device) -> None:
+    def _run(self, function: Callable[[Pause[Request]], Any], device: torch.device) -> None:
         try:
             use(device)
             use_one_thread()  # or each paused call would keep a pool of threads
@@ -58,13 +58,13 @@ class PausedCall(Generic[Question]):
         except Exception as error:
             self._error = error
         finally:
-            self.question = None
+            self.request = None
             self._stopped.release()
 
-    def _pause(self, question: Question) -> Any:
-        self.question = question
+    def _pause(self, request: Request) -> Any:
+        self.request = request
         self._stopped.release()
-        answer = self._answers.get()
-        if answer is _Cancelled:
+        reply = self._replies.get()
+        if reply is _Cancelled:
             raise _Cancelled
-        return answer
+        return reply

@@ -51,12 +51,12 @@ class PipelineCall:
 
     @property
     def done(self) -> bool:
-        return self._call.question is None
+        return self._call.request is None
 
     @property
     def denoiser_call(self) -> DenoiserCall:
-        assert self._call.question
-        return self._call.question
+        assert self._call.request
+        return self._call.request
 
     @property
     def result(self) -> PIL.Image.Image:
@@ -82,12 +82,12 @@ class PipelineCall:
         step = scheduler.step
 
         @wraps(step)
-        def watched_step(*args: Any, **kwargs: Any) -> Any:
+        def recording_step(*args: Any, **kwargs: Any) -> Any:
             output = step(*args, **kwargs)
             self._note_step(output, len(scheduler.timesteps))
             return output
 
-        scheduler.step = watched_step
+        scheduler.step = recording_step
         try:
             # The generator is on the CPU, so that a seed means the same on every device.
             return pipeline(num_inference_steps=self._steps, generator=torch.Generator().manual_seed(seed))[0][0]
