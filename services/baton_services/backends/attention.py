@@ -1,4 +1,4 @@
-"""Attention through the store, for one rank's heads."""
+"""Paged attention over the KV store, for one rank's heads."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from baton_services.models.interfaces import Attend, AttentionParams
 from baton_services.parallel.ranks import on_all_ranks
 
 # Spans of one length that share an attention call: the slots of all their tokens [rows, length], where each one starts,
-# that length, and the runs of tokens that all see each other.
+# that length, and the ranges of tokens whose attention is bidirectional.
 Spans = tuple[Tensor, Sequence[int], int, Sequence[tuple[int, int]]]
 
 
@@ -91,7 +91,7 @@ class _Group:
 
 
 def _attend_unfused(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, params: AttentionParams) -> Tensor:
-    """For what torch's fused attention cannot do."""
+    """Attention with a soft cap or sinks, which torch's fused kernels do not have."""
     rows, kv_heads, length, d = keys.shape
     grouped = queries.reshape(rows, mask.shape[2], kv_heads, -1, d)
     scores = torch.einsum("rqhgd,rhkd->rhgqk", grouped, keys).float() * (params.scale or d**-0.5)

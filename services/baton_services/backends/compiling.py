@@ -1,4 +1,4 @@
-"""`torch.compile` for the parts of a block that lie between attention and the sums over the ranks.
+"""`torch.compile` for the parts of a block that lie between attention and the all-reduces.
 
 All the blocks share a part's code, so compiling takes as long for 32 as for one.
 """
@@ -16,7 +16,10 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def compiled_region(method: Method) -> Method:
-    """For a method whose arguments are tensors [tokens, ...]. It runs compiled once its module's `compiled` is set."""
+    """Decorates a method whose arguments are tensors [tokens, ...].
+
+    It runs compiled once its module's `compiled` is set.
+    """
     compiled = cache(lambda: torch.compile(method, fullgraph=True))
 
     @wraps(method)

@@ -32,7 +32,7 @@ class Experts(nn.Module):
                 destination[f"{prefix}{expert}.{name}.weight"] = stack.detach()[expert - self.first]
 
     def group_if_possible(self) -> None:
-        """torch's grouped product takes plain bfloat16, in rows of a multiple of 16 bytes."""
+        """Enables `grouped_mm` if it takes these weights: unquantized bfloat16, in rows of a multiple of 16 bytes."""
         down = self.down_proj
         plain = type(down) is nn.Parameter and down.dtype == torch.bfloat16
         self.grouped = plain and not any(side % 8 for side in down.shape[1:])
@@ -45,7 +45,10 @@ class Experts(nn.Module):
 
     @compiled_region
     def _grouped_forward(self, x: Tensor, chosen: Tensor, weights: Tensor, total: Tensor) -> Tensor:
-        """No shape depends on the routing, so the host never waits for the device."""
+        """Runs all the experts in two grouped products.
+
+        No shape depends on the routing, so the host never waits for the device.
+        """
         held = len(self.down_proj)
         local = (chosen - self.first) % self.count  # other ranks' experts sort last, and the products skip their rows
         experts, order = local.flatten().sort()
@@ -59,7 +62,7 @@ class Experts(nn.Module):
         return total + weighted.sum(1)
 
     def _looped_forward(self, x: Tensor, chosen: Tensor, weights: Tensor, total: Tensor) -> Tensor:
-        """On a CPU this keeps an expert's activations in the processor's cache."""
+        """Runs the experts one at a time. On a CPU this keeps an expert's activations in the processor's cache."""
         order = chosen.flatten().argsort()
         counts = chosen.flatten().bincount(minlength=self.count).tolist()
         token_groups = (order // chosen.shape[1]).split(counts)

@@ -1,4 +1,4 @@
-"""Weights in 8 bits with a scale for each row, as torchao's tensors. A product widens its weight again."""
+"""Weights in 8 bits with a scale for each row, as torchao's tensors. Each product dequantizes its weight."""
 
 import logging
 import sys
@@ -9,7 +9,7 @@ from torch import Tensor
 
 for _noisy in ("torchao", "torch.utils._pytree"):  # about kernels and features that Baton does not use
     logging.getLogger(_noisy).setLevel(logging.ERROR)
-if sys.modules.get("torchao") is None:  # the command hides it
+if sys.modules.get("torchao") is None:  # the `baton` command blocks its import with None
     sys.modules.pop("torchao", None)
 
 from torchao.quantization import Int8Tensor, PerRow  # noqa: E402

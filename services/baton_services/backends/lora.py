@@ -15,7 +15,7 @@ _Layout = tuple[tuple[str, int], ...]  # the adapters of a stack, and their rank
 
 
 class _Selection:
-    """Who uses what in one pass."""
+    """The adapters and scales of each token in one pass."""
 
     def __init__(self, runs: list[tuple[Scales, int]], output_indices: Tensor | None, by_row: bool) -> None:
         self.output_indices, self.by_row = output_indices, by_row
@@ -24,7 +24,7 @@ class _Selection:
         self._parts: dict[_Layout, list[tuple[slice, Tensor]]] = {}
 
     def parts(self, layout: _Layout, like: Tensor) -> list[tuple[slice, Tensor]]:
-        """The stretches of a stack that are in use, each with its scales [tokens, ranks]."""
+        """The slices of a stack's rank axis that are in use, each with its scales [tokens, ranks]."""
         if layout not in self._parts:
             self._parts[layout] = []
             start = 0
@@ -46,7 +46,11 @@ _selection: ContextVar[_Selection | None] = ContextVar("adapters", default=None)
 def use_loras(
     runs: Iterable[tuple[Scales, int]], output_indices: Tensor | None = None, by_row: bool = False
 ) -> Iterator[None]:
-    """`runs` cover a flat batch in order, each with its tokens. A layer that gets fewer has those at `output_indices`."""
+    """Selects the adapters for the passes within the block.
+
+    `runs` are (scales, token count) pairs that cover a flat batch in order. A layer that gets fewer tokens is taken to
+    have those at `output_indices`.
+    """
     runs = list(runs)
     before = _selection.set(_Selection(runs, output_indices, by_row) if any(scales for scales, _ in runs) else None)
     try:
@@ -56,7 +60,7 @@ def use_loras(
 
 
 def use_loras_by_row(rows: Iterable[Scales]) -> AbstractContextManager[None]:
-    """For a batch whose layers all get [rows, ..., in]."""
+    """Like `use_loras`, for a batch whose layers all get [rows, ..., in]."""
     return use_loras(((scales, 1) for scales in rows), by_row=True)
 
 
@@ -65,7 +69,7 @@ def active_loras() -> list[tuple[Scales, int]]:
 
 
 class LoraStack:
-    """All the adapters of one weight, stacked, so that neighbours take two products however many they are."""
+    """All the adapters of one weight, stacked, so that any number of adjacent ones take only two products."""
 
     def __init__(self, factors: Mapping[str, Factors]) -> None:
         self._layout = tuple((name, len(down)) for name, (down, _) in factors.items())
@@ -73,7 +77,10 @@ class LoraStack:
         self._views: dict[tuple[int, int], Factors] = {}
 
     def add_to(self, y: Tensor, x: Tensor, tokens: Tensor | None = None) -> Tensor:
-        """Changes y [..., out], the weight's product with x [..., in]. `tokens` are their places in the batch."""
+        """Adds the updates in place to y [..., out], the weight's product with x [..., in].
+
+        `tokens` are the indexes of x's tokens in the batch.
+        """
         if torch.compiler.is_compiling() or (selection := _selection.get()) is None:
             return y
         flat_x, flat_y = x.reshape(-1, x.shape[-1]), y.view(-1, y.shape[-1])

@@ -23,7 +23,7 @@ _KERNELS_KEPT = "64"  # each batch size has its own, and the default 1,024 would
 
 class Packed(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, shared: bool) -> None:
-        """weight: [out, in]. A shared one stays as it is, or it would be in memory twice."""
+        """weight: [out, in]. A tied (`shared`) weight is not reordered, or it would be in memory twice."""
         super().__init__()
         reorder = torch.ops.mkldnn._reorder_linear_weight
         self.weight = weight if shared else reorder(weight.detach().contiguous(), _TYPICAL_ROWS)
@@ -37,14 +37,20 @@ class Packed(nn.Module):
         return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, *after)
 
     def take_gelu(self) -> Callable[[Tensor], Tensor]:
-        """Runs the tanh GELU that follows it within its product, unless adapters come between. Gives what is left."""
+        """Fuses the tanh GELU that follows this layer into its product.
+
+        Returns the activation to use instead, which applies the GELU only when active adapters prevent the fusion.
+        """
         self._has_gelu = True
         return lambda x: F.gelu(x, approximate="tanh") if active_loras() else x
 
 
 @contextmanager
 def packing_called_layers(network: nn.Module) -> Iterator[None]:
-    """Packs the linear layers that the block calls. The weight of any other may be read by the model's own code."""
+    """Packs the linear layers that are called within the `with` block.
+
+    Others are left alone, since the model's own code may read their weights.
+    """
     _limit_kernels()
     called: dict[str, None] = {}
     with ExitStack() as hooks:

@@ -50,13 +50,16 @@ class Sampler:
         with np.errstate(over="ignore"):
             weights = np.exp((kept - kept.max()) / max(settings.temperature, _MIN_TEMPERATURE))
         nucleus = settings.top_p * weights.sum()
-        if candidates is not None:  # back in their places, since the draw's noise belongs to token ids
+        if candidates is not None:  # scattered back to the vocabulary, since the noise is indexed by token id
             logits.fill(0)
             logits[candidates] = weights
         return self._draw(weights if candidates is None else logits, weights, nucleus, len(ids))
 
     def _draw(self, weights: Floats, nonzero: Floats, nucleus: float, position: int) -> int:
-        """Draws until a token is inside top-p and min-p. A miss rules out all the tokens that are no likelier."""
+        """Rejection sampling: draws until a token is inside top-p and min-p.
+
+        A rejected token rules out all that are no likelier.
+        """
         settings = self._settings
         if self._generator:
             draw = partial(_draw_with_noise, noise=self._torch_noise(position, len(weights)))
@@ -70,7 +73,10 @@ class Sampler:
             pool = weights * (weights > weights[token])
 
     def _torch_noise(self, position: int, count: int) -> Floats:
-        """The generator goes through the positions that were replayed, so the result depends on the position alone."""
+        """Returns the exponential noise that torch's generator gives at this position.
+
+        It also draws for replayed positions, so the result depends on the position alone.
+        """
         noise = torch.empty(count)
         for _ in range(self._drawn_to, position + 1):
             noise.exponential_(generator=self._generator)
@@ -83,10 +89,10 @@ def _draw_with_noise(weights: Floats, noise: Floats) -> int:
 
 
 def _draw_in_two_levels(weights: Floats, random: np.random.Generator) -> int:
-    """An index, with a chance in proportion to its weight: first a run of indexes, then one in the run.
+    """Draws an index with a probability in proportion to its weight: first a run of indexes, then one in the run.
 
-    Each level is a race of exponential clocks. A rounding error can change only a near tie, where with one uniform
-    number on the cumulative weights it would move every boundary.
+    Each level takes the argmax of weight / exponential noise (the Gumbel-max trick). A rounding error can then change
+    only a near tie, where with one uniform number on the cumulative weights it would move every boundary.
     """
     run = math.isqrt(len(weights))
     totals = np.add.reduceat(weights, np.arange(0, len(weights), run))

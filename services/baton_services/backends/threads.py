@@ -1,4 +1,4 @@
-"""Rows on a CPU's threads. A thread with rows of its own gets more done than one that shares every operation."""
+"""Splits a batch's rows among a CPU's threads, which is faster than splitting every operation among them."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -9,7 +9,7 @@ import torch
 
 
 def use_one_thread() -> None:
-    torch.get_num_threads()  # a thread's first call would undo the next
+    torch.get_num_threads()  # torch initializes a thread's count lazily, which would undo the next line
     torch.set_num_threads(1)
 
 

@@ -33,7 +33,7 @@ _CLOSE_TIMEOUT_S = 3
 
 
 def _metadata(name: str, state: Tensor) -> dict[str, str]:
-    """The checksum finds what a power cut or a bad disk leaves, so no write waits for fsync."""
+    """A file's metadata. Its checksum detects damage from a power cut or a bad disk, so writes need no fsync."""
     layout = zlib.crc32(f"{name} {str(state.dtype).removeprefix('torch.')} {list(state.shape)}".encode())
     checksum = zlib.crc32(state.flatten().view(torch.uint8).numpy().data, layout)
     return {"format": "baton-prompt-cache", "version": _VERSION, "crc32": f"{checksum:08x}"}
@@ -41,7 +41,7 @@ def _metadata(name: str, state: Tensor) -> dict[str, str]:
 
 class DiskCache:
     def __init__(self, model: Stateful, size: int, path: Path, identity: str) -> None:
-        """`identity` stands for all that the state depends on beside the tokens and the salt."""
+        """`identity` names everything that the state depends on, other than the tokens and the salt."""
         self.capacity = max(0, size - OVERHEAD) // disk_bytes(block_bytes(model) + _HEADER_BYTES)
         self._path = path
         self._identity = f"{_VERSION} {identity} ".encode()
@@ -50,7 +50,7 @@ class DiskCache:
         self._tasks = BoundedSemaphore(_BACKLOG_TASKS)
         self._unwritten: dict[str, Tensor] = {}
         self._max_unwritten = max(1, min(size, _BACKLOG_BYTES) // block_bytes(model))
-        self._damaged: set[str] = set()  # their removal is on its way
+        self._damaged: set[str] = set()  # files that are queued for removal
         self._last_problem: int | None = None
         with suppress(OSError):
             path.mkdir(0o700, parents=True, exist_ok=True)
@@ -89,7 +89,7 @@ class DiskCache:
             self._in_background(lambda: self._write(name), lambda: self._unwritten.pop(name))
 
     def close(self) -> None:
-        """Gives the writes that are under way a moment to land."""
+        """Waits a short time for the queued writes to finish."""
         with suppress(TimeoutError):
             self._writer.submit(lambda: None).result(_CLOSE_TIMEOUT_S)
 
@@ -104,7 +104,7 @@ class DiskCache:
         self._folder.write(name, safetensors.torch.save({"state": state}, _metadata(name, state)))
 
     def _in_background(self, task: Callable[[], None], then: Callable[[], object] = lambda: None) -> None:
-        """`then` runs whether the task succeeds, fails or is dropped."""
+        """Queues the task for the writer thread. `then` runs whether the task succeeds, fails or is dropped."""
 
         def run() -> None:
             try:

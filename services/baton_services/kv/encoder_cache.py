@@ -1,4 +1,4 @@
-"""What encoders made, in the prompt cache. It is cut into pieces of a block's size, and counts like them."""
+"""Encoder outputs in the prompt cache. They are split into block-sized pieces, which count as blocks."""
 
 import hashlib
 import math
@@ -14,7 +14,7 @@ from baton_services.models.interfaces import SequenceModel, Stateful
 
 
 class Entry:
-    """One tensor [tokens, width]."""
+    """The cache entry of one tensor [tokens, width]."""
 
     def __init__(self, name: bytes, shape: tuple[int, int], model: Stateful, cache: PromptCache | None) -> None:
         self._shape = shape
@@ -38,7 +38,7 @@ class Entry:
 
 
 def embeddings_of(row: Row, placeholder: Placeholder, model: SequenceModel, cache: PromptCache | None) -> Tensor:
-    """[tokens, width]."""
+    """Returns the feature's embeddings [tokens, width]. An image is encoded unless the cache has it."""
     feature = placeholder.feature
     if feature.embeddings is None:
         entry = Entry(row.root + feature.identity, (feature.length, model.width), model, cache)

@@ -1,4 +1,4 @@
-"""The runs of a prompt that are not tokens: images, and embeddings that the caller gave."""
+"""The parts of a prompt that are not tokens: images, and embeddings that the caller gave."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,11 +8,11 @@ from torch import Tensor
 
 @dataclass(eq=False)
 class Feature:
-    """A request's rows share it, so an image is encoded once."""
+    """An image or given embeddings. A request's rows share the object, so an image is encoded once."""
 
     identity: bytes  # a hash of its content
     length: int
-    views: Sequence[Tensor] = ()  # an image, as each of the model's encoders wants it
+    views: Sequence[Tensor] = ()  # an image, resized for each of the model's encoders
     embeddings: Tensor | None = None  # [length, width]: given or, for an image, made when a pass first needs them
 
     @property
@@ -28,6 +28,8 @@ class Feature:
 
 @dataclass(frozen=True)
 class Placeholder:
+    """The range of a row's tokens that a feature fills."""
+
     start: int
     feature: Feature
 
@@ -37,5 +39,5 @@ class Placeholder:
 
     @property
     def bidirectional(self) -> range:
-        """The tokens that all see each other: an image's, after its first."""
+        """The tokens that attend to each other in both directions: all of an image's but its first."""
         return range(self.start + 1, self.stop) if self.feature.views else range(0)

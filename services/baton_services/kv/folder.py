@@ -1,4 +1,4 @@
-"""A folder of cache files that stays under a size, whoever else writes to it and wherever a writer dies.
+"""A folder of cache files that stays under a size, even with several writers or a writer that crashes.
 
 A file's age is its modification time. `ledger` holds the bytes in use, and its lock lets one process at a time add or
 remove files. It rises before a write and falls after a removal, so a crash can only leave it too high, and every scan
@@ -22,7 +22,7 @@ OVERHEAD = 2 * _PAGE  # the ledger, and the folder itself
 
 
 def disk_bytes(size: int) -> int:
-    """What a file takes on disk: whole pages, and its name in the folder."""
+    """The bytes that a file takes on disk: whole pages, and its directory entry."""
     return -(-size // _PAGE) * _PAGE + 256
 
 
@@ -80,7 +80,10 @@ class Folder:
             yield
 
     def _make_room(self, size: int) -> bool:
-        """A file that is newer than the last scan is newer than all that it lists, so one scan serves many times."""
+        """Removes the oldest files until `size` more bytes fit, and says whether they do.
+
+        A file written after the last scan is newer than all that the scan listed, so one scan serves many calls.
+        """
         if size > self._room:
             return False
         while self._used + size > self._room:

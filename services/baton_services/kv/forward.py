@@ -28,14 +28,14 @@ class Span:
 
 @dataclass(frozen=True)
 class Outputs:
-    """In float32 on the CPU, for the rows that asked."""
+    """A pass's outputs, in float32 on the CPU, for the rows that asked for them."""
 
     logits: dict[Row, Tensor] = field(default_factory=dict)  # [vocabulary], once a row reaches its end
     hidden: dict[Row, Tensor] = field(default_factory=dict)  # [tokens, width], from `Row.hidden_from` on
 
 
 def forward(model: SequenceModel, store: KvStore, spans: Sequence[Span]) -> Outputs:
-    """If it fails, no row has moved."""
+    """Runs the spans as one batch and advances their rows. If it fails, no row has advanced."""
     if not spans:
         return Outputs()
     groups = list(_grouped(store, spans))
@@ -56,7 +56,7 @@ def forward(model: SequenceModel, store: KvStore, spans: Sequence[Span]) -> Outp
 
 
 def _flatten(model: SequenceModel, store: KvStore, spans: Sequence[Span]) -> tuple[Batch, list[Row], dict[Row, slice]]:
-    """The batch, the rows that get logits, and where each row's hidden states lie among the wanted tokens."""
+    """Returns the batch, the rows that get logits, and each row's slice of the hidden states."""
     ids: list[int] = []
     positions: list[int] = []
     output_indices: list[int] = []
@@ -102,7 +102,7 @@ def _flatten(model: SequenceModel, store: KvStore, spans: Sequence[Span]) -> tup
 
 
 def _grouped(store: KvStore, spans: Sequence[Span]) -> Iterator[list[Span]]:
-    """A longer span attends alone. Single tokens attend together, with rows of a similar length."""
+    """Groups the spans by attention call. A prefill is alone; decodes are grouped with rows of a similar length."""
     max_tokens = _GROUP_BYTES[store.state.device.type] // store.state[0, :, 0].nbytes
     group: list[Span] = []
     for span in sorted(spans, key=lambda span: span.stop):
@@ -118,7 +118,7 @@ def _grouped(store: KvStore, spans: Sequence[Span]) -> Iterator[list[Span]]:
 
 
 def _describe_group(store: KvStore, spans: list[Span]) -> Spans:
-    """The spans have one length, and are in order of their ends."""
+    """Describes one attention call. The spans have equal lengths, and are sorted by their ends."""
     first = spans[0]
     ends = torch.tensor([[span.stop - 1] for span in spans])
     # A short row is padded with its own last token: unwritten memory may hold NaN, which no mask hides.

@@ -1,4 +1,4 @@
-"""The memory behind a store: one rank's KV heads of every slot."""
+"""The tensor behind a `KvStore`: [layers, 2, slots, this rank's kv heads, d]. A slot holds one token."""
 
 from collections.abc import Sequence
 
@@ -19,12 +19,12 @@ class PagedState:
 
     @on_all_ranks
     def read(self, slots: Sequence[int]) -> Tensor:
-        """A copy, as [layers, 2, tokens, kv heads, d]."""
+        """Returns a copy of these slots, as [layers, 2, tokens, kv heads, d]."""
         return self.state.index_select(2, torch.tensor(slots).to(self.state.device, non_blocking=True))
 
     @on_all_ranks
     def write(self, pieces: Sequence[tuple[int, Tensor]]) -> None:
-        """Each piece lies in neighbouring slots, from the one that is given."""
+        """Writes each (first slot, state) pair to consecutive slots."""
         for slot, piece in pieces:
             self.state.narrow(2, slot, piece.shape[2]).copy_(piece)
 

@@ -1,4 +1,4 @@
-"""Which tokens one step computes."""
+"""Chunked prefill: chooses the tokens that one step computes."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from baton_services.kv.store import KvStore
 
 # Prompt tokens in one step: enough to keep the device busy, and few enough that running streams keep flowing.
 CHUNK_TOKENS = {"cpu": 256, "cuda": 2048}
-_SHORT_TOKENS = 64  # rows with no more than this left may overdraw by a chunk, so they do not wait behind a long one
+_SHORT_TOKENS = 64  # a row with this few left may exceed the budget by a chunk, so as not to wait behind a long one
 
 
 class StepBudget:
@@ -20,12 +20,13 @@ class StepBudget:
         self._scheduled_keys: set[bytes] = set()  # the blocks that this step computes; other rows wait for them
 
     def can_move(self, rows: Sequence[Row]) -> bool:
+        """Whether any of the rows can advance in this step, or none needs to."""
         for row in rows:
             self._store.share(row)
         return any(map(self._allowance, rows)) or not any(row.pending for row in rows)
 
     def take(self, rows: Sequence[Row]) -> list[Span]:
-        """The store must have room for the rows."""
+        """Allocates the rows' blocks and returns the spans to compute. The store must have room for the rows."""
         spans = []
         for row in rows:
             self._store.share(row)
@@ -45,6 +46,7 @@ class StepBudget:
         return spans
 
     def _allowance(self, row: Row) -> int:
+        """The most tokens that the row may compute in this step."""
         if row.pending <= 1:
             return row.pending
         may_reuse = row.hidden_from is None or row.hidden_from > row.num_computed_tokens

@@ -1,4 +1,4 @@
-"""One row of tokens, and the names of its blocks of state."""
+"""One sequence of tokens, with its block table and the cache keys of its blocks."""
 
 import hashlib
 import struct
@@ -19,13 +19,15 @@ class LoraSelection:
     """The adapters that a request uses in this stage."""
 
     scales: dict[str, float] = field(default_factory=dict)
-    identity: bytes = b""  # stands for their weights and scales
+    identity: bytes = b""  # a hash of their weights and scales
 
 
 NO_LORAS = LoraSelection()
 
 
 class Row:
+    """One token sequence. A request has one, or two with classifier-free guidance."""
+
     def __init__(
         self, ids: list[int], salt: str = "", features: Sequence[Placeholder] = (), loras: LoraSelection = NO_LORAS
     ) -> None:
@@ -34,29 +36,33 @@ class Row:
         self.scales = loras.scales
         self.position_ids: list[list[int]] | None = None  # see `Prompt.places`
         self.source: Row | None = None  # a row that it continues, and whose state it may take over
-        self.num_inherited_tokens = 0  # the tokens that it has in common with that
-        self.hidden_from: int | None = None  # the first token whose hidden state is still wanted, so that it must run
-        self.block_table: list[int] = []  # its places in the store
-        self.num_computed_tokens = 0  # the tokens whose state is there
-        self.needs_logits = False  # so its last token must run, whatever is cached
-        self.deferred = False  # nothing waits for it yet, so it runs in whole blocks, which the cache may have
+        self.num_inherited_tokens = 0  # the length of the prefix that it shares with `source`
+        # The first token whose hidden state is still needed; it must run even if cached.
+        self.hidden_from: int | None = None
+        self.block_table: list[int] = []  # the store's block for each BLOCK_SIZE tokens
+        self.num_computed_tokens = 0  # the tokens whose state is in the store
+        self.needs_logits = False  # if so, its last token must run even if cached
+        self.deferred = False  # nothing needs it yet, so it runs only whole blocks, which may be cached
         self.num_cached_tokens = 0  # the prompt's tokens that it did not have to compute
         self._unseen = range(len(ids))  # the prompt's tokens that it has neither computed nor reused
-        self.root = hashlib.sha256(salt.encode()).digest()  # stands for all but the tokens and the model
+        self.root = hashlib.sha256(salt.encode()).digest()  # hashes what a key depends on beside tokens and model
         if loras.identity:
             self.root = hashlib.sha256(self.root + loras.identity).digest()
         self._chain = [self.root]  # then the key of each full block
 
     @property
     def target_length(self) -> int:
+        """The number of tokens that should be computed by now."""
         return self.chunk_end(len(self.ids) // BLOCK_SIZE * BLOCK_SIZE) if self.deferred else len(self.ids)
 
     @property
     def pending(self) -> int:
+        """The number of tokens that are left to compute."""
         return max(0, self.target_length - self.num_computed_tokens)
 
     @property
     def max_cached_tokens(self) -> int:
+        """The longest prefix that may come from a cache. Tokens whose outputs are needed must run."""
         limit = self.target_length - 1 if self.needs_logits else self.target_length
         return limit if self.hidden_from is None else min(limit, self.hidden_from)
 
@@ -64,7 +70,10 @@ class Row:
         return (placeholder for placeholder in self.features if placeholder.start < stop and start < placeholder.stop)
 
     def chunk_end(self, stop: int) -> int:
-        """Where a pass may end. An image's tokens see those after them, so a pass runs to the image's end."""
+        """Moves `stop` to the end of any image that it falls in.
+
+        An image's tokens attend to later ones, so a chunk cannot end inside it.
+        """
         return next(
             (
                 placeholder.stop
@@ -75,7 +84,10 @@ class Row:
         )
 
     def key(self, index: int, count: int = BLOCK_SIZE) -> bytes:
-        """Names the first `count` tokens of block `index`, with all that is before them and the root."""
+        """The cache key of the first `count` tokens of block `index`.
+
+        It also covers all earlier tokens and the root.
+        """
         is_full = count == BLOCK_SIZE
         full_blocks = index + 1 if is_full else index
         while len(self._chain) <= full_blocks:
@@ -86,6 +98,7 @@ class Row:
         return self.key(index, min(BLOCK_SIZE, stop - index * BLOCK_SIZE))
 
     def advance(self, stop: int, reused: bool) -> None:
+        """Records that the state up to `stop` is in the store. `reused` says that it was not computed for this row."""
         unseen = range(max(stop, self._unseen.start), self._unseen.stop)
         if reused:
             self.num_cached_tokens += len(self._unseen) - len(unseen)

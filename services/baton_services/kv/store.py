@@ -25,13 +25,13 @@ class PromptCache(Protocol):
     capacity: int  # in blocks
 
     def get(self, key: bytes) -> Tensor | None:
-        """The result is valid until the next `put`."""
+        """Returns the block's state, or None. The tensor is valid until the next `put`."""
 
     def touch(self, key: bytes) -> bool:
-        """Makes the entry the newest, if there is one."""
+        """Marks the entry as the most recently used, and says whether it exists."""
 
     def put(self, key: bytes, state: Tensor) -> None:
-        """Makes the entry the newest, and copies the state if it is missing."""
+        """Marks the entry as the most recently used, and copies the state in if it is missing."""
 
     def close(self) -> None: ...
 
@@ -42,7 +42,7 @@ def block_bytes(model: Stateful) -> int:
 
 @contextmanager
 def _if_memory_allows() -> Iterator[None]:
-    """What the cache does not get or give is computed again."""
+    """Ignores running out of memory in a copy to or from the cache, since the state can be computed again."""
     try:
         yield
     except Exception as error:
@@ -68,9 +68,11 @@ class KvStore:
         return len(self._free)
 
     def missing_blocks(self, rows: Iterable[Row]) -> int:
+        """The number of blocks that these rows still need for their tokens."""
         return sum(blocks_for(len(row.ids)) - len(row.block_table) for row in rows)
 
     def freed_by(self, rows: Iterable[Row]) -> int:
+        """The number of blocks that releasing these rows would free."""
         held = Counter(block for row in rows for block in row.block_table)
         return sum(count == self._ref_counts[block] for block, count in held.items())
 
@@ -80,7 +82,7 @@ class KvStore:
             self._ref_counts[row.block_table[-1]] = 1
 
     def share(self, row: Row) -> None:
-        """Moves the row on through the blocks that other rows hold."""
+        """Advances the row over the prefix blocks that other rows hold, by sharing them."""
         inherited = row.source.block_table[: self._inheritable(row) // BLOCK_SIZE] if row.source else []
         if not (self._shared or inherited):
             return
@@ -94,7 +96,7 @@ class KvStore:
             row.advance((index + 1) * BLOCK_SIZE, reused=True)
 
     def copy_inherited(self, row: Row) -> None:
-        """Copies what `share` has left of the source's state: a part of one block."""
+        """Copies the source row's last, partial block, which `share` cannot share."""
         if row.source and (stop := self._inheritable(row)) > row.num_computed_tokens:
             index, count = divmod(stop, BLOCK_SIZE)
             source, target = row.source.block_table[index] * BLOCK_SIZE, row.block_table[index] * BLOCK_SIZE
@@ -106,7 +108,7 @@ class KvStore:
         return min(row.source.num_computed_tokens, row.num_inherited_tokens, row.max_cached_tokens) if row.source else 0
 
     def restore(self, row: Row, max_blocks: int) -> int:
-        """Moves the row on through at most this many of the cache's blocks. Returns how many there were."""
+        """Advances the row by loading up to `max_blocks` from the prompt cache. Returns how many it found."""
         self._finish_saving()
         pieces: list[tuple[int, Tensor]] = []
         reached = row.num_computed_tokens
@@ -151,13 +153,13 @@ class KvStore:
         self.rewind(row, 0)
 
     def slots(self, rows: Sequence[Row], positions: Tensor) -> Tensor:
-        """Where these positions [rows, any] of the rows lie along the state's token axis."""
+        """Maps token positions [rows, any] to slots along the state's token axis."""
         longest = max(len(row.block_table) for row in rows)
         table = torch.tensor([row.block_table + [0] * (longest - len(row.block_table)) for row in rows])
         return (table.gather(1, positions // BLOCK_SIZE) * BLOCK_SIZE + positions % BLOCK_SIZE).to(self.state.device)
 
     def read(self, row: Row, start: int, stop: int) -> Tensor:
-        """A copy, as [layers, 2, kv heads, tokens, d]."""
+        """Returns a copy of the row's state, as [layers, 2, kv heads, tokens, d]."""
         return self._read(row, range(start, stop)).transpose(2, 3).contiguous()
 
     def _read(self, row: Row, positions: Iterable[int]) -> Tensor:
@@ -176,10 +178,10 @@ class KvStore:
         self._save(row, completed)
 
     def _save(self, row: Row, indexes: Iterable[int]) -> None:
-        """The indexes ascend."""
+        """Starts copying these blocks of the row to the prompt cache. The indexes must ascend."""
         if not self.cache:
             return
-        # Up to its capacity, or a long row would evict its own start.
+        # Only as many blocks as the cache holds, or a long row would evict its own start.
         keys = {
             index: row.key_up_to(index, row.num_computed_tokens) for index in indexes if index < self.cache.capacity
         }

@@ -13,15 +13,15 @@ from baton_services.weights.peft_files import Target, install_adapters
 
 
 class Loader(Protocol):
-    """A family's side in a worker. A module with these functions is one too."""
+    """What a worker needs to load a family. A module with these functions is a `Loader` too."""
 
     def degrees(self, checkpoint: Checkpoint) -> list[int]:
-        """The numbers of ranks that divide the model."""
+        """The tensor-parallel sizes that divide the model."""
 
     def estimate(self, checkpoint: Checkpoint, build: BuildConfig) -> MemoryEstimate: ...
 
     def load(self, checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
-        """The model holds only what its stage and its rank need."""
+        """Loads only the weights that this stage and this rank need."""
 
     def adapter_targets(self, model: Any) -> dict[str, Target]: ...
 
@@ -33,7 +33,7 @@ def loader_of(checkpoint: Checkpoint) -> Loader:
 
 
 def load_model(checkpoint: Checkpoint, build: BuildConfig, adapters: Mapping[str, str] | None = None) -> LoadedModel:
-    """Every rank calls it."""
+    """Loads the model and its adapters, and compiles it if that is asked for. Every rank calls it."""
     loader = loader_of(checkpoint)
     loaded = loader.load(checkpoint, build)
     build.ranks.register(loaded.model)

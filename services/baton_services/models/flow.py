@@ -13,12 +13,12 @@ def schedule(steps: int, shift: float) -> list[float]:
 
 
 def noise(shape: tuple[int, ...], seed: int) -> Tensor:
-    """Drawn on the CPU in float32, so that a seed means the same on every device."""
+    """The initial noise, drawn on the CPU in float32, so that a seed means the same on every device."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 def guide(velocities: Tensor | Sequence[Tensor], guidance: float) -> Tensor:
-    """velocities: [rows, ...], the conditional row first."""
+    """Classifier-free guidance. velocities: [rows, ...], the conditional row first."""
     if len(velocities) == 1:
         return velocities[0]
     conditional, unconditional = velocities

@@ -60,7 +60,7 @@ class _Dit(Dit):
         return self.transformer.transformer_blocks
 
     def embed_text(self, tensors: Tensors, grid: Grid) -> tuple[Tensor, Any]:
-        """The extra is what the prior adds to the image's tokens, and their rotation."""
+        """The extra is what the prior adds to the image's tokens, and their RoPE."""
         network = self.transformer
         h, w = token_grid(grid)
         texts = tensors["glyph_ids"].split(tensors["glyph_lengths"].tolist())
@@ -99,7 +99,7 @@ class _Dit(Dit):
         return self.shifted(self._even_times(steps) / config.num_train_timesteps, mu)
 
     def times(self, sigmas: list[float]) -> list[float]:
-        """They stay even, however the noise levels bend."""
+        """The timesteps stay evenly spaced, however the noise levels are shifted."""
         return self._even_times(len(sigmas) - 1).tolist()
 
     def _even_times(self, steps: int) -> Any:

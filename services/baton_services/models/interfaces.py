@@ -25,7 +25,7 @@ class TensorSpec:
     """A named tensor that a model reads or writes."""
 
     shape: tuple[int | None, ...]  # None marks the token axis. Along it, a tensor may arrive in runs
-    upper_bound: int | None = None  # when set, the tensor has integers from 0 up to this and stays on the host
+    upper_bound: int | None = None  # if set, the tensor has integers from 0 to below this, and stays on the host
 
     @property
     def token_axis(self) -> int | None:
@@ -44,7 +44,7 @@ class KvShape:
 
     @property
     def values(self) -> int:
-        """In one token's state."""
+        """The number of values in one token's state."""
         return self.layers * self.parts * self.heads * self.head_dim
 
 
@@ -79,7 +79,7 @@ class Batch:
     positions: Tensor  # [tokens]: each one's index in its sequence
     inserts: Sequence[Insert]
     output_indices: Tensor  # the indexes, ascending, whose outputs are needed
-    logits_indices: Tensor  # which of `output_indices` need logits
+    logits_indices: Tensor  # the entries of `output_indices` that need logits
     needs_hidden: bool
     position_ids: Tensor | None = None  # [tokens, axes], in place of `positions`
 
@@ -119,12 +119,13 @@ class SequenceModel(Stateful, Protocol):
     attention_params: Sequence[AttentionParams]  # one for each layer
     vocab_size: int
     width: int  # of a token's embedding
-    takes_embeddings: bool  # they can stand in for their ids
+    takes_embeddings: bool  # given embeddings can stand in for token ids
 
     def forward(self, batch: Batch, attend: Attend) -> tuple[Tensor, Tensor | None]:
-        """Gives float32 logits [scored, vocabulary] and, if needed, hidden states [wanted, any] after the last norm.
+        """Returns float32 logits [logits_indices, vocabulary] and, if needed, hidden states [output_indices, any].
 
-        Only an AR stage's model gives either. `attend` comes from `ranks.per_rank`.
+        The hidden states are those after the last norm. Only an AR stage's model returns either. `attend` comes from
+        `ranks.per_rank`.
         """
 
     def encode_image(self, ids: Tensor, views: Sequence[Tensor]) -> Tensor:
@@ -136,7 +137,7 @@ class EncoderModel(Reader, Protocol):
 
     @property
     def writes(self) -> Mapping[str, TensorSpec]:
-        """Floats, whose last axis is not the token axis."""
+        """The outputs. They are floats, and their last axis is not the token axis."""
 
     def encode(self, texts: Sequence[Sequence[int]], inputs: Sequence[Tensors]) -> Sequence[Tensors]:
         """The outputs for each text. With no upstream, their token axes have one entry for each of its tokens."""
@@ -161,7 +162,7 @@ class Condition(Protocol):
 
     @property
     def leading(self) -> int:
-        """The row's tokens before its image's."""
+        """The number of the row's tokens that come before its image's."""
 
     @property
     def scales(self) -> Scales: ...
@@ -190,8 +191,8 @@ class DitModel(Reader, Protocol):
     """
 
     geometry: Geometry
-    solver: str  # the name of the one that it was trained for
-    depth: int  # its blocks
+    solver: str  # the key in `SOLVERS` of the solver that it was trained for
+    depth: int  # the number of blocks
     width: int
     max_leading: int
     max_image_tokens: int
@@ -222,7 +223,7 @@ class DitModel(Reader, Protocol):
         """Mixes an image's rows, the conditional one first."""
 
     def cache_signal(self, latents: Tensor, rows: Rows) -> Tensor:
-        """[rows, ...]: the first block's modulated input, or else the timestep's embedding."""
+        """What TeaCache compares, [rows, ...]: the first block's modulated input, or else the timestep's embedding."""
 
     def decode(self, latents: Tensor) -> Tensor:
         """[images, *latent shape] to pixels [images, 3, height, width], nominally in [-1, 1]."""

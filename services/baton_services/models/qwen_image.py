@@ -76,7 +76,7 @@ class _Dit(Dit):
 
     @staticmethod
     def guide(velocities: Tensor | Sequence[Tensor], guidance: float) -> Tensor:
-        """Each token keeps the conditional row's length."""
+        """Classifier-free guidance, with each token rescaled to the conditional row's norm."""
         if len(velocities) == 1:
             return velocities[0]
         own, mixed = F.pixel_unshuffle(torch.stack([velocities[0], flow.guide(velocities, guidance)]), PATCH)

@@ -46,7 +46,7 @@ class _Dit(Dit):
         return [*self.transformer.noise_refiner, *self.transformer.layers]
 
     def embed_text(self, tensors: Tensors, grid: Grid) -> tuple[Tensor, Any]:
-        """The extra is the rotation of the leading tokens, and that of the image's."""
+        """The extra is the RoPE of the leading tokens, and that of the image's."""
         network = self.transformer
         text = network.cap_embedder(tensors["hidden_states"][None])
         text = torch.cat([text, network.cap_pad_token.expand(1, -text.shape[1] % _MULTIPLE, -1)], dim=1)
@@ -85,7 +85,7 @@ class _Dit(Dit):
         return first.attention_norm1(image) * (1 + first.adaLN_modulation(modulation)[:, None, : self.width])
 
     def velocities(self, image: Tensor, rows: Rows) -> Tensor:
-        """Its time runs from noise to image."""
+        """Negates the output, since this model's time runs from noise to image."""
         out = self.transformer.all_final_layer[_SIZE](image, c=self.modulation(rows))
         by_channel = out.unflatten(2, (-1, self.channels)).permute(0, 3, 2, 1).flatten(1, 2)
         return -F.pixel_shuffle(by_channel.unflatten(2, token_grid(rows.grid)), PATCH)

@@ -26,7 +26,7 @@ class Follower:
                 raise
 
     async def drain(self) -> None:
-        """The leader drains, and needs this rank until it is done."""
+        """Asks the leader to drain, and keeps running, since the leader needs this rank until it is done."""
         self._processes.stopping = True
         await asyncio.sleep(math.inf)
 

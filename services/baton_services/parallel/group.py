@@ -1,6 +1,6 @@
 """Several ranks on torch.distributed.
 
-A call is a JSON header on the host's group, and then its tensors on the devices' group. The ranks compare notes before
+A call is a JSON header on the host's group, and then its tensors on the devices' group. The ranks share a status before
 each exchange that a failed rank could not take part in, so a failure ends the call and leaves the group in step. Only
 one thread of a rank calls any of this.
 """
@@ -50,7 +50,7 @@ class Group(Ranks):
         self._numbers = count()
         self._held: Any = weakref.WeakValueDictionary() if self.rank == 0 else {}  # by number
         self._number_of: dict[int, int] = {}  # by id
-        self._dropped: deque[int] = deque()  # the others hear of them with the next call
+        self._dropped: deque[int] = deque()  # kept objects that the leader has freed; sent with the next call
         self._all_reduces_left = 0
 
     def call(self, function: Callable[..., T], *arguments: Any, all_reduces: int = 0) -> T:
@@ -209,7 +209,7 @@ class Group(Ranks):
 
     @contextmanager
     def _fatal_on_error(self) -> Iterator[None]:
-        """After a failed exchange nothing says where the others are."""
+        """Ends the process if a collective fails, since the other ranks' state is unknown after that."""
         try:
             yield
         except Exception as error:

@@ -22,13 +22,13 @@ from baton_services.parallel.ranks import ALONE, Ranks
 _FOREVER = timedelta(days=3650)  # an idle rank waits for the next call
 _HEARTBEAT_INTERVAL_S = 0.25
 _HEARTBEAT_TIMEOUT_S = 10
-_EXIT_DELAY_S = 0.2  # when all the ranks fail with one error, each gives that and not the others' loss
+_EXIT_DELAY_S = 0.2  # so that when all ranks fail alike, each reports that error and not the loss of the others
 
 
 class RankProcesses:
     def __init__(self, settings: WorkerSettings) -> None:
-        """On the event loop."""
-        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # only ever with an error
+        """Starts the followers, unless they were started from outside. Call it on the event loop."""
+        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # only ever ends with an error
         self.stopping = False  # this rank has been asked to stop
         self.any_rank_stopping = asyncio.Event()
         self._settings = settings
@@ -39,7 +39,8 @@ class RankProcesses:
 
     def _start_followers(self) -> None:
         size, settings = self._settings.tensor_parallel, self._settings
-        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # their sockets check no one
+        # Loopback, as their sockets have no authentication.
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ[variable] = socket.if_indextoname(1)
         descriptor, path = tempfile.mkstemp()
         os.unlink(path)
@@ -51,7 +52,7 @@ class RankProcesses:
         threading.Thread(target=self._watch_followers, daemon=True).start()
 
     def connect(self, device: torch.device) -> Ranks:
-        """Waits for all the ranks."""
+        """Joins the process group. It blocks until all the ranks have joined."""
         if self._settings.tensor_parallel == 1:
             return ALONE
         on_gpu = device.type == "cuda"
@@ -69,7 +70,7 @@ class RankProcesses:
         return Group(device, host, self._on_rank_lost)
 
     def start_heartbeat(self) -> None:
-        """From now on, a rank that dies or falls silent ends the others even while they are idle."""
+        """Starts the heartbeat, so that a rank that dies or hangs ends the others even while they are idle."""
         if self._settings.tensor_parallel > 1:
             threading.Thread(target=self._heartbeat_loop, daemon=True).start()
 
@@ -85,7 +86,7 @@ class RankProcesses:
                 self.ended.get_loop().call_soon_threadsafe(self.any_rank_stopping.set)
 
     def _watch_followers(self) -> None:
-        """A follower reports only when it fails."""
+        """Ends the worker at a follower's first report, since a follower reports only when it fails."""
         follower = select.select(self._followers, [], [])[0][0]
         try:
             follower.next_report()
@@ -93,7 +94,10 @@ class RankProcesses:
             self._end(BatonError(error.code, f"rank {self._followers.index(follower) + 1}: {error}"))
 
     def _on_rank_lost(self, cause: Exception) -> NoReturn:
-        """The thread stops here, so its requests get no error of their own and the gateway takes them elsewhere."""
+        """Ends the worker, and blocks the calling thread for ever.
+
+        Its requests thus get no error of their own, and the gateway retries them elsewhere.
+        """
         self._end(unavailable(f"the {self._settings.kind} worker has lost one of its ranks ({summary(cause)})"))
         while True:
             time.sleep(60)

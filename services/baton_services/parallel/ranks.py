@@ -1,4 +1,4 @@
-"""What models and stores ask of the ranks. This class is a lone rank, for which each call is a plain one."""
+"""The tensor-parallel interface of models and stores. `Ranks` itself is a single rank, which just calls."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,7 +8,7 @@ from torch import Tensor
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
-CALLABLES: dict[str, Callable[..., Any]] = {}  # all that a leader can ask for
+CALLABLES: dict[str, Callable[..., Any]] = {}  # the functions that the leader may run on other ranks
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -16,7 +16,10 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def on_all_ranks(function: F) -> F:
-    """Lets every rank run it. Its arguments are JSON's values, tensors, held objects, and `split` and `per_rank`."""
+    """Registers a function that the leader may run on every rank.
+
+    Its arguments may be JSON values, tensors, results of `call_and_keep`, and arguments made by `split` and `per_rank`.
+    """
     CALLABLES[name_of(function)] = function
     return function
 
@@ -26,31 +29,38 @@ class Ranks:
         self.rank, self.size = rank, size
 
     def shard_range(self, count: int, rank: int | None = None) -> range:
-        """A rank's among so many things. Where they are fewer than the ranks, neighbours have the same one."""
+        """The indexes that a rank owns among `count` items.
+
+        With fewer items than ranks, neighbours own the same one.
+        """
         start = (self.rank if rank is None else rank) * count // self.size
         return range(start, start + max(1, count // self.size))
 
     def call(self, function: Callable[..., T], *arguments: Any, all_reduces: int = 0) -> T:
-        """Runs it on every rank, and gives the leader's result. If it fails on any, it raises and all go on.
+        """Runs the function on every rank, and returns the leader's result. A failure on any rank raises here.
 
-        The function calls `all_reduce` `all_reduces` times, with tensors like its first argument, which a failure overwrites.
+        The ranks stay usable after a failure. For that, `all_reduces` must say how often the function calls
+        `all_reduce`, with tensors like its first argument, which a failure overwrites.
         """
         return function(*arguments)
 
     def call_and_keep(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Every rank keeps its result for as long as the leader keeps its own, which stands for them all."""
+        """Like `call`, but each rank keeps its result for as long as the leader keeps its own.
+
+        As an argument of a later call, the leader's result stands for each rank's own.
+        """
         return function(*arguments)
 
     def call_and_gather(self, dim: int, count: int, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-        """The ranks' results, which are their shares of `count` along `dim`, as one tensor."""
+        """Like `call`, but concatenates the ranks' results, which are their shards of `count` items along `dim`."""
         return function(*arguments)
 
     def split(self, tensor: Tensor, dim: int) -> Any:
-        """An argument of which each rank gets its share."""
+        """Makes an argument for `call`, of which each rank gets its shard along `dim`."""
         return tensor
 
     def per_rank(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """An argument that each rank makes for itself."""
+        """Makes an argument for `call`, which each rank computes by calling the function."""
         return function(*arguments)
 
     def all_reduce(self, part: Tensor) -> Tensor:
@@ -58,11 +68,11 @@ class Ranks:
         return part
 
     def all_gather(self, function: Callable[[], T]) -> list[T]:
-        """For start-up, when every rank calls it: all their results, which are JSON's values, or the first error."""
+        """Returns every rank's result, a JSON value, or raises the first error. Every rank calls it, at start-up."""
         return [function()]
 
     def register(self, held: object) -> None:
-        """For start-up, when every rank calls it: as if `call_and_keep` had made this."""
+        """Treats the object as a result of `call_and_keep`. Every rank calls it, at start-up."""
 
 
 ALONE = Ranks()

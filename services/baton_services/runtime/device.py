@@ -11,24 +11,28 @@ from baton.config.settings import Dtype, WorkerSettings, listed_gpus
 from baton.errors import unusable
 
 _WEIGHTS_PER_THREAD = 8_000_000  # a smaller model's operations are too short to gain from another thread
-_busy_thread = ContextVar("claimant", default=0)  # the busy thread, also for those that work for it
+# The id of the thread that claimed cores; its helper threads inherit it.
+_busy_thread = ContextVar("claimant", default=0)
 CPU = torch.device("cpu")
 
 
 def count_gpus() -> int:
-    """torch also counts those whose driver is too old for it."""
+    """Counts the usable GPUs. `device_count` alone includes those whose driver is too old for torch."""
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def use(device: torch.device) -> None:
-    """For each thread that touches it, or that thread would open a context on GPU 0."""
+    """Selects the device for the calling thread.
+
+    Every thread that touches the device must call it, or it would open a context on GPU 0.
+    """
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every length, and a decode step has a new one
 
 
 def local_devices(settings: WorkerSettings, gpus: int) -> list[torch.device]:
-    """For each of the worker's ranks on a machine with so many GPUs. With too few, it names some that are not there."""
+    """The device of each local rank, on a machine with `gpus` GPUs. With too few, it names some that do not exist."""
     ranks = settings.local_ranks
     if settings.device == "cpu" or (settings.device == "auto" and not gpus):
         return [CPU] * ranks
@@ -52,7 +56,7 @@ def pick_dtype(name: Dtype, device: torch.device) -> torch.dtype:
 
 
 def cpu_has_bfloat16() -> bool:
-    """Without the instructions, bfloat16 is emulated, several times slower than float32."""
+    """Whether the CPU has bfloat16 instructions. Emulating them is several times slower than float32."""
     capabilities = torch.cpu.get_capabilities()
     return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
@@ -71,12 +75,12 @@ class CoreShare:
         self._useful = weights // _WEIGHTS_PER_THREAD
         descriptor, self._slot = table or (-1, 0)  # alone, it has a table of its own
         self._table = mmap.mmap(descriptor, 0 if table else 1)
-        self._busy: dict[int, int] = {}  # each thread's last beat
+        self._busy: dict[int, int] = {}  # each busy thread's last progress mark
         self._marks = count()
         self._lock = threading.Lock()
 
     def claim(self) -> None:
-        """For the calling thread, like torch's thread count."""
+        """Marks the calling thread as busy, and sets its torch thread count to its share of the cores."""
         _busy_thread.set(threading.get_ident())
         with self._lock:
             self._busy[threading.get_ident()] = next(self._marks)
@@ -91,11 +95,11 @@ class CoreShare:
             self._table[self._slot] = len(self._busy) + self._followers if self._busy else 0
 
     def mark_progress(self) -> None:
-        """The calling thread is getting on."""
+        """Tells the watchdog that this thread is making progress."""
         if (thread := _busy_thread.get()) in self._busy:
             self._busy[thread] = next(self._marks)
 
     def progress_marks(self) -> list[int]:
-        """A number for each busy thread, which changes as it gets on."""
+        """A number for each busy thread, which changes whenever that thread makes progress."""
         with self._lock:
             return list(self._busy.values())

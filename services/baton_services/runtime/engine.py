@@ -24,14 +24,14 @@ from baton.v1.gateway_pb2 import StageTiming
 from baton_services.runtime.device import CPU, CoreShare
 from baton_services.runtime.faults import check_device, is_out_of_memory, out_of_memory
 
-OUTBOX_EVENTS = 8  # a job with this many unread events sits steps out
+OUTBOX_EVENTS = 8  # a job with this many unread events is left out of steps
 HEAD_START_S = 10  # for each point of priority. It is finite, so a job that has waited long enough beats any newcomer
 
 Event = TypeVar("Event")
 
 
 def sort_key_for(priority: int) -> float:
-    """The place in line of a request that arrives now. Lower goes first."""
+    """The queue position of a request that arrives now. Lower goes first."""
     return time.perf_counter() - priority * HEAD_START_S
 
 
@@ -57,20 +57,21 @@ class Job(Generic[Event]):
         self.finished = True  # last, since the handler reads it without a lock
 
     def fail(self) -> None:
-        """For an `except` block."""
+        """Finishes the job with the exception that is being handled. Call it in an `except` block."""
         self.log.exception("step failed")
         unknown = BatonError(grpc.StatusCode.INTERNAL, "a step failed; see the log")
         self.finish(out_of_memory() if is_out_of_memory(sys.exception()) else unknown)
 
     @contextmanager
     def failing_alone(self) -> Iterator[None]:
+        """An exception in the block fails this job, and not the rest of its batch."""
         try:
             yield
         except Exception:
             self.fail()
 
     def release(self) -> None:
-        """Gives back the job's memory."""
+        """Frees the job's memory."""
         raise NotImplementedError
 
     def timing(self, stage: str) -> StageTiming:
@@ -78,7 +79,7 @@ class Job(Generic[Event]):
         return StageTiming(stage=stage, queue_s=self._started_at - self._created_at, run_s=run_s)
 
     def trace(self, work: str) -> None:
-        """From its handler, once that is done with it."""
+        """Records the job's spans. The RPC handler calls it when it is done with the job."""
         if self._started_at:
             tracing.phase("queue", self._created_at, self._started_at)
             tracing.phase(work, self._started_at, self._ended_at or time.perf_counter())
@@ -88,7 +89,7 @@ J = TypeVar("J", bound=Job[Any])
 
 
 def run_bisecting(jobs: list[J], run: Callable[[list[J]], None]) -> None:
-    """Runs the jobs together and, if that raises, in halves, so that only those fail that fail alone.
+    """Runs the jobs as one batch. If that raises it retries in halves, so that a job fails only if it fails alone.
 
     When `run` raises, it must have left the jobs as they were.
     """
@@ -103,7 +104,7 @@ def run_bisecting(jobs: list[J], run: Callable[[list[J]], None]) -> None:
 
 
 class _JobHandle(Generic[J]):
-    """A job's place in the engine, and the way to wake its handler."""
+    """A submitted job, and the event that wakes its RPC handler."""
 
     def __init__(self, job: J) -> None:
         self.job = job
@@ -121,18 +122,21 @@ class Engine(Generic[J]):
     def __init__(
         self, step: Callable[[list[J], list[J]], list[J]], cores: CoreShare, device: torch.device = CPU
     ) -> None:
-        """`step` gets the jobs that can run and those whose readers are behind, in rank order. It returns its batch."""
+        """`step` gets the runnable jobs and those whose outboxes are full, each in queue order.
+
+        It returns its batch.
+        """
         self.running = 0
         self._step = step
         self._cores = cores
         self._device = device
-        self._changed = threading.Condition()  # guards the tickets
+        self._changed = threading.Condition()  # guards `_handles`
         self._handles: list[_JobHandle[J]] = []
         self._stopped = False
 
     @contextmanager
     def submit(self, job: J) -> Iterator[AsyncIterator[Any]]:
-        """Gives the job's events. Leaving the block early ends the job before the next step."""
+        """Queues the job and yields its events. Leaving the block early ends the job before the next step."""
         handle = _JobHandle(job)
         with self._changed:
             bisect.insort(self._handles, handle, key=lambda handle: handle.job.sort_key)
@@ -170,6 +174,7 @@ class Engine(Generic[J]):
             self._changed.notify()
 
     def _run_once(self) -> None:
+        """Retires the jobs that have ended, then runs one step or waits until a job can run."""
         self._retire()
         ready: list[_JobHandle[J]] = []
         stalled: list[_JobHandle[J]] = []

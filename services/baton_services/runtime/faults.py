@@ -1,4 +1,4 @@
-"""Tells a device that is full, which costs a request, from one that is broken, which ends the worker."""
+"""Tells running out of memory, which fails one request, from a broken device, which ends the worker."""
 
 import re
 
@@ -9,7 +9,7 @@ from baton.errors import BatonError, summary
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """The CPU's allocator, pinned memory and cuBLAS say so only in words."""
+    """Also matches the message, since the CPU's allocator, pinned memory and cuBLAS have no exception type for it."""
     said = re.search("can't allocate memory|out of memory|ALLOC_FAILED", str(error))
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(said)
 
@@ -19,7 +19,7 @@ def out_of_memory() -> BatonError:
 
 
 def check_device(device: torch.device) -> None:
-    """After some faults every CUDA call fails until the process ends."""
+    """Raises if the device is broken: after some faults, every CUDA call fails until the process ends."""
     try:
         torch.get_device_module(device).synchronize(device)
     except RuntimeError as error:

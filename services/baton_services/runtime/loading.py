@@ -1,4 +1,4 @@
-"""From a worker's settings to its stage."""
+"""Loads the model that a worker's settings name, and builds its stage."""
 
 import time
 from collections.abc import Callable
@@ -37,7 +37,8 @@ from baton_services.weights.build import BuildConfig, LoadedModel
 log = structlog.get_logger()
 
 Stage = ArStage | EncoderStage | DitStage
-_PROGRESS_REPORTS = 50  # a launcher does not read those of a worker that it restarts, so they must fit its socket
+# The launcher does not read a restarted worker's reports, so all of them must fit the socket's buffer.
+_PROGRESS_REPORTS = 50
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ def load_rank(
 
 
 def _check_alike(settings: WorkerSettings, checkpoint: Checkpoint, build: BuildConfig) -> None:
-    """Under torchrun, each machine has a command line of its own."""
+    """Refuses ranks whose settings differ. They can under torchrun, where each machine has its own command line."""
     own = settings.model_dump(include={"kind", "quantize"}) | {"dtype": dtype_name(build.dtype)}
     first, *others = build.ranks.all_gather(
         lambda: own | {"model": checkpoint.fingerprint, "adapters": sorted(settings.adapters)}
@@ -155,6 +156,7 @@ def _describe(settings: WorkerSettings, rank: LoadedRank) -> InfoResponse:
 
 
 def _reporting(report: Report) -> Callable[[float], None]:
+    """Returns a progress callback that reports about `_PROGRESS_REPORTS` times at most."""
     reported = -1
 
     def progress(share: float) -> None:

@@ -30,7 +30,7 @@ def free_memory(device: torch.device) -> int:
     limits = [psutil.virtual_memory().available]
     if addresses != resource.RLIM_INFINITY:
         limits.append(addresses - own.vms)
-    with suppress(OSError, ValueError):  # there is none, or it says "max"
+    with suppress(OSError, ValueError):  # there is no cgroup file, or it says "max"
         limits.append(int(_CGROUP_LIMIT.read_text()) - own.rss)
     return min(limits)
 
@@ -70,7 +70,7 @@ def open_cache(settings: CacheSettings, model: Stateful, identity: str) -> Promp
 
 
 def open_store(size: int, model: SequenceModel, cache: PromptCache | None) -> KvStore:
-    """`size` is each rank's."""
+    """Allocates the KV store. `size` is in bytes for each rank."""
     heads = model.kv_shape.heads
     block = block_bytes(model) // heads * len(model.ranks.shard_range(heads))
     if size < block:

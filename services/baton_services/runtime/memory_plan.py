@@ -1,4 +1,4 @@
-"""What a worker will need, worked out from the configuration alone, and what would fit where that does not."""
+"""Estimates a worker's memory from the configuration alone, and suggests settings when it does not fit."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,12 +15,12 @@ from baton_services.runtime.device import pick_dtype
 from baton_services.runtime.memory import free_memory
 from baton_services.weights.build import BuildConfig, MemoryEstimate
 
-LARGE_GPU = 80 * 10**9  # bytes, for a GPU that is not here to be asked
+LARGE_GPU = 80 * 10**9  # the bytes assumed for a GPU that this machine does not have
 _WEIGHTS_SHARE = 0.8  # advice leaves the rest of a device to state and activations
 
 
 def build_for(checkpoint: Checkpoint, settings: WorkerSettings, device: torch.device) -> BuildConfig:
-    """Refuses a stage that the model does not have."""
+    """Returns this rank's build configuration. Refuses a stage that the model does not have."""
     stage = find_stage(checkpoint, settings.kind, settings.stage, settings.own_prefix)
     dtype = detect_family(checkpoint).auto_dtype if settings.dtype == "auto" else settings.dtype
     return BuildConfig(
@@ -46,14 +46,17 @@ def check_degree(checkpoint: Checkpoint, degree: int) -> None:
 
 
 def demanded_state(settings: WorkerSettings, build: BuildConfig) -> int:
-    """A default shrinks to what is left, and on a CPU what is unused takes no memory."""
+    """The bytes of state that must fit beside the weights.
+
+    Only an explicit size on a GPU counts: a default shrinks to what is left, and on a CPU unused state takes no memory.
+    """
     if build.device.type != "cuda":
         return 0
     return settings.kv_size or settings.request_memory or 0
 
 
 def check_fit(checkpoint: Checkpoint, settings: WorkerSettings, build: BuildConfig) -> MemoryEstimate:
-    """Every rank calls it, before any reads a weight."""
+    """Refuses a worker that does not fit its devices. Every rank calls it, before any reads a weight."""
     estimate, free = loader_of(checkpoint).estimate(checkpoint, build), free_memory(build.device)
     sizes, on_gpu = build.ranks.all_gather(lambda: estimate.weight_bytes), build.device.type == "cuda"
     first = settings.place.rank - settings.place.local_rank
@@ -75,7 +78,7 @@ def check_fit(checkpoint: Checkpoint, settings: WorkerSettings, build: BuildConf
 
 
 def advice(checkpoint: Checkpoint, build: BuildConfig, room: int) -> str:
-    """`room` is what one device has for this worker."""
+    """Says which settings would make the weights fit. `room` is the bytes that one device has for this worker."""
     if fitting := list(_flags_that_fit(checkpoint, build, room)):
         return f"It would fit with {', or with '.join(fitting)}"
     on_gpus = replace(build, device=torch.device("cuda"), dtype=torch.bfloat16)
@@ -85,7 +88,10 @@ def advice(checkpoint: Checkpoint, build: BuildConfig, room: int) -> str:
 
 
 def _flags_that_fit(checkpoint: Checkpoint, build: BuildConfig, room: int) -> Iterator[str]:
-    """With full weights and with small ones, the flags for the fewest devices. Ranks on a CPU share its memory."""
+    """Yields the flags that fit on the fewest devices, without int8 and then with it.
+
+    On a CPU more ranks do not help, since they share its memory.
+    """
     family, on_gpu = loader_of(checkpoint), build.device.type == "cuda"
     dtype = torch.bfloat16 if build.dtype == torch.float32 else build.dtype
     for int8 in (False, True):

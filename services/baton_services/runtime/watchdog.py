@@ -1,4 +1,4 @@
-"""Tells a stuck engine from a long step: a step that goes on keeps entering the model's layers."""
+"""Tells a stuck engine from a long step: a step that is making progress keeps entering the model's layers."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -7,11 +7,11 @@ from torch import nn
 
 from baton_services.runtime.device import CoreShare
 
-_POLLS = 8  # in the time that it takes to be stuck
+_POLLS = 8  # in each `stuck_seconds`
 
 
 def mark_progress_in_layers(model: object, cores: CoreShare) -> None:
-    """`model` is a module, or has modules as attributes."""
+    """Marks progress whenever a block of the model starts. `model` is a module, or has modules as attributes."""
     if isinstance(model, nn.Module):
         roots = [model]
     else:
@@ -23,11 +23,11 @@ def mark_progress_in_layers(model: object, cores: CoreShare) -> None:
 
 
 async def stall_ratios(cores: CoreShare, seconds: float) -> AsyncIterator[float]:
-    """Again and again, how long a busy thread has stood still, as a multiple of `seconds`.
+    """Yields, at each poll, the longest that a busy thread has made no progress, as a multiple of `seconds`.
 
-    It counts its own looks, so a process that was paused as a whole is not stuck.
+    It counts polls and not wall time, so a process that was suspended as a whole does not seem stuck.
     """
-    polls: dict[int, int] = {}  # by beat
+    polls: dict[int, int] = {}  # for each progress mark, the polls since it was first seen
     while True:
         await asyncio.sleep(seconds / _POLLS)
         polls = {mark: polls.get(mark, -1) + 1 for mark in cores.progress_marks()}

@@ -64,7 +64,7 @@ class Worker:
         return min(self._admitted, self._loaded.stage.engine.running) if self._loaded else 0
 
     async def serve(self, report: Report) -> None:
-        """It listens first, so that health checks answer while the model loads."""
+        """Listens before it loads the model, so that health checks are answered meanwhile."""
         report(address=await self.server.start())
         processes = RankProcesses(self._settings)
         await asyncio.gather(self._run(processes, report), processes.ended, self._stop_with_ranks(processes))
@@ -73,6 +73,7 @@ class Worker:
         await self.server.drain()
 
     async def _stop_with_ranks(self, processes: RankProcesses) -> None:
+        """Drains the worker when any of its ranks is told to stop."""
         await processes.any_rank_stopping.wait()
         if not self.server.draining:
             await self.drain()
@@ -91,9 +92,10 @@ class Worker:
                 loaded.cache.close()
 
     async def _watch(self, loaded: LoadedStage) -> None:
+        """Fails the health checks while the engine is stuck, and ends the worker if it stays so."""
         seconds = self._settings.stuck_seconds
         async for ratio in stall_ratios(loaded.cores, seconds):
-            if ratio >= 2:  # nothing acts on its liveness
+            if ratio >= 2:  # no supervisor has acted on the failed liveness check, so the worker ends itself
                 raise BatonError(grpc.StatusCode.INTERNAL, f"{self._name}'s engine was stuck for {2 * seconds:g} s")
             if self._stuck != (ratio >= 1):
                 self._stuck = ratio >= 1

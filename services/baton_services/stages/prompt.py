@@ -21,7 +21,7 @@ def check_ids(field: str, ids: Iterable[int], vocab_size: int) -> None:
 
 
 def select_loras(scales: Mapping[str, float], loaded: Mapping[str, str]) -> LoraSelection:
-    """`loaded` has a hash of each of the worker's adapters."""
+    """Checks a plan's adapters against the worker's. `loaded` maps each adapter's name to its hash."""
     if unknown := [name for name in scales if name not in loaded]:
         raise invalid("adapters", f"this worker has no adapter {unknown[0][:80]!r}")
     if not scales:

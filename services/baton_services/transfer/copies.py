@@ -1,4 +1,4 @@
-"""Copies between a GPU and the host, through pinned memory and beside the compute stream. On a CPU there are none."""
+"""Copies between a GPU and the host, through pinned memory and on side streams. On a CPU they do nothing."""
 
 from functools import cache
 
@@ -13,7 +13,7 @@ def _stream(device: torch.device, direction: str) -> torch.cuda.Stream:
 
 class Download:
     def __init__(self, tensor: Tensor) -> None:
-        """Nothing may write to the tensor afterwards."""
+        """Starts copying the tensor to the host. Nothing may write to the tensor afterwards."""
         self.host = tensor  # its values are there after `wait`
         self.arrival: torch.cuda.Event | None = None
         if tensor.is_cuda:
@@ -36,7 +36,10 @@ class Download:
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """The copy overlaps the work that is already queued, and later work waits for it. The host waits for neither."""
+    """Copies the tensor to the device without blocking the host.
+
+    The copy overlaps the work that is already queued, and later work waits for it.
+    """
     if device.type != "cuda":
         return tensor
     stream, compute = _stream(device, "up"), torch.cuda.current_stream(device)

@@ -31,7 +31,7 @@ class Handoff:
 
     @property
     def lengths(self) -> list[int]:
-        """Each row's longest token axis."""
+        """The length of each row's longest token axis."""
         return [max(lengths.values()) for lengths in self._lengths if lengths]
 
     @property
@@ -39,7 +39,7 @@ class Handoff:
         return not any(self._runs)
 
     def note_tokens(self) -> None:
-        """Call it when the upstream has written tokens."""
+        """Notes that the upstream has generated tokens. The hand-off's time counts from the last of them."""
         self._saw_tokens = True
         self.started_at = time.perf_counter()
 
@@ -51,13 +51,13 @@ class Handoff:
                 self.started_at = time.perf_counter()
 
     def add_values(self, rows: Iterable[NamedValues]) -> None:
-        """Those that the family's prompter put in the plan."""
+        """Adds the tensors that the family's prompter put in the plan."""
         for row, values in enumerate(rows):
             for name, message in values.tensors.items():
                 self.add(name, row, 0, from_raw(from_message("values", message)))
 
     def add(self, name: str, row: int, start: int, run: Tensor) -> None:
-        """The run replaces all that this tensor had from token `start` on."""
+        """Adds a run of one tensor's tokens, which replaces all that the tensor had from token `start` on."""
         spec = self._check(name, row, start, run)
         runs, axis = self._runs[row][name], spec.token_axis
         if axis is None:
@@ -68,7 +68,7 @@ class Handoff:
         runs.append(run if spec.upper_bound else upload(run, self._model.device))
 
     def close(self, expected: Iterable[str]) -> None:
-        """Call it when the upstream has ended."""
+        """Checks, once the upstream has ended, that it sent each expected tensor in full."""
         self._reader.close()
         for name in expected:
             if name not in self._runs[0]:
@@ -79,7 +79,7 @@ class Handoff:
         return int(runs[-1][-1]) if runs and len(runs[-1]) else None
 
     def take(self) -> list[dict[str, Tensor]]:
-        """Each row's whole tensors, once. Floats are on the model's device and in its dtype."""
+        """Returns each row's joined tensors and forgets them. Floats are on the model's device and in its dtype."""
         rows = [{name: self._join(name, runs) for name, runs in row.items()} for row in self._runs if row]
         self.clear()
         return rows
@@ -116,7 +116,10 @@ class Handoff:
 
 
 def _truncate(runs: list[Tensor], axis: int, length: int, keep: int) -> None:
-    """Drops all but the first `keep` of the runs' `length` tokens. An upstream goes back when it cuts its sequence."""
+    """Drops all but the first `keep` of the runs' `length` tokens.
+
+    An upstream resends from an earlier token after it has deleted part of its sequence.
+    """
     while length > keep:
         last = runs.pop()
         length -= last.shape[axis]

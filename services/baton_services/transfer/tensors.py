@@ -1,4 +1,4 @@
-"""Between torch tensors and the codec's. On the CPU neither way copies a contiguous tensor."""
+"""Converts between torch tensors and the codec's `RawTensor`. A contiguous CPU tensor is never copied."""
 
 from collections.abc import Iterator
 

@@ -57,5 +57,5 @@ class Upstreams:
                 yield events
         except StageFailure as failure:
             if failure.code == grpc.StatusCode.UNAVAILABLE and self._peers.get(key) is peer:
-                self._peers.pop(key).retire()  # or its back-off would hide a worker that came back
+                self._peers.pop(key).retire()  # or the channel's reconnect back-off would hide a restarted worker
             raise

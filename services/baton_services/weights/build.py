@@ -20,7 +20,7 @@ class BuildConfig:
     int8: bool = False  # the weights of the blocks' linear layers
     compile: bool = False
     ranks: Ranks = ALONE
-    progress: Callable[[float], None] = lambda share: None  # of the weights that have been read
+    progress: Callable[[float], None] = lambda share: None  # gets the fraction of the weights read so far
     stage: str = ""  # the family's id for the stage, which tells apart several of one kind
 
     @property
@@ -43,8 +43,8 @@ class MemoryEstimate:
 @dataclass(frozen=True)
 class LoadedModel:
     model: Any  # a `SequenceModel`, an `EncoderModel`, a `DitModel` or a `StockModel`
-    weights: int  # how many this rank has
-    shared_id: str  # stands for the weights that all the stages hold
-    stage_id: str  # stands for those that every worker of this kind holds
-    whole_id: str  # stands for all that this stage holds
+    weights: int  # the number of parameters on this rank
+    shared_id: str  # identifies the weights that all the stages hold
+    stage_id: str  # identifies those that every worker of this kind holds
+    whole_id: str  # identifies all that this stage holds
     adapters: dict[str, str] = field(default_factory=dict)  # a hash of each, by its name

@@ -59,7 +59,7 @@ def read(source: str, targets: Mapping[str, Target], files: LoraFiles) -> tuple[
 
 
 def _as_in_peft(key: str) -> str:
-    """diffusers' older spellings, which its converters still write."""
+    """Renames a key from diffusers' older spellings, which its converters still write, to PEFT's."""
     key = re.sub(r"\.to_(q|k|v|out)_lora\.", r".\1_proj.lora.", key.replace(".text_model.", "."))
     letters = {"down": "A", "up": "B"}
     return re.sub(r"\.lora(_linear_layer)?\.(down|up)\.", lambda match: f".lora_{letters[match[2]]}.", key)
@@ -78,7 +78,7 @@ def _converted(tensors: dict[str, Any], files: LoraFiles) -> dict[str, Any]:
 
 
 def _find(source: str) -> Path:
-    """A file, a folder, or on the hub OWNER/NAME or OWNER/NAME/FILE."""
+    """Finds the weights of a source: a file, a folder, or on the hub OWNER/NAME or OWNER/NAME/FILE."""
     local = Path(source).expanduser()
     if local.is_file():
         return local

@@ -1,4 +1,4 @@
-"""Hashes that stand for weights. They are the same for any dtype and any number of ranks.
+"""Hashes that identify weights. They are the same for any dtype and any number of ranks.
 
 The disk cache's keys and calibration files depend on them.
 """
@@ -22,7 +22,7 @@ def _rows(tensor: Tensor) -> Tensor:
 
 
 def digest(tensor: Tensor) -> bytes:
-    """Changes with any one value and with the order of the rows, at the cost of reading the tensor once."""
+    """A hash that changes with any one value and with the order of the rows. It reads the tensor only once."""
     rows = _rows(tensor)
     return hashlib.sha256((rows if len(rows) == 1 else rows.sum(1, dtype=rows.dtype)).cpu().numpy().tobytes()).digest()
 
@@ -32,7 +32,7 @@ def combine(digests: dict[str, bytes]) -> str:
 
 
 def partial_digest(tensor: Tensor, shard: Shard | None) -> Any:
-    """What a rank tells the others of its part of a weight."""
+    """Summarizes this rank's shard of a weight as JSON, for `merge_digests`."""
     if shard is None:
         return digest(tensor).hex()
     rows = _rows(tensor)
@@ -41,7 +41,10 @@ def partial_digest(tensor: Tensor, shard: Shard | None) -> Any:
 
 
 def merge_digests(partials: Sequence[dict[str, Any]]) -> dict[str, bytes]:
-    """Each whole weight's `digest`, from each rank's notes by name. The sums of a row's parts add up to the row's."""
+    """Returns each whole weight's `digest`, from each rank's `partial_digest`s by name.
+
+    This works because the sums of a row's parts add up to the row's sum.
+    """
     digests = {}
     for name in set().union(*partials):
         parts = [own[name] for own in partials if name in own]

@@ -33,7 +33,7 @@ def load_weights(
 ) -> LoadedModel:
     """Fills a model that was built on the meta device, from only the shards that hold its tensors.
 
-    All the stages hold the tensors whose names start with `shared`. Some of this kind lack the `optional` ones.
+    All stages hold the tensors whose names start with `shared`. Some workers of this kind lack the `optional` ones.
     `stem` is what the files' names start with.
     """
     digests = merge_digests(build.ranks.all_gather(lambda: _fill(model, checkpoint, build, stem)))
@@ -56,7 +56,7 @@ def _fill(model: nn.Module, checkpoint: Checkpoint, build: BuildConfig, stem: st
     shards = {f"{name}.weight": shard for name, layer in model.named_modules() if (shard := shard_of(layer))}
     shapes = {name: shards[name].shape if name in shards else own.shape for name, own in model.state_dict().items()}
     files = _locate(checkpoint, list(shapes), stem)
-    for path, names in files.items():  # a fault in the last shard should not wait for all the others to load
+    for path, names in files.items():  # a fault in the last file should not wait for all the others to load
         with _open(path) as file:
             for name in names:
                 stored = file.get_slice(name).get_shape()
@@ -113,7 +113,7 @@ def _locate(checkpoint: Checkpoint, names: list[str], stem: str) -> dict[Path, l
 
 @contextmanager
 def _open(path: Path, backend: Literal["pread", "mmap"] = "pread") -> Iterator[Any]:
-    """A mapped shard counts as resident memory for as long as it is open."""
+    """Opens a safetensors file. The default is `pread`, since a mapped file counts as resident memory while open."""
     try:
         with safe_open(path, "pt", backend=backend) as file:
             yield file
@@ -124,7 +124,10 @@ def _open(path: Path, backend: Literal["pread", "mmap"] = "pread") -> Iterator[A
 def _weights(
     module: nn.Module, dtype: torch.dtype, int8: bool, inside: bool = False
 ) -> Iterator[tuple[nn.Module, str, Tensor, torch.dtype]]:
-    """Each with the dtype that it is kept in. A module's `keeps_float32` or `takes_int8` holds for all inside it."""
+    """Yields each weight with the dtype that it is kept in.
+
+    A module's `keeps_float32` or `takes_int8` holds for all inside it.
+    """
     if getattr(module, "keeps_float32", False):
         dtype, int8 = torch.float32, False
     inside = inside or getattr(module, "takes_int8", False)

@@ -18,7 +18,7 @@ diffusers.utils.logging.set_verbosity(logging.CRITICAL)  # its lines are not JSO
 
 
 class Parts:
-    """It builds networks with no weights, and fills them later, so that the same code makes an outline."""
+    """Builds networks without weights and fills them later, so that the same code serves the memory estimate."""
 
     def __init__(self, checkpoint: Checkpoint, build: BuildConfig, reading: bool) -> None:
         self.checkpoint = checkpoint
@@ -41,7 +41,7 @@ class Parts:
         return kind.from_config(config)
 
     def network(self, folder: str) -> Any:
-        """One of diffusers'. Only its parameters start on the meta device: its tables of positions are real."""
+        """Builds a diffusers network. Only its parameters start on the meta device: its position tables are real."""
         config = self.checkpoint.json(f"{folder}/config.json")
         if config.get("quantization_config"):
             raise pretrained.Unservable(f"the weights of its {folder} are quantized")
@@ -50,7 +50,7 @@ class Parts:
         return self._own[folder]
 
     def encoder(self, folder: str, kept: str = "", without: tuple[str, ...] = (), **options: Any) -> Any:
-        """One of transformers', or its module `kept`."""
+        """Builds a transformers network, and returns it or its submodule `kept`."""
         kind = self._class_of(folder, transformers)
         if self._reading:
             network = pretrained.read(kind, self.checkpoint, self._build, subfolder=folder, **options)

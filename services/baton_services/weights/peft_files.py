@@ -49,13 +49,13 @@ class LoraConfig(BaseModel):
         return (rank if alpha is None else alpha) / (math.sqrt(rank) if self.use_rslora else rank)
 
 
-Reader = Callable[[str, Mapping[str, Target]], tuple[dict[str, Factors], str]]  # gives a hash of what it does too
+Reader = Callable[[str, Mapping[str, Target]], tuple[dict[str, Factors], str]]  # returns the factors and their hash
 
 
 def install_adapters(
     sources: Mapping[str, str], read: Reader, targets: Mapping[str, Target], device: torch.device
 ) -> dict[str, str]:
-    """Gives each adapter's hash."""
+    """Reads the adapters and attaches them to their layers. Returns each adapter's hash."""
     stacks: dict[str, dict[str, Factors]] = defaultdict(dict)
     identities = {}
     for name, source in sources.items():
@@ -74,7 +74,7 @@ def install_adapters(
 
 
 def read_adapter(source: str, targets: Mapping[str, Target]) -> tuple[dict[str, Factors], str]:
-    """`source` is a folder or a hub name."""
+    """Returns an adapter's factors by layer, and its hash. `source` is a folder or a hub name."""
     files = Checkpoint(source, "adapter", "adapter_config.json")
     config, path = files.parse("adapter_config.json", LoraConfig), files.file("adapter_model.safetensors")
     factors = fit_factors(read_safetensors(path)[0], config, targets, path)
@@ -85,7 +85,7 @@ def read_adapter(source: str, targets: Mapping[str, Target]) -> tuple[dict[str, 
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    """With the file's metadata."""
+    """Returns the file's tensors and its metadata."""
     try:
         with safe_open(path, "pt") as file:
             return {key: file.get_tensor(key) for key in file.keys()}, file.metadata() or {}  # noqa: SIM118

@@ -38,7 +38,7 @@ def loading(checkpoint: Checkpoint, build: BuildConfig) -> Iterator[None]:
 
 
 def read(kind: Any, checkpoint: Checkpoint, build: BuildConfig, **options: Any) -> Any:
-    """To the host's memory."""
+    """Loads a network into the host's memory."""
     network, report = kind.from_pretrained(
         **checkpoint.source, dtype=build.dtype, use_safetensors=True, output_loading_info=True, **options
     )
@@ -48,7 +48,7 @@ def read(kind: Any, checkpoint: Checkpoint, build: BuildConfig, **options: Any) 
 
 
 def place(network: nn.Module, build: BuildConfig) -> LoadedModel:
-    """Moves it to its device, in 8 bits if that is asked for."""
+    """Moves the network to its device, quantized to int8 if that is asked for."""
     weights_id = combine({name: digest(weight) for name, weight in network.named_parameters()})
     count = sum(weight.numel() for weight in network.parameters())
     if build.int8:

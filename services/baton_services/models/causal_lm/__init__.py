@@ -32,7 +32,7 @@ def degrees(checkpoint: Checkpoint) -> list[int]:
 
 
 def estimate(checkpoint: Checkpoint, build: BuildConfig) -> MemoryEstimate:
-    """Its state is an estimate, since only a pass tells how a model attends."""
+    """The state's size is approximate, since only a pass tells how a model attends."""
     with _refusing(checkpoint, build) as config, torch.device("meta"):
         network, text = AutoModelForCausalLM.from_config(config), config.get_text_config(decoder=True)
         length, heads = context_length(text), getattr(text, "num_attention_heads", 1)
@@ -51,7 +51,7 @@ def load(checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
 
 @contextmanager
 def _refusing(checkpoint: Checkpoint, build: BuildConfig) -> Iterator[Any]:
-    """Gives the configuration, which it has checked before any weights are fetched."""
+    """Yields the configuration, checked before any weights are fetched, and turns failures into one line."""
     keys = checkpoint.json("config.json")
     with pretrained.loading(checkpoint, build):
         if keys.get("model_type") not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:

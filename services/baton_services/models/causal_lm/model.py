@@ -18,7 +18,7 @@ ATTENTION = "baton"
 def delegate_attention(
     module: nn.Module, *arguments: Any, baton: Callable[..., Tensor] | None = None, **options: Any
 ) -> Any:
-    """transformers hands a forward call's extra arguments on to its attention function."""
+    """Calls the `baton` argument of the forward call, which transformers passes on to its attention function."""
     if baton is None:
         raise TypeError("its layers do not pass arguments on to their attention")
     return baton(*arguments, **options), None
@@ -57,7 +57,7 @@ class CausalLm:
         def attention(queries: Tensor, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> Tensor:
             """[1, heads, tokens, d] to [1, tokens, heads, d]."""
             own_queries = self._fit(queries)
-            if narrowed := len(own_queries) < len(ids):  # Gemma 4's last layers run only on the wanted tokens
+            if narrowed := len(own_queries) < len(ids):  # Gemma 4's last layers run only on `output_indices`
                 own_queries = own_queries.new_zeros(len(ids), *own_queries.shape[1:]).index_copy_(
                     0, output_indices, own_queries
                 )
@@ -68,7 +68,7 @@ class CausalLm:
         with ExitStack() as hooks:
             if batch.inserts:
                 hooks.enter_context(self._table.register_forward_hook(insert))
-            if batch.needs_hidden:  # the head gets all the wanted tokens, and most of them need no logits
+            if batch.needs_hidden:  # the head gets all of `output_indices`, and most of them need no logits
                 head: Any = self.network.get_output_embeddings()
                 hooks.enter_context(
                     head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, batch.logits_indices])
@@ -90,7 +90,10 @@ class CausalLm:
         raise TypeError("a language model takes no images")
 
     def _fit(self, x: Tensor) -> Tensor:
-        """[tokens, heads, d] in the store's shape: zeros widen narrow heads, and a layer with few repeats them."""
+        """[1, heads, tokens, d] to the store's [tokens, heads, d].
+
+        Narrow heads are padded with zeros, and a layer with few heads repeats them.
+        """
         x = x[0].transpose(0, 1)
         _, heads, d = x.shape
         if heads < self.kv_shape.heads:

@@ -39,7 +39,7 @@ def check_config(config: PreTrainedConfig) -> None:
 
 
 def adapt(network: PreTrainedModel) -> CausalLm:
-    """`network` comes with transformers' plain attention, and leaves with Baton's."""
+    """Switches the network from transformers' eager attention to Baton's, and checks that its logits still agree."""
     generator, tokens = torch.Generator().manual_seed(0), network.config.get_text_config().vocab_size
     texts = [torch.randint(tokens, (length,), generator=generator).to(network.device) for length in _LENGTHS]
     try:
@@ -96,7 +96,10 @@ def _survey(network: PreTrainedModel, ids: Tensor) -> tuple[KvShape, list[Attent
 
 
 def context_length(config: PreTrainedConfig) -> int:
-    """Past its original length, LongRoPE turns every token of a batch differently, so Baton stops there."""
+    """The longest sequence that Baton serves.
+
+    With LongRoPE it is the original length, past which the rotation of every token in the batch would change.
+    """
     length = getattr(config, "max_position_embeddings", None)
     if not length:
         raise Unservable("its config.json gives no max_position_embeddings")

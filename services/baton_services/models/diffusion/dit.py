@@ -37,7 +37,7 @@ class Text:
 
 
 class Dit(nn.Module):
-    """A family fills in the methods that raise."""
+    """The base class of a family, which implements the methods that raise `NotImplementedError`."""
 
     context_length = 4096
     max_leading = 512
@@ -98,7 +98,7 @@ class Dit(nn.Module):
         raise NotImplementedError
 
     def run(self, blocks: range, text: Tensor, image: Tensor, mask: Tensor | None, rows: Rows) -> tuple[Tensor, Tensor]:
-        """Gives the text and the image after these blocks. mask: [rows, text tokens], False for padding."""
+        """Returns the text and the image after these blocks. mask: [rows, text tokens], False for padding."""
         raise NotImplementedError
 
     def modulated(self, image: Tensor, modulation: Tensor) -> Tensor:
@@ -118,7 +118,7 @@ class Dit(nn.Module):
         return self.vae.decode((latents / config.scaling_factor + config.shift_factor).to(self.dtype)).sample.float()
 
     def schedule(self, steps: int, grid: Grid, shift: float) -> list[float]:
-        """It bends further for a larger image, along a line through two sizes."""
+        """The noise levels. Their shift grows with the image's tokens, along a line through two reference sizes."""
         config = self.scheduler.config
         span = config.max_image_seq_len - config.base_image_seq_len
         along = (self.image_tokens(grid) - config.base_image_seq_len) / span
@@ -197,7 +197,7 @@ def patches(latents: Tensor) -> Tensor:
 
 
 def denormalized(latents: Tensor, config: Any) -> Tensor:
-    """For an autoencoder that lists each channel's mean and spread."""
+    """For an autoencoder that lists each channel's mean and standard deviation."""
     mean, spread = (latents.new_tensor(values)[:, None, None] for values in (config.latents_mean, config.latents_std))
     return latents * spread + mean
 

@@ -30,7 +30,10 @@ class Encoder(nn.Module):
         return self.network(input_ids=ids, use_cache=False).last_hidden_state
 
     def encode(self, texts: Sequence[Sequence[int]], inputs: Sequence[Tensors]) -> list[dict[str, Tensor]]:
-        """Padding needs no mask: in a causal encoder no token sees it, and the others' texts all have one length."""
+        """Encodes the texts as one batch.
+
+        Padding needs no mask: in a causal encoder no token sees it, and the other encoders' texts all have one length.
+        """
         longest = max(map(len, texts))
         ids = torch.tensor([[*text, *[0] * (longest - len(text))] for text in texts], device=self.device)
         padded = self.hidden_states(ids).to(self.dtype)

@@ -60,7 +60,7 @@ def _without_weights(checkpoint: Checkpoint, build: BuildConfig) -> HunyuanImage
 
 
 def adapter_targets(model: HunyuanImage3) -> dict[str, Target]:
-    """By the publisher's names, in which each expert is a module."""
+    """The weights that adapters may update, by the publisher's names, in which each expert is a module."""
     targets = {}
     for name, module in model.model.layers.named_modules(prefix="model.layers"):
         if isinstance(module, nn.Linear):

@@ -1,6 +1,6 @@
 """The transformer that both stages run, on a flat batch [tokens, width]. Attribute names are the checkpoint's.
 
-A rank has its share of the heads, of the shared expert's width and of the other experts, so a layer sums twice.
+A rank has a shard of the heads, of the shared expert's width and of the routed experts, so a layer all-reduces twice.
 """
 
 from itertools import islice

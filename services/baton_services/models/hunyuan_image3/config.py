@@ -22,7 +22,7 @@ class VaeConfig(BaseModel):
 
 
 class ProcessorConfig(BaseModel):
-    """Without the keys for resizing, which the gateway does."""
+    """The image processor's keys, except those for resizing, which the gateway does."""
 
     max_num_patches: PositiveInt = 256
     patch_size: PositiveInt = 16

@@ -110,7 +110,7 @@ class HunyuanImage3(nn.Module):
 
     @torch.inference_mode()
     def compile_blocks(self) -> None:
-        """Each rank by itself."""
+        """Compiles the layers and warms them up. Each rank does so alone, with no collectives."""
         for module in self.model.layers.modules():
             module.compiled = True  # type: ignore[assignment]
         for tokens in _WARM_UP_TOKENS[self.device.type]:
@@ -188,7 +188,7 @@ class HunyuanImage3(nn.Module):
         return self.time_embed(1000 * rows.step.sigma[:1])
 
     def embed(self, latents: Tensor, rows: Rows) -> Tensor:
-        """An image's rows all start alike."""
+        """Embeds each image once, since all its guidance rows start with the same tokens."""
         embedded = self.embed_latents(latents, rows.step.select([rows.images.index(i) for i in range(len(latents))]))
         return torch.stack([embedded[image] for image in rows.images])
 

@@ -27,12 +27,12 @@ def input_image_positions(start: int, latents: tuple[int, int], patches: tuple[i
 def rotation(positions: Tensor, head_dim: int, theta: float) -> Tensor:
     """float32 [tokens, 2, d] for `rotate`: the cosines, and the sines with the first half negated."""
     frequency = 1.0 / theta ** (torch.arange(0, head_dim, 2, device=positions.device) / head_dim)
-    angle = positions.repeat(1, head_dim // 4) * frequency  # even channels turn with y, odd ones with x
+    angle = positions.repeat(1, head_dim // 4) * frequency  # even channels rotate with y, odd ones with x
     cos, sin = angle.cos(), angle.sin()
     return torch.cat([cos, cos, -sin, sin], dim=-1).unflatten(-1, (2, -1))
 
 
 def rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
-    """Turns channel j with channel j + d/2, in float32. x: [tokens, kv heads, heads in the group, d]."""
+    """Rotates each pair of channels j and j + d/2, in float32. x: [tokens, kv heads, heads in the group, d]."""
     cos, sin = cos_sin[:, :, None, None].unbind(1)
     return (x * cos).addcmul_(x.roll(x.shape[-1] // 2, dims=-1), sin).to(x.dtype)

@@ -68,7 +68,10 @@ def _padded(conditions: Sequence[Condition], leading: int, layers: range, length
 
 
 def _row_by_row(conditions: Sequence[Condition], leading: int, layer: int, *qkv: Tensor) -> Tensor:
-    """With no mask, which keeps the fastest kernel. The few leading tokens are then done again."""
+    """One call for each row with no mask, which keeps the fastest kernel.
+
+    The few leading tokens are then computed again, causally.
+    """
     attended = []
     for condition, queries, keys, values in zip(
         conditions, *(_by_row(x, len(conditions)).split(1) for x in qkv), strict=True

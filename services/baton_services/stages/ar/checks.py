@@ -1,4 +1,4 @@
-"""What an AR worker refuses at the door."""
+"""The checks that an AR worker makes before it takes a request."""
 
 import math
 
@@ -14,7 +14,7 @@ def context_tokens(model: SequenceModel, blocks: int, rows: int = 1) -> int:
 
 
 def token_budget(work: ArWork, model: SequenceModel, blocks: int) -> int:
-    """Checks the work, and gives the most tokens that it may sample. Alone, it then fits a store of `blocks`."""
+    """Checks the work, and returns the most tokens that it may sample. Alone, it then fits a store of `blocks`."""
     sampling = work.sampling
     for name, highest in (("temperature", math.inf), ("top_k", math.inf), ("top_p", 1), ("min_p", 1), ("logprobs", 99)):
         check_range(name, getattr(sampling, name), 0, highest)

@@ -21,7 +21,7 @@ from baton_services.transfer.copies import Download
 from baton_services.transfer.tensors import to_raw
 from baton_services.transfer.wire import NamedTensor
 
-_STATE_TOKENS = 512  # the most in one event, which bounds what an outbox holds
+_STATE_TOKENS = 512  # the most tokens of state in one event, which bounds an outbox's memory
 
 
 def _closing(step: Sample) -> list[int]:
@@ -29,7 +29,7 @@ def _closing(step: Sample) -> list[int]:
 
 
 class ArJob(Job[Tokens | NamedTensor | Tensor]):
-    """Its plain tensors are hidden states for the client, and its named ones are for the next stage."""
+    """Among its events, plain tensors are hidden states for the client, and named ones go to the next stage."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
         return rows
 
     def take_hidden(self, hidden: Tensor) -> None:
-        """hidden: [the tokens of a pass, width]."""
+        """Emits or pools the hidden states [the tokens of a pass, width]."""
         row = self.rows[0]
         if not hidden.isfinite().all():
             raise FloatingPointError("the model's hidden states are not finite")
@@ -88,7 +88,7 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
             self.outbox.append(self._hidden_sum / len(row.ids))
 
     def pick(self, logits: Tensor) -> None:
-        """Makes the pick that the script waits for. logits: [vocabulary], on the CPU."""
+        """Picks the token that the script is waiting for. logits: [vocabulary], on the CPU."""
         scores = logits.numpy()
         if not math.isfinite(scores.max()):
             self.finish(BatonError(grpc.StatusCode.INTERNAL, "the model's logits are not finite"))
@@ -103,7 +103,7 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
         self._run_known_instructions()
 
     def emit(self) -> None:
-        """Puts out what this step made, and finishes when nothing is left to do."""
+        """Puts this step's events in the outbox, and finishes the job when nothing is left to do."""
         self.steps_run += 1
         if self._tokens.ids:
             self.outbox.append(self._tokens)
@@ -114,7 +114,7 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
         if self._sends_kv:
             self._emit_kv()
             complete = self._sent == [len(row.ids) for row in self.rows]
-        else:  # an answer's last token is never read. With no script, reading the prompt is the whole work
+        else:  # an answer's last token needs no pass. With no script, the prefill is the whole work
             complete = bool(self._work.script) or not self.rows[0].pending
         if complete and not self._script:
             self.finish()
@@ -130,7 +130,7 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
                 self._sent[number] = ready
 
     def preempt(self) -> None:
-        """Its tokens stay, so it can go on later."""
+        """Frees the job's blocks. Its tokens stay, so it can resume by computing them again."""
         self.resident = False
         self._forget_encodings()
         for row in reversed(self.rows):
@@ -161,7 +161,7 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
             self._tokens.logprob.CopyFrom(describe(token, logprobs, self._work.sampling.logprobs))
 
     def _take(self, token: int) -> None:
-        """The pick that the script waits for."""
+        """Appends the picked token, and moves on in the script if that ends the instruction."""
         step = self._script[0]
         closing = _closing(step.sample)
         if step.HasField("choose"):

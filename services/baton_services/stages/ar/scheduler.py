@@ -1,4 +1,4 @@
-"""The AR stage's step: one pass for the best-ranked jobs that fit, whether they prefill or decode."""
+"""The AR stage's step: one pass for the first jobs in the queue that fit, whether they prefill or decode."""
 
 from functools import partial
 
@@ -27,7 +27,10 @@ class Scheduler:
         return list(spans)
 
     def _schedule(self, ready: list[ArJob], stalled: list[ArJob]) -> dict[ArJob, list[Span]]:
-        """The first job always gets its turn: it fits alone, and may pre-empt all the others."""
+        """Chooses the step's jobs and their spans.
+
+        The first job always runs: it fits alone, and may pre-empt all the others.
+        """
         budget = StepBudget(self._store)
         spans: dict[ArJob, list[Span]] = {}
         admitting = True
@@ -48,7 +51,10 @@ class Scheduler:
         return spans
 
     def _preempt(self, needed: int, behind: list[ArJob]) -> bool:
-        """Takes the blocks of the last of these jobs until enough are free, unless all of theirs would not do."""
+        """Pre-empts these jobs, last first, until enough blocks are free.
+
+        It pre-empts none, and returns False, if all their blocks would not be enough.
+        """
         holders = [job for job in behind if any(row.block_table for row in job.rows)]
         if self._store.free + self._store.freed_by(row for job in holders for row in job.rows) < needed:
             return False

@@ -1,6 +1,6 @@
 """The sequences of resumable requests, kept for their follow-ups.
 
-A hold keeps its tokens for the whole time, and its blocks until a running request needs them.
+A session keeps its tokens until it expires, and its blocks only until a running request needs them.
 """
 
 import math
@@ -35,9 +35,9 @@ class SessionStore:
     def __init__(self, store: KvStore, seconds: float = DEFAULT_SECONDS) -> None:
         self._store = store
         self._seconds = seconds
-        self._all: dict[str, _Session] = {}  # from the start, since a stop string ends a call before its job has left
+        self._all: dict[str, _Session] = {}  # entered at `open`, since a stop string ends a call before its job leaves
         self._ended: deque[str] = deque()  # the oldest first
-        self._resident: OrderedDict[str, Row] = OrderedDict()  # those of them that still have blocks
+        self._resident: OrderedDict[str, Row] = OrderedDict()  # the ended sessions that still have blocks
         self._size = 0
         self._lock = threading.Lock()
 
@@ -61,6 +61,7 @@ class SessionStore:
         return session.row
 
     def keep(self, name: str, unused_tokens: int) -> None:
+        """Starts the expiry time of a session whose job has ended."""
         with self._lock:
             session = self._all[name]
             spare = _TOKEN_BYTES * unused_tokens
@@ -83,7 +84,7 @@ class SessionStore:
                 self._store.release(row)
 
     def make_room(self, blocks: int) -> None:
-        """The oldest give their state up to the prompt cache, until this many blocks are free."""
+        """Moves the oldest sessions' state to the prompt cache, until this many blocks are free."""
         while self._store.free < blocks and self._resident:
             self._store.release(self._resident.popitem(last=False)[1])
 

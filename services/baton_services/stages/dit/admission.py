@@ -1,4 +1,4 @@
-"""Admits requests by the memory that they need, in the order of their ranks."""
+"""Admits requests by the memory that they need, in queue order."""
 
 import asyncio
 import bisect
@@ -24,7 +24,7 @@ class MemoryBudget:
 
     @asynccontextmanager
     async def reserve(self, size: int, sort_key: float) -> AsyncIterator[Callable[[int], None]]:
-        """Waits for these bytes. It gives a function that lowers the amount held."""
+        """Waits for these bytes and holds them during the block. Yields a function that lowers the amount held."""
         if size > self._size:
             problem = f"needs up to {size} bytes, and the DiT worker's request_memory is {self._size}"
             raise invalid("request", f"{problem}; lower n, max_tokens or the prompt's length")
@@ -48,7 +48,7 @@ class MemoryBudget:
             self._grant()
 
     def _grant(self) -> None:
-        """No one passes the first in line, or small requests could keep a large one out for ever."""
+        """Grants claims strictly in order, or small requests could starve a large one."""
         while self._waiting and self._waiting[0].size <= self.free:
             claim = self._waiting.pop(0)
             self.free -= claim.size

@@ -14,16 +14,17 @@ _CPU_TOKENS = 2048  # these keep a processor busy, and the activations of more w
 
 
 class _GroupPass:
-    """A track's way through the blocks."""
+    """One cache group's hidden states as a pass goes through the blocks."""
 
     def __init__(
         self, group: CacheGroup, step: Step, rows: range, embedded: Tensor, depth: int, image_tokens: int
     ) -> None:
-        """`rows` are its own among `embedded`."""
+        """`rows` are the group's indexes in `embedded`."""
         self.group = group
         self.rows = rows
         self.skips = group.skips
-        self.leading = max(row.leading for row in group.conditions)  # so what it stores owes nothing to batch mates
+        # So that what is cached is independent of the batch.
+        self.leading = max(row.leading for row in group.conditions)
         self.hidden = self._embedded = _repad(embedded[rows.start : rows.stop], self.leading, image_tokens)
         self.cached = range(group.cache.head, depth - group.cache.tail)  # the blocks that it may skip
         self.residual: Tensor | None = None
@@ -31,7 +32,10 @@ class _GroupPass:
         self._step = step
 
     def reach(self, block: int) -> None:
-        """Call it when all the blocks before this one have had their turn."""
+        """Applies or records the cached residual.
+
+        Call it when all the blocks before `block` have run or been skipped.
+        """
         cache = self.group.cache
         if cache.reuses is not Reuses.RESIDUAL:
             return
@@ -59,7 +63,10 @@ def _repad(hidden: Tensor, leading: int, image_tokens: int) -> Tensor:
 
 
 def predict(model: DitModel, states: list[DenoiseState], grid: Grid) -> list[list[Prediction]]:
-    """An outcome for each track of each canvas. It changes nothing, so a pass that fails can be tried again."""
+    """Returns a prediction for each cache group of each image.
+
+    It changes nothing, so a pass that fails can be tried again.
+    """
     tokens = model.image_tokens(grid)
     if model.device.type == "cpu":
         tokens_per_image = max(
@@ -89,7 +96,10 @@ def predict(model: DitModel, states: list[DenoiseState], grid: Grid) -> list[lis
 
 
 def _run_blocks(model: DitModel, group_passes: list[_GroupPass], rows: Rows) -> None:
-    """Between two places where some track's cached blocks start or end, all that need those blocks run together."""
+    """Runs the blocks in segments, which end wherever some group's skippable blocks start or end.
+
+    The groups that need a segment run it as one batch.
+    """
     edges = {0, model.depth}
     for group_pass in group_passes:
         edges.update((group_pass.cached.start, group_pass.cached.stop))

@@ -1,4 +1,4 @@
-"""One image on its way from noise: its latents, its place in the schedule and its step caches."""
+"""The state of one image during denoising: its latents, its place in the schedule and its step caches."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,20 +13,20 @@ from baton_services.stages.dit.solvers import SOLVERS
 
 @dataclass
 class CacheGroup:
-    """The guidance rows that skip together."""
+    """The guidance rows that share a step cache, and so skip together."""
 
     conditions: Sequence[Condition]  # one for each row
     cache: StepCache[Any]
-    skips: bool | None = False  # the cache's word on the coming step
+    skips: bool | None = False  # the cache's decision for the next step; None leaves it to `is_close`
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """What a track did in a step."""
+    """One cache group's output in a step."""
 
     velocities: Tensor  # [rows, *latent shape]
     skipped: bool
-    share: float  # of the blocks, that ran
+    share: float  # the fraction of the blocks that ran
     residual: Tensor | None = None
     probe: Tensor | None = None
 
@@ -37,7 +37,7 @@ class DenoiseState:
     ) -> None:
         self.latents = noise  # float32. Never changed in place, so others may keep it
         self.groups = groups
-        self.computed: list[float] = []  # the share of each step so far
+        self.computed: list[float] = []  # for each step so far, the fraction of the blocks that ran
         self._sigmas, self._times = sigmas, model.times(sigmas)
         self._solver = SOLVERS[model.solver](sigmas)
         self._guide = model.guide

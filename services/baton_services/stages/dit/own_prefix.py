@@ -1,4 +1,4 @@
-"""The prefix of a DiT stage that has no upstream."""
+"""Prefills the prompt in a DiT stage that has no upstream."""
 
 from torch import Tensor
 
@@ -22,7 +22,7 @@ class OwnPrefix:
         self._store: KvStore | None = None
 
     def advance(self) -> list[Tensor] | None:
-        """Computes a chunk. After the last, it gives each row's state [layers, 2, kv heads, tokens, d]."""
+        """Computes a chunk. After the last, it returns each row's state [layers, 2, kv heads, tokens, d]."""
         if self._store is None:
             self._store = KvStore(self._model, sum(map(blocks_for, self.lengths)), self._cache)
         store = self._store

@@ -1,4 +1,4 @@
-"""From latents to image files, on other threads than the one that denoises."""
+"""Decodes latents and encodes image files, off the engine thread."""
 
 import asyncio
 import io
@@ -54,7 +54,7 @@ class PictureEncoder:
         self._decoder = ThreadPoolExecutor(1, "decoder", use, (runner.model.device,))
 
     async def file(self, result: Any, work: DitWork) -> ImageChunk:
-        """The whole file, which may be too large for one message."""
+        """Returns the whole file, which may be too large for one message."""
         picture = await self._picture(result)
         kind = parse_format(work.format)
         data = await asyncio.to_thread(encode, picture, kind, work.quality)

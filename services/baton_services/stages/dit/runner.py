@@ -1,4 +1,4 @@
-"""What the DiT stage asks of a way to denoise.
+"""The interface between the DiT stage and the code that denoises.
 
 `BlockRunner` steps a hand-written family's blocks. `StockRunner` pauses and resumes one of diffusers' own pipelines.
 The stage, its scheduler and its jobs know only these two protocols.
@@ -16,7 +16,7 @@ from baton_services.models.interfaces import Reader, Tensors
 
 
 class ImageState(Protocol):
-    """One image on its way from noise. Only the engine thread touches it."""
+    """The state of one image during denoising. Only the engine thread touches it."""
 
     computed: list[float]  # for each step so far, the share of the model that ran in it
     latents: Tensor
@@ -34,14 +34,14 @@ class ImageState(Protocol):
 
     @property
     def result(self) -> Any:
-        """Once it is done: what `Runner.decode` makes the picture from."""
+        """The input of `Runner.decode`, once the image is done."""
 
     @property
     def measured(self) -> list[dict[str, list[float]]]:
         """What each of its step caches measured for a calibration."""
 
     def advance(self, prediction: Any) -> None:
-        """Takes its share of a pass."""
+        """Takes a step with this image's output from `Runner.predict`."""
 
     def skip_step(self) -> bool:
         """Takes the next step if that needs no pass, and says whether it did."""
@@ -72,7 +72,7 @@ class Runner(Protocol):
         """One pass, with a prediction for each image. It changes nothing, so a pass that fails can be tried again."""
 
     def decode(self, result: Any) -> PIL.Image.Image:
-        """It runs on another thread than the rest."""
+        """Makes the picture from a result or a preview's latents. It runs off the engine thread."""
 
 
 def seeds_of(work: DitWork) -> list[int]:

@@ -1,7 +1,7 @@
 """The DiT stage's step.
 
 Only images with equal batch keys can share a pass, so each key is a lane. Prefixes that the stage computes itself are
-one more. Lanes share the device by time, not by turns: a small image takes many steps for each step of a large one.
+one more. Lanes share the device by time, not by steps: a small image takes many steps for each step of a large one.
 """
 
 import time
@@ -15,7 +15,7 @@ from baton_services.stages.dit.runner import ImageState, Runner
 
 Lane = Hashable  # a batch key, or None for prefixes
 
-_MAX_HALVINGS = 6  # each point of priority below the highest halves a lane's share of the time, so far and no further
+_MAX_HALVINGS = 6  # each point of priority below the highest halves a lane's share of the time, up to this often
 
 
 class Scheduler:
@@ -36,7 +36,10 @@ class Scheduler:
         return batch
 
     def _next_lane(self, lanes: list[Lane]) -> Lane:
-        """An idle lane saves up no time, and is forgotten once it is no longer ahead. A new one wins a tie."""
+        """Picks the lane that has used the least time; a new one wins a tie.
+
+        An idle lane saves up no time, and is forgotten once it is no longer ahead.
+        """
         known = self._used
         least = min((known[lane] for lane in lanes if lane in known), default=max(known.values(), default=0))
         self._used = dict.fromkeys(lanes, 0.0) | {lane: used - least for lane, used in known.items() if used > least}

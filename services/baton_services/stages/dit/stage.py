@@ -65,7 +65,7 @@ class DitStage:
             outputs = [response for latents in wanted for response in output_messages("latents", latents[None])]
             job.results.clear()
             job.finish()  # its time includes the files
-            # All that a client that stops reading can hold up.
+            # From here on, a client that stops reading holds only the memory of these messages.
             shrink_to(sum(message.ByteSize() for message in (*files, *outputs)))
             for response in outputs:
                 await caller.write(response)
@@ -97,7 +97,7 @@ class DitStage:
         return job
 
     async def _run_job(self, job: DitJob, caller: Caller) -> None:
-        """Runs the job and sends its events. Previews are made beside it, from each image's newest draft."""
+        """Runs the job and sends its events. Previews are made beside it, from each image's newest latents."""
         pending: dict[int, PreviewLatents] = {}
 
         async def send_previews() -> None:

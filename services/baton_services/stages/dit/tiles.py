@@ -11,7 +11,10 @@ _OVERLAP = 0.25  # of a tile's side, at the least
 
 
 def decode_in_tiles(decode: Callable[[Tensor], Tensor], latents: Tensor, side: int) -> Tensor:
-    """[..., h, w] to pixels [3, height, width]. `side` is in latents, and one tile's area goes whole."""
+    """Latents [..., h, w] to pixels [3, height, width].
+
+    `side` is a tile's, in latents. An image with no more than one tile's area is decoded whole.
+    """
     h, w = latents.shape[-2:]
     if h * w <= side * side:
         return decode(latents[None])[0]
@@ -35,6 +38,6 @@ def _starts(length: int, side: int) -> list[int]:
 
 
 def _fade(length: int) -> Tensor:
-    """A tile is least right at its edges, where its convolutions see padding."""
+    """Blending weights that fall towards a tile's edges, where its convolutions see padding and are least accurate."""
     inwards = torch.minimum(torch.arange(length), torch.arange(length).flip(0)) + 1
     return (inwards / (length * _OVERLAP)).clamp(max=1) ** 2

@@ -19,7 +19,7 @@ from baton_services.models.interfaces import EncoderModel, KvShape, Tensors
 
 @dataclass
 class CacheLayout:
-    """What the prompt cache sizes its blocks by."""
+    """Presents an encoder's outputs as key/value state, by which the prompt cache sizes its blocks."""
 
     kv_shape: KvShape
     context_length: int
@@ -33,13 +33,13 @@ class CacheLayout:
 
 
 def key_of(ids: Sequence[int], inputs: Tensors, drop: int, salt: str, lora_identity: bytes) -> bytes:
-    """Texts with equal keys have equal outputs."""
+    """A text's cache key. Texts with equal keys have equal outputs."""
     values = [inputs[name].tolist() for name in sorted(inputs)] or [[]]
     return hashlib.sha256(json.dumps([list(ids), *values, drop, salt, lora_identity.hex()]).encode()).digest()
 
 
 class CachedOutputs:
-    """One text's entry."""
+    """The cache entry of one text's outputs."""
 
     def __init__(self, key: bytes, tokens: int, model: EncoderModel, cache: PromptCache | None) -> None:
         self._shapes = {

@@ -69,7 +69,10 @@ class Scheduler:
         self._cache = cache
 
     def step(self, ready: list[EncoderJob], stalled: list[EncoderJob]) -> list[EncoderJob]:
-        """On a CPU a batch is no faster, and would keep its first request from the DiT stage."""
+        """Encodes the first jobs in the queue.
+
+        On a CPU it takes one, since a batch is no faster there and would keep its first request from the DiT stage.
+        """
         batch = ready[: 1 if self._model.device.type == "cpu" else self._max_batch]
         for job in batch:
             job.start()

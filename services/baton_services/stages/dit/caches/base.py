@@ -33,17 +33,17 @@ class Step:
 
 
 def relative_change(new: Tensor, old: Tensor, epsilon: float) -> float:
-    """The largest among the rows. NaN is less than no threshold, so it means that the step is computed."""
+    """The relative L1 change of the row that changed most. NaN is below no threshold, so it makes the step run."""
     new, old = new.float().flatten(1), old.float().flatten(1)
     return float(((new - old).abs().mean(1) / (old.abs().mean(1) + epsilon)).max())
 
 
 class StepCache(Generic[Config]):
-    """By itself, it computes every step."""
+    """The base class, which skips nothing."""
 
     reuses = Reuses.NOTHING
     head = tail = 0  # blocks at each end that always run
-    residuals_kept = 0  # the most, for admission
+    residuals_kept = 0  # the most that it holds at once, for the memory estimate
     row_by_row = False  # each guidance row gets an object of its own
 
     def __init__(self, config: Config, model: DitModel, conditions: Sequence[Condition] = ()) -> None:
@@ -61,15 +61,18 @@ class StepCache(Generic[Config]):
         return residual[:, max(row.leading for row in self.conditions) :]
 
     def skips(self, step: Step) -> bool | None:
-        """Called once before each step. None leaves it to `is_close`."""
+        """Says whether to skip the step; None leaves that to `is_close`. Called once before each step."""
         return False
 
     def is_close(self, probe: Tensor) -> bool:
-        """`probe` is the head's residual on the image's tokens. A pass may be retried, so this changes nothing."""
+        """Says whether to skip, from `probe`: the head blocks' residual on the image's tokens.
+
+        It must change nothing, since a pass may be retried.
+        """
         raise NotImplementedError
 
     def reuse(self, step: Step) -> Tensor:
-        """Stands in for what the step skips. It changes nothing either."""
+        """Returns the stand-in for what the step skips. Like `is_close`, it must change nothing."""
         raise NotImplementedError
 
     def store(self, step: Step, value: Tensor, probe: Tensor | None) -> None:

@@ -1,4 +1,4 @@
-"""SeaCache: it watches the latents through a filter that keeps what is signal at this noise level."""
+"""SeaCache: it compares steps' latents through a filter that keeps what is signal at this noise level."""
 
 import math
 from collections import deque

@@ -1,4 +1,4 @@
-"""While the last two guided predictions point the same way, the latest serves for a few more steps."""
+"""Reuses the latest prediction for a few steps while the last two guided ones point the same way."""
 
 import torch.nn.functional as F
 from torch import Tensor

@@ -1,6 +1,6 @@
-"""TeaCache: a fitted polynomial turns the change of what it watches into the change that it expects.
+"""TeaCache: a fitted polynomial maps the change in the model's `cache_signal` to the expected change in its output.
 
-Where it watches the first block's input, a skip reuses the blocks' residual. Where it has only the timestep to watch,
+If the signal is the first block's input, a skip reuses the blocks' residual. If it is only the timestep's embedding,
 it reuses the prediction.
 """
 
@@ -19,7 +19,7 @@ _THRESHOLD = 0.2
 class Cache(StepCache[TeaCacheConfig]):
     def setup(self) -> None:
         self.reuses = Reuses.RESIDUAL if self.model.signal_uses_latents else Reuses.PREDICTION
-        self.residuals_kept = 2 if self.model.signal_uses_latents else 0  # the signal is as large
+        self.residuals_kept = 2 if self.model.signal_uses_latents else 0  # the signal is as large as a residual
         self._expected = 0.0  # since the last computed step
         if self.config.tea_calibrate:
             self.measured = {"inputs": [], "outputs": []}

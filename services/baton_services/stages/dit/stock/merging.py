@@ -57,7 +57,7 @@ def run_alone(model: StockModel, call: DenoiserCall) -> Any:
 
 
 def run_merged(model: StockModel, calls: Sequence[DenoiserCall]) -> list[Any]:
-    """The calls have equal keys. Returns each one's rows of the output."""
+    """Runs calls with equal keys as one pass, and returns each one's rows of the output."""
 
     def merge(first: Any, *others: Any) -> Any:
         # A scheduler may keep its timesteps on the host, and a denoiser moves only a single one by itself.
@@ -70,7 +70,10 @@ def run_merged(model: StockModel, calls: Sequence[DenoiserCall]) -> list[Any]:
 
 
 def _forward(model: StockModel, arguments: dict[str, Any]) -> Any:
-    """The pipeline works in float32, and the denoiser in its own dtype. A timestep would lose digits in that."""
+    """Calls the denoiser in its own dtype, and returns float32 for the pipeline.
+
+    The timestep is not cast, since it would lose digits.
+    """
     narrowed = {name: value if name == _TIMESTEP else _cast(value, model.dtype) for name, value in arguments.items()}
     return _cast(model.denoiser(**narrowed), torch.float32)
 

@@ -11,7 +11,7 @@ from baton_services.backends.threads import use_one_thread
 from baton_services.runtime.device import use
 
 Request = TypeVar("Request")
-Pause = Callable[[Request], Any]  # hands the question to the engine thread, and returns its answer
+Pause = Callable[[Request], Any]  # hands the request to the engine thread, and returns its reply
 
 
 class _Cancelled(BaseException):

@@ -34,7 +34,7 @@ class _PausingDenoiser(nn.Module):
 
 
 class PipelineCall:
-    """An `ImageState`."""
+    """The `ImageState` of a stock pipeline."""
 
     will_skip = False
 

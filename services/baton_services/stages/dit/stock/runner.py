@@ -59,7 +59,7 @@ class StockRunner:
         return calls
 
     def predict(self, states: Sequence[PipelineCall]) -> list[Any]:
-        """Calls that cannot be merged take turns."""
+        """Runs one pass for each group of calls that can be merged."""
         groups: dict[Hashable, list[PipelineCall]] = defaultdict(list)
         for state in states:
             groups[state.denoiser_call.key if self._found.merges else state].append(state)
@@ -73,5 +73,5 @@ class StockRunner:
         return [outputs[state] for state in states]
 
     def decode(self, result: PIL.Image.Image | Tensor) -> PIL.Image.Image:
-        """The pipeline makes its own picture. A tensor is the scheduler's guess, for a preview."""
+        """Converts a preview, which is the scheduler's guess as a tensor. A final result is a picture already."""
         return to_picture(result[0]) if isinstance(result, Tensor) else result

@@ -19,7 +19,8 @@ log = structlog.get_logger()
 
 _STEPS = 4  # the fewest that every scheduler takes
 _PASSED = ("num_inference_steps", "generator")
-# The largest error over the output's spread. Rounding stays below it; another row's timestep or values do not.
+# The largest error, relative to the output's standard deviation. Rounding stays below it; a mix-up of rows' timesteps
+# or values does not.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
 
 
