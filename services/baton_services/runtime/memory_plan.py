@@ -1,7 +1,7 @@
 """Estimates a worker's memory from the configuration alone, and suggests settings when it does not fit."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -17,6 +17,27 @@ from baton_services.weights.build import BuildConfig, MemoryEstimate
 
 LARGE_GPU = 80 * 10**9  # the bytes assumed for a GPU that this machine does not have
 _WEIGHTS_SHARE = 0.8  # advice leaves the rest of a device to state and activations
+
+
+@dataclass
+class DeviceLoad:
+    """The bytes that are asked of one device. A worker and `--dry-run` both judge the fit by it."""
+
+    free: int
+    weights: int = 0
+    state: int = 0  # see `demanded_state`
+
+    @property
+    def after_weights(self) -> int:
+        return self.free - self.weights
+
+    @property
+    def weights_fit(self) -> bool:
+        return self.after_weights >= 0
+
+    @property
+    def fits(self) -> bool:
+        return self.after_weights >= self.state
 
 
 def build_for(checkpoint: Checkpoint, settings: WorkerSettings, device: torch.device) -> BuildConfig:
@@ -57,21 +78,24 @@ def demanded_state(settings: WorkerSettings, build: BuildConfig) -> int:
 
 def check_fit(checkpoint: Checkpoint, settings: WorkerSettings, build: BuildConfig) -> MemoryEstimate:
     """Refuses a worker that does not fit its devices. Every rank calls it, before any reads a weight."""
-    estimate, free = loader_of(checkpoint).estimate(checkpoint, build), free_memory(build.device)
-    sizes, on_gpu = build.ranks.all_gather(lambda: estimate.weight_bytes), build.device.type == "cuda"
-    first = settings.place.rank - settings.place.local_rank
-    weights = estimate.weight_bytes if on_gpu else sum(sizes[first : first + settings.local_ranks])
-    state = demanded_state(settings, build)
+    estimate = loader_of(checkpoint).estimate(checkpoint, build)
+    load = DeviceLoad(free_memory(build.device), estimate.weight_bytes, demanded_state(settings, build))
+    sizes = build.ranks.all_gather(lambda: estimate.weight_bytes)
+    if build.device.type != "cuda":  # the ranks on this machine share its memory
+        first = settings.place.rank - settings.place.local_rank
+        load.weights = sum(sizes[first : first + settings.local_ranks])
 
     def check() -> None:
-        if weights + state > free:
-            needs = f"{format_bytes(weights)} for weights"
-            if state:
-                needs += f" and {format_bytes(state)} for state"
-            remedy = advice(checkpoint, build, free) if weights > free * _WEIGHTS_SHARE else "Give the state less"
-            raise unusable(
-                f"the {build.kind} worker needs {needs}, and {build.device} has {format_bytes(free)} free. {remedy}"
-            )
+        if load.fits:
+            return
+        needs = f"{format_bytes(load.weights)} for weights"
+        if load.state:
+            needs += f" and {format_bytes(load.state)} for state"
+        remedy = "Give the state less"
+        if load.weights > load.free * _WEIGHTS_SHARE:
+            remedy = advice(checkpoint, build, load.free)
+        has = format_bytes(load.free)
+        raise unusable(f"the {build.kind} worker needs {needs}, and {build.device} has {has} free. {remedy}")
 
     build.ranks.all_gather(check)
     return estimate
