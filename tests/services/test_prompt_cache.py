@@ -18,7 +18,7 @@ from safetensors.torch import load_file, save_file
 from baton.config.settings import CacheSettings
 from baton_services.kv.disk_cache import DiskCache
 from baton_services.kv.folder import Folder
-from baton_services.kv.ram_cache import RamCache
+from baton_services.kv.ram_cache import ENTRY_BYTES, RamCache
 from baton_services.runtime.memory import open_cache
 from tests.support.cases import raises
 from tests.support.processes import wait_for
@@ -67,7 +67,8 @@ def test_it_keeps_the_most_recently_used_within_its_size(tiny, kind, operations)
                 cache.close()
                 assert on_disk(Path(name)) <= SIZE
         entry, fixed = (state(0).nbytes, 0) if kind == "ram" else (4 * 4096, 2 * 4096)  # a disk gives whole pages
-        assert cache.capacity * entry + fixed <= SIZE < (cache.capacity + 1) * (entry + 320) + fixed
+        index = ENTRY_BYTES if kind == "ram" else 320
+        assert cache.capacity * entry + fixed <= SIZE < (cache.capacity + 1) * (entry + index) + fixed
 
 
 @pytest.fixture

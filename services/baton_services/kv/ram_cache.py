@@ -1,15 +1,15 @@
 """The prompt cache in RAM: equal slots in one allocation, so that it can neither fragment nor outgrow its size."""
 
-from collections import OrderedDict
-
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 from baton_services.kv.row import BLOCK_SIZE
 from baton_services.kv.store import block_bytes
 from baton_services.models.interfaces import Stateful
 
-ENTRY_BYTES = 320  # a key and its place in the index
+# A key, its value, and its entries in the LRU cache's two tables: up to 500 bytes once evictions have grown the tables.
+ENTRY_BYTES = 512
 
 
 class RamCache:
@@ -19,25 +19,24 @@ class RamCache:
         self._slots = torch.empty(
             self.capacity, kv.layers, kv.parts, BLOCK_SIZE, kv.heads, kv.head_dim, dtype=model.dtype
         )
-        self._entries: OrderedDict[bytes, tuple[int, int]] = OrderedDict()  # slot and tokens, the oldest first
+        self._entries = LRUCache[bytes, tuple[int, int]](self.capacity)  # each block's slot and its number of tokens
 
     def get(self, key: bytes) -> Tensor | None:
-        if not self.touch(key):
+        entry = self._entries.get(key)
+        if entry is None:
             return None
-        slot, tokens = self._entries[key]
+        slot, tokens = entry
         return self._slots[slot, :, :, :tokens]
 
     def touch(self, key: bytes) -> bool:
-        if key in self._entries:
-            self._entries.move_to_end(key)
-        return key in self._entries
+        return self._entries.get(key) is not None  # `in` would not mark it as used
 
     def put(self, key: bytes, state: Tensor) -> None:
         if self.touch(key):
             return
         slot, tokens = len(self._entries), state.shape[2]
         if slot == self.capacity:
-            _, (slot, _) = self._entries.popitem(last=False)
+            _, (slot, _) = self._entries.popitem()  # the least recently used
         self._entries[key] = (slot, tokens)
         self._slots[slot, :, :, :tokens] = state
 
