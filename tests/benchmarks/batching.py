@@ -19,7 +19,7 @@ def throughput(address):
 
     def one_at_a_time(threads):
         torch.set_num_threads(threads)
-        return [encode(stack.draw(stack.dit_job(stack.work(**request)))) for request in REQUESTS[:16]]
+        return [encode(stack.draw(stack.dit_job(stack.work(**request))), "png", 0) for request in REQUESTS[:16]]
 
     served_s, *serial = median_seconds(
         lambda: concurrently(address, REQUESTS[:16], 16),

@@ -9,10 +9,11 @@ import torch
 
 from baton_services.kv.disk_cache import DiskCache
 from baton_services.kv.ram_cache import RamCache
-from baton_services.kv.row import BLOCK_SIZE
+from baton_services.kv.row import BLOCK_SIZE, NO_LORAS
 from baton_services.kv.store import KvStore, block_bytes
 from baton_services.stages.ar.job import ArJob
 from baton_services.stages.ar.scheduler import Scheduler
+from baton_services.stages.ar.sessions import DEFAULT_SECONDS, SessionStore
 from tests.benchmarks.common import Row, median_seconds, words
 from tests.support.cases import CHECKPOINT
 from tests.support.causal_lms import SMOL
@@ -37,7 +38,9 @@ def overhead():
     ]
     for work in works:
         del work.ar.script[0].sample.stop_ids[:]  # so that all go on
-    jobs, scheduler = [ArJob(work.ar, model, store) for work in works], Scheduler(model, store, STREAMS)
+    sessions = SessionStore(store, DEFAULT_SECONDS)
+    jobs = [ArJob(work.ar, model, store, 0, NO_LORAS, sessions) for work in works]
+    scheduler = Scheduler(model, store, STREAMS, sessions)
     while not all(job.outbox for job in jobs):
         scheduler.step(jobs, [])
     read, in_model = model.forward, []

@@ -19,7 +19,7 @@ def measure():
         work = stack.work(PROMPT, **OPTIONS)
         written = stack.write(work)
         caption = "".join(map(work.text.add, written.token_ids))
-        return caption, encode(stack.draw(stack.dit_job(work, written)))
+        return caption, encode(stack.draw(stack.dit_job(work, written)), "png", 0)
 
     with (
         serve_miniature() as served,

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from baton.v1.stage_pb2 import ArWork, Instruction, Prompt, Sample, Sampling
 from baton_services.kv.prefill import CHUNK_TOKENS
 from baton_services.kv.ram_cache import RamCache
+from baton_services.kv.row import NO_LORAS
 from baton_services.stages.dit.own_prefix import OwnPrefix
 from tests.support import cases
 from tests.support.ar_bench import Bench
@@ -165,7 +166,7 @@ def test_the_unconditional_row_comes_from_the_cache_for_another_prompt(tiny):
 @torch.inference_mode()
 def test_a_dit_stage_with_no_upstream_has_the_cache_too(tiny):
     cache, prompt = RamCache(tiny.dit, 1 << 24), Prompt(ids=tokens(40), unconditional_ids=tokens(40, 1))
-    first, again = (OwnPrefix(prompt, tiny.dit, cache) for _ in range(2))
+    first, again = (OwnPrefix(prompt, tiny.dit, cache, NO_LORAS) for _ in range(2))
     assert torch.equal(torch.stack(first.advance()), torch.stack(again.advance()))
     assert [row.num_cached_tokens for row in first.rows + again.rows] == [0, 0, 40, 40]
 

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.config.checkpoint import MINIATURE
+from baton_services.kv.row import NO_LORAS
 from baton_services.stages.dit import block_runner, scheduler
 from baton_services.stages.dit.admission import MemoryBudget
 from baton_services.stages.dit.job import DitJob
@@ -54,7 +55,7 @@ def passes(miniature, monkeypatch):
 
 def job_for(stack, priority=0, **options):
     work = stack.work(**{"prompt": "a cat", "mode": "direct", "size": "64x64", "seed": 0} | options)
-    return DitJob(work.dit, stack.write(work).handoff, stack.runner, priority)
+    return DitJob(work.dit, stack.write(work).handoff, stack.runner, priority, NO_LORAS, None)
 
 
 @torch.inference_mode()

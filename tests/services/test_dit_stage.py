@@ -28,7 +28,9 @@ def miniature():
 @contextmanager
 def stage_of(runner, memory=1 << 30):
     upstreams = Upstreams(Cluster(ServiceSettings()))
-    stage = DitStage(runner, 8, CoreShare(1, None, 0), upstreams, own_prefix=True, cache=None, memory=memory)
+    stage = DitStage(
+        runner, 8, CoreShare(1, None, 0, followers=0), upstreams, own_prefix=True, cache=None, memory=memory
+    )
     thread = threading.Thread(target=stage.engine.run)
     thread.start()
     try:

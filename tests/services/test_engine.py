@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from structlog.testing import capture_logs
 
-from baton_services.runtime.device import CoreShare
+from baton_services.runtime.device import CPU, CoreShare
 from baton_services.runtime.engine import HEAD_START_S, OUTBOX_EVENTS, Engine, Job, run_bisecting
 from tests.support.cases import raises
 from tests.support.processes import wait_for
@@ -39,7 +39,7 @@ def started(step, max_batch):
         step(ready[:max_batch])
         return ready[:max_batch]
 
-    engine = Engine(batch, CoreShare(1, None, 0))
+    engine = Engine(batch, CoreShare(1, None, 0, followers=0), CPU)
     thread = threading.Thread(target=engine.run)
     thread.start()
     try:
@@ -144,7 +144,7 @@ def test_busy_workers_divide_the_cores():
     with tempfile.TemporaryFile() as table:
         table.truncate(2)
         torch.set_num_threads(4)
-        first, second = (CoreShare(None, (table.fileno(), slot), 10**9) for slot in range(2))
+        first, second = (CoreShare(None, (table.fileno(), slot), 10**9, followers=0) for slot in range(2))
         shares = []
         for action in (first.claim, second.claim, first.release, second.claim):
             action()
@@ -158,7 +158,7 @@ def test_a_device_that_has_failed_for_good_ends_the_engine_before_its_requests_h
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
     async def main():
-        engine = Engine(broken, CoreShare(1, None, 0))
+        engine = Engine(broken, CoreShare(1, None, 0, followers=0), CPU)
         reading = asyncio.create_task(read(engine, Counting(1)))
         with raises("INTERNAL", "failed for good"):
             await asyncio.to_thread(engine.run)

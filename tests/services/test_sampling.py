@@ -38,7 +38,7 @@ def test_picks_follow_the_distribution_that_transformers_would_sample(options):
     expected = transformers.LogitsProcessorList(steps)(torch.tensor([ids]), logits[None]).softmax(-1)[0]
     counts = collections.Counter()
     for settings.seed in range(DRAWS):
-        counts[Sampler(settings).pick(logits.numpy().copy(), ids)] += 1
+        counts[Sampler(settings, 0).pick(logits.numpy().copy(), ids)] += 1
     assert set(counts) == set(expected.nonzero().flatten().tolist())
     assert [counts[i] / DRAWS for i in range(23)] == pytest.approx(expected.tolist(), abs=0.02)
 
@@ -47,14 +47,14 @@ def test_each_position_has_its_own_draw_and_rounding_rarely_changes_it():
     random = np.random.default_rng(0)
     logits = random.normal(0, 2, 50_000).astype(np.float32)
     rounded = logits + random.normal(0, 1e-4, 50_000).astype(np.float32)
-    sampler = Sampler(Sampling(temperature=1, top_p=0.95, seed=2**64 - 1))
+    sampler = Sampler(Sampling(temperature=1, top_p=0.95, seed=2**64 - 1), 0)
     picks = [[sampler.pick(x.copy(), [0] * position) for position in range(300)] for x in (logits, rounded)]
     assert picks[0] == picks[1]
     assert len(set(picks[0])) > 200
 
 
 def test_a_tiny_temperature_is_greedy():
-    assert Sampler(Sampling(temperature=5e-324, top_p=1)).pick(np.float32([1, 3, -np.inf]), []) == 1
+    assert Sampler(Sampling(temperature=5e-324, top_p=1), 0).pick(np.float32([1, 3, -np.inf]), []) == 1
 
 
 def test_logprobs_are_the_log_softmax():

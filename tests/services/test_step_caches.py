@@ -88,8 +88,8 @@ def test_step_cache_watches_the_guided_prediction():
 def test_sea_cache_extrapolates_a_polynomial_of_its_order_exactly():
     cache = new_cache(parse_config("sea_cache", {"sea_residual_order": 2}), None)
     for index, value in [(0, 99), (2, 4), (3, 9), (7, 49)]:
-        cache.store(Step(index, 20, 1, 1, None), torch.tensor(float(value)), None)
-    assert cache.reuse(Step(10, 20, 1, 1, None)).item() == pytest.approx(100)
+        cache.store(Step(index, 20, 1, 1, None, 0), torch.tensor(float(value)), None)
+    assert cache.reuse(Step(10, 20, 1, 1, None, 0)).item() == pytest.approx(100)
 
 
 def run(stack, **options):

@@ -15,12 +15,13 @@ from baton_gateway.planning.plan import Planner
 from baton_gateway.planning.request import check_request
 from baton_services.kv.forward import forward
 from baton_services.kv.prefill import StepBudget
-from baton_services.kv.row import LoraSelection, Row
+from baton_services.kv.row import NO_LORAS, LoraSelection, Row
 from baton_services.kv.store import KvStore
 from baton_services.models import load_model
 from baton_services.models.interfaces import Rows, StepInputs, StockModel, TensorSpec
 from baton_services.stages.ar.job import ArJob
 from baton_services.stages.ar.scheduler import Scheduler
+from baton_services.stages.ar.sessions import DEFAULT_SECONDS, SessionStore
 from baton_services.stages.dit import scheduler
 from baton_services.stages.dit.block_runner import BlockRunner
 from baton_services.stages.dit.job import DitJob
@@ -36,7 +37,7 @@ from baton_services.weights.build import BuildConfig
 @torch.inference_mode()
 def prefix_state(model, *rows):
     """[layers, 2, kv heads, the tokens of all the rows, d], computed from the start."""
-    prefix = OwnPrefix(Prompt(ids=rows[0], unconditional_ids=rows[1] if rows[1:] else []), model)
+    prefix = OwnPrefix(Prompt(ids=rows[0], unconditional_ids=rows[1] if rows[1:] else []), model, None, NO_LORAS)
     while (state := prefix.advance()) is None:
         pass
     return torch.cat(state, dim=3)
@@ -150,9 +151,10 @@ class InProcess:
     @torch.inference_mode()
     def write(self, work, store=None, scales=None):
         store = store or self.store
-        job = ArJob(work.ar, self.ar, store, loras=LoraSelection(scales or {}))
+        sessions = SessionStore(store, DEFAULT_SECONDS)
+        job = ArJob(work.ar, self.ar, store, 0, LoraSelection(scales or {}), sessions)
         while not job.finished:
-            Scheduler(self.ar, store, 1).step([job], [])
+            Scheduler(self.ar, store, 1, sessions).step([job], [])
         job.release()
         return gather(job, self.ar)
 
@@ -160,7 +162,7 @@ class InProcess:
         loras = LoraSelection(scales or {})
         prefix = None
         if work.encoder:
-            job = encoder.EncoderJob(work.encoder, Handoff(self.encoder), self.encoder, loras=loras)
+            job = encoder.EncoderJob(work.encoder, Handoff(self.encoder), self.encoder, 0, loras)
             with torch.inference_mode():
                 encoder.Scheduler(self.encoder, 1, None).step([job], [])
             handoff = handoff_of(job, self.dit)
@@ -168,8 +170,8 @@ class InProcess:
             handoff = handoff_of((written or self.write(work, scales=scales)).job, self.dit)
         else:
             handoff = Handoff(self.dit)
-            prefix = OwnPrefix(work.dit.prompt, self.dit, loras=loras) if work.dit.prompt.ids else None
-        return DitJob(work.dit, handoff, self.runner, loras=loras, own_prefix=prefix)
+            prefix = OwnPrefix(work.dit.prompt, self.dit, None, loras) if work.dit.prompt.ids else None
+        return DitJob(work.dit, handoff, self.runner, 0, loras, prefix)
 
     @torch.inference_mode()
     def denoise(self, job):

@@ -20,7 +20,7 @@ _MIN_TEMPERATURE = 1e-30  # a lower temperature would be 0 in float32
 
 
 class Sampler:
-    def __init__(self, settings: Sampling, start: int = 0) -> None:
+    def __init__(self, settings: Sampling, start: int) -> None:
         """`start` is the position of its first pick."""
         self._generator = torch.Generator().manual_seed(settings.seed) if settings.like_torch else None
         self._drawn_to = start

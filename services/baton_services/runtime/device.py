@@ -68,7 +68,7 @@ class CoreShare:
     cores idle while one stage waits for the other. So they share a table, in which each has a byte: its busy threads.
     """
 
-    def __init__(self, threads: int | None, table: tuple[int, int] | None, weights: int, followers: int = 0) -> None:
+    def __init__(self, threads: int | None, table: tuple[int, int] | None, weights: int, followers: int) -> None:
         """`followers` are the ranks that compute on this machine's cores beside this one, with as many threads."""
         self._fixed, self._followers = threads, followers
         self._all = torch.get_num_threads()

@@ -21,7 +21,7 @@ import torch
 from baton.errors import BatonError
 from baton.telemetry import metrics, tracing
 from baton.v1.gateway_pb2 import StageTiming
-from baton_services.runtime.device import CPU, CoreShare
+from baton_services.runtime.device import CoreShare
 from baton_services.runtime.faults import check_device, is_out_of_memory, out_of_memory
 
 OUTBOX_EVENTS = 8  # a job with this many unread events is left out of steps
@@ -38,7 +38,7 @@ def sort_key_for(priority: int) -> float:
 class Job(Generic[Event]):
     """All that one request owns in a worker."""
 
-    def __init__(self, priority: int = 0) -> None:
+    def __init__(self, priority: int) -> None:
         self.sort_key = sort_key_for(priority)
         self.log = structlog.get_logger().bind(**structlog.contextvars.get_contextvars())
         self.outbox: deque[Event] = deque()
@@ -119,9 +119,7 @@ def _wake(handles: list[_JobHandle[J]]) -> None:
 
 
 class Engine(Generic[J]):
-    def __init__(
-        self, step: Callable[[list[J], list[J]], list[J]], cores: CoreShare, device: torch.device = CPU
-    ) -> None:
+    def __init__(self, step: Callable[[list[J], list[J]], list[J]], cores: CoreShare, device: torch.device) -> None:
         """`step` gets the runnable jobs and those whose outboxes are full, each in queue order.
 
         It returns its batch.

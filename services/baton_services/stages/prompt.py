@@ -30,9 +30,7 @@ def select_loras(scales: Mapping[str, float], loaded: Mapping[str, str]) -> Lora
     return LoraSelection(dict(scales), hashlib.sha256(described.encode()).digest())
 
 
-def rows_of(
-    prompt: Prompt, model: SequenceModel, loras: LoraSelection = NO_LORAS, before: Row | None = None
-) -> list[Row]:
+def rows_of(prompt: Prompt, model: SequenceModel, loras: LoraSelection, before: Row | None = None) -> list[Row]:
     """The conditional row, which follows the tokens of `before`, and the unconditional row if there is one."""
     start_ids, start_features = (before.ids, before.features) if before else ([], [])
     longest = max(len(start_ids) + len(prompt.ids), len(prompt.unconditional_ids))

@@ -10,7 +10,7 @@ from torch import Tensor
 from baton.errors import BatonError, invalid
 from baton.v1.stage_pb2 import HIDDEN_ALL, HIDDEN_LAST, ArWork, Cut, Sample, Tokens
 from baton_services.backends.sampling import Floats, Sampler, describe, log_probabilities
-from baton_services.kv.row import BLOCK_SIZE, NO_LORAS, LoraSelection, Row
+from baton_services.kv.row import BLOCK_SIZE, LoraSelection, Row
 from baton_services.kv.store import KvStore
 from baton_services.models.interfaces import SequenceModel
 from baton_services.runtime.engine import Job
@@ -36,13 +36,13 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
         work: ArWork,
         model: SequenceModel,
         store: KvStore,
-        priority: int = 0,
-        loras: LoraSelection = NO_LORAS,
-        sessions: SessionStore | None = None,
+        priority: int,
+        loras: LoraSelection,
+        sessions: SessionStore,
     ) -> None:
         super().__init__(priority)
         self._budget = token_budget(work, model, store.capacity)
-        self._sessions = sessions or SessionStore(store)
+        self._sessions = sessions
         if work.HasField("resume"):
             self.rows = self._continued(work, model, loras)
         else:

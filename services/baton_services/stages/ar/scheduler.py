@@ -12,13 +12,11 @@ from baton_services.stages.ar.sessions import SessionStore
 
 
 class Scheduler:
-    def __init__(
-        self, model: SequenceModel, store: KvStore, max_batch: int, sessions: SessionStore | None = None
-    ) -> None:
+    def __init__(self, model: SequenceModel, store: KvStore, max_batch: int, sessions: SessionStore) -> None:
         self._model = model
         self._store = store
         self._max_batch = max_batch
-        self._sessions = sessions or SessionStore(store)
+        self._sessions = sessions
 
     def step(self, ready: list[ArJob], stalled: list[ArJob]) -> list[ArJob]:
         self._sessions.expire()

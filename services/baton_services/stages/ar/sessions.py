@@ -32,7 +32,7 @@ class _Session:
 class SessionStore:
     """Handlers call `open` and `find`. The engine thread calls the rest."""
 
-    def __init__(self, store: KvStore, seconds: float = DEFAULT_SECONDS) -> None:
+    def __init__(self, store: KvStore, seconds: float) -> None:
         self._store = store
         self._seconds = seconds
         self._all: dict[str, _Session] = {}  # entered at `open`, since a stop string ends a call before its job leaves

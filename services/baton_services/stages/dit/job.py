@@ -14,7 +14,7 @@ from torch import Tensor
 from baton.errors import BatonError, invalid
 from baton.v1.gateway_pb2 import Progress, StepCacheReport, Steps
 from baton.v1.stage_pb2 import DitWork, Report
-from baton_services.kv.row import NO_LORAS, LoraSelection
+from baton_services.kv.row import LoraSelection
 from baton_services.runtime.engine import Job
 from baton_services.stages.dit.own_prefix import OwnPrefix
 from baton_services.stages.dit.runner import ImageState, Runner
@@ -40,9 +40,9 @@ class DitJob(Job[Progress | PreviewLatents]):
         work: DitWork,
         handoff: Handoff,
         runner: Runner,
-        priority: int = 0,
-        loras: LoraSelection = NO_LORAS,
-        own_prefix: OwnPrefix | None = None,
+        priority: int,
+        loras: LoraSelection,
+        own_prefix: OwnPrefix | None,
     ) -> None:
         super().__init__(priority)
         last_token = handoff.last_token()

@@ -5,16 +5,14 @@ from torch import Tensor
 from baton.v1.stage_pb2 import Prompt
 from baton_services.kv.forward import forward
 from baton_services.kv.prefill import StepBudget
-from baton_services.kv.row import NO_LORAS, LoraSelection, blocks_for
+from baton_services.kv.row import LoraSelection, blocks_for
 from baton_services.kv.store import KvStore, PromptCache
 from baton_services.models.interfaces import SequenceModel
 from baton_services.stages.prompt import rows_of
 
 
 class OwnPrefix:
-    def __init__(
-        self, prompt: Prompt, model: SequenceModel, cache: PromptCache | None = None, loras: LoraSelection = NO_LORAS
-    ) -> None:
+    def __init__(self, prompt: Prompt, model: SequenceModel, cache: PromptCache | None, loras: LoraSelection) -> None:
         self.rows = rows_of(prompt, model, loras)
         self.lengths = [len(row.ids) for row in self.rows]
         self._model = model

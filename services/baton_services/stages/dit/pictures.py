@@ -31,7 +31,7 @@ def to_picture(pixels: Tensor) -> PIL.Image.Image:
     return PIL.Image.fromarray(levels.permute(1, 2, 0).squeeze(2).cpu().numpy())
 
 
-def encode(picture: PIL.Image.Image, kind: str = "png", quality: int = 0) -> bytes:
+def encode(picture: PIL.Image.Image, kind: str, quality: int) -> bytes:
     file = io.BytesIO()
     picture.save(file, kind, **({} if kind == "png" else {"quality": quality}))
     return file.getvalue()

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from baton.errors import invalid
 from baton.v1.stage_pb2 import EncoderWork
 from baton_services.backends.lora import Scales, use_loras_by_row
-from baton_services.kv.row import NO_LORAS, LoraSelection
+from baton_services.kv.row import LoraSelection
 from baton_services.kv.store import PromptCache
 from baton_services.models.interfaces import EncoderModel, Tensors
 from baton_services.runtime.engine import Job, run_bisecting
@@ -36,8 +36,8 @@ class EncoderJob(Job[NamedTensor]):
         work: EncoderWork,
         handoff: Handoff,
         model: EncoderModel,
-        priority: int = 0,
-        loras: LoraSelection = NO_LORAS,
+        priority: int,
+        loras: LoraSelection,
     ) -> None:
         super().__init__(priority)
         if unknown := set(work.send) - set(model.writes):

@@ -29,7 +29,7 @@ class Step:
     sigma: float
     guidance: float
     latents: Tensor  # [channels, *grid]
-    time: float = 0
+    time: float
 
 
 def relative_change(new: Tensor, old: Tensor, epsilon: float) -> float:
@@ -46,7 +46,7 @@ class StepCache(Generic[Config]):
     residuals_kept = 0  # the most that it holds at once, for the memory estimate
     row_by_row = False  # each guidance row gets an object of its own
 
-    def __init__(self, config: Config, model: DitModel, conditions: Sequence[Condition] = ()) -> None:
+    def __init__(self, config: Config, model: DitModel, conditions: Sequence[Condition]) -> None:
         self.conditions = conditions
         self.config = config
         self.model = model
