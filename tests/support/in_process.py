@@ -87,7 +87,7 @@ def reader_for(model):
     kv = model.kv_shape
     reads = {
         "kv": TensorSpec((kv.layers, 2, kv.heads, None, kv.head_dim)),
-        "token_ids": TensorSpec((None,), below=model.vocab_size),
+        "token_ids": TensorSpec((None,), upper_bound=model.vocab_size),
     }
     return SimpleNamespace(reads=reads, context_length=model.context_length, device=model.device, dtype=model.dtype)
 

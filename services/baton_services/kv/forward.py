@@ -40,11 +40,11 @@ def forward(model: SequenceModel, store: KvStore, spans: Sequence[Span]) -> Outp
         return Outputs()
     groups = list(_grouped(store, spans))
     spans = [span for group in groups for span in group]
-    batch, logits_indices, hidden_parts = _flatten(model, store, spans)
+    batch, rows_with_logits, hidden_parts = _flatten(model, store, spans)
     attend = model.ranks.per_rank(paged_attention, store.pages, [_describe_group(store, group) for group in groups])
     with use_loras(((span.row.scales, span.stop - span.start) for span in spans), batch.output_indices):
         logits, hidden = model.forward(batch, attend)
-    outputs = Outputs(dict(zip(logits_indices, logits.cpu(), strict=True)))
+    outputs = Outputs(dict(zip(rows_with_logits, logits.cpu(), strict=True)))
     if hidden is not None:
         for row, part in hidden_parts.items():
             outputs.hidden[row] = hidden[part].to("cpu", torch.float32, copy=True)
@@ -59,6 +59,7 @@ def _flatten(model: SequenceModel, store: KvStore, spans: Sequence[Span]) -> tup
     """Returns the batch, the rows that get logits, and each row's slice of the hidden states."""
     ids: list[int] = []
     positions: list[int] = []
+    position_ids: list[list[int]] = []
     output_indices: list[int] = []
     inserts: list[Insert] = []
     logits_indices: dict[Row, int] = {}
@@ -68,6 +69,8 @@ def _flatten(model: SequenceModel, store: KvStore, spans: Sequence[Span]) -> tup
         shift = len(ids) - span.start  # from an index in the row to one in the batch
         ids += row.ids[span.start : span.stop]
         positions += range(span.start, span.stop)
+        if row.position_ids:
+            position_ids += row.position_ids[span.start : span.stop]
         for placeholder in row.features_in(span.start, span.stop):
             start, stop = max(span.start, placeholder.start), min(span.stop, placeholder.stop)
             part = slice(start - placeholder.start, stop - placeholder.start)
@@ -87,18 +90,9 @@ def _flatten(model: SequenceModel, store: KvStore, spans: Sequence[Span]) -> tup
     )
     if inserts:
         ids_in = ids_in.clamp(min=0)  # for `NO_ID`
-    position_ids = [
-        position
-        for span in spans
-        if span.row.position_ids
-        for position in span.row.position_ids[span.start : span.stop]
-    ]
     position_ids_in = numbers.new_tensor(position_ids) if position_ids else None
-    return (
-        Batch(ids_in, positions_in, inserts, output_indices_in, logits_indices_in, bool(hidden), position_ids_in),
-        list(logits_indices),
-        hidden,
-    )
+    batch = Batch(ids_in, positions_in, inserts, output_indices_in, logits_indices_in, bool(hidden), position_ids_in)
+    return batch, list(logits_indices), hidden
 
 
 def _grouped(store: KvStore, spans: Sequence[Span]) -> Iterator[list[Span]]:

@@ -50,11 +50,9 @@ class StepBudget:
         if row.pending <= 1:
             return row.pending
         may_reuse = row.hidden_from is None or row.hidden_from > row.num_computed_tokens
-        if (
-            self._scheduled_keys
-            and may_reuse
-            and row.key_up_to(row.num_computed_tokens // BLOCK_SIZE, row.target_length) in self._scheduled_keys
-        ):
-            return 0
+        if self._scheduled_keys and may_reuse:
+            next_key = row.key_up_to(row.num_computed_tokens // BLOCK_SIZE, row.target_length)
+            if next_key in self._scheduled_keys:
+                return 0
         overdraft = self._chunk if row.pending <= _SHORT_TOKENS else 0
         return max(0, self._left + overdraft)

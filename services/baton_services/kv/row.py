@@ -74,14 +74,10 @@ class Row:
 
         An image's tokens attend to later ones, so a chunk cannot end inside it.
         """
-        return next(
-            (
-                placeholder.stop
-                for placeholder in self.features
-                if placeholder.bidirectional.start < stop < placeholder.bidirectional.stop
-            ),
-            stop,
-        )
+        for placeholder in self.features:
+            if placeholder.bidirectional.start < stop < placeholder.bidirectional.stop:
+                return placeholder.stop
+        return stop
 
     def key(self, index: int, count: int = BLOCK_SIZE) -> bytes:
         """The cache key of the first `count` tokens of block `index`.

@@ -145,9 +145,8 @@ class KvStore:
         row.num_computed_tokens = kept * BLOCK_SIZE
 
     def release(self, row: Row) -> None:
-        for index in reversed(
-            range(blocks_for(row.num_computed_tokens))
-        ):  # so that the cache evicts a row from its end
+        # Last block first, so that the cache evicts a row from its end.
+        for index in reversed(range(blocks_for(row.num_computed_tokens))):
             self._save(row, [index])
             self._finish_saving()
         self.rewind(row, 0)

@@ -61,9 +61,8 @@ class _Dit(Dit):
 
     def embed_text(self, tensors: Tensors, grid: Grid) -> tuple[Tensor, Any]:
         text = self.transformer.context_embedder(tensors["hidden_states"][None])
-        position_ids = torch.cartesian_prod(
-            *(torch.arange(side) for side in (1, *token_grid(grid)))
-        )  # the text's are all 0
+        # The text's position ids are all 0, which the padding below supplies.
+        position_ids = torch.cartesian_prod(*(torch.arange(side) for side in (1, *token_grid(grid))))
         rope = self.transformer.pos_embed(F.pad(position_ids, (0, 0, text.shape[1], 0)).to(self.device))
         return text, (tensors["pooled"], 1000 * tensors["guidance"], rope)
 

@@ -12,7 +12,7 @@ from baton.errors import unusable
 
 _WEIGHTS_PER_THREAD = 8_000_000  # a smaller model's operations are too short to gain from another thread
 # The id of the thread that claimed cores; its helper threads inherit it.
-_busy_thread = ContextVar("claimant", default=0)
+_busy_thread = ContextVar("busy_thread", default=0)
 CPU = torch.device("cpu")
 
 

@@ -72,7 +72,8 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
         rows = rows_of(work.prompt, model, loras, Row(previous.ids[:length], features=previous.features))
         if rows[0].root != previous.root:
             raise invalid("resume", "needs the cache_salt and the adapters of the request that it continues")
-        rows[0].source, rows[0].num_inherited_tokens = previous, length
+        rows[0].source = previous
+        rows[0].num_inherited_tokens = length
         return rows
 
     def take_hidden(self, hidden: Tensor) -> None:

@@ -23,7 +23,7 @@ class _GroupPass:
         self.group = group
         self.rows = rows
         self.skips = group.skips
-        # So that what is cached is independent of the batch.
+        # Padded only to the group's own longest row, so that what is cached is independent of the batch.
         self.leading = max(row.leading for row in group.conditions)
         self.hidden = self._embedded = _repad(embedded[rows.start : rows.stop], self.leading, image_tokens)
         self.cached = range(group.cache.head, depth - group.cache.tail)  # the blocks that it may skip
