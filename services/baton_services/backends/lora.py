@@ -15,18 +15,19 @@ _Layout = tuple[tuple[str, int], ...]  # the adapters of a stack, and their rank
 
 
 class _Selection:
-    """Who uses what in one pass."""
+    """The adapters and scales of each token in one pass."""
 
-    def __init__(self, runs: list[tuple[Scales, int]], narrowed: Tensor | None, by_row: bool) -> None:
-        self.narrowed, self.by_row = narrowed, by_row
+    def __init__(self, runs: list[tuple[Scales, int]], output_indices: Tensor | None, by_row: bool) -> None:
+        self.output_indices, self.by_row = output_indices, by_row
         self.runs = runs
         self._names = {name for scales, _ in runs for name in scales}
         self._parts: dict[_Layout, list[tuple[slice, Tensor]]] = {}
 
     def parts(self, layout: _Layout, like: Tensor) -> list[tuple[slice, Tensor]]:
-        """The stretches of a stack that are in use, each with its scales [tokens, ranks]."""
+        """The slices of a stack's rank axis that are in use, each with its scales [tokens, ranks]."""
         if layout not in self._parts:
-            self._parts[layout], start = [], 0
+            self._parts[layout] = []
+            start = 0
             counts = torch.tensor([count for _, count in self.runs])
             for used, members in groupby(layout, lambda member: member[0] in self._names):
                 names = [name for name, rank in members for _ in range(rank)]
@@ -43,11 +44,15 @@ _selection: ContextVar[_Selection | None] = ContextVar("adapters", default=None)
 
 @contextmanager
 def use_loras(
-    runs: Iterable[tuple[Scales, int]], narrowed: Tensor | None = None, by_row: bool = False
+    runs: Iterable[tuple[Scales, int]], output_indices: Tensor | None = None, by_row: bool = False
 ) -> Iterator[None]:
-    """`runs` cover a flat batch in order, each with its tokens. A layer that gets fewer has those at `narrowed`."""
+    """Selects the adapters for the passes within the block.
+
+    `runs` are (scales, token count) pairs that cover a flat batch in order. A layer that gets fewer tokens is taken to
+    have those at `output_indices`.
+    """
     runs = list(runs)
-    before = _selection.set(_Selection(runs, narrowed, by_row) if any(scales for scales, _ in runs) else None)
+    before = _selection.set(_Selection(runs, output_indices, by_row) if any(scales for scales, _ in runs) else None)
     try:
         yield
     finally:
@@ -55,7 +60,7 @@ def use_loras(
 
 
 def use_loras_by_row(rows: Iterable[Scales]) -> AbstractContextManager[None]:
-    """For a batch whose layers all get [rows, ..., in]."""
+    """Like `use_loras`, for a batch whose layers all get [rows, ..., in]."""
     return use_loras(((scales, 1) for scales in rows), by_row=True)
 
 
@@ -64,7 +69,7 @@ def active_loras() -> list[tuple[Scales, int]]:
 
 
 class LoraStack:
-    """All the adapters of one weight, stacked, so that neighbours take two products however many they are."""
+    """All the adapters of one weight, stacked, so that any number of adjacent ones take only two products."""
 
     def __init__(self, factors: Mapping[str, Factors]) -> None:
         self._layout = tuple((name, len(down)) for name, (down, _) in factors.items())
@@ -72,7 +77,10 @@ class LoraStack:
         self._views: dict[tuple[int, int], Factors] = {}
 
     def add_to(self, y: Tensor, x: Tensor, tokens: Tensor | None = None) -> Tensor:
-        """Changes y [..., out], the weight's product with x [..., in]. `tokens` are their places in the batch."""
+        """Adds the updates in place to y [..., out], the weight's product with x [..., in].
+
+        `tokens` are the indexes of x's tokens in the batch.
+        """
         if torch.compiler.is_compiling() or (selection := _selection.get()) is None:
             return y
         flat_x, flat_y = x.reshape(-1, x.shape[-1]), y.view(-1, y.shape[-1])
@@ -80,7 +88,7 @@ class LoraStack:
             if selection.by_row:
                 scales = scales[:, None].expand(-1, len(flat_x) // len(scales), -1).flatten(0, 1)
             elif tokens is not None or len(flat_x) != len(scales):
-                scales = scales[selection.narrowed if tokens is None else tokens]
+                scales = scales[selection.output_indices if tokens is None else tokens]
             if (key := (ranks.start, ranks.stop)) not in self._views:
                 self._views[key] = self._down[ranks].T, self._up[ranks]
             down, up = self._views[key]

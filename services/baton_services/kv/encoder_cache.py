@@ -1,4 +1,4 @@
-"""What encoders made, in the prompt cache. It is cut into pieces of a block's size, and counts like them."""
+"""Encoder outputs in the prompt cache. They are split into block-sized pieces, which count as blocks."""
 
 import hashlib
 import math
@@ -7,17 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton_services.kv.features import Placed
+from baton_services.kv.features import Placeholder
 from baton_services.kv.row import BLOCK_SIZE, Row
 from baton_services.kv.store import PromptCache
 from baton_services.models.interfaces import SequenceModel, Stateful
 
 
 class Entry:
-    """One tensor [tokens, width]."""
+    """The cache entry of one tensor [tokens, width]."""
 
     def __init__(self, name: bytes, shape: tuple[int, int], model: Stateful, cache: PromptCache | None) -> None:
-        kv, self._shape, self._cache = model.kv_shape, shape, cache
+        self._shape = shape
+        self._cache = cache
+        kv = model.kv_shape
         self._piece = (kv.layers, kv.parts, BLOCK_SIZE, kv.heads, kv.head_dim)
         count = math.ceil(math.prod(shape) / math.prod(self._piece))
         self._keys = [hashlib.sha256(b"encoded %d " % piece + name).digest() for piece in range(count)]
@@ -35,13 +37,14 @@ class Entry:
                 self._cache.put(key, piece)
 
 
-def embeddings_of(row: Row, placed: Placed, model: SequenceModel, cache: PromptCache | None) -> Tensor:
-    """[tokens, width]."""
-    feature = placed.feature
+def embeddings_of(row: Row, placeholder: Placeholder, model: SequenceModel, cache: PromptCache | None) -> Tensor:
+    """Returns the feature's embeddings [tokens, width]. An image is encoded unless the cache has it."""
+    feature = placeholder.feature
     if feature.embeddings is None:
         entry = Entry(row.root + feature.identity, (feature.length, model.width), model, cache)
         if (encoded := entry.get()) is None:
-            ids = torch.tensor(row.ids[placed.start : placed.stop], device=model.device)
-            entry.put(encoded := model.encode_image(ids, feature.views))
+            ids = torch.tensor(row.ids[placeholder.start : placeholder.stop], device=model.device)
+            encoded = model.encode_image(ids, feature.views)
+            entry.put(encoded)
         feature.embeddings = encoded.to(model.device)
     return feature.embeddings

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from baton_services.backends.attention import Spans, attention_through
+from baton_services.backends.attention import Spans, paged_attention
 from baton_services.backends.lora import use_loras
 from baton_services.kv.encoder_cache import embeddings_of
 from baton_services.kv.row import Row
@@ -28,27 +28,26 @@ class Span:
 
 @dataclass(frozen=True)
 class Outputs:
-    """In float32 on the CPU, for the rows that asked."""
+    """A pass's outputs, in float32 on the CPU, for the rows that asked for them."""
 
     logits: dict[Row, Tensor] = field(default_factory=dict)  # [vocabulary], once a row reaches its end
     hidden: dict[Row, Tensor] = field(default_factory=dict)  # [tokens, width], from `Row.hidden_from` on
 
 
 def forward(model: SequenceModel, store: KvStore, spans: Sequence[Span]) -> Outputs:
-    """If it fails, no row has moved."""
+    """Runs the spans as one batch and advances their rows. If it fails, no row has advanced."""
     if not spans:
         return Outputs()
     groups = list(_grouped(store, spans))
     spans = [span for group in groups for span in group]
-    batch, scored, hidden_parts = _flatten(model, store, spans)
-    attend = model.ranks.each(attention_through, store.pages, [_described(store, group) for group in groups])
-    with use_loras(((span.row.scales, span.stop - span.start) for span in spans), batch.wanted):
+    batch, rows_with_logits, hidden_parts = _flatten(model, store, spans)
+    attend = model.ranks.per_rank(paged_attention, store.pages, [_describe_group(store, group) for group in groups])
+    with use_loras(((span.row.scales, span.stop - span.start) for span in spans), batch.output_indices):
         logits, hidden = model.forward(batch, attend)
-    outputs = Outputs(dict(zip(scored, logits.cpu(), strict=True)))
+    outputs = Outputs(dict(zip(rows_with_logits, logits.cpu(), strict=True)))
     if hidden is not None:
-        outputs.hidden.update(
-            {row: hidden[part].to("cpu", torch.float32, copy=True) for row, part in hidden_parts.items()}
-        )
+        for row, part in hidden_parts.items():
+            outputs.hidden[row] = hidden[part].to("cpu", torch.float32, copy=True)
     for span in spans:
         store.commit(span.row, span.stop)
         if span.row in hidden_parts:
@@ -57,49 +56,54 @@ def forward(model: SequenceModel, store: KvStore, spans: Sequence[Span]) -> Outp
 
 
 def _flatten(model: SequenceModel, store: KvStore, spans: Sequence[Span]) -> tuple[Batch, list[Row], dict[Row, slice]]:
-    """The batch, the rows that get logits, and where each row's hidden states lie among the wanted tokens."""
+    """Returns the batch, the rows that get logits, and each row's slice of the hidden states."""
     ids: list[int] = []
     positions: list[int] = []
-    wanted: list[int] = []
+    position_ids: list[list[int]] = []
+    output_indices: list[int] = []
     inserts: list[Insert] = []
-    scored: dict[Row, int] = {}
+    logits_indices: dict[Row, int] = {}
     hidden: dict[Row, slice] = {}
     for span in spans:
-        row, shift = span.row, len(ids) - span.start  # from a place in the row to one in the batch
+        row = span.row
+        shift = len(ids) - span.start  # from an index in the row to one in the batch
         ids += row.ids[span.start : span.stop]
         positions += range(span.start, span.stop)
-        for placed in row.features_in(span.start, span.stop):
-            start, stop = max(span.start, placed.start), min(span.stop, placed.stop)
-            part, embeddings = (
-                slice(start - placed.start, stop - placed.start),
-                embeddings_of(row, placed, model, store.cache),
-            )
-            inserts.append(Insert(start + shift, part, embeddings, placed.feature.views))
+        if row.position_ids:
+            position_ids += row.position_ids[span.start : span.stop]
+        for placeholder in row.features_in(span.start, span.stop):
+            start, stop = max(span.start, placeholder.start), min(span.stop, placeholder.stop)
+            part = slice(start - placeholder.start, stop - placeholder.start)
+            embeddings = embeddings_of(row, placeholder, model, store.cache)
+            inserts.append(Insert(start + shift, part, embeddings, placeholder.feature.views))
         if row.hidden_from is not None and row.hidden_from < span.stop:
-            first = len(wanted)
-            wanted += range(max(span.start, row.hidden_from) + shift, len(ids))
-            hidden[row] = slice(first, len(wanted))
+            first = len(output_indices)
+            output_indices += range(max(span.start, row.hidden_from) + shift, len(ids))
+            hidden[row] = slice(first, len(output_indices))
         if row.needs_logits and span.stop == len(row.ids):
-            wanted += [len(ids) - 1] * (row not in hidden)
-            scored[row] = len(wanted) - 1
-    numbers = torch.tensor([*ids, *positions, *wanted, *scored.values()], device=model.device)
-    ids_in, positions_in, wanted_in, scored_in = numbers.split([len(ids), len(ids), len(wanted), len(scored)])
+            if row not in hidden:
+                output_indices.append(len(ids) - 1)
+            logits_indices[row] = len(output_indices) - 1
+    numbers = torch.tensor([*ids, *positions, *output_indices, *logits_indices.values()], device=model.device)
+    ids_in, positions_in, output_indices_in, logits_indices_in = numbers.split(
+        [len(ids), len(ids), len(output_indices), len(logits_indices)]
+    )
     if inserts:
         ids_in = ids_in.clamp(min=0)  # for `NO_ID`
-    places = [place for span in spans if span.row.places for place in span.row.places[span.start : span.stop]]
-    places_in = numbers.new_tensor(places) if places else None
-    return Batch(ids_in, positions_in, inserts, wanted_in, scored_in, bool(hidden), places_in), list(scored), hidden
+    position_ids_in = numbers.new_tensor(position_ids) if position_ids else None
+    batch = Batch(ids_in, positions_in, inserts, output_indices_in, logits_indices_in, bool(hidden), position_ids_in)
+    return batch, list(logits_indices), hidden
 
 
 def _grouped(store: KvStore, spans: Sequence[Span]) -> Iterator[list[Span]]:
-    """A longer span attends alone. Single tokens attend together, with rows of a similar length."""
-    most_tokens = _GROUP_BYTES[store.state.device.type] // store.state[0, :, 0].nbytes
+    """Groups the spans by attention call. A prefill is alone; decodes are grouped with rows of a similar length."""
+    max_tokens = _GROUP_BYTES[store.state.device.type] // store.state[0, :, 0].nbytes
     group: list[Span] = []
     for span in sorted(spans, key=lambda span: span.stop):
         if span.stop - span.start > 1:
             yield [span]
             continue
-        if group and (span.stop * (len(group) + 1) > most_tokens or span.stop > 2 * group[0].stop + 64):
+        if group and (span.stop * (len(group) + 1) > max_tokens or span.stop > 2 * group[0].stop + 64):
             yield group
             group = []
         group.append(span)
@@ -107,11 +111,12 @@ def _grouped(store: KvStore, spans: Sequence[Span]) -> Iterator[list[Span]]:
         yield group
 
 
-def _described(store: KvStore, spans: list[Span]) -> Spans:
-    """The spans have one length, and are in order of their ends."""
-    first, ends = spans[0], torch.tensor([[span.stop - 1] for span in spans])
+def _describe_group(store: KvStore, spans: list[Span]) -> Spans:
+    """Describes one attention call. The spans have equal lengths, and are sorted by their ends."""
+    first = spans[0]
+    ends = torch.tensor([[span.stop - 1] for span in spans])
     # A short row is padded with its own last token: unwritten memory may hold NaN, which no mask hides.
     slots = store.slots([span.row for span in spans], torch.arange(spans[-1].stop).minimum(ends))
     count = first.stop - first.start
-    runs = [placed.joint for placed in first.row.features_in(first.start, first.stop) if count > 1]
+    runs = [placeholder.bidirectional for placeholder in first.row.features_in(first.start, first.stop) if count > 1]
     return slots, [span.start for span in spans], count, [(run.start, run.stop) for run in runs if run]

@@ -1,4 +1,4 @@
-"""Which tokens one step computes."""
+"""Chunked prefill: chooses the tokens that one step computes."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from baton_services.kv.store import KvStore
 
 # Prompt tokens in one step: enough to keep the device busy, and few enough that running streams keep flowing.
 CHUNK_TOKENS = {"cpu": 256, "cuda": 2048}
-_SHORT_TOKENS = 64  # rows with no more than this left may overdraw by a chunk, so they do not wait behind a long one
+_SHORT_TOKENS = 64  # a row with this few left may exceed the budget by a chunk, so as not to wait behind a long one
 
 
 class StepBudget:
@@ -17,36 +17,42 @@ class StepBudget:
     def __init__(self, store: KvStore) -> None:
         self._store = store
         self._chunk = self._left = CHUNK_TOKENS[store.state.device.type]
-        self._coming: set[bytes] = set()  # the blocks that this step computes; other rows wait for them
+        self._scheduled_keys: set[bytes] = set()  # the blocks that this step computes; other rows wait for them
 
     def can_move(self, rows: Sequence[Row]) -> bool:
+        """Whether any of the rows can advance in this step, or none needs to."""
         for row in rows:
             self._store.share(row)
         return any(map(self._allowance, rows)) or not any(row.pending for row in rows)
 
     def take(self, rows: Sequence[Row]) -> list[Span]:
-        """The store must have room for the rows."""
+        """Allocates the rows' blocks and returns the spans to compute. The store must have room for the rows."""
         spans = []
         for row in rows:
             self._store.share(row)
             self._store.reserve(row)
-            self._store.take_over(row)
+            self._store.copy_inherited(row)
             if row.pending > 1:
                 self._left -= self._store.restore(row, self._allowance(row))  # a block takes about a token's time
             if count := min(row.pending, self._allowance(row)):
-                stop = row.next_pause(row.computed + count)
-                count = stop - row.computed
-                spans.append(Span(row, row.computed, stop))
+                stop = row.chunk_end(row.num_computed_tokens + count)
+                count = stop - row.num_computed_tokens
+                spans.append(Span(row, row.num_computed_tokens, stop))
                 if count > 1:
                     self._left -= count
-                    blocks = range(row.computed // BLOCK_SIZE, blocks_for(stop) if self._store.cache else 0)
-                    self._coming.update(row.key_up_to(index, row.goal) for index in blocks)
+                    if self._store.cache:
+                        blocks = range(row.num_computed_tokens // BLOCK_SIZE, blocks_for(stop))
+                        self._scheduled_keys.update(row.key_up_to(index, row.target_length) for index in blocks)
         return spans
 
     def _allowance(self, row: Row) -> int:
+        """The most tokens that the row may compute in this step."""
         if row.pending <= 1:
             return row.pending
-        may_reuse = row.hidden_from is None or row.hidden_from > row.computed
-        if self._coming and may_reuse and row.key_up_to(row.computed // BLOCK_SIZE, row.goal) in self._coming:
-            return 0
-        return max(0, self._left + self._chunk * (row.pending <= _SHORT_TOKENS))
+        may_reuse = row.hidden_from is None or row.hidden_from > row.num_computed_tokens
+        if self._scheduled_keys and may_reuse:
+            next_key = row.key_up_to(row.num_computed_tokens // BLOCK_SIZE, row.target_length)
+            if next_key in self._scheduled_keys:
+                return 0
+        overdraft = self._chunk if row.pending <= _SHORT_TOKENS else 0
+        return max(0, self._left + overdraft)

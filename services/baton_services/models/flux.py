@@ -22,7 +22,7 @@ class _Encoder(Encoder):
         t5 = parts.encoder("text_encoder_2")
         super().__init__(t5, t5.config.d_model)
         self.clip = parts.encoder("text_encoder")
-        self.reads = {"clip_ids": TensorSpec((None,), below=self.clip.config.vocab_size)}
+        self.reads = {"clip_ids": TensorSpec((None,), upper_bound=self.clip.config.vocab_size)}
         self.writes["pooled"] = TensorSpec((self.clip.config.hidden_size,))
         self.adaptable = {"text_encoder": self.clip}
 
@@ -61,8 +61,9 @@ class _Dit(Dit):
 
     def embed_text(self, tensors: Tensors, grid: Grid) -> tuple[Tensor, Any]:
         text = self.transformer.context_embedder(tensors["hidden_states"][None])
-        places = torch.cartesian_prod(*(torch.arange(side) for side in (1, *token_grid(grid))))  # the text's are all 0
-        rope = self.transformer.pos_embed(F.pad(places, (0, 0, text.shape[1], 0)).to(self.device))
+        # The text's position ids are all 0, which the padding below supplies.
+        position_ids = torch.cartesian_prod(*(torch.arange(side) for side in (1, *token_grid(grid))))
+        rope = self.transformer.pos_embed(F.pad(position_ids, (0, 0, text.shape[1], 0)).to(self.device))
         return text, (tensors["pooled"], 1000 * tensors["guidance"], rope)
 
     def embed_image(self, latents: Tensor, rows: Rows) -> Tensor:
@@ -71,7 +72,9 @@ class _Dit(Dit):
     def modulation(self, rows: Rows) -> Tensor:
         pooled, guidance = (torch.stack([row.extra[part] for row in rows.conditions]) for part in (0, 1))
         time = rows.step.time.to(self.dtype) / 1000 * 1000  # rounded as in the pipeline
-        return self.transformer.time_text_embed(time, *[guidance] * self.transformer.config.guidance_embeds, pooled)
+        if self.transformer.config.guidance_embeds:
+            return self.transformer.time_text_embed(time, guidance, pooled)
+        return self.transformer.time_text_embed(time, pooled)
 
     def run(self, blocks: range, text: Tensor, image: Tensor, mask: Tensor | None, rows: Rows) -> tuple[Tensor, Tensor]:
         modulation, stack = self.modulation(rows), self.stack()
@@ -84,5 +87,5 @@ class _Dit(Dit):
 
 
 LOADER = DiffusersLoader(
-    _Encoder, _Dit, LoraFiles("FluxLoraLoaderMixin", ("transformer", "text_encoder"), alphas_apart=True)
+    _Encoder, _Dit, LoraFiles("FluxLoraLoaderMixin", ("transformer", "text_encoder"), separate_alphas=True)
 )

@@ -37,7 +37,7 @@ class _Prior:
 
 class _Dit(Dit):
     context_length = 32_768  # the prior of the largest picture, with its preview
-    most_leading = 2048
+    max_leading = 2048
     latents_multiple = 4  # one of the prior's tokens stands for 2 x 2 of the transformer's
     masks = False  # its attention adds a mask's 0 and 1 to the scores, which hides nothing
 
@@ -51,17 +51,18 @@ class _Dit(Dit):
 
     def inputs(self) -> dict[str, TensorSpec]:
         return {
-            "token_ids": TensorSpec((None,), below=self.transformer.config.prior_vq_quantizer_codebook_size),
-            "glyph_ids": TensorSpec((None,), below=self._glyph_vocabulary),  # of all the texts in quotes
-            "glyph_lengths": TensorSpec((None,), below=self.most_leading + 1),  # of each text
+            "token_ids": TensorSpec((None,), upper_bound=self.transformer.config.prior_vq_quantizer_codebook_size),
+            "glyph_ids": TensorSpec((None,), upper_bound=self._glyph_vocabulary),  # of all the texts in quotes
+            "glyph_lengths": TensorSpec((None,), upper_bound=self.max_leading + 1),  # of each text
         }
 
     def stack(self) -> Sequence[nn.Module]:
         return self.transformer.transformer_blocks
 
     def embed_text(self, tensors: Tensors, grid: Grid) -> tuple[Tensor, Any]:
-        """The extra is what the prior adds to the image's tokens, and their rotation."""
-        network, (h, w) = self.transformer, token_grid(grid)
+        """The extra is what the prior adds to the image's tokens, and their RoPE."""
+        network = self.transformer
+        h, w = token_grid(grid)
         texts = tensors["glyph_ids"].split(tensors["glyph_lengths"].tolist())
         words = [self.glyph_encoder(ids[None].to(self.device)).last_hidden_state for ids in texts]
         if "token_ids" in tensors:
@@ -98,7 +99,7 @@ class _Dit(Dit):
         return self.shifted(self._even_times(steps) / config.num_train_timesteps, mu)
 
     def times(self, sigmas: list[float]) -> list[float]:
-        """They stay even, however the noise levels bend."""
+        """The timesteps stay evenly spaced, however the noise levels are shifted."""
         return self._even_times(len(sigmas) - 1).tolist()
 
     def _even_times(self, steps: int) -> Any:

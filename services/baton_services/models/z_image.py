@@ -26,7 +26,7 @@ _SIZE = f"{PATCH}-1"  # names its input and output layers
 class _Encoder(Encoder):
     def __init__(self, parts: Parts) -> None:
         causal = parts.checkpoint.json(INDEX)["text_encoder"][1].endswith("ForCausalLM")
-        network = parts.encoder("text_encoder", kept="model" * causal)
+        network = parts.encoder("text_encoder", kept="model" if causal else "")
         super().__init__(network, network.config.hidden_size)
 
     def hidden_states(self, ids: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ class _Encoder(Encoder):
 
 
 class _Dit(Dit):
-    most_leading = 512 + _MULTIPLE
+    max_leading = 512 + _MULTIPLE
 
     def block_width(self) -> int:
         return self.transformer.config.dim
@@ -46,14 +46,14 @@ class _Dit(Dit):
         return [*self.transformer.noise_refiner, *self.transformer.layers]
 
     def embed_text(self, tensors: Tensors, grid: Grid) -> tuple[Tensor, Any]:
-        """The extra is the rotation of the leading tokens, and that of the image's."""
+        """The extra is the RoPE of the leading tokens, and that of the image's."""
         network = self.transformer
         text = network.cap_embedder(tensors["hidden_states"][None])
         text = torch.cat([text, network.cap_pad_token.expand(1, -text.shape[1] % _MULTIPLE, -1)], dim=1)
         length, fillers = text.shape[1], self._fillers(grid)
-        places = torch.cartesian_prod(torch.tensor([length + 1]), *map(torch.arange, token_grid(grid)))
-        places = torch.cat([F.pad(torch.arange(1, length + 1)[:, None], (0, 2, fillers, 0)), places])
-        ropes = network.rope_embedder(places.to(self.device)).split([fillers + length, self.image_tokens(grid)])
+        position_ids = torch.cartesian_prod(torch.tensor([length + 1]), *map(torch.arange, token_grid(grid)))
+        position_ids = torch.cat([F.pad(torch.arange(1, length + 1)[:, None], (0, 2, fillers, 0)), position_ids])
+        ropes = network.rope_embedder(position_ids.to(self.device)).split([fillers + length, self.image_tokens(grid)])
         for block in network.context_refiner:
             text = block(text, None, ropes[0][None, fillers:])
         return torch.cat([network.x_pad_token.expand(1, fillers, -1), text], dim=1), ropes
@@ -85,7 +85,7 @@ class _Dit(Dit):
         return first.attention_norm1(image) * (1 + first.adaLN_modulation(modulation)[:, None, : self.width])
 
     def velocities(self, image: Tensor, rows: Rows) -> Tensor:
-        """Its time runs from noise to image."""
+        """Negates the output, since this model's time runs from noise to image."""
         out = self.transformer.all_final_layer[_SIZE](image, c=self.modulation(rows))
         by_channel = out.unflatten(2, (-1, self.channels)).permute(0, 3, 2, 1).flatten(1, 2)
         return -F.pixel_shuffle(by_channel.unflatten(2, token_grid(rows.grid)), PATCH)

@@ -20,16 +20,17 @@ from baton_services.parallel.group import Group
 from baton_services.parallel.ranks import ALONE, Ranks
 
 _FOREVER = timedelta(days=3650)  # an idle rank waits for the next call
-_PULSE_S, _SILENCE_S = 0.25, 10
-_LAST_WORDS_S = 0.2  # when all the ranks fail with one error, each gives that and not the others' loss
+_HEARTBEAT_INTERVAL_S = 0.25
+_HEARTBEAT_TIMEOUT_S = 10
+_EXIT_DELAY_S = 0.2  # so that when all ranks fail alike, each reports that error and not the loss of the others
 
 
 class RankProcesses:
     def __init__(self, settings: WorkerSettings) -> None:
-        """On the event loop."""
-        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # only ever with an error
-        self.leaving = False  # this rank has been asked to stop
-        self.one_is_leaving = asyncio.Event()
+        """Starts the followers, unless they were started from outside. Call it on the event loop."""
+        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # only ever ends with an error
+        self.stopping = False  # this rank has been asked to stop
+        self.any_rank_stopping = asyncio.Event()
         self._settings = settings
         self._followers: list[Child] = []
         self._rendezvous = settings.place.rendezvous
@@ -38,7 +39,8 @@ class RankProcesses:
 
     def _start_followers(self) -> None:
         size, settings = self._settings.tensor_parallel, self._settings
-        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # their sockets check no one
+        # Loopback, as their sockets have no authentication.
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ[variable] = socket.if_indextoname(1)
         descriptor, path = tempfile.mkstemp()
         os.unlink(path)
@@ -50,7 +52,7 @@ class RankProcesses:
         threading.Thread(target=self._watch_followers, daemon=True).start()
 
     def connect(self, device: torch.device) -> Ranks:
-        """Waits for all the ranks."""
+        """Joins the process group. It blocks until all the ranks have joined."""
         if self._settings.tensor_parallel == 1:
             return ALONE
         on_gpu = device.type == "cuda"
@@ -63,42 +65,45 @@ class RankProcesses:
             device_id=device if on_gpu else None,
         )
         host = dist.new_group(backend="gloo", timeout=_FOREVER) if on_gpu else None
-        silence = timedelta(seconds=min(_SILENCE_S, self._settings.stuck_seconds))
-        self._pulses = dist.new_group(backend="gloo", timeout=silence)
-        return Group(device, host, self._lose)
+        timeout = timedelta(seconds=min(_HEARTBEAT_TIMEOUT_S, self._settings.stuck_seconds))
+        self._heartbeat_group = dist.new_group(backend="gloo", timeout=timeout)
+        return Group(device, host, self._on_rank_lost)
 
-    def keep_in_touch(self) -> None:
-        """From now on, a rank that dies or falls silent ends the others even while they are idle."""
+    def start_heartbeat(self) -> None:
+        """Starts the heartbeat, so that a rank that dies or hangs ends the others even while they are idle."""
         if self._settings.tensor_parallel > 1:
-            threading.Thread(target=self._pulse, daemon=True).start()
+            threading.Thread(target=self._heartbeat_loop, daemon=True).start()
 
-    def _pulse(self) -> None:
+    def _heartbeat_loop(self) -> None:
         while True:
-            time.sleep(_PULSE_S)
-            leaving = torch.tensor([int(self.leaving)])
+            time.sleep(_HEARTBEAT_INTERVAL_S)
+            stopping = torch.tensor([int(self.stopping)])
             try:
-                dist.all_reduce(leaving, dist.ReduceOp.MAX, self._pulses)
+                dist.all_reduce(stopping, dist.ReduceOp.MAX, self._heartbeat_group)
             except Exception as error:
-                self._lose(error)
-            if leaving:
-                self.ended.get_loop().call_soon_threadsafe(self.one_is_leaving.set)
+                self._on_rank_lost(error)
+            if stopping:
+                self.ended.get_loop().call_soon_threadsafe(self.any_rank_stopping.set)
 
     def _watch_followers(self) -> None:
-        """A follower reports only when it fails."""
+        """Ends the worker at a follower's first report, since a follower reports only when it fails."""
         follower = select.select(self._followers, [], [])[0][0]
         try:
             follower.next_report()
         except BatonError as error:
             self._end(BatonError(error.code, f"rank {self._followers.index(follower) + 1}: {error}"))
 
-    def _lose(self, cause: Exception) -> NoReturn:
-        """The thread stops here, so its requests get no error of their own and the gateway takes them elsewhere."""
+    def _on_rank_lost(self, cause: Exception) -> NoReturn:
+        """Ends the worker, and blocks the calling thread for ever.
+
+        Its requests thus get no error of their own, and the gateway retries them elsewhere.
+        """
         self._end(unavailable(f"the {self._settings.kind} worker has lost one of its ranks ({summary(cause)})"))
         while True:
             time.sleep(60)
 
     def _end(self, error: BatonError) -> None:
-        time.sleep(_LAST_WORDS_S)
+        time.sleep(_EXIT_DELAY_S)
         for follower in self._followers:  # one that hangs would keep its device from the next worker
             follower.process.kill()
         self.ended.get_loop().call_soon_threadsafe(

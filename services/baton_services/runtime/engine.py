@@ -21,25 +21,25 @@ import torch
 from baton.errors import BatonError
 from baton.telemetry import metrics, tracing
 from baton.v1.gateway_pb2 import StageTiming
-from baton_services.runtime.device import CPU, CoreShare
+from baton_services.runtime.device import CoreShare
 from baton_services.runtime.faults import check_device, is_out_of_memory, out_of_memory
 
-OUTBOX_EVENTS = 8  # a job with this many unread events sits steps out
+OUTBOX_EVENTS = 8  # a job with this many unread events is left out of steps
 HEAD_START_S = 10  # for each point of priority. It is finite, so a job that has waited long enough beats any newcomer
 
 Event = TypeVar("Event")
 
 
-def rank(priority: int) -> float:
-    """The place in line of a request that arrives now. Lower goes first."""
+def sort_key_for(priority: int) -> float:
+    """The queue position of a request that arrives now. Lower goes first."""
     return time.perf_counter() - priority * HEAD_START_S
 
 
 class Job(Generic[Event]):
     """All that one request owns in a worker."""
 
-    def __init__(self, priority: int = 0) -> None:
-        self.rank = rank(priority)
+    def __init__(self, priority: int) -> None:
+        self.sort_key = sort_key_for(priority)
         self.log = structlog.get_logger().bind(**structlog.contextvars.get_contextvars())
         self.outbox: deque[Event] = deque()
         self.finished = False
@@ -57,20 +57,21 @@ class Job(Generic[Event]):
         self.finished = True  # last, since the handler reads it without a lock
 
     def fail(self) -> None:
-        """For an `except` block."""
+        """Finishes the job with the exception that is being handled. Call it in an `except` block."""
         self.log.exception("step failed")
         unknown = BatonError(grpc.StatusCode.INTERNAL, "a step failed; see the log")
         self.finish(out_of_memory() if is_out_of_memory(sys.exception()) else unknown)
 
     @contextmanager
     def failing_alone(self) -> Iterator[None]:
+        """An exception in the block fails this job, and not the rest of its batch."""
         try:
             yield
         except Exception:
             self.fail()
 
     def release(self) -> None:
-        """Gives back the job's memory."""
+        """Frees the job's memory."""
         raise NotImplementedError
 
     def timing(self, stage: str) -> StageTiming:
@@ -78,7 +79,7 @@ class Job(Generic[Event]):
         return StageTiming(stage=stage, queue_s=self._started_at - self._created_at, run_s=run_s)
 
     def trace(self, work: str) -> None:
-        """From its handler, once that is done with it."""
+        """Records the job's spans. The RPC handler calls it when it is done with the job."""
         if self._started_at:
             tracing.phase("queue", self._created_at, self._started_at)
             tracing.phase(work, self._started_at, self._ended_at or time.perf_counter())
@@ -88,7 +89,7 @@ J = TypeVar("J", bound=Job[Any])
 
 
 def run_bisecting(jobs: list[J], run: Callable[[list[J]], None]) -> None:
-    """Runs the jobs together and, if that raises, in halves, so that only those fail that fail alone.
+    """Runs the jobs as one batch. If that raises it retries in halves, so that a job fails only if it fails alone.
 
     When `run` raises, it must have left the jobs as they were.
     """
@@ -102,53 +103,54 @@ def run_bisecting(jobs: list[J], run: Callable[[list[J]], None]) -> None:
         run_bisecting(jobs[len(jobs) // 2 :], run)
 
 
-class _Ticket(Generic[J]):
-    """A job's place in the engine, and the way to wake its handler."""
+class _JobHandle(Generic[J]):
+    """A submitted job, and the event that wakes its RPC handler."""
 
     def __init__(self, job: J) -> None:
         self.job = job
         self.abandoned = False
-        self.news = asyncio.Event()
+        self.updated = asyncio.Event()
         self.loop = asyncio.get_running_loop()
 
 
-def _wake(tickets: list[_Ticket[J]]) -> None:
-    for ticket in tickets:
-        ticket.news.set()
+def _wake(handles: list[_JobHandle[J]]) -> None:
+    for handle in handles:
+        handle.updated.set()
 
 
 class Engine(Generic[J]):
-    def __init__(
-        self, step: Callable[[list[J], list[J]], list[J]], cores: CoreShare, device: torch.device = CPU
-    ) -> None:
-        """`step` gets the jobs that can run and those whose readers are behind, in rank order. It returns its batch."""
+    def __init__(self, step: Callable[[list[J], list[J]], list[J]], cores: CoreShare, device: torch.device) -> None:
+        """`step` gets the runnable jobs and those whose outboxes are full, each in queue order.
+
+        It returns its batch.
+        """
         self.running = 0
         self._step = step
         self._cores = cores
         self._device = device
-        self._changed = threading.Condition()  # guards the tickets
-        self._tickets: list[_Ticket[J]] = []
+        self._changed = threading.Condition()  # guards `_handles`
+        self._handles: list[_JobHandle[J]] = []
         self._stopped = False
 
     @contextmanager
     def submit(self, job: J) -> Iterator[AsyncIterator[Any]]:
-        """Gives the job's events. Leaving the block early ends the job before the next step."""
-        ticket = _Ticket(job)
+        """Queues the job and yields its events. Leaving the block early ends the job before the next step."""
+        handle = _JobHandle(job)
         with self._changed:
-            bisect.insort(self._tickets, ticket, key=lambda ticket: ticket.job.rank)
+            bisect.insort(self._handles, handle, key=lambda handle: handle.job.sort_key)
             self._changed.notify()
         try:
-            yield self._events(ticket)
+            yield self._events(handle)
         finally:
             with self._changed:
-                ticket.abandoned = True
+                handle.abandoned = True
                 self._changed.notify()
 
-    async def _events(self, ticket: _Ticket[J]) -> AsyncIterator[Any]:
-        job, finished = ticket.job, False
+    async def _events(self, handle: _JobHandle[J]) -> AsyncIterator[Any]:
+        job, finished = handle.job, False
         while not finished:
-            await ticket.news.wait()
-            ticket.news.clear()
+            await handle.updated.wait()
+            handle.updated.clear()
             finished = job.finished
             while job.outbox:
                 event = job.outbox.popleft()
@@ -162,52 +164,56 @@ class Engine(Generic[J]):
     def run(self) -> None:
         with torch.inference_mode():
             while not self._stopped:
-                self._turn()
+                self._run_once()
 
     def stop(self) -> None:
         with self._changed:
             self._stopped = True
             self._changed.notify()
 
-    def _turn(self) -> None:
+    def _run_once(self) -> None:
+        """Retires the jobs that have ended, then runs one step or waits until a job can run."""
         self._retire()
-        ready: list[_Ticket[J]] = []
-        stalled: list[_Ticket[J]] = []
+        ready: list[_JobHandle[J]] = []
+        stalled: list[_JobHandle[J]] = []
         with self._changed:
-            if any(ticket.abandoned for ticket in self._tickets):
+            if any(handle.abandoned for handle in self._handles):
                 return
-            for ticket in self._tickets:
-                (ready if len(ticket.job.outbox) < OUTBOX_EVENTS else stalled).append(ticket)
+            for handle in self._handles:
+                if len(handle.job.outbox) < OUTBOX_EVENTS:
+                    ready.append(handle)
+                else:
+                    stalled.append(handle)
             if not ready:
                 self.running = 0
                 self._cores.release()
-                self._changed.wait_for(lambda: self._stopped or any(map(self._needs_a_turn, self._tickets)))
+                self._changed.wait_for(lambda: self._stopped or any(map(self._needs_attention, self._handles)))
                 return
         self._cores.claim()
         started = time.perf_counter()
         try:
-            self.running = len(self._step([ticket.job for ticket in ready], [ticket.job for ticket in stalled]))
+            self.running = len(self._step([handle.job for handle in ready], [handle.job for handle in stalled]))
         except Exception:
-            for ticket in ready:
-                ticket.job.fail()
-        if any(ticket.job.error for ticket in ready):
+            for handle in ready:
+                handle.job.fail()
+        if any(handle.job.error for handle in ready):
             check_device(self._device)  # before the handlers hear, so that failover takes the requests
         metrics.STEP_TIME.observe(time.perf_counter() - started)
         metrics.BATCH_SIZE.observe(self.running)
-        if news := [ticket for ticket in ready if ticket.job.outbox or ticket.job.finished]:
-            news[0].loop.call_soon_threadsafe(_wake, news)
+        if updated := [handle for handle in ready if handle.job.outbox or handle.job.finished]:
+            updated[0].loop.call_soon_threadsafe(_wake, updated)
 
     @staticmethod
-    def _needs_a_turn(ticket: _Ticket[J]) -> bool:
-        return ticket.abandoned or len(ticket.job.outbox) < OUTBOX_EVENTS
+    def _needs_attention(handle: _JobHandle[J]) -> bool:
+        return handle.abandoned or len(handle.job.outbox) < OUTBOX_EVENTS
 
     def _retire(self) -> None:
         with self._changed:
-            leaving = [ticket for ticket in self._tickets if ticket.abandoned or ticket.job.finished]
-            for ticket in leaving:
-                self._tickets.remove(ticket)
-        for ticket in leaving:  # without the lock, since this may copy state to the cache
-            ticket.job.release()
-            if ticket.abandoned:
-                ticket.job.outbox.clear()
-            ticket.job.log.debug("job left the batch", steps_run=ticket.job.steps_run)
+            leaving = [handle for handle in self._handles if handle.abandoned or handle.job.finished]
+            for handle in leaving:
+                self._handles.remove(handle)
+        for handle in leaving:  # without the lock, since this may copy state to the cache
+            handle.job.release()
+            if handle.abandoned:
+                handle.job.outbox.clear()
+            handle.job.log.debug("job left the batch", steps_run=handle.job.steps_run)

@@ -1,4 +1,4 @@
-"""From a worker's settings to its stage."""
+"""Loads the model that a worker's settings name, and builds its stage."""
 
 import time
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from baton_services.parallel.processes import RankProcesses
 from baton_services.runtime.device import CoreShare, pick_device, use
 from baton_services.runtime.memory import free_memory, open_cache, open_store, state_budget
 from baton_services.runtime.memory_plan import build_for, check_degree, check_fit
-from baton_services.runtime.watchdog import beat_in_layers
+from baton_services.runtime.watchdog import mark_progress_in_layers
 from baton_services.stages.ar.sessions import DEFAULT_SECONDS
 from baton_services.stages.ar.stage import ArStage
 from baton_services.stages.dit.block_runner import BlockRunner
@@ -37,7 +37,8 @@ from baton_services.weights.build import BuildConfig, LoadedModel
 log = structlog.get_logger()
 
 Stage = ArStage | EncoderStage | DitStage
-_PROGRESS_REPORTS = 50  # a launcher does not read those of a worker that it restarts, so they must fit its socket
+# The launcher does not read a restarted worker's reports, so all of them must fit the socket's buffer.
+_PROGRESS_REPORTS = 50
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,8 @@ def load_rank(
 ) -> LoadedRank:
     checkpoint = Checkpoint(settings.model)
     check_degree(checkpoint, settings.tensor_parallel)
-    use(device := pick_device(settings))
+    device = pick_device(settings)
+    use(device)
     build = replace(build_for(checkpoint, settings, device), ranks=processes.connect(device), progress=progress)
     _check_alike(settings, checkpoint, build)
     estimate = check_fit(checkpoint, settings, build)
@@ -72,15 +74,15 @@ def load_rank(
     loaded = load_model(checkpoint, build, settings.adapters)
     if settings.compile:  # from here on, no request waits for the compiler
         torch.compiler.set_stance("eager_on_recompile")
-    devices, free = zip(*build.ranks.together(lambda: (str(device), free_memory(device))), strict=True)
-    processes.keep_in_touch()
+    devices, free = zip(*build.ranks.all_gather(lambda: (str(device), free_memory(device))), strict=True)
+    processes.start_heartbeat()
     return LoadedRank(checkpoint, build, loaded, list(devices), state_budget(settings, device, estimate, min(free)))
 
 
 def _check_alike(settings: WorkerSettings, checkpoint: Checkpoint, build: BuildConfig) -> None:
-    """Under torchrun, each machine has a command line of its own."""
+    """Refuses ranks whose settings differ. They can under torchrun, where each machine has its own command line."""
     own = settings.model_dump(include={"kind", "quantize"}) | {"dtype": dtype_name(build.dtype)}
-    first, *others = build.ranks.together(
+    first, *others = build.ranks.all_gather(
         lambda: own | {"model": checkpoint.fingerprint, "adapters": sorted(settings.adapters)}
     )
     for rank, other in enumerate(others, 1):
@@ -93,12 +95,13 @@ def load_stage(settings: WorkerSettings, processes: RankProcesses, report: Repor
     rank = load_rank(settings, processes, _reporting(report))
     model, info = rank.loaded.model, _describe(settings, rank)
     threads = torch.get_num_threads() if settings.compile else settings.threads
-    followers = (settings.local_ranks - 1) * (model.device.type == "cpu")
+    followers = settings.local_ranks - 1 if model.device.type == "cpu" else 0
     cores = CoreShare(threads, settings.cores, rank.loaded.weights, followers)
-    beat_in_layers(model, cores)
+    mark_progress_in_layers(model, cores)
     cache = None
     if settings.reads_tokens:
-        rounding = f" over {settings.tensor_parallel}" * rank.build.int8  # each slice has scales of its own
+        # With int8 each shard has scales of its own, so the state depends on the number of ranks.
+        rounding = f" over {settings.tensor_parallel}" if rank.build.int8 else ""
         cache = open_cache(
             settings,
             CacheLayout.of(model) if settings.kind == "encoder" else model,
@@ -145,7 +148,7 @@ def _describe(settings: WorkerSettings, rank: LoadedRank) -> InfoResponse:
         vocabulary=model.vocab_size if settings.reads_tokens else 0,
         embedding_width=model.width if takes_embeddings else 0,
         device=",".join(rank.devices),
-        dtype=dtype_name(rank.build.dtype) + "+int8" * rank.build.int8,
+        dtype=rank.build.precision,
         reads_tokens=settings.reads_tokens,
         max_batch=settings.batch_size,
         max_queue=settings.max_queue,
@@ -153,6 +156,7 @@ def _describe(settings: WorkerSettings, rank: LoadedRank) -> InfoResponse:
 
 
 def _reporting(report: Report) -> Callable[[float], None]:
+    """Returns a progress callback that reports about `_PROGRESS_REPORTS` times at most."""
     reported = -1
 
     def progress(share: float) -> None:

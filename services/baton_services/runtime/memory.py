@@ -17,7 +17,7 @@ from baton_services.models.interfaces import SequenceModel, Stateful
 from baton_services.weights.build import MemoryEstimate
 
 _CPU_KV_BYTES = 2 << 30
-_LEAST_REQUEST_MEMORY = 512 << 20
+_MIN_REQUEST_MEMORY = 512 << 20
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -25,11 +25,12 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
-    own, (addresses, _) = psutil.Process().memory_info(), resource.getrlimit(resource.RLIMIT_AS)
+    own = psutil.Process().memory_info()
+    addresses, _ = resource.getrlimit(resource.RLIMIT_AS)
     limits = [psutil.virtual_memory().available]
     if addresses != resource.RLIM_INFINITY:
         limits.append(addresses - own.vms)
-    with suppress(OSError, ValueError):  # there is none, or it says "max"
+    with suppress(OSError, ValueError):  # there is no cgroup file, or it says "max"
         limits.append(int(_CGROUP_LIMIT.read_text()) - own.rss)
     return min(limits)
 
@@ -43,12 +44,11 @@ def state_budget(settings: WorkerSettings, device: torch.device, estimate: Memor
     if settings.kind == "encoder":
         return 0
     if settings.kind == "dit":
-        default = free // 3 if on_gpu else max(_LEAST_REQUEST_MEMORY, estimate.weight_bytes // 8)
+        default = free // 3 if on_gpu else max(_MIN_REQUEST_MEMORY, estimate.weight_bytes // 8)
         return settings.request_memory or default
     full_batch = 2 * settings.batch_size * blocks_for(estimate.context_length) * BLOCK_SIZE * estimate.token_bytes
-    return settings.kv_size or min(
-        free // 2 if on_gpu else _CPU_KV_BYTES, full_batch, estimate.most_state or full_batch
-    )
+    available = free // 2 if on_gpu else _CPU_KV_BYTES
+    return settings.kv_size or min(available, full_batch, estimate.max_state_bytes or full_batch)
 
 
 def open_cache(settings: CacheSettings, model: Stateful, identity: str) -> PromptCache | None:
@@ -70,9 +70,9 @@ def open_cache(settings: CacheSettings, model: Stateful, identity: str) -> Promp
 
 
 def open_store(size: int, model: SequenceModel, cache: PromptCache | None) -> KvStore:
-    """`size` is each rank's."""
+    """Allocates the KV store. `size` is in bytes for each rank."""
     heads = model.kv_shape.heads
-    block = block_bytes(model) // heads * len(model.ranks.share(heads))
+    block = block_bytes(model) // heads * len(model.ranks.shard_range(heads))
     if size < block:
         raise unusable(f"kv_size: {_too_small(size, block)}")
     try:

@@ -1,4 +1,4 @@
-"""Tells a stuck engine from a long step: a step that goes on keeps entering the model's layers."""
+"""Tells a stuck engine from a long step: a step that is making progress keeps entering the model's layers."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -7,24 +7,28 @@ from torch import nn
 
 from baton_services.runtime.device import CoreShare
 
-_LOOKS = 8  # in the time that it takes to be stuck
+_POLLS = 8  # in each `stuck_seconds`
 
 
-def beat_in_layers(model: object, cores: CoreShare) -> None:
-    """`model` is a module, or has modules as attributes."""
-    roots = [model] if isinstance(model, nn.Module) else [m for m in vars(model).values() if isinstance(m, nn.Module)]
+def mark_progress_in_layers(model: object, cores: CoreShare) -> None:
+    """Marks progress whenever a block of the model starts. `model` is a module, or has modules as attributes."""
+    if isinstance(model, nn.Module):
+        roots = [model]
+    else:
+        roots = [value for value in vars(model).values() if isinstance(value, nn.Module)]
     stacks = [stack for root in roots for stack in root.modules() if isinstance(stack, nn.ModuleList | nn.Sequential)]
-    for layer in {layer for stack in stacks for layer in stack.children() if next(layer.children(), None) is not None}:
-        layer.register_forward_pre_hook(lambda *_: cores.beat())
+    for layer in {layer for stack in stacks for layer in stack.children()}:
+        if next(layer.children(), None) is not None:  # a block, and not a single operation
+            layer.register_forward_pre_hook(lambda *_: cores.mark_progress())
 
 
-async def stillness(cores: CoreShare, seconds: float) -> AsyncIterator[float]:
-    """Again and again, how long a busy thread has stood still, as a multiple of `seconds`.
+async def stall_ratios(cores: CoreShare, seconds: float) -> AsyncIterator[float]:
+    """Yields, at each poll, the longest that a busy thread has made no progress, as a multiple of `seconds`.
 
-    It counts its own looks, so a process that was paused as a whole is not stuck.
+    It counts polls and not wall time, so a process that was suspended as a whole does not seem stuck.
     """
-    looks: dict[int, int] = {}  # by beat
+    polls: dict[int, int] = {}  # for each progress mark, the polls since it was first seen
     while True:
-        await asyncio.sleep(seconds / _LOOKS)
-        looks = {beat: looks.get(beat, -1) + 1 for beat in cores.beats()}
-        yield max(looks.values(), default=0) / _LOOKS
+        await asyncio.sleep(seconds / _POLLS)
+        polls = {mark: polls.get(mark, -1) + 1 for mark in cores.progress_marks()}
+        yield max(polls.values(), default=0) / _POLLS

@@ -22,7 +22,7 @@ from baton_services.parallel.processes import RankProcesses
 from baton_services.runtime.device import use
 from baton_services.runtime.faults import is_out_of_memory, out_of_memory
 from baton_services.runtime.loading import LoadedStage, load_stage
-from baton_services.runtime.watchdog import stillness
+from baton_services.runtime.watchdog import stall_ratios
 from baton_services.stages.prompt import select_loras
 from baton_services.transfer import wire
 
@@ -44,11 +44,9 @@ class Worker:
         self._stuck = False
         self._admitted = 0
         tls = credentials.serving(settings.cluster_cert, settings.cluster_key, settings.cluster_ca)
-        guard = (
-            AuthInterceptor({credentials.digest(token)}, "the cluster token")
-            if (token := settings.cluster_token)
-            else None
-        )
+        guard = None
+        if settings.cluster_token:
+            guard = AuthInterceptor({credentials.digest(settings.cluster_token)}, "the cluster token")
         if not (tls or guard or settings.host.startswith(_LOOPBACK)):
             log.warning("anyone who reaches this worker can use it; set cluster_token or cluster_cert")
         self.server = Server(_SERVICE, settings, _OPTIONS, tls, guard)
@@ -66,16 +64,17 @@ class Worker:
         return min(self._admitted, self._loaded.stage.engine.running) if self._loaded else 0
 
     async def serve(self, report: Report) -> None:
-        """It listens first, so that health checks answer while the model loads."""
+        """Listens before it loads the model, so that health checks are answered meanwhile."""
         report(address=await self.server.start())
         processes = RankProcesses(self._settings)
-        await asyncio.gather(self._run(processes, report), processes.ended, self._leave_with(processes))
+        await asyncio.gather(self._run(processes, report), processes.ended, self._stop_with_ranks(processes))
 
     async def drain(self) -> None:
         await self.server.drain()
 
-    async def _leave_with(self, processes: RankProcesses) -> None:
-        await processes.one_is_leaving.wait()
+    async def _stop_with_ranks(self, processes: RankProcesses) -> None:
+        """Drains the worker when any of its ranks is told to stop."""
+        await processes.any_rank_stopping.wait()
         if not self.server.draining:
             await self.drain()
             raise unavailable(f"{self._name} has drained, since one of its ranks was told to stop")
@@ -93,12 +92,13 @@ class Worker:
                 loaded.cache.close()
 
     async def _watch(self, loaded: LoadedStage) -> None:
+        """Fails the health checks while the engine is stuck, and ends the worker if it stays so."""
         seconds = self._settings.stuck_seconds
-        async for still in stillness(loaded.cores, seconds):
-            if still >= 2:  # nothing acts on its liveness
+        async for ratio in stall_ratios(loaded.cores, seconds):
+            if ratio >= 2:  # no supervisor has acted on the failed liveness check, so the worker ends itself
                 raise BatonError(grpc.StatusCode.INTERNAL, f"{self._name}'s engine was stuck for {2 * seconds:g} s")
-            if self._stuck != (still >= 1):
-                self._stuck = still >= 1
+            if self._stuck != (ratio >= 1):
+                self._stuck = ratio >= 1
                 log.error("engine stuck" if self._stuck else "engine moves again")
                 await self.server.set_alive(not self._stuck)
                 await self.server.set_ready(not self._stuck)
@@ -116,9 +116,11 @@ class Worker:
             loaded = self._admit(plan)
             tracing.describe(stage=plan.stage)
             self._admitted += 1
-            beating = asyncio.create_task(self._beat(caller, plan.silence_s)) if plan.silence_s > 0 else None
+            heartbeats = (
+                asyncio.create_task(self._send_heartbeats(caller, plan.silence_s)) if plan.silence_s > 0 else None
+            )
             try:
-                if beating:  # before any work, so that the caller knows who had the request if it is fatal
+                if heartbeats:  # before any work, so that the caller knows who had the request if it is fatal
                     await caller.write(HEARTBEAT)
                 await loaded.stage.run(plan, select_loras(plan.adapters, loaded.info.adapters), caller)
             except (RuntimeError, MemoryError) as error:  # outside the engine: a copy of the state, or the decoder
@@ -128,10 +130,10 @@ class Worker:
                 raise out_of_memory() from None
             finally:
                 self._admitted -= 1
-                if beating:
-                    beating.cancel()
+                if heartbeats:
+                    heartbeats.cancel()
 
-    async def _beat(self, caller: Caller, silence_s: float) -> None:
+    async def _send_heartbeats(self, caller: Caller, silence_s: float) -> None:
         with suppress(grpc.aio.BaseError, asyncio.InvalidStateError):  # the caller has gone
             while True:
                 await asyncio.sleep(silence_s / BEATS_PER_SILENCE)
@@ -152,6 +154,9 @@ class Worker:
             raise invalid("work", f"this worker is of kind {info.kind}, and the plan is for {plan.WhichOneof('work')}")
         if plan.fingerprint != info.fingerprint:
             raise unusable(f"{self._name} holds another model: its fingerprint is {info.fingerprint}")
-        if self._admitted >= (info.max_batch + info.max_queue) * (1 + plan.retry):
+        limit = info.max_batch + info.max_queue
+        if plan.retry:
+            limit *= 2
+        if self._admitted >= limit:
             raise overloaded(f"{self._name} is full, with {self._admitted} requests")
         return loaded

@@ -8,6 +8,7 @@ import torch
 
 from baton.config.topology import Kind
 from baton_services.parallel.ranks import ALONE, Ranks
+from baton_services.transfer.tensors import dtype_name
 
 
 @dataclass(frozen=True)
@@ -19,8 +20,14 @@ class BuildConfig:
     int8: bool = False  # the weights of the blocks' linear layers
     compile: bool = False
     ranks: Ranks = ALONE
-    progress: Callable[[float], None] = lambda share: None  # of the weights that have been read
+    progress: Callable[[float], None] = lambda share: None  # gets the fraction of the weights read so far
     stage: str = ""  # the family's id for the stage, which tells apart several of one kind
+
+    @property
+    def precision(self) -> str:
+        """The dtype and any quantization, such as "bfloat16+int8". It is part of the disk cache's keys."""
+        name = dtype_name(self.dtype)
+        return f"{name}+int8" if self.int8 else name
 
 
 @dataclass(frozen=True)
@@ -30,14 +37,14 @@ class MemoryEstimate:
     weight_bytes: int
     token_bytes: int  # of key/value state
     context_length: int
-    most_state: int | None = None  # a ceiling for the default `kv_size`
+    max_state_bytes: int | None = None  # a ceiling for the default `kv_size`
 
 
 @dataclass(frozen=True)
 class LoadedModel:
     model: Any  # a `SequenceModel`, an `EncoderModel`, a `DitModel` or a `StockModel`
-    weights: int  # how many this rank has
-    shared_id: str  # stands for the weights that all the stages hold
-    stage_id: str  # stands for those that every worker of this kind holds
-    whole_id: str  # stands for all that this stage holds
+    weights: int  # the number of parameters on this rank
+    shared_id: str  # identifies the weights that all the stages hold
+    stage_id: str  # identifies those that every worker of this kind holds
+    whole_id: str  # identifies all that this stage holds
     adapters: dict[str, str] = field(default_factory=dict)  # a hash of each, by its name

@@ -14,7 +14,7 @@ from baton.config.checkpoint import Checkpoint
 from baton.errors import explain, summary, unusable
 from baton_services.backends.lora import Factors
 from baton_services.weights.identity import combine, digest
-from baton_services.weights.peft_files import LoraConfig, Target, fit_factors, read_tensors
+from baton_services.weights.peft_files import LoraConfig, Target, fit_factors, read_safetensors
 
 _FILE = "pytorch_lora_weights.safetensors"
 
@@ -25,12 +25,12 @@ class LoraFiles:
 
     converter: str | None = None  # diffusers' class that knows other trainers' files
     networks: tuple[str, ...] = ("transformer",)  # of all the stages, as in their `adaptable`
-    alphas_apart: bool = False  # the converter does not work the alphas into the factors
+    separate_alphas: bool = False  # the converter does not work the alphas into the factors
 
 
 def read(source: str, targets: Mapping[str, Target], files: LoraFiles) -> tuple[dict[str, Factors], str]:
     path = _find(source)
-    tensors, metadata = read_tensors(path)
+    tensors, metadata = read_safetensors(path)
     described = metadata.get("lora_adapter_metadata", "{}")
     identity = combine(
         {key: key.encode() + digest(tensor) for key, tensor in tensors.items()} | {"": described.encode()}
@@ -40,10 +40,9 @@ def read(source: str, targets: Mapping[str, Target], files: LoraFiles) -> tuple[
     except Exception as error:  # the converters raise many kinds
         raise unusable(f"{path} is no LoRA that diffusers loads for this model: {summary(error)}") from error
     known = tuple(f"{network}." for network in files.networks)
-    if not tensors or (stray := next((key for key in tensors if not key.startswith(known)), None)):
-        raise unusable(
-            f"{path}: {stray if tensors else 'nothing'} is for none of this model's networks: {', '.join(known)}"
-        )
+    strays = [key for key in tensors if not key.startswith(known)] if tensors else ["nothing"]
+    if strays:
+        raise unusable(f"{path}: {strays[0]} is for none of this model's networks: {', '.join(known)}")
     factors: dict[str, Factors] = {}
     for prefix in {name.partition(".")[0] + "." for name in targets}:
         own = {_as_in_peft(key): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
@@ -60,9 +59,10 @@ def read(source: str, targets: Mapping[str, Target], files: LoraFiles) -> tuple[
 
 
 def _as_in_peft(key: str) -> str:
-    """diffusers' older spellings, which its converters still write."""
+    """Renames a key from diffusers' older spellings, which its converters still write, to PEFT's."""
     key = re.sub(r"\.to_(q|k|v|out)_lora\.", r".\1_proj.lora.", key.replace(".text_model.", "."))
-    return re.sub(r"\.lora(_linear_layer)?\.(down|up)\.", lambda match: f".lora_{'AB'[match[2] == 'up']}.", key)
+    letters = {"down": "A", "up": "B"}
+    return re.sub(r"\.lora(_linear_layer)?\.(down|up)\.", lambda match: f".lora_{letters[match[2]]}.", key)
 
 
 def _converted(tensors: dict[str, Any], files: LoraFiles) -> dict[str, Any]:
@@ -71,14 +71,14 @@ def _converted(tensors: dict[str, Any], files: LoraFiles) -> dict[str, Any]:
     if not files.converter:
         return tensors
     convert = getattr(diffusers.loaders, files.converter).lora_state_dict
-    if not files.alphas_apart:
+    if not files.separate_alphas:
         return convert(tensors)
     tensors, alphas = convert(tensors, return_alphas=True)
     return tensors | (alphas or {})
 
 
 def _find(source: str) -> Path:
-    """A file, a folder, or on the hub OWNER/NAME or OWNER/NAME/FILE."""
+    """Finds the weights of a source: a file, a folder, or on the hub OWNER/NAME or OWNER/NAME/FILE."""
     local = Path(source).expanduser()
     if local.is_file():
         return local

@@ -31,7 +31,7 @@ class Target:
     shape: tuple[int, int]  # out, in
     dtype: torch.dtype
     attach: Callable[[LoraStack], None] | None  # None when another rank has the weight
-    cut: Shard | None = None
+    shard: Shard | None = None
 
 
 class LoraConfig(BaseModel):
@@ -49,21 +49,21 @@ class LoraConfig(BaseModel):
         return (rank if alpha is None else alpha) / (math.sqrt(rank) if self.use_rslora else rank)
 
 
-Reader = Callable[[str, Mapping[str, Target]], tuple[dict[str, Factors], str]]  # gives a hash of what it does too
+Reader = Callable[[str, Mapping[str, Target]], tuple[dict[str, Factors], str]]  # returns the factors and their hash
 
 
 def install_adapters(
     sources: Mapping[str, str], read: Reader, targets: Mapping[str, Target], device: torch.device
 ) -> dict[str, str]:
-    """Gives each adapter's hash."""
+    """Reads the adapters and attaches them to their layers. Returns each adapter's hash."""
     stacks: dict[str, dict[str, Factors]] = defaultdict(dict)
     identities = {}
     for name, source in sources.items():
         factors, identities[name] = read(source, targets)
         for layer, (down, up) in factors.items():
             target = targets[layer]
-            if cut := target.cut:
-                down, up = (cut.take(down, 1), up) if cut.dim else (down, cut.take(up, 1))
+            if shard := target.shard:
+                down, up = (shard.take(down, 1), up) if shard.dim else (down, shard.take(up, 1))
             if target.attach:
                 stacks[layer][name] = down.to(device, target.dtype), up.to(device, target.dtype)
     while stacks:
@@ -74,19 +74,18 @@ def install_adapters(
 
 
 def read_adapter(source: str, targets: Mapping[str, Target]) -> tuple[dict[str, Factors], str]:
-    """`source` is a folder or a hub name."""
+    """Returns an adapter's factors by layer, and its hash. `source` is a folder or a hub name."""
     files = Checkpoint(source, "adapter", "adapter_config.json")
     config, path = files.parse("adapter_config.json", LoraConfig), files.file("adapter_model.safetensors")
-    factors = fit_factors(read_tensors(path)[0], config, targets, path)
+    factors = fit_factors(read_safetensors(path)[0], config, targets, path)
     if not factors:
         raise unusable(f"{path} has no tensors")
-    return factors, combine(
-        {layer: layer.encode() + digest(down) + digest(up) for layer, (down, up) in factors.items()}
-    )
+    digests = {layer: layer.encode() + digest(down) + digest(up) for layer, (down, up) in factors.items()}
+    return factors, combine(digests)
 
 
-def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    """With the file's metadata."""
+def read_safetensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """Returns the file's tensors and its metadata."""
     try:
         with safe_open(path, "pt") as file:
             return {key: file.get_tensor(key) for key in file.keys()}, file.metadata() or {}  # noqa: SIM118
@@ -110,7 +109,8 @@ def fit_factors(
         pairs[match[1]][match[2]] = tensor.float()
     factors = {}
     for layer, pair in pairs.items():
-        (width_out, width_in), shapes = targets[layer].shape, [list(pair[key].shape) for key in sorted(pair)]
+        width_out, width_in = targets[layer].shape
+        shapes = [list(pair[key].shape) for key in sorted(pair)]
         rank = shapes[0][0] if shapes[0] else 0
         if not rank or shapes != [[rank, width_in], [width_out, rank]]:
             raise unusable(f"{path}: {layer} takes factors [r, {width_in}] and [{width_out}, r], and has {shapes}")

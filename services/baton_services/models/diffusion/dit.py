@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from baton.config.geometry import Geometry
 from baton_services.backends.lora import Scales, use_loras_by_row
 from baton_services.backends.packing import Packed, pack
-from baton_services.backends.threads import side_by_side
+from baton_services.backends.threads import run_rows_in_parallel
 from baton_services.models import flow
 from baton_services.models.interfaces import Grid, Rows, Tensors, TensorSpec
 from baton_services.weights.build import BuildConfig
@@ -37,13 +37,13 @@ class Text:
 
 
 class Dit(nn.Module):
-    """A family fills in the methods that raise."""
+    """The base class of a family, which implements the methods that raise `NotImplementedError`."""
 
     context_length = 4096
-    most_leading = 512
-    most_image_tokens = 256 * 256
+    max_leading = 512
+    max_image_tokens = 256 * 256
     tile = 2048
-    watches_input = True
+    signal_uses_latents = True
     solver = "euler"
     latents_multiple = PATCH  # the latents' sides are multiples of this
     masks = True  # `run` can hide the padding after a text
@@ -51,11 +51,9 @@ class Dit(nn.Module):
 
     def __init__(self, parts: Parts) -> None:
         super().__init__()
-        self.transformer, self.vae, self.scheduler = (
-            parts.network("transformer"),
-            parts.network("vae"),
-            parts.scheduler(),
-        )
+        self.transformer = parts.network("transformer")
+        self.vae = parts.network("vae")
+        self.scheduler = parts.scheduler()
         self.adaptable = {"transformer": self.transformer}
         self.channels, self.scale = self.latent_space()
         self.geometry = Geometry((self.channels,), self.scale, self.scale * self.latents_multiple)
@@ -100,7 +98,7 @@ class Dit(nn.Module):
         raise NotImplementedError
 
     def run(self, blocks: range, text: Tensor, image: Tensor, mask: Tensor | None, rows: Rows) -> tuple[Tensor, Tensor]:
-        """Gives the text and the image after these blocks. mask: [rows, text tokens], False for padding."""
+        """Returns the text and the image after these blocks. mask: [rows, text tokens], False for padding."""
         raise NotImplementedError
 
     def modulated(self, image: Tensor, modulation: Tensor) -> Tensor:
@@ -120,14 +118,12 @@ class Dit(nn.Module):
         return self.vae.decode((latents / config.scaling_factor + config.shift_factor).to(self.dtype)).sample.float()
 
     def schedule(self, steps: int, grid: Grid, shift: float) -> list[float]:
-        """It bends further for a larger image, along a line through two sizes."""
+        """The noise levels. Their shift grows with the image's tokens, along a line through two reference sizes."""
         config = self.scheduler.config
-        along = (self.image_tokens(grid) - config.base_image_seq_len) / (
-            config.max_image_seq_len - config.base_image_seq_len
-        )
-        return self.shifted(
-            np.linspace(1, 1 / steps, steps), config.base_shift + along * (config.max_shift - config.base_shift)
-        )
+        span = config.max_image_seq_len - config.base_image_seq_len
+        along = (self.image_tokens(grid) - config.base_image_seq_len) / span
+        mu = config.base_shift + along * (config.max_shift - config.base_shift)
+        return self.shifted(np.linspace(1, 1 / steps, steps), mu)
 
     def shifted(self, sigmas: Any, mu: float) -> list[float]:
         if len(sigmas) == 1:  # a scheduler that stretches its levels to a last one divides by zero
@@ -151,29 +147,36 @@ class Dit(nn.Module):
         with _adapted(rows):
             return torch.cat([texts, self._image(latents, rows)], dim=1)
 
-    def watched(self, latents: Tensor, rows: Rows) -> Tensor:
+    def cache_signal(self, latents: Tensor, rows: Rows) -> Tensor:
         with _adapted(rows):
             return self.modulated(self._image(latents, rows), self.modulation(rows))
 
     def blocks(self, hidden: Tensor, rows: Rows, start: int = 0, stop: int | None = None) -> Tensor:
-        lengths, tokens, out = [row.leading for row in rows.conditions], self.image_tokens(rows.grid), hidden.clone()
+        lengths = [row.leading for row in rows.conditions]
+        tokens = self.image_tokens(rows.grid)
+        out = hidden.clone()
 
         def run(group: list[int]) -> None:
             own = [lengths[row] for row in group]
             mask = torch.arange(max(own)) < torch.tensor(own)[:, None] if min(own) < max(own) else None
             text = torch.stack([hidden[row, : max(own)] for row in group])
             image = torch.stack([hidden[row, -tokens:] for row in group])
-            with _adapted(chosen := rows.select(group)):
+            chosen = rows.select(group)
+            with _adapted(chosen):
                 text, image = self.run(range(self.depth)[start:stop], text, image, mask, chosen)
             for place, row in enumerate(group):
-                out[row, : own[place]], out[row, -tokens:] = text[place, : own[place]], image[place]
+                out[row, : own[place]] = text[place, : own[place]]
+                out[row, -tokens:] = image[place]
 
         def run_share(share: list[int]) -> None:
             """On a GPU only texts of one length run together, since a mask rules flash attention out."""
-            for _, group in groupby(share, (lambda row: 0) if self.masks and hidden.is_cpu else lengths.__getitem__):
+            if self.masks and hidden.is_cpu:
+                run(share)
+                return
+            for _, group in groupby(share, lengths.__getitem__):
                 run(list(group))
 
-        side_by_side(run_share, sorted(range(len(lengths)), key=lengths.__getitem__), hidden.device)
+        run_rows_in_parallel(run_share, sorted(range(len(lengths)), key=lengths.__getitem__), hidden.device)
         return out
 
     def output(self, hidden: Tensor, rows: Rows) -> Tensor:
@@ -194,7 +197,7 @@ def patches(latents: Tensor) -> Tensor:
 
 
 def denormalized(latents: Tensor, config: Any) -> Tensor:
-    """For an autoencoder that lists each channel's mean and spread."""
+    """For an autoencoder that lists each channel's mean and standard deviation."""
     mean, spread = (latents.new_tensor(values)[:, None, None] for values in (config.latents_mean, config.latents_std))
     return latents * spread + mean
 

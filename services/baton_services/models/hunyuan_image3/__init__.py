@@ -32,7 +32,7 @@ def degrees(checkpoint: Checkpoint) -> list[int]:
 def estimate(checkpoint: Checkpoint, build: BuildConfig) -> MemoryEstimate:
     model = _without_weights(checkpoint, build)
     kv = model.kv_shape
-    token_bytes = kv.values // kv.heads * len(build.ranks.share(kv.heads)) * build.dtype.itemsize
+    token_bytes = kv.values // kv.heads * len(build.ranks.shard_range(kv.heads)) * build.dtype.itemsize
     return MemoryEstimate(weight_bytes(model, build), token_bytes, model.context_length)
 
 
@@ -45,8 +45,10 @@ def load(checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
 
 
 def _without_weights(checkpoint: Checkpoint, build: BuildConfig) -> HunyuanImage3:
-    config, leads = checkpoint.parse("config.json", Config), build.ranks.rank == 0
-    writes, draws = leads and build.kind == "ar", leads and build.kind == "dit"
+    config = checkpoint.parse("config.json", Config)
+    leads = build.ranks.rank == 0
+    writes = leads and build.kind == "ar"
+    draws = leads and build.kind == "dit"
     reads = writes or (leads and build.own_prefix)
     try:
         with torch.device("meta"):
@@ -58,12 +60,13 @@ def _without_weights(checkpoint: Checkpoint, build: BuildConfig) -> HunyuanImage
 
 
 def adapter_targets(model: HunyuanImage3) -> dict[str, Target]:
-    """By the publisher's names, in which each expert is a module."""
+    """The weights that adapters may update, by the publisher's names, in which each expert is a module."""
     targets = {}
     for name, module in model.model.layers.named_modules(prefix="model.layers"):
         if isinstance(module, nn.Linear):
-            shape = cut.shape if (cut := shard_of(module)) else (module.out_features, module.in_features)
-            targets[name] = Target(shape, module.weight.dtype, partial(LoraStack.attach, layer=module), cut)
+            shard = shard_of(module)
+            shape = shard.shape if shard else (module.out_features, module.in_features)
+            targets[name] = Target(shape, module.weight.dtype, partial(LoraStack.attach, layer=module), shard)
         elif isinstance(module, Experts):
             for projection, stack in module.named_parameters():
                 shape = stack.shape[1], stack.shape[2]

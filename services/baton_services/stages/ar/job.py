@@ -10,7 +10,7 @@ from torch import Tensor
 from baton.errors import BatonError, invalid
 from baton.v1.stage_pb2 import HIDDEN_ALL, HIDDEN_LAST, ArWork, Cut, Sample, Tokens
 from baton_services.backends.sampling import Floats, Sampler, describe, log_probabilities
-from baton_services.kv.row import BLOCK_SIZE, NO_LORAS, LoraSelection, Row
+from baton_services.kv.row import BLOCK_SIZE, LoraSelection, Row
 from baton_services.kv.store import KvStore
 from baton_services.models.interfaces import SequenceModel
 from baton_services.runtime.engine import Job
@@ -21,7 +21,7 @@ from baton_services.transfer.copies import Download
 from baton_services.transfer.tensors import to_raw
 from baton_services.transfer.wire import NamedTensor
 
-_STATE_TOKENS = 512  # the most in one event, which bounds what an outbox holds
+_STATE_TOKENS = 512  # the most tokens of state in one event, which bounds an outbox's memory
 
 
 def _closing(step: Sample) -> list[int]:
@@ -29,23 +29,24 @@ def _closing(step: Sample) -> list[int]:
 
 
 class ArJob(Job[Tokens | NamedTensor | Tensor]):
-    """Its plain tensors are hidden states for the client, and its named ones are for the next stage."""
+    """Among its events, plain tensors are hidden states for the client, and named ones go to the next stage."""
 
     def __init__(
         self,
         work: ArWork,
         model: SequenceModel,
         store: KvStore,
-        priority: int = 0,
-        loras: LoraSelection = NO_LORAS,
-        sessions: SessionStore | None = None,
+        priority: int,
+        loras: LoraSelection,
+        sessions: SessionStore,
     ) -> None:
         super().__init__(priority)
         self._budget = token_budget(work, model, store.capacity)
-        self._sessions = sessions or SessionStore(store)
-        self.rows = (
-            self._continued(work, model, loras) if work.HasField("resume") else rows_of(work.prompt, model, loras)
-        )
+        self._sessions = sessions
+        if work.HasField("resume"):
+            self.rows = self._continued(work, model, loras)
+        else:
+            self.rows = rows_of(work.prompt, model, loras)
         if work.hidden:
             self.rows[0].hidden_from = len(self.rows[0].ids) - 1 if work.hidden == HIDDEN_LAST else work.resume.length
         self._hidden_sum: Tensor | float = 0.0
@@ -67,15 +68,16 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
             self._sessions.open(work.hold_as, self.rows[0], self._budget)
 
     def _continued(self, work: ArWork, model: SequenceModel, loras: LoraSelection) -> list[Row]:
-        held, length = self._sessions.find(work.resume), work.resume.length
-        rows = rows_of(work.prompt, model, loras, Row(held.ids[:length], features=held.features))
-        if rows[0].root != held.root:
+        previous, length = self._sessions.find(work.resume), work.resume.length
+        rows = rows_of(work.prompt, model, loras, Row(previous.ids[:length], features=previous.features))
+        if rows[0].root != previous.root:
             raise invalid("resume", "needs the cache_salt and the adapters of the request that it continues")
-        rows[0].source, rows[0].inherits = held, length
+        rows[0].source = previous
+        rows[0].num_inherited_tokens = length
         return rows
 
     def take_hidden(self, hidden: Tensor) -> None:
-        """hidden: [the tokens of a pass, width]."""
+        """Emits or pools the hidden states [the tokens of a pass, width]."""
         row = self.rows[0]
         if not hidden.isfinite().all():
             raise FloatingPointError("the model's hidden states are not finite")
@@ -87,7 +89,7 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
             self.outbox.append(self._hidden_sum / len(row.ids))
 
     def pick(self, logits: Tensor) -> None:
-        """Makes the pick that the script waits for. logits: [vocabulary], on the CPU."""
+        """Picks the token that the script is waiting for. logits: [vocabulary], on the CPU."""
         scores = logits.numpy()
         if not math.isfinite(scores.max()):
             self.finish(BatonError(grpc.StatusCode.INTERNAL, "the model's logits are not finite"))
@@ -102,7 +104,7 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
         self._run_known_instructions()
 
     def emit(self) -> None:
-        """Puts out what this step made, and finishes when nothing is left to do."""
+        """Puts this step's events in the outbox, and finishes the job when nothing is left to do."""
         self.steps_run += 1
         if self._tokens.ids:
             self.outbox.append(self._tokens)
@@ -110,23 +112,26 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
         if self._owes_token_ids and not self._script:
             self._owes_token_ids = False
             self.outbox.append(NamedTensor("token_ids", 0, 0, to_raw(torch.tensor(self._generated, dtype=torch.int32))))
-        for number, row in enumerate(self.rows if self._sends_kv else ()):
-            sent = self._sent[number]
-            ready = min(sent + _STATE_TOKENS, row.computed)
-            # Runs of a block make few messages, and leave little to send at the end.
-            if ready - sent >= BLOCK_SIZE or (not self._script and sent < ready == len(row.ids)):
-                copy = Download(self._store.read(row, sent, ready))
-                self.outbox.append(NamedTensor("kv", number, sent, to_raw(copy.host), None if copy.done else copy.wait))
-                self._sent[number] = ready
         if self._sends_kv:
+            self._emit_kv()
             complete = self._sent == [len(row.ids) for row in self.rows]
-        else:  # an answer's last token is never read. With no script, reading the prompt is the whole work
+        else:  # an answer's last token needs no pass. With no script, the prefill is the whole work
             complete = bool(self._work.script) or not self.rows[0].pending
         if complete and not self._script:
             self.finish()
 
+    def _emit_kv(self) -> None:
+        for number, row in enumerate(self.rows):
+            sent = self._sent[number]
+            ready = min(sent + _STATE_TOKENS, row.num_computed_tokens)
+            # Sending a block at a time makes few messages, and leaves little to send at the end.
+            if ready - sent >= BLOCK_SIZE or (not self._script and sent < ready == len(row.ids)):
+                copy = Download(self._store.read(row, sent, ready))
+                self.outbox.append(NamedTensor("kv", number, sent, to_raw(copy.host), None if copy.done else copy.wait))
+                self._sent[number] = ready
+
     def preempt(self) -> None:
-        """Its tokens stay, so it can go on later."""
+        """Frees the job's blocks. Its tokens stay, so it can resume by computing them again."""
         self.resident = False
         self._forget_encodings()
         for row in reversed(self.rows):
@@ -143,8 +148,8 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
         self.preempt()
 
     def _forget_encodings(self) -> None:
-        for placed in self.rows[0].features:
-            placed.feature.forget_encoding()
+        for placeholder in self.rows[0].features:
+            placeholder.feature.forget_encoding()
 
     def _sample(self, step: Sample, scores: Floats) -> None:
         logprobs = log_probabilities(scores) if self._work.sampling.HasField("logprobs") else None
@@ -157,7 +162,7 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
             self._tokens.logprob.CopyFrom(describe(token, logprobs, self._work.sampling.logprobs))
 
     def _take(self, token: int) -> None:
-        """The pick that the script waits for."""
+        """Appends the picked token, and moves on in the script if that ends the instruction."""
         step = self._script[0]
         closing = _closing(step.sample)
         if step.HasField("choose"):
@@ -197,7 +202,9 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
     def _append(self, ids: list[int], unconditional: list[int] | None = None, silent: bool = False) -> None:
         for row, added in zip(self._written, (ids, unconditional or ids), strict=False):
             row.ids += added
-        for token in () if silent else ids:
+        if silent:
+            return
+        for token in ids:
             self._generated.append(token)
             if not self._replay:
                 self._tokens.ids.append(token)

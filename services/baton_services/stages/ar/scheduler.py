@@ -1,4 +1,4 @@
-"""The AR stage's step: one pass for the best-ranked jobs that fit, whether they prefill or decode."""
+"""The AR stage's step: one pass for the first jobs in the queue that fit, whether they prefill or decode."""
 
 from functools import partial
 
@@ -12,13 +12,11 @@ from baton_services.stages.ar.sessions import SessionStore
 
 
 class Scheduler:
-    def __init__(
-        self, model: SequenceModel, store: KvStore, max_batch: int, sessions: SessionStore | None = None
-    ) -> None:
+    def __init__(self, model: SequenceModel, store: KvStore, max_batch: int, sessions: SessionStore) -> None:
         self._model = model
         self._store = store
         self._max_batch = max_batch
-        self._sessions = sessions or SessionStore(store)
+        self._sessions = sessions
 
     def step(self, ready: list[ArJob], stalled: list[ArJob]) -> list[ArJob]:
         self._sessions.expire()
@@ -27,17 +25,22 @@ class Scheduler:
         return list(spans)
 
     def _schedule(self, ready: list[ArJob], stalled: list[ArJob]) -> dict[ArJob, list[Span]]:
-        """The first job always gets its turn: it fits alone, and may pre-empt all the others."""
-        budget, spans, admitting = StepBudget(self._store), dict[ArJob, list[Span]](), True
-        for place, job in enumerate(ready):
+        """Chooses the step's jobs and their spans.
+
+        The first job always runs: it fits alone, and may pre-empt all the others.
+        """
+        budget = StepBudget(self._store)
+        spans: dict[ArJob, list[Span]] = {}
+        admitting = True
+        for index, job in enumerate(ready):
             if len(spans) == self._max_batch:
                 break
             if not ((job.resident or admitting) and budget.can_move(job.rows)):
                 continue
             # A newcomer leaves those ahead of it a block each to grow into, or it would soon be pre-empted.
-            needed = self._store.missing(job.rows) + (0 if job.resident else len(spans))
+            needed = self._store.missing_blocks(job.rows) + (0 if job.resident else len(spans))
             self._sessions.make_room(needed)
-            if needed > self._store.free and not self._preempt(needed, ready[place + 1 :] + stalled):
+            if needed > self._store.free and not self._preempt(needed, ready[index + 1 :] + stalled):
                 admitting = False
                 continue
             job.start()
@@ -46,8 +49,11 @@ class Scheduler:
         return spans
 
     def _preempt(self, needed: int, behind: list[ArJob]) -> bool:
-        """Takes the blocks of the last of these jobs until enough are free, unless all of theirs would not do."""
-        holders = [job for job in behind if any(row.blocks for row in job.rows)]
+        """Pre-empts these jobs, last first, until enough blocks are free.
+
+        It pre-empts none, and returns False, if all their blocks would not be enough.
+        """
+        holders = [job for job in behind if any(row.block_table for row in job.rows)]
         if self._store.free + self._store.freed_by(row for job in holders for row in job.rows) < needed:
             return False
         while self._store.free < needed:

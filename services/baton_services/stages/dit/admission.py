@@ -1,4 +1,4 @@
-"""Admits requests by the memory that they need, in the order of their ranks."""
+"""Admits requests by the memory that they need, in queue order."""
 
 import asyncio
 import bisect
@@ -12,7 +12,7 @@ from baton.errors import invalid
 
 @dataclass(eq=False)
 class _Claim:
-    rank: float
+    sort_key: float
     size: int
     granted: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -23,13 +23,13 @@ class MemoryBudget:
         self._waiting: list[_Claim] = []
 
     @asynccontextmanager
-    async def hold(self, size: int, rank: float) -> AsyncIterator[Callable[[int], None]]:
-        """Waits for these bytes. It gives a function that lowers the amount held."""
+    async def reserve(self, size: int, sort_key: float) -> AsyncIterator[Callable[[int], None]]:
+        """Waits for these bytes and holds them during the block. Yields a function that lowers the amount held."""
         if size > self._size:
             problem = f"needs up to {size} bytes, and the DiT worker's request_memory is {self._size}"
             raise invalid("request", f"{problem}; lower n, max_tokens or the prompt's length")
-        claim = _Claim(rank, size)
-        bisect.insort(self._waiting, claim, key=lambda claim: claim.rank)
+        claim = _Claim(sort_key, size)
+        bisect.insort(self._waiting, claim, key=lambda claim: claim.sort_key)
         try:
             self._grant()
             await claim.granted.wait()
@@ -43,11 +43,12 @@ class MemoryBudget:
 
     def _shrink(self, claim: _Claim, size: int) -> None:
         if size < claim.size:
-            self.free, claim.size = self.free + claim.size - size, size
+            self.free += claim.size - size
+            claim.size = size
             self._grant()
 
     def _grant(self) -> None:
-        """No one passes the first in line, or small requests could keep a large one out for ever."""
+        """Grants claims strictly in order, or small requests could starve a large one."""
         while self._waiting and self._waiting[0].size <= self.free:
             claim = self._waiting.pop(0)
             self.free -= claim.size

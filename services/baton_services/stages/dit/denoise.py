@@ -14,22 +14,28 @@ _CPU_TOKENS = 2048  # these keep a processor busy, and the activations of more w
 
 
 class _GroupPass:
-    """A track's way through the blocks."""
+    """One cache group's hidden states as a pass goes through the blocks."""
 
     def __init__(
         self, group: CacheGroup, step: Step, rows: range, embedded: Tensor, depth: int, image_tokens: int
     ) -> None:
-        """`rows` are its own among `embedded`."""
-        self.group, self.rows, self.skips = group, rows, group.skips
-        self.leading = max(row.leading for row in group.conditions)  # so what it stores owes nothing to batch mates
-        self.hidden = self._embedded = _fit(embedded[rows.start : rows.stop], self.leading, image_tokens)
+        """`rows` are the group's indexes in `embedded`."""
+        self.group = group
+        self.rows = rows
+        self.skips = group.skips
+        # Padded only to the group's own longest row, so that what is cached is independent of the batch.
+        self.leading = max(row.leading for row in group.conditions)
+        self.hidden = self._embedded = _repad(embedded[rows.start : rows.stop], self.leading, image_tokens)
         self.cached = range(group.cache.head, depth - group.cache.tail)  # the blocks that it may skip
         self.residual: Tensor | None = None
         self.probe: Tensor | None = None
         self._step = step
 
     def reach(self, block: int) -> None:
-        """Call it when all the blocks before this one have had their turn."""
+        """Applies or records the cached residual.
+
+        Call it when all the blocks before `block` have run or been skipped.
+        """
         cache = self.group.cache
         if cache.reuses is not Reuses.RESIDUAL:
             return
@@ -43,8 +49,12 @@ class _GroupPass:
         elif block == self.cached.stop and not self.skips:
             self.residual = self.hidden - self._entered
 
+    def prediction(self, velocities: Tensor, depth: int) -> Prediction:
+        blocks_run = depth - len(self.cached) if self.skips else depth
+        return Prediction(velocities, bool(self.skips), blocks_run / depth, self.residual, self.probe)
 
-def _fit(hidden: Tensor, leading: int, image_tokens: int) -> Tensor:
+
+def _repad(hidden: Tensor, leading: int, image_tokens: int) -> Tensor:
     """Adds or removes padding, so that the image starts at `leading`."""
     before, image = hidden[:, :-image_tokens], hidden[:, -image_tokens:]
     if before.shape[1] == leading:
@@ -53,12 +63,18 @@ def _fit(hidden: Tensor, leading: int, image_tokens: int) -> Tensor:
 
 
 def predict(model: DitModel, states: list[DenoiseState], grid: Grid) -> list[list[Prediction]]:
-    """An outcome for each track of each canvas. It changes nothing, so a pass that fails can be tried again."""
+    """Returns a prediction for each cache group of each image.
+
+    It changes nothing, so a pass that fails can be tried again.
+    """
     tokens = model.image_tokens(grid)
     if model.device.type == "cpu":
-        each = max(sum(row.leading + tokens for group in own.groups for row in group.conditions) for own in states)
-        if len(states) > (most := max(1, _CPU_TOKENS // each)):
-            parts = (states[start : start + most] for start in range(0, len(states), most))
+        tokens_per_image = max(
+            sum(row.leading + tokens for group in own.groups for row in group.conditions) for own in states
+        )
+        max_images = max(1, _CPU_TOKENS // tokens_per_image)
+        if len(states) > max_images:
+            parts = (states[start : start + max_images] for start in range(0, len(states), max_images))
             return [predictions for part in parts for predictions in predict(model, part, grid)]
     groups = [(image, group) for image, state in enumerate(states) for group in state.groups]
     images = [image for image, group in groups for _ in group.conditions]
@@ -72,35 +88,33 @@ def predict(model: DitModel, states: list[DenoiseState], grid: Grid) -> list[lis
     ]
     _run_blocks(model, group_passes, rows)
     velocities = model.output(torch.cat([group_pass.hidden[:, -tokens:] for group_pass in group_passes]), rows)
+    by_group = velocities.split([len(group_pass.rows) for group_pass in group_passes])
     predictions = (
-        Prediction(own, bool(p.skips), (model.depth - len(p.cached) * bool(p.skips)) / model.depth, p.residual, p.probe)
-        for p, own in zip(
-            group_passes, velocities.split([len(group_pass.rows) for group_pass in group_passes]), strict=True
-        )
+        group_pass.prediction(own, model.depth) for group_pass, own in zip(group_passes, by_group, strict=True)
     )
     return [[next(predictions) for _ in state.groups] for state in states]
 
 
 def _run_blocks(model: DitModel, group_passes: list[_GroupPass], rows: Rows) -> None:
-    """Between two places where some track's cached blocks start or end, all that need those blocks run together."""
-    edges = sorted(
-        {0, model.depth}.union(*((group_pass.cached.start, group_pass.cached.stop) for group_pass in group_passes))
-    )
+    """Runs the blocks in segments, which end wherever some group's skippable blocks start or end.
+
+    The groups that need a segment run it as one batch.
+    """
+    edges = {0, model.depth}
+    for group_pass in group_passes:
+        edges.update((group_pass.cached.start, group_pass.cached.stop))
     tokens = model.image_tokens(rows.grid)
     for group_pass in group_passes:
         group_pass.reach(0)
-    for start, stop in pairwise(edges):
-        if running := [
-            group_pass for group_pass in group_passes if not (group_pass.skips and start in group_pass.cached)
-        ]:
+    for start, stop in pairwise(sorted(edges)):
+        running = [group_pass for group_pass in group_passes if not (group_pass.skips and start in group_pass.cached)]
+        if running:
             longest = max(group_pass.leading for group_pass in running)
-            hidden = torch.cat([_fit(group_pass.hidden, longest, tokens) for group_pass in running])
-            hidden = model.blocks(
-                hidden, rows.select([row for group_pass in running for row in group_pass.rows]), start, stop
-            )
-            for group_pass, own in zip(
-                running, hidden.split([len(group_pass.rows) for group_pass in running]), strict=True
-            ):
-                group_pass.hidden = _fit(own, group_pass.leading, tokens)
+            hidden = torch.cat([_repad(group_pass.hidden, longest, tokens) for group_pass in running])
+            selected = rows.select([row for group_pass in running for row in group_pass.rows])
+            hidden = model.blocks(hidden, selected, start, stop)
+            by_group = hidden.split([len(group_pass.rows) for group_pass in running])
+            for group_pass, own in zip(running, by_group, strict=True):
+                group_pass.hidden = _repad(own, group_pass.leading, tokens)
         for group_pass in group_passes:
             group_pass.reach(stop)

@@ -1,4 +1,4 @@
-"""From latents to image files, on other threads than the one that denoises."""
+"""Decodes latents and encodes image files, off the engine thread."""
 
 import asyncio
 import io
@@ -19,7 +19,8 @@ from baton_services.runtime.device import CoreShare, use
 from baton_services.stages.dit.job import PreviewLatents
 from baton_services.stages.dit.runner import Runner
 
-_PREVIEW_SIDE, _PREVIEW_QUALITY = 512, 80
+_PREVIEW_SIDE = 512
+_PREVIEW_QUALITY = 80
 
 
 def to_picture(pixels: Tensor) -> PIL.Image.Image:
@@ -30,7 +31,7 @@ def to_picture(pixels: Tensor) -> PIL.Image.Image:
     return PIL.Image.fromarray(levels.permute(1, 2, 0).squeeze(2).cpu().numpy())
 
 
-def encode(picture: PIL.Image.Image, kind: str = "png", quality: int = 0) -> bytes:
+def encode(picture: PIL.Image.Image, kind: str, quality: int) -> bytes:
     file = io.BytesIO()
     picture.save(file, kind, **({} if kind == "png" else {"quality": quality}))
     return file.getvalue()
@@ -49,30 +50,31 @@ class PictureEncoder:
     def __init__(self, runner: Runner, cores: CoreShare) -> None:
         self._runner = runner
         self._cores = cores
-        self._decoder = ThreadPoolExecutor(
-            1, "decoder", use, (runner.model.device,)
-        )  # one, since activations are large
+        # One thread, since the decoder's activations are large.
+        self._decoder = ThreadPoolExecutor(1, "decoder", use, (runner.model.device,))
 
     async def file(self, result: Any, work: DitWork) -> ImageChunk:
-        """The whole file, which may be too large for one message."""
-        picture, kind = await self._picture(result), parse_format(work.format)
+        """Returns the whole file, which may be too large for one message."""
+        picture = await self._picture(result)
+        kind = parse_format(work.format)
         data = await asyncio.to_thread(encode, picture, kind, work.quality)
         return ImageChunk(data=data, mime_type=f"image/{kind}", width=picture.width, height=picture.height)
 
-    async def preview(self, draft: PreviewLatents) -> Preview:
-        picture = await self._picture(draft.latents)
+    async def preview(self, preview: PreviewLatents) -> Preview:
+        picture = await self._picture(preview.latents)
         await asyncio.to_thread(picture.thumbnail, (_PREVIEW_SIDE, _PREVIEW_SIDE))
-        data, (width, height) = await asyncio.to_thread(encode, picture, "jpeg", _PREVIEW_QUALITY), picture.size
+        data = await asyncio.to_thread(encode, picture, "jpeg", _PREVIEW_QUALITY)
+        width, height = picture.size
         return Preview(
-            data=data, mime_type="image/jpeg", width=width, height=height, index=draft.index, step=draft.step
+            data=data, mime_type="image/jpeg", width=width, height=height, index=preview.index, step=preview.step
         )
 
     async def _picture(self, result: Any) -> PIL.Image.Image:
-        def on_its_share_of_the_cores() -> PIL.Image.Image:
+        def decode() -> PIL.Image.Image:
             self._cores.claim()
             try:
                 return self._runner.decode(result)
             finally:
                 self._cores.release()
 
-        return await asyncio.get_running_loop().run_in_executor(self._decoder, on_its_share_of_the_cores)
+        return await asyncio.get_running_loop().run_in_executor(self._decoder, decode)

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from baton.errors import invalid
 from baton.v1.stage_pb2 import EncoderWork
 from baton_services.backends.lora import Scales, use_loras_by_row
-from baton_services.kv.row import NO_LORAS, LoraSelection
+from baton_services.kv.row import LoraSelection
 from baton_services.kv.store import PromptCache
 from baton_services.models.interfaces import EncoderModel, Tensors
 from baton_services.runtime.engine import Job, run_bisecting
@@ -36,8 +36,8 @@ class EncoderJob(Job[NamedTensor]):
         work: EncoderWork,
         handoff: Handoff,
         model: EncoderModel,
-        priority: int = 0,
-        loras: LoraSelection = NO_LORAS,
+        priority: int,
+        loras: LoraSelection,
     ) -> None:
         super().__init__(priority)
         if unknown := set(work.send) - set(model.writes):
@@ -69,7 +69,10 @@ class Scheduler:
         self._cache = cache
 
     def step(self, ready: list[EncoderJob], stalled: list[EncoderJob]) -> list[EncoderJob]:
-        """On a CPU a batch is no faster, and would keep its first request from the DiT stage."""
+        """Encodes the first jobs in the queue.
+
+        On a CPU it takes one, since a batch is no faster there and would keep its first request from the DiT stage.
+        """
         batch = ready[: 1 if self._model.device.type == "cpu" else self._max_batch]
         for job in batch:
             job.start()

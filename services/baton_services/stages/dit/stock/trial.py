@@ -19,7 +19,8 @@ log = structlog.get_logger()
 
 _STEPS = 4  # the fewest that every scheduler takes
 _PASSED = ("num_inference_steps", "generator")
-# The largest error over the output's spread. Rounding stays below it; another row's timestep or values do not.
+# The largest error, relative to the output's standard deviation. Rounding stays below it; a mix-up of rows' timesteps
+# or values does not.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
 
 
@@ -53,7 +54,8 @@ def _try(model: StockModel) -> Findings:
         first, replayed, other = (calls.enter_context(closing(PipelineCall(model, _STEPS, seed))) for seed in (0, 0, 1))
         if first.done:
             raise _Refused(f"it never calls its {model.denoiser_name}")
-        sample, merges = first.denoiser_call.sample, False
+        sample = first.denoiser_call.sample
+        merges = False
         while not first.done:
             # Failover needs this: the seed and the denoiser's outputs decide all that the pipeline does.
             if replayed.done or not torch.equal(first.denoiser_call.sample, replayed.denoiser_call.sample):
