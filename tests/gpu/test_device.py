@@ -35,7 +35,6 @@ def test_case(name, tmp_path):
         work.ar.replay[:] = expected["appended_ids"]
     if "width" in expected:
         written = stack.write(work)
-        written.handoff.tokens = expected.get("appended_ids", [])
         assert psnr(stack.draw(stack.dit_job(work, written)), cases.picture_of(name)) >= LEAST_PSNR
 
 

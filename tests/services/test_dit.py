@@ -102,3 +102,9 @@ def test_a_large_picture_goes_in_chunks(size, count):
     chunks = list(image_chunks(ImageChunk(data=data)))
     assert b"".join(chunk.data for chunk in chunks) == data
     assert [chunk.last for chunk in chunks] == [False] * (count - 1) + [True]
+
+
+def test_a_row_keeps_its_place_when_the_one_before_it_has_no_tensors(tiny):
+    handoff = Handoff(tiny.dit)
+    handoff.add("token_ids", 1, 0, torch.tensor([5]))
+    assert [list(row) for row in handoff.take()] == [[], ["token_ids"]]

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from baton.config.settings import ModelSettings
 from baton_services.stages.dit.job import PreviewLatents
 from baton_services.stages.dit.scheduler import Scheduler
+from baton_services.stages.dit.stock.paused_call import PausedCall
 from baton_services.stages.dit.stock.runner import StockRunner
 from tests.support.cases import edit_json, psnr, raises
 from tests.support.in_process import InProcess
@@ -192,3 +193,14 @@ def test_pickled_weights_are_not_opened(tmp_path):
     saved_stock(tmp_path / "safe").save_pretrained(tmp_path / "pickled", safe_serialization=False)
     with raises("FAILED_PRECONDITION", "safetensors"):
         _ = InProcess(tmp_path / "pickled").dit
+
+
+def test_a_call_that_raises_while_it_is_cancelled_harms_nobody():
+    def function(pause):
+        try:
+            pause("waiting")
+        finally:
+            raise ValueError("its clean-up failed")
+
+    PausedCall(function, torch.device("cpu")).close()
+    assert not paused_threads()

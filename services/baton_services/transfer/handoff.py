@@ -80,7 +80,9 @@ class Handoff:
 
     def take(self) -> list[dict[str, Tensor]]:
         """Returns each row's joined tensors and forgets them. Floats are on the model's device and in its dtype."""
-        rows = [{name: self._join(name, runs) for name, runs in row.items()} for row in self._runs if row]
+        rows = [{name: self._join(name, runs) for name, runs in row.items()} for row in self._runs]
+        while rows and not rows[-1]:
+            rows.pop()
         self.clear()
         return rows
 

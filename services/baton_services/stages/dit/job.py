@@ -71,14 +71,15 @@ class DitJob(Job[Progress | PreviewLatents]):
         rows = [(given or {}) | (computed or {}) for given, computed in zip_longest(self._handoff.take(), own)]
         self.own_prefix = None
         try:
-            self.states = self._runner.start(self._work, self.size, rows, self._scales)
+            self.states = self._runner.start(self._work, self.size, rows or [{}], self._scales)
         except BatonError as error:
             self.finish(error)
 
     def advance(self, state: ImageState, prediction: Any) -> None:
         """Takes the step that the model has run, and those after it that do not need the model."""
+        steps_before = len(state.computed)
         state.advance(prediction)
-        while not state.done:
+        while not state.done and len(state.computed) > steps_before:  # a step may take several passes
             if len(state.computed) in self._preview_steps:
                 self.outbox.append(PreviewLatents(self.states.index(state), len(state.computed), state.denoised))
             if not state.skip_step():

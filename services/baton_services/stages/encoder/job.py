@@ -102,7 +102,7 @@ class Scheduler:
         downloads = [self._download(own, text.drop) for text, own in zip(texts, encoded, strict=True)]
         outputs: list[Tensors] = [{name: download.wait() for name, download in own.items()} for own in downloads]
         for text, own in zip(texts, outputs, strict=True):
-            if text.key:
+            if text.key and self._cache:
                 self._entry(text).put(own)
         return outputs
 

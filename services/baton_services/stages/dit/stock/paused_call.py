@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
@@ -36,8 +37,10 @@ class PausedCall(Generic[Request]):
         self._wait()
 
     def close(self) -> None:
+        """Unwinds the function, if it is paused. Nobody waits for its result, so its errors go unheard too."""
         while self.request is not None:
-            self.resume(_Cancelled)
+            with suppress(Exception):
+                self.resume(_Cancelled)
 
     def _wait(self) -> None:
         self._stopped.acquire()
