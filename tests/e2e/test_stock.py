@@ -1,4 +1,4 @@
-"""Stock pipelines behind a gateway: the real CIFAR-10 weights, and a tiny DDIM one with two replicas."""
+"""Stock pipelines behind a gateway: the real CIFAR-10 weights, a tiny DDIM, and a tiny DDPM with two replicas."""
 
 import base64
 import io
@@ -31,8 +31,14 @@ def cifar():
 
 
 @pytest.fixture(scope="module")
-def stack(folder, ddim):
-    models = {"ddim": {"model": "./ddim", "stages": {"dit": {"replicas": 2}}}, "cifar": {"model": CIFAR}}
+def ddpm(folder):
+    return saved_stock(folder / "ddpm")
+
+
+@pytest.fixture(scope="module")
+def stack(folder, ddim, ddpm):
+    models = {"ddim": {"model": "./ddim"}, "cifar": {"model": CIFAR}}
+    models["ddpm"] = {"model": "./ddpm", "stages": {"dit": {"replicas": 2}}}
     (folder / "stack.yaml").write_text(json.dumps({"version": 1, "models": models}))
     flags = ["--threads=1", "--http-port=0", "--metrics-port=0"]
     with running("serve", "--config", folder / "stack.yaml", *flags) as served:
@@ -44,7 +50,7 @@ def picture(result):
 
 
 def busy(client):
-    return [replica for replica in client.models()[0].replicas if replica.running + replica.waiting]
+    return [replica for model in client.models() for replica in model.replicas if replica.running + replica.waiting]
 
 
 def test_the_command_draws_diffusers_own_picture_from_the_hub(cifar, tmp_path):
@@ -126,14 +132,14 @@ def test_a_client_that_leaves_frees_the_worker_and_its_threads(stack, client):
     wait_for(lambda: not busy(client) and worker.num_threads() <= threads - 16, seconds=10)
 
 
-def test_a_request_outlives_its_worker(stack, client, ddim):
-    events = client.stream(seed=5, steps=200)
+def test_a_request_outlives_its_worker(stack, client, ddpm):
+    events = client.stream(model="ddpm", seed=5, steps=200)
     seen = [next(events)]
     stack.worker_at(busy(client)[0].address).kill()
     *seen, result = *seen, *events
     steps = [event.step for event in seen]
     assert (result.retries, steps) == (1, sorted(set(steps)))
-    assert psnr(picture(result), draw_stock(ddim, 5, 200)) >= 50
+    assert psnr(picture(result), draw_stock(ddpm, 5, 200)) >= 50
 
 
 @pytest.mark.parametrize(

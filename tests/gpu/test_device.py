@@ -8,7 +8,7 @@ from baton_services.kv.row import Row
 from baton_services.runtime.device import use
 from tests.support import cases
 from tests.support.cases import CASES, CHECKPOINT, psnr
-from tests.support.gpu import DEVICE, LEAST_PSNR, slow_except
+from tests.support.gpu import DEVICE, LEAST_PSNR
 from tests.support.in_process import InProcess, prefix_state, rows_on
 
 MOST_LOGIT_ERROR = 0.05
@@ -22,7 +22,7 @@ def on_the_device(folder, pipeline=None):
     return stack
 
 
-@pytest.mark.parametrize("name", slow_except(CASES, "edit"))
+@pytest.mark.parametrize("name", CASES)
 def test_case(name, tmp_path):
     """It is told the reference's tokens, since rounding changes a greedy pick on these weights."""
     stack = on_the_device(cases.checkpoint_for(name, tmp_path), CASES[name]["request"].get("pipeline"))

@@ -5,7 +5,7 @@ import torch
 
 from baton_services.runtime.device import use
 from tests.support.cases import psnr
-from tests.support.gpu import DEVICE, slow_except
+from tests.support.gpu import DEVICE
 from tests.support.in_process import InProcess
 from tests.support.pipelines import FAMILIES, cases_for, draw, save_lora, saved
 
@@ -16,7 +16,7 @@ def _true_float32(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # or a convolution keeps only 10 bits
 
 
-@pytest.mark.parametrize("name", slow_except(FAMILIES, "qwen_image", "z_image", "flux"))
+@pytest.mark.parametrize("name", FAMILIES)
 def test_float32_draws_as_diffusers_does_with_a_lora(tmp_path, name):
     tuned = save_lora(name, tmp_path)
     case = cases_for(name)[1] | {"steps": 2}
@@ -29,8 +29,8 @@ def test_float32_draws_as_diffusers_does_with_a_lora(tmp_path, name):
     assert psnr(inked, plain) < 40  # so an adapter that did nothing would show
 
 
-@pytest.mark.parametrize("weights", slow_except(["bfloat16", "int8"], "int8"))
-@pytest.mark.parametrize("name", slow_except(FAMILIES, "z_image"))
+@pytest.mark.parametrize("weights", ["bfloat16", "int8"])
+@pytest.mark.parametrize("name", FAMILIES)
 def test_narrow_weights_draw_nearly_as_float32_does(tmp_path, name, weights):
     saved(name, tmp_path, sharpness=1)  # sharp attention on random weights magnifies rounding
     exact = InProcess(tmp_path)

@@ -23,7 +23,6 @@ def _forks_on_the_simulation():
         use_fork_server()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], pytest.param(["--compile"], marks=REAL_KERNELS), ["--quantize=int8"]], ids=str)
 def test_the_served_miniature_draws_as_in_float32_and_reuses_its_state(flags):
     exact = InProcess(MINIATURE)

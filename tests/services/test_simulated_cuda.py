@@ -22,9 +22,9 @@ def run_pytest(folder, *arguments, first=""):
     return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=1800)
 
 
-@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
-def test_the_gpu_tests_pass(tmp_path, marks):
-    run = run_pytest(tmp_path, "tests/gpu", "-m", marks)
+@pytest.mark.slow
+def test_the_gpu_tests_pass(tmp_path):
+    run = run_pytest(tmp_path, "tests/gpu")
     assert run.returncode == pytest.ExitCode.OK, run.stdout + run.stderr
     for skipped in re.findall(r"^SKIPPED .*", run.stdout, re.MULTILINE):
         assert "Inductor" in skipped  # any other has mistaken the simulation for a lesser device

@@ -21,10 +21,12 @@ def tiny_unet(channels=3, size=16):
 
 
 def saved_stock(folder, pipeline="DDPMPipeline", scheduler="DDPMScheduler", keys=None, **sizes):
-    made = getattr(diffusers, pipeline)(tiny_unet(**sizes), getattr(diffusers, scheduler)(**keys or {}))
-    made.save_pretrained(folder)
-    made.set_progress_bar_config(disable=True)
-    return made
+    """Returns it as diffusers loads it again. Many DDIM steps on random weights magnify even the rounding of a copy."""
+    kind = getattr(diffusers, pipeline)
+    kind(tiny_unet(**sizes), getattr(diffusers, scheduler)(**keys or {})).save_pretrained(folder)
+    loaded = kind.from_pretrained(folder)
+    loaded.set_progress_bar_config(disable=True)
+    return loaded
 
 
 def load_cifar():
