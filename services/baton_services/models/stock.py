@@ -23,6 +23,8 @@ diffusers.utils.logging.set_verbosity(logging.CRITICAL)  # its lines are not JSO
 diffusers.utils.logging.disable_progress_bar()
 warnings.filterwarnings("ignore", "The `local_dir_use_symlinks` argument")  # diffusers passes it to the hub's client
 
+_CHANNELS_LAST_WEIGHTS = 1_000_000  # a smaller denoiser has little to gain, and keeps diffusers' exact rounding
+
 
 def degrees(checkpoint: Checkpoint) -> list[int]:
     return [1]
@@ -50,6 +52,8 @@ def load(checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
         # It is read in float32, so that the weights' identity does not depend on the dtype.
         denoiser = pretrained.read(kind, checkpoint, replace(build, dtype=torch.float32), subfolder=folder)
         loaded = pretrained.place(denoiser, build)
+        if build.device.type == "cpu" and loaded.weights >= _CHANNELS_LAST_WEIGHTS:
+            denoiser.to(memory_format=torch.channels_last)  # or each convolution would reorder its input and its kernel
         config = checkpoint.json(checkpoint.component_file("scheduler", "scheduler_config.json"))
         scheduler = _component_class(checkpoint, "scheduler", diffusers.SchedulerMixin).from_config(config)
         pipeline = _pipeline_class(checkpoint)(**{name: denoiser.to(build.dtype)}, scheduler=scheduler)

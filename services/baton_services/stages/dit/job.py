@@ -20,7 +20,7 @@ from baton_services.stages.dit.own_prefix import OwnPrefix
 from baton_services.stages.dit.runner import ImageState, Runner
 from baton_services.transfer.handoff import Handoff
 
-PROGRESS_INTERVAL_S = 0.05  # an event wakes three processes, which would slow a small model's steps
+PROGRESS_INTERVAL_S = 0.1  # an event wakes three processes, which would slow a small model's steps
 
 
 @dataclass(frozen=True)
