@@ -4,6 +4,7 @@ Each family is a `FamilySpec` behind an entry point of the group `baton.families
 """
 
 import importlib.metadata
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -11,14 +12,13 @@ from functools import cache
 from typing import Literal
 
 import grpc
-import structlog
 from pydantic import BaseModel, Field
 
 from baton.config.checkpoint import INDEX, Checkpoint
 from baton.config.topology import REWRITE, Kind, Pipeline
 from baton.errors import BatonError, summary, unusable
 
-log = structlog.get_logger()
+log = logging.getLogger(__name__)  # it may be used before logging is set up, when structlog would write to stdout
 
 ENTRY_POINTS = "baton.families"
 
@@ -60,7 +60,7 @@ def installed_families() -> list[FamilySpec]:
             if not isinstance(family, FamilySpec):
                 raise TypeError(f"{entry.value} is not a FamilySpec")
         except Exception as error:
-            log.warning("a model family cannot be loaded", family=entry.name, cause=summary(error))
+            log.warning("the model family %s cannot be loaded: %s", entry.name, summary(error))
         else:
             families.append(family)
     if not families:
