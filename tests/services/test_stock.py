@@ -86,6 +86,20 @@ def test_a_picture_does_not_depend_on_its_batch_mates(ddpm, requests, max_batch)
         assert psnr(job.results[0], draw_stock(pipeline, seed, steps)) >= 60
 
 
+def test_two_threads_each_take_half_of_a_pass(ddpm):
+    pipeline, stack = ddpm
+    jobs = [job_for(stack, seed=seed, steps=2) for seed in range(4)]
+    rows, hook = watch_rows(stack)
+    torch.set_num_threads(2)
+    try:
+        run(stack.runner, dict.fromkeys(jobs, 0))
+    finally:
+        torch.set_num_threads(1)
+        hook.remove()
+    assert rows == [2] * 4
+    assert all(psnr(job.results[0], draw_stock(pipeline, seed, 2)) >= 60 for seed, job in enumerate(jobs))
+
+
 def test_a_seed_draws_the_same_noise_in_bfloat16(tmp_path):
     pipeline, stack = saved_stock(tmp_path), InProcess(tmp_path, dtype=torch.bfloat16)
     assert stack.dit.denoiser.dtype == torch.bfloat16

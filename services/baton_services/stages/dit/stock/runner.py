@@ -6,15 +6,17 @@ from contextlib import ExitStack
 from typing import Any
 
 import PIL.Image
+import torch
 from torch import Tensor
 
 from baton.errors import invalid, summary
 from baton.v1.stage_pb2 import DitInfo, DitWork, SizeChoice
 from baton_services.backends.lora import Scales
+from baton_services.backends.threads import run_rows_in_parallel
 from baton_services.models.interfaces import StockModel, Tensors
 from baton_services.stages.dit.pictures import to_picture
 from baton_services.stages.dit.runner import seeds_of
-from baton_services.stages.dit.stock.merging import run_alone, run_merged
+from baton_services.stages.dit.stock.merging import DenoiserCall, run_alone, run_merged
 from baton_services.stages.dit.stock.pipeline_call import PipelineCall
 from baton_services.stages.dit.stock.trial import try_pipeline
 
@@ -63,14 +65,26 @@ class StockRunner:
         groups: dict[Hashable, list[PipelineCall]] = defaultdict(list)
         for state in states:
             groups[state.denoiser_call.key if self._found.merges else state].append(state)
-        outputs = {}
+        outputs: dict[PipelineCall, Any] = {}
         for group in groups.values():
-            if len(group) == 1:
-                outputs[group[0]] = run_alone(self.model, group[0].denoiser_call)
-            else:
-                merged = run_merged(self.model, [state.denoiser_call for state in group])
-                outputs.update(zip(group, merged, strict=True))
+            outputs.update(zip(group, self._run([state.denoiser_call for state in group]), strict=True))
         return [outputs[state] for state in states]
+
+    def _run(self, calls: list[DenoiserCall]) -> list[Any]:
+        """On a CPU, the threads take equal shares of the calls if they can, which beats sharing each operation."""
+        outputs: dict[int, Any] = {}
+
+        def run_share(indexes: list[int]) -> None:
+            share = [calls[index] for index in indexes]
+            own = run_merged(self.model, share) if len(share) > 1 else [run_alone(self.model, share[0])]
+            outputs.update(zip(indexes, own, strict=True))
+
+        indexes = list(range(len(calls)))
+        if len(calls) % torch.get_num_threads():
+            run_share(indexes)
+        else:
+            run_rows_in_parallel(run_share, indexes, self.model.device)
+        return [outputs[index] for index in indexes]
 
     def decode(self, result: PIL.Image.Image | Tensor) -> PIL.Image.Image:
         """Converts a preview, which is the scheduler's guess as a tensor. A final result is a picture already."""
