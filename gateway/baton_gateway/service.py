@@ -14,7 +14,7 @@ from baton_gateway.api.keys import Keys
 from baton_gateway.planning.request import TemplateOptions
 from baton_gateway.planning.rewriting import check_writer
 from baton_gateway.planning.served_model import ServedModel
-from baton_gateway.planning.start_checks import check_defaults
+from baton_gateway.planning.start_checks import try_defaults
 
 _TICK_S = 0.1
 
@@ -57,7 +57,7 @@ class Gateway:
             for model, is_ready in zip(self._models.values(), ready, strict=True):
                 if is_ready and model not in tried:
                     tried.add(model)
-                    check_defaults(model)
+                    try_defaults(model)
             await self.server.set_ready(any(ready))
             if not reported and all(ready):
                 reported = not any(r.problem and r.address in launched for fleet in fleets for r in fleet.replicas)

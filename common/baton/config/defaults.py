@@ -3,6 +3,7 @@
 from typing import Any, cast
 
 from baton.client.requests import build_request
+from baton.config.limits import parse_format
 from baton.config.options import OPTIONS, Options
 from baton.config.request_checks import check_limits
 from baton.errors import BatonError
@@ -23,10 +24,10 @@ def check_defaults(defaults: dict[str, Any]) -> dict[str, Any]:
             raise ValueError(f"{name[:40]} {problem}; those that take a default are {', '.join(_NAMES)}")
     try:
         message = as_message(defaults)
+        parse_format(message.format)  # first, since a default quality replaces it below
         if "quality" in defaults:
             message.format = "jpeg"  # a request may choose the format that the quality is for
         check_limits(message)
-        check_limits(GenerateRequest(format=as_message(defaults).format))
     except BatonError as error:
         raise ValueError(str(error)) from None
     return defaults

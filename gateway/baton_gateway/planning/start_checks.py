@@ -7,7 +7,7 @@ from baton_gateway.planning.request import TemplateOptions, check_request
 from baton_gateway.planning.served_model import ServedModel
 
 
-def check_defaults(model: ServedModel) -> None:
+def try_defaults(model: ServedModel) -> None:
     """Plans a request that has only the model's defaults. The model's workers must have answered."""
     if not model.defaults:
         return
