@@ -7,6 +7,7 @@ import structlog
 import torch
 from hypothesis import settings
 
+from tests.support import simulated_cuda
 from tests.support.cases import CHECKPOINT
 from tests.support.in_process import InProcess
 from tests.support.processes import use_fork_server
@@ -23,6 +24,8 @@ for name in [name for name in os.environ if name.startswith("BATON_")]:
     del os.environ[name]
 os.environ["XDG_DATA_HOME"] = os.devnull  # so that the user's own calibrations play no part
 os.environ["OMP_WAIT_POLICY"] = "passive"  # for the workers that tests start, which keep their threads
+if not torch.cuda.is_available() or simulated_cuda.is_installed():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
 
 @pytest.hookimpl(wrapper=True)
@@ -34,6 +37,10 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings would report their frozen objects as leaks
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -33,11 +33,11 @@ def decode_step(stack):
 
 @torch.inference_mode()
 def measure():
-    stacks = [InProcess(mid_size_folder(), int8=int8) for int8 in (True, False)]
+    stacks = [InProcess(mid_size_folder(), quantize=kind) for kind in ("int8", None)]
     for name, step, rounds in (("Denoise", denoise_step, 3), ("Decode", decode_step, 30)):
         small, full = median_seconds(*map(step, stacks), rounds=rounds)
         yield Row(f"{name} speed, int8 / float32", full / small, f"{1000 * small:.0f} ms against {1000 * full:.0f} ms")
-    stacks = [InProcess(MINIATURE, int8=int8) for int8 in (True, False)]
+    stacks = [InProcess(MINIATURE, quantize=kind) for kind in ("int8", None)]
     scores = [
         psnr(*(stack.draw(stack.dit_job(stack.work(prompt, temperature=0, seed=seed))) for stack in stacks))
         for seed, prompt in enumerate(PROMPTS * 2)

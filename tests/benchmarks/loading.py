@@ -34,7 +34,14 @@ def measure():
             worker.wait_for_record("model loaded")
             peaks = [peak_memory(process.pid) - imports[int8] for process in (worker.process, *worker.children()[:1])]
         for rank, peak in enumerate(peaks):
-            build = BuildConfig(kind, False, torch.device("cpu"), getattr(torch, dtype), int8, ranks=Ranks(rank, size))
+            build = BuildConfig(
+                kind,
+                False,
+                torch.device("cpu"),
+                getattr(torch, dtype),
+                "int8" if int8 else None,
+                ranks=Ranks(rank, size),
+            )
             kept = hunyuan_image3.estimate(Checkpoint(str(folder)), build).weight_bytes
             name = f"{kind} in {'int8' if int8 else dtype}" + f", rank {rank} of {size}" * (size > 1)
             detail = f"{peak / 2**20:.0f} MiB above the imports for {kept / 2**20:.0f} MiB"

@@ -7,6 +7,7 @@ import os
 
 import torch
 
+from baton_services.backends.checked import Backends
 from baton_services.kv.forward import Span, forward
 from baton_services.kv.row import Row, blocks_for
 from baton_services.kv.store import KvStore
@@ -36,7 +37,7 @@ def random_model():
     torch.manual_seed(0)
     for name, weight in model.to_empty(device=DEVICE).requires_grad_(False).named_parameters():
         weight.normal_(0, 1 if "wte" in name else weight.shape[-1] ** -0.5) if weight.ndim > 1 else weight.fill_(1)
-    model.group_experts()
+    model.model.choose_backends(Backends())
     return model
 
 
@@ -91,6 +92,6 @@ def measure():
     model = random_model()
     for label in ("eager", "compiled"):
         if label == "compiled":
-            model.compile_blocks()
+            model.compile_blocks(Backends())
         with torch.inference_mode():
             yield from [denoise(model, label), decode(model, label, 2), decode(model, label, 32)]

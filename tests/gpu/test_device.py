@@ -16,10 +16,7 @@ MOST_LOGIT_ERROR = 0.05
 
 def on_the_device(folder, pipeline=None):
     use(torch.device(DEVICE, 0))
-    stack = InProcess(folder, pipeline, torch.bfloat16, DEVICE)
-    for model in (stack.ar, stack.dit):
-        model.group_experts()
-    return stack
+    return InProcess(folder, pipeline, torch.bfloat16, DEVICE)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -34,7 +34,9 @@ def test_float32_draws_as_diffusers_does_with_a_lora(tmp_path, name):
 def test_narrow_weights_draw_nearly_as_float32_does(tmp_path, name, weights):
     saved(name, tmp_path, sharpness=1)  # sharp attention on random weights magnifies rounding
     exact = InProcess(tmp_path)
-    narrow = InProcess(tmp_path, dtype=torch.bfloat16, device=DEVICE, int8=weights == "int8")
+    narrow = InProcess(
+        tmp_path, dtype=torch.bfloat16, device=DEVICE, quantize=None if weights == "bfloat16" else weights
+    )
     work = exact.work("a cat", seed=1, size="64x64", steps=4)
     written = narrow.write(work) if work.ar else None  # one for both, since rounding changes a sampled prior
     assert psnr(narrow.draw(narrow.dit_job(work, written)), exact.draw(exact.dit_job(work, written))) >= 28

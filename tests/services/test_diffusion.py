@@ -152,7 +152,7 @@ def test_a_lora_of_another_model_is_refused(pipelines, tmp_path, key, problem):
 @each_family
 def test_bfloat16_and_int8_draw_nearly_the_same_and_the_outline_is_right(tmp_path, name):
     pipeline = saved(name, tmp_path, sharpness=1)  # sharp attention on random weights magnifies rounding
-    small, exact = InProcess(tmp_path, dtype=torch.bfloat16, int8=True), InProcess(tmp_path)
+    small, exact = InProcess(tmp_path, dtype=torch.bfloat16, quantize="int8"), InProcess(tmp_path)
     work = exact.work(**CAT)
     written = small.write(work) if work.ar else None  # one for both, since rounding changes a sampled prior
     assert psnr(*(stack.draw(stack.dit_job(work, written)) for stack in (small, exact))) >= 28

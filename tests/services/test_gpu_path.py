@@ -115,4 +115,4 @@ def test_an_input_image_is_read_in_bfloat16():
 
 
 def test_int8_weights_draw_nearly_the_same_picture():
-    assert 35 <= psnr(picture(InProcess(MINIATURE, int8=True)), picture(InProcess(MINIATURE))) < 70
+    assert 35 <= psnr(picture(InProcess(MINIATURE, quantize="int8")), picture(InProcess(MINIATURE))) < 70

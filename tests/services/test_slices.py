@@ -102,7 +102,7 @@ def test_a_slice_of_the_wrong_shape_is_refused_with_the_whole_shape(tmp_path):
 
 
 def test_int8_takes_what_the_outline_says_and_keeps_the_identity():
-    small, full = (load_model(TINY, build(0, 1, int8=int8)) for int8 in (True, False))
-    assert held_bytes(small.model) == hunyuan_image3.estimate(TINY, build(0, 1, int8=True)).weight_bytes
+    small, full = (load_model(TINY, build(0, 1, quantize=kind)) for kind in ("int8", None))
+    assert held_bytes(small.model) == hunyuan_image3.estimate(TINY, build(0, 1, quantize="int8")).weight_bytes
     assert held_bytes(small.model.model.layers) < 0.29 * held_bytes(full.model.model.layers)
     assert small.whole_id == full.whole_id

@@ -152,7 +152,7 @@ def _with_spares(run_service):
 
     def run(settings, *rest):
         leads = hasattr(settings, "place") and not settings.place.rendezvous
-        for _ in range(settings.tensor_parallel - 1 if leads else 0):
+        for _ in range(settings.world_size - 1 if leads else 0):
             ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             if not (pid := os.fork()):
                 ours.close()
@@ -185,7 +185,9 @@ def _import_everything():
     prepare_imports()
     for root in map(importlib.import_module, ("baton", "baton_gateway", "baton_services")):
         for module in pkgutil.walk_packages(root.__path__, f"{root.__name__}."):
-            if not module.name.endswith(("__main__", ".int8")):  # the second would bring torchao out of hiding
+            if (
+                not module.name.endswith(("__main__", ".int8")) and ".kernels." not in module.name
+            ):  # the second would bring torchao out of hiding
                 importlib.import_module(module.name)
     for name in _LIBRARIES:
         importlib.import_module(name)

@@ -86,7 +86,11 @@ ACCESS_FLAGS = {
 _BUILD_FLAGS = {
     "dtype": Dtype,
     "device": Device,
-    "tensor_parallel": flag(int, "The devices that a worker spans. Default: 1.", envvar="BATON_TENSOR_PARALLEL"),
+    "tensor_parallel": flag(int, "The devices that share the weights. Default: 1.", envvar="BATON_TENSOR_PARALLEL"),
+    "guidance_parallel": flag(int, "2 runs a DiT's guidance rows apart. Default: 1.", envvar="BATON_GUIDANCE_PARALLEL"),
+    "sequence_parallel": flag(
+        int, "The devices that share a DiT's tokens. Default: 1.", envvar="BATON_SEQUENCE_PARALLEL"
+    ),
     "quantize": flag(settings.Quantization, "Keep the blocks' weights in 8 bits.", envvar="BATON_QUANTIZE"),
 }
 _LOCAL_FLAGS = {"pipeline": Pipeline, **_BUILD_FLAGS, "log_level": LogLevel}

@@ -21,7 +21,7 @@ Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Size = Annotated[ByteSize, Field(gt=0, lt=2**60)]  # bytes, or text such as 2GiB and 500 MB
 Adapters = dict[Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")], Annotated[str, Field(min_length=1)]]  # name: source
-Quantization = Literal["int8"]
+Quantization = Literal["int8", "fp8"]
 CacheType = Literal["ram", "disk"]
 File = Annotated[str, Field(min_length=1)]
 Seconds = Annotated[float, Field(ge=0, le=86_400)]
@@ -29,6 +29,7 @@ DNS = "dns:///"  # the prefix of an address whose DNS name resolves to any numbe
 _FILE_KEYS = ("cache_dir", "cluster_cert", "cluster_key", "cluster_ca", "tls_cert", "tls_key", "api_keys")
 # The settings for one kind of stage.
 STAGE_KINDS = {"kv_size": "ar", "resume_seconds": "ar", "request_memory": "dit", "vae_tile": "dit"}
+STAGE_KINDS |= {"guidance_parallel": "dit", "sequence_parallel": "dit"}
 STEP_CACHE_KEYS = ("cache_backend", "cache_config", "calibration")
 _MAX_BATCH = {"ar": 64, "encoder": 8, "dit": 8}
 Content = TypeVar("Content", bound=Strict)
@@ -77,6 +78,8 @@ class EngineSettings(Strict):
     dtype: Dtype = "auto"
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+(, ?(cuda:)?\d+)*)?)$")] = "auto"
     tensor_parallel: Annotated[int, Field(ge=1, le=128)] = 1
+    guidance_parallel: Annotated[int, Field(ge=1, le=2)] = 1
+    sequence_parallel: Annotated[int, Field(ge=1, le=128)] = 1
     quantize: Quantization | None = None
     compile: bool = False
     threads: PositiveInt | None = None
@@ -87,6 +90,11 @@ class EngineSettings(Strict):
     request_memory: Size | None = None
     vae_tile: Annotated[int, Field(ge=64)] | None = None
     stuck_seconds: Annotated[Seconds, Field(ge=1)] = 60
+
+    @property
+    def world_size(self) -> int:
+        """The ranks of one worker."""
+        return self.tensor_parallel * self.guidance_parallel * self.sequence_parallel
 
 
 class CacheSettings(Strict):
@@ -123,7 +131,7 @@ class StageSettings(EngineSettings):
 
         A list of GPUs is split among the replicas when it has one for each of their ranks. Otherwise they share it.
         """
-        gpus, ranks = listed_gpus(self.device), self.tensor_parallel
+        gpus, ranks = listed_gpus(self.device), self.world_size
         if len(gpus) != ranks * self.replicas:
             return self.device
         return "cuda:" + ",".join(map(str, gpus[replica * ranks : (replica + 1) * ranks]))
@@ -218,7 +226,7 @@ class WorkerSettings(ServiceSettings, EngineSettings, CacheSettings):
 
     @property
     def local_ranks(self) -> int:
-        return self.place.local_ranks or self.tensor_parallel
+        return self.place.local_ranks or self.world_size
 
     @property
     def reads_tokens(self) -> bool:
@@ -227,7 +235,7 @@ class WorkerSettings(ServiceSettings, EngineSettings, CacheSettings):
     @model_validator(mode="after")
     def _fits_its_kind(self) -> Self:
         for key, kind in STAGE_KINDS.items():
-            if getattr(self, key) and self.kind != kind:
+            if getattr(self, key) != EngineSettings.model_fields[key].default and self.kind != kind:
                 raise ValueError(f"{key} is for a stage of kind {kind}")
         if (gpus := listed_gpus(self.device)) and not len(gpus) == len(set(gpus)) == self.local_ranks:
             raise ValueError(f"device: {self.device} must list a GPU of its own for each of {self.local_ranks} ranks")

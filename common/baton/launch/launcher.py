@@ -137,7 +137,7 @@ def local_workers(stack: Stack) -> list[tuple[str, str, WorkerSettings]]:
                 own |= {"device": settings.device_of(replica), "first_gpu": next_gpu}
                 wanted.append((alias, stage.id, WorkerSettings.model_validate(own)))
                 if settings.device in ("auto", "cuda"):
-                    next_gpu += settings.tensor_parallel
+                    next_gpu += settings.world_size
     caching = len([worker for _, _, worker in wanted if worker.reads_tokens])
     if not caching and (idle := sorted(stack.model_fields_set & set(CacheSettings.model_fields))):
         raise unusable(f"{idle[0]}: would do nothing, since no worker that reads prompts is started here")

@@ -42,5 +42,5 @@ def load_model(checkpoint: Checkpoint, build: BuildConfig, adapters: Mapping[str
         by_rank = build.ranks.all_gather(lambda: install_adapters(adapters, loader.read_adapter, targets, build.device))
         loaded = replace(loaded, adapters=by_rank[0])
     if build.compile:
-        loaded.model.compile_blocks()
+        loaded.model.compile_blocks(build.backends)
     return loaded

@@ -31,7 +31,7 @@ def degrees(checkpoint: Checkpoint) -> list[int]:
 
 
 def estimate(checkpoint: Checkpoint, build: BuildConfig) -> MemoryEstimate:
-    if build.int8:
+    if build.quantize:
         raise unusable("quantize: would do nothing, since a stock pipeline's denoiser runs as it is")
     with pretrained.loading(checkpoint, build):
         _pipeline_class(checkpoint)

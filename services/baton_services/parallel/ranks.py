@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from baton.config.settings import EngineSettings
+
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -25,16 +27,19 @@ def on_all_ranks(function: F) -> F:
 
 
 class Ranks:
-    def __init__(self, rank: int = 0, size: int = 1) -> None:
+    """The ranks form a grid [guidance, sequence, tensor], so those that share a copy of the weights are neighbours."""
+
+    def __init__(self, rank: int = 0, size: int = 1, guidance: int = 1, sequence: int = 1) -> None:
         self.rank, self.size = rank, size
+        self.guidance, self.sequence, self.tensor = guidance, sequence, size // (guidance * sequence)
 
     def shard_range(self, count: int, rank: int | None = None) -> range:
         """The indexes that a rank owns among `count` items.
 
         With fewer items than ranks, neighbours own the same one.
         """
-        start = (self.rank if rank is None else rank) * count // self.size
-        return range(start, start + max(1, count // self.size))
+        start = (self.rank if rank is None else rank) % self.tensor * count // self.tensor
+        return range(start, start + max(1, count // self.tensor))
 
     def call(self, function: Callable[..., T], *arguments: Any, all_reduces: int = 0) -> T:
         """Runs the function on every rank, and returns the leader's result. A failure on any rank raises here.
@@ -76,3 +81,8 @@ class Ranks:
 
 
 ALONE = Ranks()
+
+
+def ranks_for(settings: EngineSettings, rank: int) -> Ranks:
+    """A rank's place among the others, with no connection to them."""
+    return Ranks(rank, settings.world_size, settings.guidance_parallel, settings.sequence_parallel)

@@ -8,7 +8,8 @@ from baton.config.checkpoint import Checkpoint
 from baton.config.settings import WorkerSettings
 from baton.telemetry.logs import printable
 from baton_services.models import loader_of
-from baton_services.parallel.ranks import Ranks
+from baton_services.parallel.degrees import check_degrees
+from baton_services.parallel.ranks import ranks_for
 from baton_services.runtime.device import count_gpus, local_devices
 from baton_services.runtime.memory import free_memory, state_budget
 from baton_services.runtime.memory_plan import (
@@ -16,7 +17,6 @@ from baton_services.runtime.memory_plan import (
     DeviceLoad,
     advice,
     build_for,
-    check_degree,
     demanded_state,
     format_bytes,
 )
@@ -85,10 +85,12 @@ def _verdict(workers: list[_Worker], loads: dict[torch.device, DeviceLoad]) -> l
 
 
 def _plan(name: tuple[str, str, int], settings: WorkerSettings, gpus: int) -> _Worker:
-    checkpoint, size = Checkpoint(settings.model), settings.tensor_parallel
-    check_degree(checkpoint, size)
+    checkpoint = Checkpoint(settings.model)
+    check_degrees(checkpoint, settings)
     devices = enumerate(local_devices(settings, gpus))
-    builds = [replace(build_for(checkpoint, settings, device), ranks=Ranks(rank, size)) for rank, device in devices]
+    builds = [
+        replace(build_for(checkpoint, settings, device), ranks=ranks_for(settings, rank)) for rank, device in devices
+    ]
     # All the followers are alike, so rank 1's estimate stands for the later ones.
     estimates = [loader_of(checkpoint).estimate(checkpoint, build) for build in builds[:2]]
     ranks = [(build, estimates[min(build.ranks.rank, 1)]) for build in builds]

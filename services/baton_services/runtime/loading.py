@@ -17,10 +17,11 @@ from baton.v1.stage_pb2 import InfoResponse
 from baton_services.kv.store import PromptCache
 from baton_services.models import load_model
 from baton_services.models.interfaces import StockModel
+from baton_services.parallel.degrees import check_degrees
 from baton_services.parallel.processes import RankProcesses
 from baton_services.runtime.device import CoreShare, pick_device, use
 from baton_services.runtime.memory import free_memory, open_cache, open_store, state_budget
-from baton_services.runtime.memory_plan import build_for, check_degree, check_fit
+from baton_services.runtime.memory_plan import build_for, check_fit
 from baton_services.runtime.watchdog import mark_progress_in_layers
 from baton_services.stages.ar.sessions import DEFAULT_SECONDS
 from baton_services.stages.ar.stage import ArStage
@@ -63,7 +64,7 @@ def load_rank(
     settings: WorkerSettings, processes: RankProcesses, progress: Callable[[float], None] = lambda _: None
 ) -> LoadedRank:
     checkpoint = Checkpoint(settings.model)
-    check_degree(checkpoint, settings.tensor_parallel)
+    check_degrees(checkpoint, settings)
     device = pick_device(settings)
     use(device)
     build = replace(build_for(checkpoint, settings, device), ranks=processes.connect(device), progress=progress)
@@ -101,7 +102,7 @@ def load_stage(settings: WorkerSettings, processes: RankProcesses, report: Repor
     cache = None
     if settings.reads_tokens:
         # With int8 each shard has scales of its own, so the state depends on the number of ranks.
-        rounding = f" over {settings.tensor_parallel}" if rank.build.int8 else ""
+        rounding = f" over {settings.tensor_parallel}" if rank.build.quantize else ""
         cache = open_cache(
             settings,
             CacheLayout.of(model) if settings.kind == "encoder" else model,

@@ -10,7 +10,7 @@ from baton.config.families import detect_family, find_stage
 from baton.config.settings import WorkerSettings
 from baton.errors import BatonError, unusable
 from baton_services.models import loader_of
-from baton_services.parallel.ranks import Ranks
+from baton_services.parallel.ranks import Ranks, ranks_for
 from baton_services.runtime.device import pick_dtype
 from baton_services.runtime.memory import free_memory
 from baton_services.weights.build import BuildConfig, MemoryEstimate
@@ -49,21 +49,15 @@ def build_for(checkpoint: Checkpoint, settings: WorkerSettings, device: torch.de
         own_prefix=settings.own_prefix,
         device=device,
         dtype=pick_dtype(dtype, device),
-        int8=bool(settings.quantize),
+        quantize=settings.quantize,
         compile=settings.compile,
-        ranks=Ranks(settings.place.rank, settings.tensor_parallel),
+        ranks=ranks_for(settings, settings.place.rank),
         stage=stage,
     )
 
 
 def format_bytes(size: int) -> str:
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
-
-
-def check_degree(checkpoint: Checkpoint, degree: int) -> None:
-    if degree not in (degrees := loader_of(checkpoint).degrees(checkpoint)):
-        listed = ", ".join(map(str, degrees))
-        raise unusable(f"tensor_parallel: {degree} does not divide model {checkpoint.name!r}, which takes {listed}")
 
 
 def demanded_state(settings: WorkerSettings, build: BuildConfig) -> int:
@@ -118,10 +112,12 @@ def _flags_that_fit(checkpoint: Checkpoint, build: BuildConfig, room: int) -> It
     """
     family, on_gpu = loader_of(checkpoint), build.device.type == "cuda"
     dtype = torch.bfloat16 if build.dtype == torch.float32 else build.dtype
-    for int8 in (False, True):
+    for quantize in (None, "int8"):
         for degree in family.degrees(checkpoint) if on_gpu else [1]:
             try:
-                estimate = family.estimate(checkpoint, replace(build, dtype=dtype, int8=int8, ranks=Ranks(0, degree)))
+                estimate = family.estimate(
+                    checkpoint, replace(build, dtype=dtype, quantize=quantize, ranks=Ranks(0, degree))
+                )
             except BatonError:  # the model does not take that setting
                 break
             if estimate.weight_bytes <= room * _WEIGHTS_SHARE:
@@ -130,7 +126,7 @@ def _flags_that_fit(checkpoint: Checkpoint, build: BuildConfig, room: int) -> It
                     flags.append(f"--tensor-parallel {degree}")
                 if dtype != build.dtype:
                     flags.append("--dtype bfloat16")
-                if int8:
+                if quantize:
                     flags.append("--quantize int8")
                 yield " ".join(flags)
                 break

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from baton.config.settings import Quantization
 from baton.config.topology import Kind
+from baton_services.backends.checked import Backends
 from baton_services.parallel.ranks import ALONE, Ranks
 from baton_services.transfer.tensors import dtype_name
 
@@ -17,17 +19,18 @@ class BuildConfig:
     own_prefix: bool
     device: torch.device
     dtype: torch.dtype
-    int8: bool = False  # the weights of the blocks' linear layers
+    quantize: Quantization | None = None  # the weights of the blocks' linear layers
     compile: bool = False
     ranks: Ranks = ALONE
     progress: Callable[[float], None] = lambda share: None  # gets the fraction of the weights read so far
     stage: str = ""  # the family's id for the stage, which tells apart several of one kind
+    backends: Backends = field(default_factory=Backends)  # the model records in it what it has chosen
 
     @property
     def precision(self) -> str:
         """The dtype and any quantization, such as "bfloat16+int8". It is part of the disk cache's keys."""
         name = dtype_name(self.dtype)
-        return f"{name}+int8" if self.int8 else name
+        return f"{name}+{self.quantize}" if self.quantize else name
 
 
 @dataclass(frozen=True)

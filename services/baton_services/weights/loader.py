@@ -45,7 +45,7 @@ def load_weights(
 
 def weight_bytes(model: nn.Module, build: BuildConfig) -> int:
     size = 0
-    for _, _, weight, dtype in _weights(model, build.dtype, build.int8):
+    for _, _, weight, dtype in _weights(model, build.dtype, bool(build.quantize)):
         size += weight.numel() * dtype.itemsize
         if dtype == torch.int8:
             size += 4 * weight.shape[:-1].numel()  # a float32 scale for each row
@@ -64,7 +64,7 @@ def _fill(model: nn.Module, checkpoint: Checkpoint, build: BuildConfig, stem: st
                 if stored != wanted:
                     raise unusable(f"{path}: {name} has the shape {stored}, and config.json calls for {wanted}")
 
-    with torch.inference_mode(build.int8):  # torchao's views of a tensor need the mode in which it was made
+    with torch.inference_mode(bool(build.quantize)):  # torchao's views of a tensor need the mode in which it was made
         _allocate(model, build)
         targets = model.state_dict()
         total = sum(target.numel() for target in targets.values())
@@ -126,11 +126,11 @@ def _weights(
 ) -> Iterator[tuple[nn.Module, str, Tensor, torch.dtype]]:
     """Yields each weight with the dtype that it is kept in.
 
-    A module's `keeps_float32` or `takes_int8` holds for all inside it.
+    A module's `keeps_float32` or `quantizable` holds for all inside it.
     """
     if getattr(module, "keeps_float32", False):
         dtype, int8 = torch.float32, False
-    inside = inside or getattr(module, "takes_int8", False)
+    inside = inside or getattr(module, "quantizable", False)
     for name, weight in list(module.named_parameters(recurse=False)):
         yield module, name, weight, torch.int8 if int8 and inside and weight.ndim > 1 else dtype
     for child in module.children():
@@ -140,7 +140,7 @@ def _weights(
 def _allocate(model: nn.Module, build: BuildConfig) -> None:
     size = weight_bytes(model, build) / 2**30
     try:
-        for module, name, weight, dtype in _weights(model, build.dtype, build.int8):
+        for module, name, weight, dtype in _weights(model, build.dtype, bool(build.quantize)):
             module.register_parameter(name, nn.Parameter(_empty(weight.shape, dtype, build), requires_grad=False))
     except RuntimeError as error:
         raise unusable(f"{build.device} has no room for {size:.1f} GiB of weights ({summary(error)})") from error

@@ -51,7 +51,7 @@ def place(network: nn.Module, build: BuildConfig) -> LoadedModel:
     """Moves the network to its device, quantized to int8 if that is asked for."""
     weights_id = combine({name: digest(weight) for name, weight in network.named_parameters()})
     count = sum(weight.numel() for weight in network.parameters())
-    if build.int8:
+    if build.quantize:
         from baton_services.backends import int8  # slow to import
 
         for layer in _block_linears(network):
@@ -61,7 +61,7 @@ def place(network: nn.Module, build: BuildConfig) -> LoadedModel:
 
 def weight_bytes(network: nn.Module, build: BuildConfig) -> int:
     size = build.dtype.itemsize * sum(weight.numel() for weight in network.parameters())
-    if build.int8:  # one byte for each weight, and a float32 scale for each row
+    if build.quantize:  # one byte for each weight, and a float32 scale for each row
         for layer in _block_linears(network):
             size -= layer.weight.numel() * (build.dtype.itemsize - 1) - 4 * layer.out_features
     return size

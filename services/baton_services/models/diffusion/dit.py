@@ -61,7 +61,7 @@ class Dit(nn.Module):
         self.reads = self.inputs()
         self.depth = len(self.stack())
         for block in self.stack():
-            block.takes_int8 = True  # type: ignore[assignment]
+            block.quantizable = True  # type: ignore[assignment]
 
     def ready(self, build: BuildConfig) -> Self:
         self.device, self.dtype = build.device, build.dtype

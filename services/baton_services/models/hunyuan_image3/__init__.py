@@ -39,8 +39,7 @@ def estimate(checkpoint: Checkpoint, build: BuildConfig) -> MemoryEstimate:
 def load(checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
     model = _without_weights(checkpoint, build)
     loaded = load_weights(model, checkpoint, build, "model.layers.", () if build.kind == "ar" else _FOR_PROMPTS)
-    if build.device.type == "cuda" or build.compile:
-        model.group_experts()
+    model.model.choose_backends(build.backends, build.compile)
     return loaded
 
 

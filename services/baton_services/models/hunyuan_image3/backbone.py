@@ -3,18 +3,23 @@
 A rank has a shard of the heads, of the shared expert's width and of the routed experts, so a layer all-reduces twice.
 """
 
+from collections.abc import Callable
 from itertools import islice
 
 import torch
 from torch import Tensor, nn
 
+from baton_services.backends.checked import Backends
 from baton_services.backends.compiling import compiled_region
+from baton_services.backends.experts import Experts
 from baton_services.models.hunyuan_image3 import rope
 from baton_services.models.hunyuan_image3.config import Config, at_layer
 from baton_services.models.hunyuan_image3.moe import Moe
 from baton_services.models.interfaces import Attend
-from baton_services.parallel.ranks import Ranks
+from baton_services.parallel.ranks import ALONE, Ranks
 from baton_services.weights.slices import scaled, sliced_linear
+
+_WARM_UP_TOKENS = {"cpu": (256, 1), "cuda": (4096, 1)}  # code for any number of tokens is tuned for the first
 
 
 class Attention(nn.Module):
@@ -43,7 +48,7 @@ class Attention(nn.Module):
 
 
 class Layer(nn.Module):
-    takes_int8 = True
+    quantizable = True
 
     def __init__(self, config: Config, layer: int, ranks: Ranks) -> None:
         super().__init__()
@@ -85,6 +90,24 @@ class Backbone(nn.Module):
             self.wte = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, config.hidden_size), freeze=False)
         if writes_tokens:
             self.ln_f = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def choose_backends(self, backends: Backends, compiles: bool = False) -> None:
+        """Call it once the weights are loaded."""
+        for module in self.modules():
+            if isinstance(module, Experts) and (module.down_proj.is_cuda or compiles):
+                module.group_if_possible()
+
+    @torch.inference_mode()
+    def compile_layers(self, rotation: Callable[[Tensor], Tensor], backends: Backends) -> None:
+        """Compiles the layers and warms them up. Each rank does so alone, with no collectives."""
+        like = next(self.layers.parameters())
+        for module in self.layers.modules():
+            module.compiled = True  # type: ignore[assignment]
+        for tokens in _WARM_UP_TOKENS[like.device.type]:
+            cos_sin = rotation(rope.text_positions(torch.arange(tokens, device=like.device)))
+            x = like.new_empty(tokens, len(like)).normal_()
+            for layer in self.layers:
+                layer(x, cos_sin, lambda number, queries, *_: queries, ALONE)
 
     def forward(self, x: Tensor, cos_sin: Tensor, attend: Attend, start: int = 0, stop: int | None = None) -> Tensor:
         for layer in islice(self.layers, start, stop):

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from baton.config.geometry import Geometry
-from baton_services.backends.experts import Experts
+from baton_services.backends.checked import Backends
 from baton_services.backends.lora import Scales, active_loras, use_loras
 from baton_services.models import flow
-from baton_services.models.hunyuan_image3 import rope, vision
+from baton_services.models.hunyuan_image3 import rope, step, vision
 from baton_services.models.hunyuan_image3.backbone import Backbone
 from baton_services.models.hunyuan_image3.config import Config
 from baton_services.models.hunyuan_image3.image_layers import FinalLayer, PatchEmbed, TimestepEmbedder
-from baton_services.models.hunyuan_image3.step_attention import Condition, attention_for, rotation_for
+from baton_services.models.hunyuan_image3.step_attention import Condition
 from baton_services.models.hunyuan_image3.vae import Decoder, Encoder
 from baton_services.models.interfaces import (
     Attend,
@@ -28,8 +28,6 @@ from baton_services.models.interfaces import (
     TensorSpec,
 )
 from baton_services.parallel.ranks import ALONE, Ranks, on_all_ranks
-
-_WARM_UP_TOKENS = {"cpu": (256, 1), "cuda": (4096, 1)}  # code for any number of tokens is tuned for the first
 
 
 @on_all_ranks
@@ -103,21 +101,8 @@ class HunyuanImage3(nn.Module):
     def dtype(self) -> torch.dtype:
         return next(self.parameters()).dtype
 
-    def group_experts(self) -> None:
-        for module in self.modules():
-            if isinstance(module, Experts):
-                module.group_if_possible()
-
-    @torch.inference_mode()
-    def compile_blocks(self) -> None:
-        """Compiles the layers and warms them up. Each rank does so alone, with no collectives."""
-        for module in self.model.layers.modules():
-            module.compiled = True  # type: ignore[assignment]
-        for tokens in _WARM_UP_TOKENS[self.device.type]:
-            cos_sin = self.rotation(rope.text_positions(torch.arange(tokens, device=self.device)))
-            x = torch.randn(tokens, self.width, device=self.device, dtype=self.dtype)
-            for layer in self.model.layers:
-                layer(x, cos_sin, lambda number, queries, *_: queries, ALONE)
+    def compile_blocks(self, backends: Backends) -> None:
+        self.model.compile_layers(self.rotation, backends)
 
     def _run_on_ranks(self, layers: range, x: Tensor, cos_sin: Tensor, attend: Attend) -> Tensor:
         span = layers.start, layers.stop
@@ -180,9 +165,7 @@ class HunyuanImage3(nn.Module):
         return [1000 * sigma for sigma in sigmas]
 
     def condition(self, tensors: Tensors, scales: Scales, grid: Grid) -> Condition:
-        prefix = tensors["kv"]
-        cos_sin = self.rotation(rope.image_positions(prefix.shape[3], self.leading, grid).to(prefix.device))
-        return self.ranks.call_and_keep(Condition, self.ranks.split(prefix, 2), cos_sin, self.leading, scales)
+        return step.condition(self, tensors["kv"], scales, grid)
 
     def cache_signal(self, latents: Tensor, rows: Rows) -> Tensor:
         return self.time_embed(1000 * rows.step.sigma[:1])
@@ -192,22 +175,17 @@ class HunyuanImage3(nn.Module):
         embedded = self.embed_latents(latents, rows.step.select([rows.images.index(i) for i in range(len(latents))]))
         return torch.stack([embedded[image] for image in rows.images])
 
-    def embed_latents(self, latents: Tensor, step: StepInputs) -> Tensor:
-        t = 1000 * step.sigma
+    def embed_latents(self, latents: Tensor, inputs: StepInputs) -> Tensor:
+        t = 1000 * inputs.sigma
         leading = [self.timestep_emb(t)]
         if self.config.cfg_distilled:
-            leading.append(self.guidance_emb((1000 * step.guidance).bfloat16().float()))  # rounded as in training
+            leading.append(self.guidance_emb((1000 * inputs.guidance).bfloat16().float()))  # rounded as in training
         if self.config.use_meanflow:
-            leading.append(self.timestep_r_emb(1000 * step.next_sigma))
+            leading.append(self.timestep_r_emb(1000 * inputs.next_sigma))
         return torch.cat([torch.stack(leading, dim=1), self.patch_embed(latents, self.time_embed(t))], dim=1)
 
     def blocks(self, hidden: Tensor, rows: Rows, start: int = 0, stop: int | None = None) -> Tensor:
-        layers = range(self.depth)[start:stop]
-        conditions = rows.conditions
-        attend = self.ranks.per_rank(attention_for, conditions, self.leading, layers.start, layers.stop)
-        with use_loras((condition.scales, hidden.shape[1]) for condition in conditions):
-            cos_sin = self.ranks.per_rank(rotation_for, conditions)
-            return self._run_on_ranks(layers, hidden.flatten(0, 1), cos_sin, attend).view_as(hidden)
+        return step.run_blocks(self, hidden, rows.conditions, range(self.depth)[start:stop])
 
     def output(self, hidden: Tensor, rows: Rows) -> Tensor:
         return self.final_layer(hidden, self.time_embed_2(1000 * rows.step.sigma), rows.grid).float()
