@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from baton_services.backends.compiling import compiled_region
+from baton_services.backends.fused_experts import fused_experts
 from baton_services.backends.lora import LoraStack, active_loras
 from baton_services.parallel.ranks import Ranks
 
@@ -39,6 +40,8 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, total: Tensor) -> Tensor:
         """Adds the weighted outputs to `total`. x, total: [tokens, width]; chosen, weights: [tokens, top k]."""
+        if x.is_meta:  # counts and memory estimates are those of a GPU
+            return fused_experts(x, chosen, weights, total, self.gate_and_up_proj, self.down_proj, self.first)
         if self.grouped and not (self.updates and active_loras()):
             return self._grouped_forward(x, chosen, weights, total)
         return self._looped_forward(x, chosen, weights, total)

@@ -15,9 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from baton_services.backends.checked import Backends
 from baton_services.backends.lora import active_loras
 
 _TYPICAL_ROWS = 16
+_TRIAL_OUTPUTS = 1024  # the check copies this many rows of a weight
 _KERNELS_KEPT = "64"  # each batch size has its own, and the default 1,024 would take some 200 MiB
 
 
@@ -46,7 +48,7 @@ class Packed(nn.Module):
 
 
 @contextmanager
-def packing_called_layers(network: nn.Module) -> Iterator[None]:
+def packing_called_layers(network: nn.Module, backends: Backends | None = None) -> Iterator[None]:
     """Packs the linear layers that are called within the `with` block.
 
     Others are left alone, since the model's own code may read their weights.
@@ -58,7 +60,7 @@ def packing_called_layers(network: nn.Module) -> Iterator[None]:
             if type(module) in (nn.Linear, Conv1D):
                 hooks.enter_context(module.register_forward_hook(lambda *_, name=name: called.setdefault(name)))
         yield
-    pack(network, called)
+    pack(network, called, backends)
 
 
 def _limit_kernels() -> None:
@@ -66,16 +68,34 @@ def _limit_kernels() -> None:
         os.environ.setdefault(variable, _KERNELS_KEPT)
 
 
-def pack(network: nn.Module, names: Iterable[str]) -> None:
-    _limit_kernels()
+def pack(network: nn.Module, names: Iterable[str], backends: Backends | None = None) -> None:
+    """Replaces the named layers with `Packed` ones, if oneDNN takes their weights and passes its check."""
+    names = [name for name in names if _supported(_weight_of(network.get_submodule(name)))]
+    if not (names and _passes_check(network.get_submodule(names[0]), backends or Backends())):
+        return
     uses = Counter(id(weight) for _, weight in network.named_parameters(remove_duplicate=False))
     for name in names:
         layer: Any = network.get_submodule(name)
-        weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-        if _supported(weight):
-            network.set_submodule(name, Packed(weight, layer.bias, shared=uses[id(layer.weight)] > 1))
+        network.set_submodule(name, Packed(_weight_of(layer), layer.bias, shared=uses[id(layer.weight)] > 1))
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep the memory of the old layouts
         trim(0)
+
+
+def _weight_of(layer: Any) -> Tensor:
+    """[out, in]."""
+    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+
+
+def _passes_check(layer: Any, backends: Backends) -> bool:
+    _limit_kernels()
+    weight = _weight_of(layer)[:_TRIAL_OUTPUTS]
+    bias = None if layer.bias is None else layer.bias[:_TRIAL_OUTPUTS]
+    x = torch.randn(_TYPICAL_ROWS, weight.shape[1], generator=torch.Generator().manual_seed(0)).to(weight.dtype)
+
+    def trial(packed: bool) -> Tensor:
+        return Packed(weight, bias, shared=False)(x) if packed else F.linear(x, weight, bias)
+
+    return backends.choose("linear layers", trial, False, {"onednn": True})
 
 
 def _supported(weight: Tensor) -> bool:

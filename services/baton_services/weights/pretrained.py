@@ -1,6 +1,7 @@
 """Networks that transformers reads by itself."""
 
 import logging
+import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +10,7 @@ import transformers
 from torch import nn
 
 from baton.config.checkpoint import Checkpoint
-from baton.config.families import architectures_of
+from baton.config.families import architectures_of, detect_family
 from baton.errors import BatonError, summary, unusable
 from baton_services.weights.build import BuildConfig, LoadedModel
 from baton_services.weights.identity import combine, digest
@@ -23,7 +24,7 @@ class Unservable(Exception):
 def loading(checkpoint: Checkpoint, build: BuildConfig) -> Iterator[None]:
     """Turns the libraries' failures into one line."""
     name = architectures_of(checkpoint)[0]
-    if build.compile:
+    if build.compile and not _can_compile(checkpoint):
         raise unusable(f"compile: would do nothing for {name}, since Baton runs its library's layers as they are")
     transformers.logging.set_verbosity(logging.CRITICAL)  # its lines repeat our errors, and are not JSON
     transformers.logging.disable_progress_bar()
@@ -35,6 +36,11 @@ def loading(checkpoint: Checkpoint, build: BuildConfig) -> Iterator[None]:
         raise unusable(f"the architecture {name} cannot be served: {reason}") from reason
     except Exception as error:  # they raise many kinds
         raise unusable(f"model {checkpoint.name!r} cannot be loaded: {summary(error)}") from error
+
+
+def _can_compile(checkpoint: Checkpoint) -> bool:
+    """Whether the family's loader has a true `compiles`, and so models with `compile_blocks`."""
+    return getattr(pkgutil.resolve_name(detect_family(checkpoint).loader), "compiles", False)
 
 
 def read(kind: Any, checkpoint: Checkpoint, build: BuildConfig, **options: Any) -> Any:
