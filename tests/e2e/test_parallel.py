@@ -143,7 +143,7 @@ def test_two_torchrun_nodes_outlive_a_rank_that_runs_out_of_memory_and_drain_tog
 
         events = client.stream("d", **draw | {"steps": 100})
         next(event for event in events if isinstance(event, Progress))
-        assert int((tmp_path / "held").read_text()) == 3  # the model and this request's rows
+        assert int((tmp_path / "held").read_text()) == 4  # the group, the model and this request's rows
         second.process.terminate()
         wait_for(lambda: not serving(f"127.0.0.1:{port}"))
         assert list(events)[-1].retries == 0

@@ -20,7 +20,7 @@ from baton.cli.options import (
     with_flags,
 )
 from baton.cli.service_flags import GATEWAY_FLAGS, SERVICE_FLAGS
-from baton.config.settings import GatewaySettings, Place, WorkerSettings
+from baton.config.settings import EngineSettings, GatewaySettings, Place, WorkerSettings
 from baton.config.topology import Kind
 from baton.errors import invalid
 from baton.launch.launcher import launch, local_workers
@@ -128,7 +128,11 @@ def _under_torchrun(engine: dict[str, Any]) -> dict[str, Any]:
     size, rank, here, local = (
         int(os.environ[name]) for name in ("WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE", "LOCAL_RANK")
     )
-    if engine.get("tensor_parallel", size) != size:
-        raise invalid("--tensor-parallel", f"is {engine['tensor_parallel']}, and torchrun has started {size} processes")
+    asked = EngineSettings(**engine)
+    tensor = engine.get("tensor_parallel", max(1, size // asked.world_size))  # by default, it takes the rest
+    if (needed := tensor * asked.guidance_parallel * asked.sequence_parallel) != size:
+        raise invalid(
+            "--tensor-parallel", f"is {tensor}, for {needed} ranks, and torchrun has started {size} processes"
+        )
     place = Place(rank=rank, local_rank=local, local_ranks=here, rendezvous="env://")
-    return engine | {"tensor_parallel": size, "place": place}
+    return engine | {"tensor_parallel": tensor, "place": place}

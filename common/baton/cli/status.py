@@ -44,12 +44,13 @@ def status(
 
 
 def _table(models: list[Model]) -> Table:
-    titles = ("model", "stage", "replica", "address", "device", "running", "waiting", "capacity", "state")
+    titles = ("model", "stage", "replica", "address", "device", "running", "waiting", "capacity", "state", "backends")
     table = Table(*(Column(title, overflow="fold") for title in titles), box=None, padding=(0, 1, 0, 0))
     for model in models:
         for r in model.replicas:
             cells = (r.stage, r.number, r.address, f"{r.device} {r.dtype}", r.running, r.waiting, r.capacity)
-            table.add_row(*(printable(str(cell)) for cell in (model.alias, *cells, r.problem or "ready")))
+            backends = ", ".join(f"{job}: {name}" for job, name in sorted(r.backends.items()))
+            table.add_row(*(printable(str(cell)) for cell in (model.alias, *cells, r.problem or "ready", backends)))
     return table
 
 

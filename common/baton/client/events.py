@@ -157,6 +157,7 @@ class Replica:
     number: int
     address: str
     capacity: int
+    backends: dict[str, str] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -192,7 +193,7 @@ def _copy(kind: type[Record], message: Any, **given: Any) -> Record:
 
 
 def read_model(model: pb.Model) -> Model:
-    replicas = [_copy(Replica, replica) for replica in model.replicas]
+    replicas = [_copy(Replica, replica, backends=dict(replica.backends)) for replica in model.replicas]
     limits = _copy(Limits, model.limits, sizes=list(model.limits.sizes))
     return _copy(Model, model, replicas=replicas, tasks=list(model.tasks), limits=limits, adapters=list(model.adapters))
 

@@ -444,7 +444,14 @@ class Limits(_message.Message):
     def __init__(self, context_tokens: _Optional[int] = ..., text_bytes: _Optional[int] = ..., steps: _Optional[int] = ..., sizes: _Optional[_Iterable[str]] = ..., vocabulary: _Optional[int] = ..., embedding_width: _Optional[int] = ...) -> None: ...
 
 class Replica(_message.Message):
-    __slots__ = ("stage", "ready", "problem", "device", "dtype", "running", "waiting", "number", "address", "capacity")
+    __slots__ = ("stage", "ready", "problem", "device", "dtype", "running", "waiting", "number", "address", "capacity", "backends")
+    class BackendsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     STAGE_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
@@ -455,6 +462,7 @@ class Replica(_message.Message):
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    BACKENDS_FIELD_NUMBER: _ClassVar[int]
     stage: str
     ready: bool
     problem: str
@@ -465,4 +473,5 @@ class Replica(_message.Message):
     number: int
     address: str
     capacity: int
-    def __init__(self, stage: _Optional[str] = ..., ready: _Optional[bool] = ..., problem: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., number: _Optional[int] = ..., address: _Optional[str] = ..., capacity: _Optional[int] = ...) -> None: ...
+    backends: _containers.ScalarMap[str, str]
+    def __init__(self, stage: _Optional[str] = ..., ready: _Optional[bool] = ..., problem: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., number: _Optional[int] = ..., address: _Optional[str] = ..., capacity: _Optional[int] = ..., backends: _Optional[_Mapping[str, str]] = ...) -> None: ...

@@ -112,4 +112,5 @@ class Replica:
             running=info.running,
             waiting=info.waiting,
             capacity=capacity_of(info),
+            backends=info.backends,
         )

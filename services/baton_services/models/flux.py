@@ -1,6 +1,7 @@
 """FLUX.1: T5 reads the prompt, and CLIP sums it up in one vector."""
 
 from collections.abc import Sequence
+from types import MethodType
 from typing import Any, Self
 
 import torch
@@ -8,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from baton_services.backends.packing import Packed
-from baton_services.models.diffusion.dit import Dit, patches, token_grid
+from baton_services.models.diffusion import attention
+from baton_services.models.diffusion.dit import Dit, Streams, patches, token_grid
 from baton_services.models.diffusion.encoder import Encoder
 from baton_services.models.diffusion.loader import DiffusersLoader
 from baton_services.models.interfaces import Grid, Rows, Tensors, TensorSpec
@@ -35,9 +37,13 @@ class _Encoder(Encoder):
         return [outputs | {"pooled": pooled} for outputs, pooled in pairs]
 
 
-class _Dit(Dit):
-    masks = False  # every text has 512 tokens
+def _attention(layer: Any, hidden_states: Tensor, image_rotary_emb: Tensor, encoder_hidden_states: Any = None) -> Any:
+    if encoder_hidden_states is None:  # a block of one stream, which has the output's weights itself
+        return attention.attend(attention.project(layer, hidden_states), image_rotary_emb)
+    return attention.attend_two_streams(layer, encoder_hidden_states, hidden_states, image_rotary_emb)
 
+
+class _Dit(Dit):
     def ready(self, build: BuildConfig) -> Self:
         super().ready(build)
         for block in self.transformer.single_transformer_blocks:
@@ -47,6 +53,9 @@ class _Dit(Dit):
 
     def block_width(self) -> int:
         return self.transformer.inner_dim
+
+    def take_attention(self, block: Any) -> None:
+        block.attn.forward = MethodType(_attention, block.attn)
 
     def inputs(self) -> dict[str, TensorSpec]:
         config = self.transformer.config
@@ -59,12 +68,13 @@ class _Dit(Dit):
     def stack(self) -> Sequence[nn.Module]:
         return [*self.transformer.transformer_blocks, *self.transformer.single_transformer_blocks]
 
-    def embed_text(self, tensors: Tensors, grid: Grid) -> tuple[Tensor, Any]:
+    def embed_text(self, tensors: Tensors, grid: Grid) -> tuple[Tensor, Tensor, Any]:
         text = self.transformer.context_embedder(tensors["hidden_states"][None])
         # The text's position ids are all 0, which the padding below supplies.
         position_ids = torch.cartesian_prod(*(torch.arange(side) for side in (1, *token_grid(grid))))
-        rope = self.transformer.pos_embed(F.pad(position_ids, (0, 0, text.shape[1], 0)).to(self.device))
-        return text, (tensors["pooled"], 1000 * tensors["guidance"], rope)
+        cos_sin = self.transformer.pos_embed(F.pad(position_ids, (0, 0, text.shape[1], 0)).to(self.device))
+        rope = torch.stack(cos_sin, dim=-1)[:, ::2].contiguous()  # it lists each angle twice
+        return text, rope, (tensors["pooled"], 1000 * tensors["guidance"])
 
     def embed_image(self, latents: Tensor, rows: Rows) -> Tensor:
         return self.transformer.x_embedder(patches(latents))
@@ -76,10 +86,10 @@ class _Dit(Dit):
             return self.transformer.time_text_embed(time, guidance, pooled)
         return self.transformer.time_text_embed(time, pooled)
 
-    def run(self, blocks: range, text: Tensor, image: Tensor, mask: Tensor | None, rows: Rows) -> tuple[Tensor, Tensor]:
-        modulation, stack = self.modulation(rows), self.stack()
+    def run(self, blocks: Sequence[int], text: Tensor, image: Tensor, modulation: Tensor, rope: Tensor) -> Streams:
+        stack = self.stack()
         for index in blocks:
-            text, image = stack[index](image, text, modulation, rows.conditions[0].extra[2])
+            text, image = stack[index](image, text, modulation, rope)
         return text, image
 
     def modulated(self, image: Tensor, modulation: Tensor) -> Tensor:

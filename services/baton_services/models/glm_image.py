@@ -4,6 +4,7 @@ The DiT stage has the small encoder for the words that the picture is to show.
 """
 
 from collections.abc import Sequence
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 
 from baton_services.models.causal_lm.model import CausalLm
 from baton_services.models.causal_lm.probe import adapt
-from baton_services.models.diffusion.dit import Dit, denormalized, token_grid
+from baton_services.models.diffusion import attention
+from baton_services.models.diffusion.dit import Dit, Streams, denormalized, token_grid
 from baton_services.models.diffusion.loader import DiffusersLoader
 from baton_services.models.interfaces import Grid, KvShape, Rows, Tensors, TensorSpec
 from baton_services.weights.build import BuildConfig
@@ -35,19 +37,30 @@ class _Prior:
         return model
 
 
+def _attention(
+    layer: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, image_rotary_emb: Tensor, **_: Any
+) -> Any:
+    qkv = attention.project(layer, torch.cat([encoder_hidden_states, hidden_states], dim=1))
+    output = layer.to_out[0](attention.attend(qkv, image_rotary_emb, by_halves=True))
+    return output[:, encoder_hidden_states.shape[1] :], output[:, : encoder_hidden_states.shape[1]]
+
+
 class _Dit(Dit):
     context_length = 32_768  # the prior of the largest picture, with its preview
     max_leading = 2048
     latents_multiple = 4  # one of the prior's tokens stands for 2 x 2 of the transformer's
-    masks = False  # its attention adds a mask's 0 and 1 to the scores, which hides nothing
 
     def __init__(self, parts: Parts) -> None:
         self._glyph_vocabulary: int = parts.checkpoint.json("text_encoder/config.json")["vocab_size"]
         super().__init__(parts)
         self.glyph_encoder = parts.encoder("text_encoder")
+        self.modulation_width = self.transformer.config.time_embed_dim
 
     def block_width(self) -> int:
         return self.transformer.proj_out.in_features
+
+    def take_attention(self, block: Any) -> None:
+        block.attn1.forward = MethodType(_attention, block.attn1)
 
     def inputs(self) -> dict[str, TensorSpec]:
         return {
@@ -59,8 +72,8 @@ class _Dit(Dit):
     def stack(self) -> Sequence[nn.Module]:
         return self.transformer.transformer_blocks
 
-    def embed_text(self, tensors: Tensors, grid: Grid) -> tuple[Tensor, Any]:
-        """The extra is what the prior adds to the image's tokens, and their RoPE."""
+    def embed_text(self, tensors: Tensors, grid: Grid) -> tuple[Tensor, Tensor, Any]:
+        """The extra is what the prior adds to the image's tokens."""
         network = self.transformer
         h, w = token_grid(grid)
         texts = tensors["glyph_ids"].split(tensors["glyph_lengths"].tolist())
@@ -72,22 +85,24 @@ class _Dit(Dit):
         else:  # the unconditional row has no prior
             table = network.prior_token_embedding.weight
             prior = table.new_zeros(1, h * w, table.shape[1])
-        rope = tuple(part.to(self.device) for part in network.rope(torch.empty(1, 1, *grid)))
         text = network.glyph_projector(torch.cat(words, dim=1).to(self.dtype))
-        return text, (network.prior_projector(prior), rope)
+        image_rope = torch.stack(network.rope(torch.empty(1, 1, *grid)), dim=-1).chunk(2, dim=1)[
+            0
+        ]  # both halves are equal
+        text_rope = torch.tensor([1.0, 0.0]).expand(text.shape[1], *image_rope.shape[1:])  # the text is not turned
+        return text, torch.cat([text_rope, image_rope]).to(self.device), network.prior_projector(prior)
 
     def embed_image(self, latents: Tensor, rows: Rows) -> Tensor:
-        return self.transformer.image_projector(latents) + torch.cat([row.extra[0] for row in rows.conditions])
+        return self.transformer.image_projector(latents) + torch.cat([row.extra for row in rows.conditions])
 
     def modulation(self, rows: Rows) -> Tensor:
         time = rows.step.time - 1
         size = torch.stack([torch.full_like(time, side * self.scale) for side in rows.grid], dim=1).to(self.dtype)
         return self.transformer.time_condition_embed(time, size, torch.zeros_like(size), self.dtype)
 
-    def run(self, blocks: range, text: Tensor, image: Tensor, mask: Tensor | None, rows: Rows) -> tuple[Tensor, Tensor]:
-        modulation = self.modulation(rows)
+    def run(self, blocks: Sequence[int], text: Tensor, image: Tensor, modulation: Tensor, rope: Tensor) -> Streams:
         for index in blocks:
-            image, text = self.stack()[index](image, text, modulation, rows.conditions[0].extra[1])
+            image, text = self.stack()[index](image, text, modulation, rope)
         return text, image
 
     def modulated(self, image: Tensor, modulation: Tensor) -> Tensor:

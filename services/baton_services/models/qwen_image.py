@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from baton_services.models import flow
-from baton_services.models.diffusion.dit import PATCH, Dit, denormalized, patches, token_grid
+from baton_services.models.diffusion import attention
+from baton_services.models.diffusion.dit import PATCH, Dit, Streams, denormalized, patches, token_grid
 from baton_services.models.diffusion.encoder import Encoder
 from baton_services.models.diffusion.loader import DiffusersLoader
 from baton_services.models.interfaces import Grid, Rows, Tensors, TensorSpec
@@ -31,6 +33,12 @@ def _on_one_frame(layer: Any, x: Tensor, earlier: None = None) -> Tensor:
     return F.conv2d(x.squeeze(2), layer.weight[:, :, -1], layer.bias, padding=padding)[:, :, None]
 
 
+def _attention(
+    layer: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, image_rotary_emb: Tensor, **_: Any
+) -> Any:
+    return attention.attend_two_streams(layer, encoder_hidden_states, hidden_states, image_rotary_emb)
+
+
 class _Dit(Dit):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
@@ -43,6 +51,9 @@ class _Dit(Dit):
     def block_width(self) -> int:
         return self.transformer.inner_dim
 
+    def take_attention(self, block: Any) -> None:
+        block.attn.forward = MethodType(_attention, block.attn)
+
     def inputs(self) -> dict[str, TensorSpec]:
         return {"hidden_states": TensorSpec((None, self.transformer.config.joint_attention_dim))}
 
@@ -52,8 +63,10 @@ class _Dit(Dit):
     def latent_space(self) -> tuple[int, int]:
         return self.vae.config.z_dim, 2 ** len(self.vae.config.temperal_downsample)
 
-    def embed_text(self, tensors: Tensors, grid: Grid) -> tuple[Tensor, Any]:
-        return self.transformer.txt_in(self.transformer.txt_norm(tensors["hidden_states"][None])), None
+    def embed_text(self, tensors: Tensors, grid: Grid) -> tuple[Tensor, Tensor, Any]:
+        text = self.transformer.txt_in(self.transformer.txt_norm(tensors["hidden_states"][None]))
+        image_rope, text_rope = self.transformer.pos_embed([(1, *token_grid(grid))], self.device, text.shape[1])
+        return text, torch.view_as_real(torch.cat([text_rope, image_rope])), None
 
     def embed_image(self, latents: Tensor, rows: Rows) -> Tensor:
         return self.transformer.img_in(patches(latents))
@@ -62,11 +75,9 @@ class _Dit(Dit):
         time = rows.step.time.to(self.dtype) / 1000  # rounded as in the pipeline
         return self.transformer.time_text_embed(time, time)
 
-    def run(self, blocks: range, text: Tensor, image: Tensor, mask: Tensor | None, rows: Rows) -> tuple[Tensor, Tensor]:
-        modulation = self.modulation(rows)
-        rope = self.transformer.pos_embed([(1, *token_grid(rows.grid))], self.device, text.shape[1])
+    def run(self, blocks: Sequence[int], text: Tensor, image: Tensor, modulation: Tensor, rope: Tensor) -> Streams:
         for index in blocks:
-            text, image = self.stack()[index](image, text, mask, modulation, rope)
+            text, image = self.stack()[index](image, text, None, modulation, rope)
         return text, image
 
     def modulated(self, image: Tensor, modulation: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ fillers and then the text. The blocks that refine the image alone count as the f
 """
 
 from collections.abc import Sequence
+from types import MethodType
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from baton.config.checkpoint import INDEX
-from baton_services.models.diffusion.dit import PATCH, Dit, token_grid
+from baton_services.models.diffusion import attention
+from baton_services.models.diffusion.dit import PATCH, Dit, Streams, token_grid
 from baton_services.models.diffusion.encoder import Encoder
 from baton_services.models.diffusion.loader import DiffusersLoader
 from baton_services.models.interfaces import Grid, Rows, Tensors, TensorSpec
@@ -33,11 +35,25 @@ class _Encoder(Encoder):
         return self.network(input_ids=ids, use_cache=False, output_hidden_states=True).hidden_states[-2]
 
 
+def _attention(layer: Any, x: Tensor, attention_mask: None, freqs_cis: Tensor) -> Tensor:
+    return layer.to_out[0](attention.attend(attention.project(layer, x), freqs_cis))
+
+
 class _Dit(Dit):
     max_leading = 512 + _MULTIPLE
 
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self.modulation_width = self.transformer.layers[0].adaLN_modulation[0].in_features
+
     def block_width(self) -> int:
         return self.transformer.config.dim
+
+    def block_heads(self) -> int:
+        return self.transformer.config.n_heads
+
+    def take_attention(self, block: Any) -> None:
+        block.attention.forward = MethodType(_attention, block.attention)
 
     def inputs(self) -> dict[str, TensorSpec]:
         return {"hidden_states": TensorSpec((None, self.transformer.config.cap_feat_dim))}
@@ -45,18 +61,17 @@ class _Dit(Dit):
     def stack(self) -> Sequence[nn.Module]:
         return [*self.transformer.noise_refiner, *self.transformer.layers]
 
-    def embed_text(self, tensors: Tensors, grid: Grid) -> tuple[Tensor, Any]:
-        """The extra is the RoPE of the leading tokens, and that of the image's."""
+    def embed_text(self, tensors: Tensors, grid: Grid) -> tuple[Tensor, Tensor, Any]:
         network = self.transformer
         text = network.cap_embedder(tensors["hidden_states"][None])
         text = torch.cat([text, network.cap_pad_token.expand(1, -text.shape[1] % _MULTIPLE, -1)], dim=1)
         length, fillers = text.shape[1], self._fillers(grid)
         position_ids = torch.cartesian_prod(torch.tensor([length + 1]), *map(torch.arange, token_grid(grid)))
         position_ids = torch.cat([F.pad(torch.arange(1, length + 1)[:, None], (0, 2, fillers, 0)), position_ids])
-        ropes = network.rope_embedder(position_ids.to(self.device)).split([fillers + length, self.image_tokens(grid)])
+        rope = network.rope_embedder(position_ids.to(self.device))
         for block in network.context_refiner:
-            text = block(text, None, ropes[0][None, fillers:])
-        return torch.cat([network.x_pad_token.expand(1, fillers, -1), text], dim=1), ropes
+            text = block(text, None, rope[None, fillers : fillers + length])
+        return torch.cat([network.x_pad_token.expand(1, fillers, -1), text], dim=1), torch.view_as_real(rope), None
 
     def embed_image(self, latents: Tensor, rows: Rows) -> Tensor:
         by_channel = F.pixel_unshuffle(latents, PATCH).unflatten(1, (self.channels, -1))
@@ -65,20 +80,16 @@ class _Dit(Dit):
     def modulation(self, rows: Rows) -> Tensor:
         return self.transformer.t_embedder((1000 - rows.step.time) / 1000 * self.transformer.t_scale)
 
-    def run(self, blocks: range, text: Tensor, image: Tensor, mask: Tensor | None, rows: Rows) -> tuple[Tensor, Tensor]:
-        modulation, stack, refiners = self.modulation(rows), self.stack(), len(self.transformer.noise_refiner)
-        text_rope = nn.utils.rnn.pad_sequence([row.extra[0] for row in rows.conditions], batch_first=True)
-        image_rope = torch.stack([row.extra[1] for row in rows.conditions])
-        whole_mask = None if mask is None else F.pad(mask, (0, image.shape[1]), value=True)
-        for own, leading, own_mask in (
-            (range(blocks.start, min(blocks.stop, refiners)), self._fillers(rows.grid), None),
-            (range(max(blocks.start, refiners), blocks.stop), text.shape[1], whole_mask),
-        ):
-            x, rope = torch.cat([text[:, :leading], image], 1), torch.cat([text_rope[:, :leading], image_rope], 1)
-            for index in own:
-                x = stack[index](x, own_mask, rope, modulation)
-            text, image = torch.cat([x[:, :leading], text[:, leading:]], dim=1), x[:, leading:]
-        return text, image
+    def leading_seen(self, block: int, rows: Rows) -> list[int]:
+        if block < len(self.transformer.noise_refiner):
+            return [self._fillers(rows.grid)] * len(rows.conditions)
+        return super().leading_seen(block, rows)
+
+    def run(self, blocks: Sequence[int], text: Tensor, image: Tensor, modulation: Tensor, rope: Tensor) -> Streams:
+        x, stack = torch.cat([text, image], dim=1), self.stack()
+        for index in blocks:
+            x = stack[index](x, None, rope, modulation)
+        return x[:, : text.shape[1]], x[:, text.shape[1] :]
 
     def modulated(self, image: Tensor, modulation: Tensor) -> Tensor:
         first: Any = self.stack()[0]

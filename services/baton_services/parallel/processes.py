@@ -17,7 +17,7 @@ from baton.config.settings import Place, WorkerSettings
 from baton.errors import BatonError, summary, unavailable
 from baton.launch.children import Child
 from baton_services.parallel.group import Group
-from baton_services.parallel.ranks import ALONE, Ranks
+from baton_services.parallel.ranks import ALONE, Ranks, ranks_for
 
 _FOREVER = timedelta(days=3650)  # an idle rank waits for the next call
 _HEARTBEAT_INTERVAL_S = 0.25
@@ -34,11 +34,11 @@ class RankProcesses:
         self._settings = settings
         self._followers: list[Child] = []
         self._rendezvous = settings.place.rendezvous
-        if settings.tensor_parallel > 1 and not self._rendezvous:
+        if settings.world_size > 1 and not self._rendezvous:
             self._start_followers()
 
     def _start_followers(self) -> None:
-        size, settings = self._settings.tensor_parallel, self._settings
+        size, settings = self._settings.world_size, self._settings
         # Loopback, as their sockets have no authentication.
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ[variable] = socket.if_indextoname(1)
@@ -53,25 +53,25 @@ class RankProcesses:
 
     def connect(self, device: torch.device) -> Ranks:
         """Joins the process group. It blocks until all the ranks have joined."""
-        if self._settings.tensor_parallel == 1:
+        if self._settings.world_size == 1:
             return ALONE
         on_gpu = device.type == "cuda"
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
             self._rendezvous,
             timeout=None if on_gpu else _FOREVER,
-            world_size=self._settings.tensor_parallel,
+            world_size=self._settings.world_size,
             rank=self._settings.place.rank,
             device_id=device if on_gpu else None,
         )
         host = dist.new_group(backend="gloo", timeout=_FOREVER) if on_gpu else None
         timeout = timedelta(seconds=min(_HEARTBEAT_TIMEOUT_S, self._settings.stuck_seconds))
         self._heartbeat_group = dist.new_group(backend="gloo", timeout=timeout)
-        return Group(device, host, self._on_rank_lost)
+        return Group(ranks_for(self._settings, self._settings.place.rank), device, host, self._on_rank_lost)
 
     def start_heartbeat(self) -> None:
         """Starts the heartbeat, so that a rank that dies or hangs ends the others even while they are idle."""
-        if self._settings.tensor_parallel > 1:
+        if self._settings.world_size > 1:
             threading.Thread(target=self._heartbeat_loop, daemon=True).start()
 
     def _heartbeat_loop(self) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any, Self
 
 import numpy as np
@@ -12,14 +11,18 @@ from diffusers.models.activations import GELU
 from torch import Tensor, nn
 
 from baton.config.geometry import Geometry
+from baton.errors import unusable
+from baton_services.backends.checked import Backends
+from baton_services.backends.dense_attention import DenseAttention, choose_dense_attention, plain_attention
 from baton_services.backends.lora import Scales, use_loras_by_row
 from baton_services.backends.packing import Packed, pack
-from baton_services.backends.threads import run_rows_in_parallel
 from baton_services.models import flow
+from baton_services.models.diffusion import compiling, step
 from baton_services.models.interfaces import Grid, Rows, Tensors, TensorSpec
 from baton_services.weights.build import BuildConfig
 from baton_services.weights.parts import Parts
 
+Streams = tuple[Tensor, Tensor]  # the text and the image, each [rows, tokens, width]
 PATCH = 2  # latents, along each side of an image's token
 
 
@@ -28,6 +31,7 @@ class Text:
     """A row's condition."""
 
     tokens: Tensor  # [leading, width], as the first block takes them
+    rope: Tensor  # float32 [leading + image tokens, head size / 2, 2]: each angle's cosine and sine
     extra: Any  # the family's own
     scales: Scales
 
@@ -46,7 +50,6 @@ class Dit(nn.Module):
     signal_uses_latents = True
     solver = "euler"
     latents_multiple = PATCH  # the latents' sides are multiples of this
-    masks = True  # `run` can hide the padding after a text
     guide = staticmethod(flow.guide)
 
     def __init__(self, parts: Parts) -> None:
@@ -57,14 +60,31 @@ class Dit(nn.Module):
         self.adaptable = {"transformer": self.transformer}
         self.channels, self.scale = self.latent_space()
         self.geometry = Geometry((self.channels,), self.scale, self.scale * self.latents_multiple)
-        self.width = self.block_width()
+        self.width = self.modulation_width = self.block_width()
+        self.heads = self.block_heads()
+        self.ranks = parts._build.ranks
+        self.dense_attention: DenseAttention = plain_attention
+        self.compiled = False
         self.reads = self.inputs()
         self.depth = len(self.stack())
         for block in self.stack():
             block.quantizable = True  # type: ignore[assignment]
+            self.take_attention(block)
+        if self.heads % self.ranks.sequence:
+            raise unusable(f"sequence_parallel: {self.ranks.sequence} does not divide the model's {self.heads} heads")
 
     def ready(self, build: BuildConfig) -> Self:
         self.device, self.dtype = build.device, build.dtype
+        shape = self.heads, self.heads, self.width // self.heads
+        self.dense_attention = choose_dense_attention(build.backends, *shape, build.device, build.dtype)
+        if not build.compile:  # the compiler cannot read packed weights
+            self._pack()
+        return self
+
+    def compile_blocks(self, backends: Backends) -> None:
+        compiling.compile_blocks(self, backends)
+
+    def _pack(self) -> None:
         inside = {layer for block in self.stack() for layer in block.modules() if type(layer) is nn.Linear}
         names = [name for name, layer in self.transformer.named_modules() if layer in inside]
         del inside  # so that each weight goes as soon as it is packed
@@ -72,9 +92,15 @@ class Dit(nn.Module):
         for module in self.transformer.modules():
             if isinstance(module, GELU) and module.approximate == "tanh" and isinstance(module.proj, Packed):
                 module.gelu = module.proj.take_gelu()
-        return self
 
     def block_width(self) -> int:
+        raise NotImplementedError
+
+    def block_heads(self) -> int:
+        return self.transformer.config.num_attention_heads
+
+    def take_attention(self, block: Any) -> None:
+        """Replaces the `forward` of the block's attention with one that is made of the functions in `attention`."""
         raise NotImplementedError
 
     def inputs(self) -> dict[str, TensorSpec]:
@@ -85,8 +111,8 @@ class Dit(nn.Module):
         """The blocks, in order."""
         raise NotImplementedError
 
-    def embed_text(self, tensors: Tensors, grid: Grid) -> tuple[Tensor, Any]:
-        """A `Text`'s tokens, as [1, leading, width], and its extra."""
+    def embed_text(self, tensors: Tensors, grid: Grid) -> tuple[Tensor, Tensor, Any]:
+        """A `Text`'s tokens, as [1, leading, width], its RoPE and its extra."""
         raise NotImplementedError
 
     def embed_image(self, latents: Tensor, rows: Rows) -> Tensor:
@@ -97,8 +123,12 @@ class Dit(nn.Module):
         """[rows, any]: the step's embedding, which steers every block."""
         raise NotImplementedError
 
-    def run(self, blocks: range, text: Tensor, image: Tensor, mask: Tensor | None, rows: Rows) -> tuple[Tensor, Tensor]:
-        """Returns the text and the image after these blocks. mask: [rows, text tokens], False for padding."""
+    def leading_seen(self, block: int, rows: Rows) -> list[int]:
+        """How many of each row's leading tokens the block takes."""
+        return [row.leading for row in rows.conditions]
+
+    def run(self, blocks: Sequence[int], text: Tensor, image: Tensor, modulation: Tensor, rope: Tensor) -> Streams:
+        """Returns the text and the image after these blocks. `rope` has the text's tokens and then the image's."""
         raise NotImplementedError
 
     def modulated(self, image: Tensor, modulation: Tensor) -> Tensor:
@@ -139,8 +169,8 @@ class Dit(nn.Module):
 
     def condition(self, tensors: Tensors, scales: Scales, grid: Grid) -> Text:
         with use_loras_by_row([scales]):
-            tokens, extra = self.embed_text(tensors, grid)
-        return Text(tokens[0], extra, scales)
+            tokens, rope, extra = self.embed_text(tensors, grid)
+        return Text(tokens[0], rope, extra, scales)
 
     def embed(self, latents: Tensor, rows: Rows) -> Tensor:
         texts = nn.utils.rnn.pad_sequence([row.tokens for row in rows.conditions], batch_first=True)
@@ -152,32 +182,7 @@ class Dit(nn.Module):
             return self.modulated(self._image(latents, rows), self.modulation(rows))
 
     def blocks(self, hidden: Tensor, rows: Rows, start: int = 0, stop: int | None = None) -> Tensor:
-        lengths = [row.leading for row in rows.conditions]
-        tokens = self.image_tokens(rows.grid)
-        out = hidden.clone()
-
-        def run(group: list[int]) -> None:
-            own = [lengths[row] for row in group]
-            mask = torch.arange(max(own)) < torch.tensor(own)[:, None] if min(own) < max(own) else None
-            text = torch.stack([hidden[row, : max(own)] for row in group])
-            image = torch.stack([hidden[row, -tokens:] for row in group])
-            chosen = rows.select(group)
-            with _adapted(chosen):
-                text, image = self.run(range(self.depth)[start:stop], text, image, mask, chosen)
-            for place, row in enumerate(group):
-                out[row, : own[place]] = text[place, : own[place]]
-                out[row, -tokens:] = image[place]
-
-        def run_share(share: list[int]) -> None:
-            """On a GPU only texts of one length run together, since a mask rules flash attention out."""
-            if self.masks and hidden.is_cpu:
-                run(share)
-                return
-            for _, group in groupby(share, lengths.__getitem__):
-                run(list(group))
-
-        run_rows_in_parallel(run_share, sorted(range(len(lengths)), key=lengths.__getitem__), hidden.device)
-        return out
+        return step.run_blocks(self, hidden, rows, range(self.depth)[start:stop])
 
     def output(self, hidden: Tensor, rows: Rows) -> Tensor:
         with _adapted(rows):

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton_services.models.interfaces import DitModel, Grid, Rows, StepInputs
+from baton_services.parallel.ranks import ALONE
 from baton_services.stages.dit.caches.base import Reuses, Step
 from baton_services.stages.dit.denoise_state import CacheGroup, DenoiseState, Prediction
 
@@ -72,7 +73,11 @@ def predict(model: DitModel, states: list[DenoiseState], grid: Grid) -> list[lis
         tokens_per_image = max(
             sum(row.leading + tokens for group in own.groups for row in group.conditions) for own in states
         )
-        max_images = max(1, _CPU_TOKENS // tokens_per_image)
+        ranks = getattr(model, "ranks", ALONE)
+        rows_per_image = sum(len(group.conditions) for group in states[0].groups)
+        max_images = max(
+            1, ranks.guidance // rows_per_image, ranks.size * _CPU_TOKENS // ranks.tensor // tokens_per_image
+        )
         if len(states) > max_images:
             parts = (states[start : start + max_images] for start in range(0, len(states), max_images))
             return [predictions for part in parts for predictions in predict(model, part, grid)]
