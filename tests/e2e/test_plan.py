@@ -5,6 +5,7 @@ import re
 import pytest
 
 from baton.config.settings import read_stack
+from tests.support import simulated_cuda
 from tests.support.cases import ROOT
 from tests.support.processes import baton
 from tests.support.real_size import write_real_config
@@ -32,7 +33,7 @@ def gib(text):
     return float(text.split()[0])
 
 
-def test_a_dry_run_of_the_example_stack_gives_each_rank_its_gpu_weights_and_state(capped, tmp_path):
+def test_a_dry_run_of_the_example_stack_gives_each_rank_its_gpu_weights_activations_and_state(capped, tmp_path):
     example = ROOT / "deploy/hunyuan-image-3/one-machine.yaml"
     [model] = read_stack(example).models.values()
     (tmp_path / "stack.yaml").write_text(example.read_text().replace(model.model, "./real"))
@@ -42,30 +43,35 @@ def test_a_dry_run_of_the_example_stack_gives_each_rank_its_gpu_weights_and_stat
     ]
     assert [gib(rows[i]["WEIGHTS"]) for i in (1, 3, 5, 7)] == pytest.approx([2 * BLOCKS / 4 / GIB] * 4, abs=0.1)
     assert gib(rows[0]["WEIGHTS"]) > gib(rows[1]["WEIGHTS"]) + 2 * 2 * 133_120 * 4096 / GIB
+    assert gib(rows[4]["ACTIVATIONS"]) == pytest.approx(gib(rows[5]["ACTIVATIONS"]) + 10, abs=0.15)  # the decoder's
+    for leader in (rows[0], rows[4]):
+        spare = 80e9 / GIB - gib(leader["WEIGHTS"]) - gib(leader["ACTIVATIONS"]) * 9 / 8 - 2
+        assert gib(leader["KV BUDGET"]) == pytest.approx(spare / 2, abs=0.1)
     size, tokens = re.fullmatch(r"(.*) GiB, (.*) tokens", rows[0]["KV BUDGET"]).groups()
-    assert float(size) == pytest.approx((80e9 / GIB - gib(rows[0]["WEIGHTS"])) / 2, abs=0.1)
     assert int(tokens.replace(",", "")) == pytest.approx(float(size) * GIB / (128 * 1024 / 4), rel=0.01)
     assert run.stdout.endswith("the plan gives each 80 GB.\nIt fits.\n")
 
 
 def test_a_dry_run_that_does_not_fit_says_what_would(capped):
-    run = capped("serve", "real", "--dry-run", "--device=cuda", "--tensor-parallel=2", "--pipeline=hunyuan_image3_dit")
-    assert len(rows_of(run)) == 2
-    assert "cuda:0 has 74.5 GiB free, too little for" in run.stdout
-    assert run.stdout.endswith("would fit with --tensor-parallel 4, or with --tensor-parallel 2 --quantize int8.\n")
+    run = capped("serve", "real", "--dry-run", "--device=cuda", "--pipeline=hunyuan_image3_dit")
+    assert len(rows_of(run)) == 1
+    assert re.search(r"cuda:0 has 74.5 GiB free, and needs 15\d.\d GiB for weights", run.stdout)
+    eight_bits = "--tensor-parallel 2 --quantize fp8 (int8 on a GPU older than Ada)"
+    assert run.stdout.endswith(f"would fit with --tensor-parallel 4, or with {eight_bits}.\n")
 
 
-def test_a_dry_run_counts_the_state_that_is_asked_for(capped):
-    run = capped(
-        "serve",
-        "real",
-        "--dry-run",
-        "--device=cuda",
-        "--tensor-parallel=4",
-        "--request-memory=60GiB",
-        "--pipeline=hunyuan_image3_dit",
-    )
-    assert run.stdout.endswith("cuda:3 has 37.3 GiB after the weights, too little for 60.0 GiB of state.\n")
+def test_a_dry_run_counts_the_activations_beside_the_state_that_is_asked_for(capped):
+    flags = ["--device=cuda", "--tensor-parallel=4", "--request-memory=25GiB", "--pipeline=hunyuan_image3_dit"]
+    run = capped("serve", "real", "--dry-run", *flags)
+    assert re.findall(r"^(\S+) has .* 25.0 GiB for state", run.stdout, re.MULTILINE) == ["cuda:0"]
+    assert run.stdout.endswith("real: dit: Give the state less.\n")
+
+
+def test_a_launcher_refuses_workers_that_do_not_fit_their_gpu_together():
+    flags = ["--device=cuda:0", "--kv-size=600MiB", "--request-memory=600MiB"]  # a simulated GPU has 1 GiB
+    run = baton("serve", "--port=0", "--log-level=error", *flags, env=simulated_cuda.environment(), fresh=True)
+    assert run.returncode == 1
+    assert re.search(r"worker and 1 more need .* 1.2 GiB for state .* cuda:0 has 1.0 GiB free", run.stderr)
 
 
 def test_a_worker_refuses_before_it_looks_for_weights(capped):

@@ -209,6 +209,14 @@ class Place(Strict):
     rendezvous: str | None = None  # None when this process is to start the others
 
 
+class SharedTable(Strict):
+    """A file that a launcher shares with its workers, with a slot for each."""
+
+    descriptor: int
+    slot: int
+    slots: int
+
+
 class WorkerSettings(ServiceSettings, EngineSettings, CacheSettings):
     kind: Kind
     stage: str | None = None  # the family's id for it. None is the model's one stage of this kind
@@ -217,6 +225,7 @@ class WorkerSettings(ServiceSettings, EngineSettings, CacheSettings):
     adapters: Adapters = Field(default_factory=dict)
     metrics_host: str | None = None  # from a launcher, whose workers listen on loopback
     cores: tuple[int, int] | None = None  # from a launcher: the file descriptor of its busy table, and a slot in it
+    memory_table: SharedTable | None = None  # from a launcher; see `baton_services.runtime.memory_table`
     first_gpu: int = 0  # from a launcher, which assigns the GPUs
     place: Place = Place()
 

@@ -18,6 +18,7 @@ from baton.config.settings import (
     CacheSettings,
     EngineSettings,
     GatewaySettings,
+    SharedTable,
     Stack,
     StageSettings,
     WorkerSettings,
@@ -64,13 +65,15 @@ def launch(stack: Stack) -> Iterator[LocalStack]:
     with ExitStack() as cleanup:
         table = cleanup.enter_context(tempfile.TemporaryFile()).fileno()
         os.ftruncate(table, len(wanted))
+        memory = cleanup.enter_context(tempfile.TemporaryFile()).fileno()
         workers = []
         for slot, (_, _, worker) in enumerate(wanted):
             own: dict[str, object] = {"cores": (table, slot)}
+            own["memory_table"] = SharedTable(descriptor=memory, slot=slot, slots=len(wanted))
             if (first := stack.metrics_port) is not None:
                 own["metrics_host"] = stack.host
                 own["metrics_port"] = first + 1 + slot if first else 0  # 0 takes a free port
-            workers.append(Child(["worker", worker.kind], worker.model_copy(update=own), (table,)))
+            workers.append(Child(["worker", worker.kind], worker.model_copy(update=own), (table, memory)))
             cleanup.callback(workers[-1].stop)
 
         content = stack.model_dump(exclude_unset=True)
@@ -130,7 +133,7 @@ def local_workers(stack: Stack) -> list[tuple[str, str, WorkerSettings]]:
             own["own_prefix"] = stage.kind == "dit" and stage.reads_prompt and family.takes_prompt
             own |= {"model": stage.model} if stage.model else model.model_dump(include={"model", "adapters"})
             own |= settings.model_dump(include=set(EngineSettings.model_fields))
-            if stage.model:  # a prompt rewriter loads first, and would take half of a GPU that the others may need
+            if stage.model:  # a prompt rewriter's texts are short, so it leaves a shared GPU to the others
                 own["kv_size"] = settings.kv_size or _WRITERS_KV_BYTES
             own |= stack.model_dump(include={*_INHERITED, *CacheSettings.model_fields})
             for replica in range(0 if settings.addresses else settings.replicas):

@@ -16,7 +16,7 @@ from baton.config.families import architectures_of
 from baton.errors import unusable
 from baton_services.models.interfaces import StockModel
 from baton_services.weights import pretrained
-from baton_services.weights.build import BuildConfig, LoadedModel, MemoryEstimate
+from baton_services.weights.build import META, BuildConfig, LoadedModel, MemoryEstimate, cast_on_meta
 from baton_services.weights.peft_files import Target
 
 diffusers.utils.logging.set_verbosity(logging.CRITICAL)  # its lines are not JSON
@@ -41,7 +41,13 @@ def estimate(checkpoint: Checkpoint, build: BuildConfig) -> MemoryEstimate:
             raise pretrained.Unservable(f"the weights of its {name} are quantized")
         with torch.device("meta"):
             denoiser = _component_class(checkpoint, name, diffusers.ModelMixin).from_config(config)
-    return MemoryEstimate(pretrained.weight_bytes(denoiser, build), token_bytes=0, context_length=0)
+
+    def meta_model() -> StockModel:
+        cast_on_meta(denoiser.eval(), build.dtype)
+        return StockModel(None, denoiser, name, META, build.dtype)
+
+    weights = pretrained.weight_bytes(denoiser, build)
+    return MemoryEstimate(weights, token_bytes=0, context_length=0, meta_model=meta_model)
 
 
 def load(checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:

@@ -1,15 +1,22 @@
 """The device, dtype and threads that a worker computes with."""
 
 import mmap
+import os
 import threading
+import warnings
 from contextvars import ContextVar
 from itertools import count
+from pathlib import Path
 
+import structlog
 import torch
 
 from baton.config.settings import Dtype, WorkerSettings, listed_gpus
-from baton.errors import unusable
+from baton.errors import summary, unusable
 
+log = structlog.get_logger()
+
+_DEVICE_FILES = Path("/dev")
 _WEIGHTS_PER_THREAD = 8_000_000  # a smaller model's operations are too short to gain from another thread
 # The id of the thread that claimed cores; its helper threads inherit it.
 _busy_thread = ContextVar("busy_thread", default=0)
@@ -18,7 +25,28 @@ CPU = torch.device("cpu")
 
 def count_gpus() -> int:
     """Counts the usable GPUs. `device_count` alone includes those whose driver is too old for torch."""
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+    with warnings.catch_warnings(action="ignore"):  # torch's own line is not JSON, and `why_no_gpu` says more
+        return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def why_no_gpu() -> str:
+    """The cause and the remedy, if this machine has NVIDIA GPUs that torch cannot use. Otherwise it is empty."""
+    if count_gpus() or not any(_DEVICE_FILES.glob("nvidia[0-9]*")):
+        return ""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):  # they are hidden on purpose
+        return ""
+    if not torch.version.cuda:
+        return f"torch {torch.__version__} is built without CUDA; install a CUDA build of torch"
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        if "driver on your system is too old" not in str(error):
+            return f"CUDA does not start ({summary(error)}); check the driver with nvidia-smi"
+        return (
+            f"the NVIDIA driver is too old for torch's CUDA {torch.version.cuda}; "
+            "update the driver, or install a torch that is built for the CUDA version that nvidia-smi shows"
+        )
+    return ""
 
 
 def use(device: torch.device) -> None:
@@ -45,7 +73,10 @@ def pick_device(settings: WorkerSettings) -> torch.device:
     gpus = count_gpus()
     devices = local_devices(settings, gpus)
     if any(device.type == "cuda" and device.index >= gpus for device in devices):
-        raise unusable(f"device: this worker needs {', '.join(map(str, devices))}, and torch finds {gpus} CUDA devices")
+        problem = f"device: this worker needs {', '.join(map(str, devices))}, and torch finds {gpus} CUDA devices"
+        raise unusable(f"{problem}: {cause}" if (cause := why_no_gpu()) else problem)
+    if settings.device == "auto" and settings.place.local_rank == 0 and (cause := why_no_gpu()):
+        log.warning("this machine's GPUs cannot be used, so the worker runs on the CPU", cause=cause)
     return devices[settings.place.local_rank]
 
 

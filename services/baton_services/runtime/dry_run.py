@@ -1,6 +1,7 @@
 """`baton serve --dry-run`: each rank's device and memory. It reads the models' configurations, and no weights."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 
@@ -10,19 +11,15 @@ from baton.telemetry.logs import printable
 from baton_services.models import loader_of
 from baton_services.parallel.degrees import check_degrees
 from baton_services.parallel.ranks import ranks_for
-from baton_services.runtime.device import count_gpus, local_devices
-from baton_services.runtime.memory import free_memory, state_budget
-from baton_services.runtime.memory_plan import (
-    LARGE_GPU,
-    DeviceLoad,
-    advice,
-    build_for,
-    demanded_state,
-    format_bytes,
-)
+from baton_services.runtime.activations import Activations, count_activations
+from baton_services.runtime.device import count_gpus, local_devices, why_no_gpu
+from baton_services.runtime.device_load import LARGE_GPU, Demand, DeviceLoad, format_bytes, loads_of
+from baton_services.runtime.memory import MemoryPlan, free_memory, state_budget
+from baton_services.runtime.memory_advice import advice
+from baton_services.runtime.memory_plan import build_for, demand_of
 from baton_services.weights.build import BuildConfig, MemoryEstimate
 
-_HEADINGS = ("MODEL", "STAGE", "REPLICA", "RANK", "DEVICE", "DTYPE", "WEIGHTS", "KV BUDGET")
+_HEADINGS = ("MODEL", "STAGE", "REPLICA", "RANK", "DEVICE", "DTYPE", "WEIGHTS", "ACTIVATIONS", "KV BUDGET")
 
 
 @dataclass(frozen=True)
@@ -30,82 +27,98 @@ class _Worker:
     name: tuple[str, str, int]  # the alias, the stage and the replica
     settings: WorkerSettings
     checkpoint: Checkpoint
-    ranks: list[tuple[BuildConfig, MemoryEstimate]]
+    build: BuildConfig  # rank 0's, like the next two
+    estimate: MemoryEstimate
+    activations: Activations | None
+    demands: list[Demand]  # of each rank
 
 
 def print_plan(wanted: list[tuple[str, str, WorkerSettings]]) -> None:
     gpus = count_gpus()
+    absent = []
+
+    @cache
+    def free_on(device: torch.device) -> int:
+        if device.type == "cuda" and device.index >= gpus:
+            absent.append(device)
+            return LARGE_GPU
+        return free_memory(device)
+
     workers: list[_Worker] = []
     for alias, stage, settings in wanted:
         replica = sum(worker.name[:2] == (alias, stage) for worker in workers)
-        workers.append(_plan((alias, stage, replica), settings, gpus))
-    loads: dict[torch.device, DeviceLoad] = {}
-    absent = []
-    for worker in workers:
-        for build, estimate in worker.ranks:
-            device = build.device
-            if device not in loads:
-                if device.type == "cuda" and device.index >= gpus:
-                    absent.append(device)
-                loads[device] = DeviceLoad(LARGE_GPU if device in absent else free_memory(device))
-            loads[device].weights += estimate.weight_bytes
-            loads[device].state += demanded_state(worker.settings, build)
+        devices = [(device, free_on(device)) for device in local_devices(settings, gpus)]
+        workers.append(_plan((alias, stage, replica), settings, devices))
+    loads = loads_of(demand for worker in workers for demand in worker.demands)
 
     rows = [_HEADINGS, *(row for worker in workers for row in _rows(worker, loads))]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] + [""]
+    lines += [_breakdown(worker) for worker in workers if worker.name[2] == 0]
+    if any(settings.device != "cpu" for _, _, settings in wanted) and (cause := why_no_gpu()):
+        lines.append(f"This machine's GPUs cannot be used: {cause}.")
     if absent:
         lines.append(f"This machine lacks {', '.join(map(str, absent))}; the plan gives each {LARGE_GPU // 10**9} GB.")
     lines += _verdict(workers, loads)
     print(printable("\n".join(lines)))
 
 
-def _verdict(workers: list[_Worker], loads: dict[torch.device, DeviceLoad]) -> list[str]:
-    """Says that the plan fits, or else which devices are too small and which settings would help."""
-    if all(load.fits for load in loads.values()):
-        return ["It fits."]
-    lines = []
-    for device, load in loads.items():
-        if not load.weights_fit:
-            has, needs = format_bytes(load.free), format_bytes(load.weights)
-            lines.append(f"{device} has {has} free, too little for {needs} of weights.")
-    for device, load in loads.items():
-        if load.weights_fit and not load.fits:
-            has, needs = format_bytes(load.after_weights), format_bytes(load.state)
-            lines.append(f"{device} has {has} after the weights, too little for {needs} of state.")
-    too_large = {}  # one replica of each stage
-    for worker in workers:
-        if not all(loads[build.device].weights_fit for build, _ in worker.ranks):
-            too_large[worker.name[:2]] = worker
-    for (alias, stage), worker in too_large.items():
-        build = worker.ranks[0][0]
-        sharing = sum(any(own.device == build.device for own, _ in other.ranks) for other in workers)
-        lines.append(f"{alias}: {stage}: {advice(worker.checkpoint, build, loads[build.device].free // sharing)}.")
-    return lines
-
-
-def _plan(name: tuple[str, str, int], settings: WorkerSettings, gpus: int) -> _Worker:
+def _plan(name: tuple[str, str, int], settings: WorkerSettings, devices: list[tuple[torch.device, int]]) -> _Worker:
+    """`devices` has each rank's device, and its free bytes."""
     checkpoint = Checkpoint(settings.model)
     check_degrees(checkpoint, settings)
-    devices = enumerate(local_devices(settings, gpus))
     builds = [
-        replace(build_for(checkpoint, settings, device), ranks=ranks_for(settings, rank)) for rank, device in devices
+        replace(build_for(checkpoint, settings, device), ranks=ranks_for(settings, rank))
+        for rank, (device, _) in enumerate(devices)
     ]
     # All the followers are alike, so rank 1's estimate stands for the later ones.
     estimates = [loader_of(checkpoint).estimate(checkpoint, build) for build in builds[:2]]
-    ranks = [(build, estimates[min(build.ranks.rank, 1)]) for build in builds]
-    return _Worker(name, settings, checkpoint, ranks)
-
-
-def _rows(worker: _Worker, loads: dict[torch.device, DeviceLoad]) -> list[tuple[str, ...]]:
-    leader, estimate = worker.ranks[0]
-    free = max(0, min(loads[build.device].after_weights for build, _ in worker.ranks))
-    budget, size = state_budget(worker.settings, leader.device, estimate, free), len(worker.ranks)
-    state = f"{format_bytes(budget)} for requests" if budget else "none"
-    if leader.kind == "ar":
-        state = f"{format_bytes(budget)}, {budget // estimate.token_bytes:,} tokens"
-    dtype = leader.precision
-    return [
-        (*map(str, worker.name), f"{rank} of {size}", str(build.device), dtype, format_bytes(own.weight_bytes), state)
-        for rank, (build, own) in enumerate(worker.ranks)
+    activations = count_activations(checkpoint, settings, builds[0])
+    demands = [
+        demand_of(settings, build, estimates[min(build.ranks.rank, 1)], activations, free)
+        for build, (_, free) in zip(builds, devices, strict=True)
     ]
+    return _Worker(name, settings, checkpoint, builds[0], estimates[0], activations, demands)
+
+
+def _rows(worker: _Worker, loads: dict[str, DeviceLoad]) -> list[tuple[str, ...]]:
+    own_loads = [loads[demand.device] for demand in worker.demands]
+    plan = MemoryPlan(worker.estimate, min(load.default_state for load in own_loads))
+    budget = state_budget(worker.settings, worker.build.device, plan, min(load.free for load in own_loads))
+    state = f"{format_bytes(budget)} for requests" if budget else "none"
+    if worker.build.kind == "ar":
+        state = f"{format_bytes(budget)}, {budget // worker.estimate.token_bytes:,} tokens"
+    rows = []
+    for rank, demand in enumerate(worker.demands):
+        place = (*map(str, worker.name), f"{rank} of {len(worker.demands)}", demand.device, worker.build.precision)
+        activations = format_bytes(demand.activations) if worker.activations else "unknown"
+        rows.append((*place, format_bytes(demand.weights), activations, state))
+    return rows
+
+
+def _breakdown(worker: _Worker) -> str:
+    """What rank 0's activations are made of."""
+    alias, stage, _ = worker.name
+    if not worker.activations:
+        return f"{alias}: {stage}: its activations cannot be counted, so no room is kept for them."
+    parts = [f"{format_bytes(size)} to {work}" for work, size in vars(worker.activations).items() if size]
+    if allowance := worker.demands[0].allowance:
+        parts.append(f"{format_bytes(allowance)} for CUDA's overhead")
+    return f"{alias}: {stage}: {', '.join(parts)}."
+
+
+def _verdict(workers: list[_Worker], loads: dict[str, DeviceLoad]) -> list[str]:
+    """Says that the plan fits, or else which devices are too small and which settings would help."""
+    too_small = {device: load for device, load in loads.items() if not load.fits}
+    if not too_small:
+        return ["It fits."]
+    lines = [
+        f"{device} has {format_bytes(load.free)} free, and needs {load.describe()}."
+        for device, load in too_small.items()
+    ]
+    remedies = {}  # for one replica of each stage
+    for worker in workers:
+        own = next((demand for demand in worker.demands if demand.device in too_small), None)
+        if own and worker.name[:2] not in remedies:
+            remedies[worker.name[:2]] = advice(worker.checkpoint, worker.settings, worker.build, loads[own.device], own)
+    return lines + [f"{alias}: {stage}: {remedy}." for (alias, stage), remedy in remedies.items()]

@@ -2,6 +2,7 @@
 
 import resource
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -21,6 +22,12 @@ _MIN_REQUEST_MEMORY = 512 << 20
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
+@dataclass(frozen=True)
+class MemoryPlan:
+    estimate: MemoryEstimate
+    default_state: int  # the bytes that the fullest of the worker's GPUs has for its state
+
+
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
@@ -35,19 +42,20 @@ def free_memory(device: torch.device) -> int:
     return min(limits)
 
 
-def state_budget(settings: WorkerSettings, device: torch.device, estimate: MemoryEstimate, free: int) -> int:
-    """An AR rank's `kv_size` or a DiT worker's `request_memory`, when its weights leave `free` bytes of its device.
+def state_budget(settings: WorkerSettings, device: torch.device, plan: MemoryPlan, free: int) -> int:
+    """An AR rank's `kv_size` or a DiT worker's `request_memory`.
 
-    On a GPU, the rest is for a pass's activations and the decoder's.
+    `free` is what its device has now, which is less than planned only if another program has taken some since.
     """
-    on_gpu = device.type == "cuda"
+    estimate, on_gpu = plan.estimate, device.type == "cuda"
+    planned = min(plan.default_state, free)
     if settings.kind == "encoder":
         return 0
     if settings.kind == "dit":
-        default = free // 3 if on_gpu else max(_MIN_REQUEST_MEMORY, estimate.weight_bytes // 8)
+        default = planned if on_gpu else max(_MIN_REQUEST_MEMORY, estimate.weight_bytes // 8)
         return settings.request_memory or default
     full_batch = 2 * settings.batch_size * blocks_for(estimate.context_length) * BLOCK_SIZE * estimate.token_bytes
-    available = free // 2 if on_gpu else _CPU_KV_BYTES
+    available = planned if on_gpu else _CPU_KV_BYTES
     return settings.kv_size or min(available, full_batch, estimate.max_state_bytes or full_batch)
 
 

@@ -1,43 +1,23 @@
-"""Estimates a worker's memory from the configuration alone, and suggests settings when it does not fit."""
+"""Plans a worker's memory from the configuration alone, together with the other workers on its devices."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, replace
+from typing import Any
 
 import torch
 
 from baton.config.checkpoint import Checkpoint
 from baton.config.families import detect_family, find_stage
 from baton.config.settings import WorkerSettings
-from baton.errors import BatonError, unusable
+from baton.errors import unusable
 from baton_services.models import loader_of
-from baton_services.parallel.ranks import Ranks, ranks_for
+from baton_services.parallel.ranks import ranks_for
+from baton_services.runtime import memory_table
+from baton_services.runtime.activations import Activations, count_activations
 from baton_services.runtime.device import pick_dtype
-from baton_services.runtime.memory import free_memory
+from baton_services.runtime.device_load import Demand, format_bytes, loads_of
+from baton_services.runtime.memory import MemoryPlan, free_memory
+from baton_services.runtime.memory_advice import advice
 from baton_services.weights.build import BuildConfig, MemoryEstimate
-
-LARGE_GPU = 80 * 10**9  # the bytes assumed for a GPU that this machine does not have
-_WEIGHTS_SHARE = 0.8  # advice leaves the rest of a device to state and activations
-
-
-@dataclass
-class DeviceLoad:
-    """The bytes that are asked of one device. A worker and `--dry-run` both judge the fit by it."""
-
-    free: int
-    weights: int = 0
-    state: int = 0  # see `demanded_state`
-
-    @property
-    def after_weights(self) -> int:
-        return self.free - self.weights
-
-    @property
-    def weights_fit(self) -> bool:
-        return self.after_weights >= 0
-
-    @property
-    def fits(self) -> bool:
-        return self.after_weights >= self.state
 
 
 def build_for(checkpoint: Checkpoint, settings: WorkerSettings, device: torch.device) -> BuildConfig:
@@ -56,77 +36,45 @@ def build_for(checkpoint: Checkpoint, settings: WorkerSettings, device: torch.de
     )
 
 
-def format_bytes(size: int) -> str:
-    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+def demand_of(
+    settings: WorkerSettings, build: BuildConfig, estimate: MemoryEstimate, activations: Activations | None, free: int
+) -> Demand:
+    """What the rank that `build` is for asks of its device. On a CPU, state takes no memory until it is used."""
+    peak = activations.of_rank(build.ranks.rank).peak if activations else 0
+    demand = Demand(str(build.device), free, estimate.weight_bytes, peak)
+    if build.device.type != "cuda" or settings.kind == "encoder":
+        return demand
+    given = settings.kv_size or settings.request_memory
+    return replace(demand, state=int(given or 0), shares_spare=not given)
 
 
-def demanded_state(settings: WorkerSettings, build: BuildConfig) -> int:
-    """The bytes of state that must fit beside the weights.
+def check_fit(checkpoint: Checkpoint, settings: WorkerSettings, build: BuildConfig) -> MemoryPlan:
+    """Refuses a worker that does not fit its devices. Every rank calls it, before any reads a weight.
 
-    Only an explicit size on a GPU counts: a default shrinks to what is left, and on a CPU unused state takes no memory.
+    On a CPU only the weights count: no budget depends on the activations there, and counting them takes a second.
     """
-    if build.device.type != "cuda":
-        return 0
-    return settings.kv_size or settings.request_memory or 0
-
-
-def check_fit(checkpoint: Checkpoint, settings: WorkerSettings, build: BuildConfig) -> MemoryEstimate:
-    """Refuses a worker that does not fit its devices. Every rank calls it, before any reads a weight."""
+    ranks, on_gpu = build.ranks, build.device.type == "cuda"
     estimate = loader_of(checkpoint).estimate(checkpoint, build)
-    load = DeviceLoad(free_memory(build.device), estimate.weight_bytes, demanded_state(settings, build))
-    sizes = build.ranks.all_gather(lambda: estimate.weight_bytes)
-    if build.device.type != "cuda":  # the ranks on this machine share its memory
-        first = settings.place.rank - settings.place.local_rank
-        load.weights = sum(sizes[first : first + settings.local_ranks])
+    activations = count_activations(checkpoint, settings, build) if on_gpu else None
+    own = demand_of(settings, build, estimate, activations, free_memory(build.device))
+    first = settings.place.rank - settings.place.local_rank
+    local = ranks.all_gather(lambda: asdict(own))[first : first + settings.local_ranks]
 
-    def check() -> None:
+    def with_other_workers() -> list[dict[str, Any]]:
+        if ranks.rank or not settings.memory_table:
+            return local
+        # On a CPU the last worker to post sees all the others, so none needs to wait.
+        return [fields for row in memory_table.exchange(settings.memory_table, local, wait=on_gpu) for fields in row]
+
+    on_this_machine = ranks.all_gather(with_other_workers)[first]
+    load = loads_of(Demand(**fields) for fields in on_this_machine)[own.device]
+
+    def default_state() -> int:
         if load.fits:
-            return
-        needs = f"{format_bytes(load.weights)} for weights"
-        if load.state:
-            needs += f" and {format_bytes(load.state)} for state"
-        remedy = "Give the state less"
-        if load.weights > load.free * _WEIGHTS_SHARE:
-            remedy = advice(checkpoint, build, load.free)
-        has = format_bytes(load.free)
-        raise unusable(f"the {build.kind} worker needs {needs}, and {build.device} has {has} free. {remedy}")
+            return load.default_state
+        others = len(load.demands) - sum(fields["device"] == own.device for fields in local)
+        who = f"the {build.kind} worker and {others} more need" if others else f"the {build.kind} worker needs"
+        remedy = advice(checkpoint, settings, build, load, own)
+        raise unusable(f"{who} {load.describe()}, and {own.device} has {format_bytes(load.free)} free. {remedy}")
 
-    build.ranks.all_gather(check)
-    return estimate
-
-
-def advice(checkpoint: Checkpoint, build: BuildConfig, room: int) -> str:
-    """Says which settings would make the weights fit. `room` is the bytes that one device has for this worker."""
-    if fitting := list(_flags_that_fit(checkpoint, build, room)):
-        return f"It would fit with {', or with '.join(fitting)}"
-    on_gpus = replace(build, device=torch.device("cuda"), dtype=torch.bfloat16)
-    if fitting := list(_flags_that_fit(checkpoint, on_gpus, LARGE_GPU)):
-        return f"On GPUs of {LARGE_GPU // 10**9} GB it would fit with {', or with '.join(fitting)}"
-    return "No setting makes it fit"
-
-
-def _flags_that_fit(checkpoint: Checkpoint, build: BuildConfig, room: int) -> Iterator[str]:
-    """Yields the flags that fit on the fewest devices, without int8 and then with it.
-
-    On a CPU more ranks do not help, since they share its memory.
-    """
-    family, on_gpu = loader_of(checkpoint), build.device.type == "cuda"
-    dtype = torch.bfloat16 if build.dtype == torch.float32 else build.dtype
-    for quantize in (None, "int8"):
-        for degree in family.degrees(checkpoint) if on_gpu else [1]:
-            try:
-                estimate = family.estimate(
-                    checkpoint, replace(build, dtype=dtype, quantize=quantize, ranks=Ranks(0, degree))
-                )
-            except BatonError:  # the model does not take that setting
-                break
-            if estimate.weight_bytes <= room * _WEIGHTS_SHARE:
-                flags = []
-                if on_gpu:
-                    flags.append(f"--tensor-parallel {degree}")
-                if dtype != build.dtype:
-                    flags.append("--dtype bfloat16")
-                if quantize:
-                    flags.append("--quantize int8")
-                yield " ".join(flags)
-                break
+    return MemoryPlan(estimate, min(ranks.all_gather(default_state)))

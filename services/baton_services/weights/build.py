@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import nn
 
 from baton.config.settings import Quantization
 from baton.config.topology import Kind
 from baton_services.backends.checked import Backends
 from baton_services.parallel.ranks import ALONE, Ranks
 from baton_services.transfer.tensors import dtype_name
+
+META = torch.device("meta")
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,22 @@ class MemoryEstimate:
     token_bytes: int  # of key/value state
     context_length: int
     max_state_bytes: int | None = None  # a ceiling for the default `kv_size`
+    # Builds the stage's model on the meta device, in its dtypes, so that its activations can be counted.
+    meta_model: Callable[[], Any] | None = None
+    image_side: int = 1024  # of the square picture that activations are counted for
+    image_views: tuple[tuple[int, int], ...] = ()  # the height and width of each view of an input image of that size
+
+
+def cast_on_meta(module: nn.Module, dtype: torch.dtype) -> None:
+    """Moves the module to the meta device, with its weights in the dtypes that loading would give them."""
+    if getattr(module, "keeps_float32", False):
+        dtype = torch.float32
+    for name, weight in list(module.named_parameters(recurse=False)):
+        module.register_parameter(name, nn.Parameter(weight.to(META, dtype), requires_grad=False))
+    for name, buffer in list(module.named_buffers(recurse=False)):
+        setattr(module, name, buffer.to(META))
+    for child in module.children():
+        cast_on_meta(child, dtype)
 
 
 @dataclass(frozen=True)

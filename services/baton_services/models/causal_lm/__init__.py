@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.pytorch_utils import Conv1D
 
@@ -19,10 +19,11 @@ from baton_services.backends.packing import Packed
 from baton_services.kv.forward import Span, forward
 from baton_services.kv.row import Row
 from baton_services.kv.store import KvStore
-from baton_services.models.causal_lm.model import CausalLm
+from baton_services.models.causal_lm.model import ATTENTION, CausalLm
 from baton_services.models.causal_lm.probe import adapt, check_config, context_length
+from baton_services.models.interfaces import AttentionParams, KvShape
 from baton_services.weights import pretrained
-from baton_services.weights.build import BuildConfig, LoadedModel, MemoryEstimate
+from baton_services.weights.build import BuildConfig, LoadedModel, MemoryEstimate, cast_on_meta
 from baton_services.weights.peft_files import Target
 from baton_services.weights.peft_files import read_adapter as read_adapter
 
@@ -37,8 +38,20 @@ def estimate(checkpoint: Checkpoint, build: BuildConfig) -> MemoryEstimate:
         network, text = AutoModelForCausalLM.from_config(config), config.get_text_config(decoder=True)
         length, heads = context_length(text), getattr(text, "num_attention_heads", 1)
         head_dim = getattr(text, "head_dim", None) or text.hidden_size // heads
-        values = text.num_hidden_layers * 2 * (getattr(text, "num_key_value_heads", None) or heads) * head_dim
-    return MemoryEstimate(pretrained.weight_bytes(network, build), values * build.dtype.itemsize, length)
+        kv_shape = KvShape(text.num_hidden_layers, getattr(text, "num_key_value_heads", None) or heads, head_dim)
+    return MemoryEstimate(
+        pretrained.weight_bytes(network, build),
+        kv_shape.values * build.dtype.itemsize,
+        length,
+        meta_model=partial(meta_model, network, kv_shape, length, build.dtype),
+    )
+
+
+def meta_model(network: PreTrainedModel, kv_shape: KvShape, length: int, dtype: torch.dtype) -> CausalLm:
+    """Wraps a network that has no weights, and so cannot be probed."""
+    cast_on_meta(network, dtype)
+    network.set_attn_implementation(ATTENTION)
+    return CausalLm(network.eval(), kv_shape, [AttentionParams()] * kv_shape.layers, length)
 
 
 @torch.inference_mode()

@@ -1,7 +1,7 @@
 """A `Loader` from a first stage and a `Dit`."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -9,15 +9,17 @@ import torch
 from torch import nn
 
 from baton.config.checkpoint import Checkpoint
+from baton_services.backends.checked import Backends
 from baton_services.backends.lora import Factors, LoraStack
 from baton_services.backends.packing import Packed
+from baton_services.models import causal_lm
 from baton_services.weights import diffusers_lora, pretrained
-from baton_services.weights.build import BuildConfig, LoadedModel, MemoryEstimate
+from baton_services.weights.build import META, BuildConfig, LoadedModel, MemoryEstimate, cast_on_meta
 from baton_services.weights.identity import combine
 from baton_services.weights.parts import Parts
 from baton_services.weights.peft_files import Target
 
-_MAX_STATE = 4 << 30  # some 80 of GLM-Image's priors. The DiT may have yet to load, onto the same GPU
+_MAX_STATE = 4 << 30  # some 80 of GLM-Image's priors
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,8 @@ class DiffusersLoader:
             parts = Parts(checkpoint, build, reading=False)
             model = self._maker(build)(parts)
             token_bytes = model.kv_shape.values * build.dtype.itemsize if build.kind == "ar" else 0
-            return MemoryEstimate(parts.weight_bytes(), token_bytes, model.context_length, _MAX_STATE)
+            meta_model = partial(self._meta_model, checkpoint, build)
+            return MemoryEstimate(parts.weight_bytes(), token_bytes, model.context_length, _MAX_STATE, meta_model)
 
     @torch.inference_mode()
     def load(self, checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
@@ -57,6 +60,14 @@ class DiffusersLoader:
 
     def read_adapter(self, source: str, targets: Mapping[str, Target]) -> tuple[dict[str, Factors], str]:
         return diffusers_lora.read(source, targets, self.lora_files)
+
+    def _meta_model(self, checkpoint: Checkpoint, build: BuildConfig) -> Any:
+        build = replace(build, device=META, quantize=None, compile=False, backends=Backends())
+        model = self._maker(build)(Parts(checkpoint, build, reading=False))
+        if build.kind == "ar":  # its `ready` would probe the weights
+            return causal_lm.meta_model(model._network, model.kv_shape, model.context_length, build.dtype)
+        cast_on_meta(model.eval(), build.dtype)
+        return model.ready(build)
 
     def _maker(self, build: BuildConfig) -> Callable[[Parts], Any]:
         return self.dit if build.kind == "dit" else self.first

@@ -1,5 +1,6 @@
 """HunyuanImage-3: one mixture-of-experts transformer that writes text and denoises images."""
 
+import math
 from functools import partial
 
 import torch
@@ -11,7 +12,8 @@ from baton_services.backends.experts import Experts
 from baton_services.backends.lora import LoraStack
 from baton_services.models.hunyuan_image3.config import Config, at_layer
 from baton_services.models.hunyuan_image3.model import HunyuanImage3
-from baton_services.weights.build import BuildConfig, LoadedModel, MemoryEstimate
+from baton_services.runtime.peak_memory import with_autocast
+from baton_services.weights.build import BuildConfig, LoadedModel, MemoryEstimate, cast_on_meta
 from baton_services.weights.loader import load_weights, weight_bytes
 from baton_services.weights.peft_files import Target
 from baton_services.weights.peft_files import read_adapter as read_adapter
@@ -33,7 +35,28 @@ def estimate(checkpoint: Checkpoint, build: BuildConfig) -> MemoryEstimate:
     model = _without_weights(checkpoint, build)
     kv = model.kv_shape
     token_bytes = kv.values // kv.heads * len(build.ranks.shard_range(kv.heads)) * build.dtype.itemsize
-    return MemoryEstimate(weight_bytes(model, build), token_bytes, model.context_length)
+    side = checkpoint.json("config.json").get("image_base_size", MemoryEstimate.image_side)
+    processor = model.config.vit_processor
+    tower_side = math.isqrt(processor.max_num_patches) * processor.patch_size
+    return MemoryEstimate(
+        weight_bytes(model, build),
+        token_bytes,
+        model.context_length,
+        meta_model=partial(_meta_model, checkpoint, build),
+        image_side=side,
+        image_views=((side, side), (tower_side, tower_side)) if "encoder" in model.vae else (),
+    )
+
+
+def _meta_model(checkpoint: Checkpoint, build: BuildConfig) -> HunyuanImage3:
+    model = _without_weights(checkpoint, build)
+    del model.model.layers[2:]  # the later ones only repeat the second's peak
+    model.depth = len(model.model.layers)
+    cast_on_meta(model, build.dtype)
+    if build.device.type == "cuda":
+        for half in model.vae.values():
+            half.forward = partial(with_autocast, half.forward)
+    return model
 
 
 def load(checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:

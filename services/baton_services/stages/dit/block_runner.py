@@ -20,9 +20,11 @@ from baton_services.stages.dit.denoise import predict
 from baton_services.stages.dit.denoise_state import CacheGroup, DenoiseState, Prediction
 from baton_services.stages.dit.pictures import to_picture
 from baton_services.stages.dit.runner import seeds_of
-from baton_services.stages.dit.tiles import decode_in_tiles
+from baton_services.stages.dit.tiles import decode_within_memory
 
 _LATENT_COPIES = 8  # the latents and velocities, a cache's signal and predictions, and previews on their way
+# The image tokens of one pass on a GPU: two guided pictures of 1024 x 1024. More would add memory, and no speed.
+GPU_PASS_TOKENS = 16_384
 
 
 class BlockRunner:
@@ -73,11 +75,26 @@ class BlockRunner:
         return states
 
     def predict(self, states: Sequence[DenoiseState]) -> list[list[Prediction]]:
-        return predict(self.model, list(states), tuple(states[0].latents.shape[1:]))
+        grid = tuple(states[0].latents.shape[1:])
+        passes = [list(states)] if self.model.device.type == "cpu" else self._passes(states, grid)
+        return [predictions for own in passes for predictions in predict(self.model, own, grid)]
+
+    def _passes(self, states: Sequence[DenoiseState], grid: Grid) -> list[list[DenoiseState]]:
+        """Splits a step's images into passes of up to `GPU_PASS_TOKENS`. A larger image has a pass to itself."""
+        passes: list[list[DenoiseState]] = []
+        room = 0
+        for state in states:
+            tokens = self.model.image_tokens(grid) * sum(len(group.conditions) for group in state.groups)
+            if tokens > room:
+                passes.append([])
+                room = GPU_PASS_TOKENS
+            passes[-1].append(state)
+            room -= tokens
+        return passes
 
     @torch.inference_mode()
     def decode(self, result: Tensor) -> PIL.Image.Image:
-        return to_picture(decode_in_tiles(self.model.decode, result, self._tile))
+        return to_picture(decode_within_memory(self.model.decode, result, self._tile, self.model.geometry.scale))
 
     def _shape(self, size: SizeChoice) -> tuple[int, ...]:
         return self.model.geometry.latent_shape(size.width, size.height)

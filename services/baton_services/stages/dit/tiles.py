@@ -4,10 +4,34 @@ import math
 from collections.abc import Callable
 from itertools import product
 
+import structlog
 import torch
 from torch import Tensor
 
+from baton_services.runtime.faults import is_out_of_memory
+
+log = structlog.get_logger()
+
 _OVERLAP = 0.25  # of a tile's side, at the least
+_MIN_TILE = 256  # pixels. Smaller tiles save little, and their seams show
+
+
+def decode_within_memory(decode: Callable[[Tensor], Tensor], latents: Tensor, side: int, scale: int) -> Tensor:
+    """Like `decode_in_tiles`, but halves the tiles' side each time that memory runs out, down to `_MIN_TILE`.
+
+    `scale` is the pixels along a latent's side.
+    """
+    smallest = math.ceil(_MIN_TILE / scale)
+    while True:
+        try:
+            return decode_in_tiles(decode, latents, side)
+        except (RuntimeError, MemoryError) as error:
+            failed_side = min(side, math.isqrt(latents.shape[-2] * latents.shape[-1]))
+            if failed_side <= smallest or not is_out_of_memory(error):
+                raise
+        # Outside the handler, whose traceback holds the failed attempt's tensors.
+        side = max(smallest, failed_side // 2)
+        log.warning("the decoder ran out of memory, and tries again in smaller tiles", vae_tile=side * scale)
 
 
 def decode_in_tiles(decode: Callable[[Tensor], Tensor], latents: Tensor, side: int) -> Tensor:

@@ -1,0 +1,80 @@
+"""Suggests the settings with which a worker would fit."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from baton.config.checkpoint import Checkpoint
+from baton.config.settings import WorkerSettings
+from baton.errors import BatonError
+from baton_services.models import loader_of
+from baton_services.parallel.ranks import ranks_for
+from baton_services.runtime.activations import count_activations
+from baton_services.runtime.device_load import LARGE_GPU, Demand, DeviceLoad
+from baton_services.weights.build import BuildConfig
+
+_STATE_SHARE = 0.05  # of a worker's room, which the advice leaves for its state
+_SMALL_TILE = 512
+
+
+def advice(checkpoint: Checkpoint, settings: WorkerSettings, build: BuildConfig, load: DeviceLoad, own: Demand) -> str:
+    """Says in a sentence what would help a worker whose rank `own` is on an overloaded device."""
+    if load.fits_without_state:
+        return "Give the state less"
+    if fitting := list(_flags_that_fit(checkpoint, settings, build, load.room_for(own))):
+        return f"It would fit with {', or with '.join(fitting)}"
+    if len(load.demands) > 1 and own.device != "cpu" and own.total <= load.free:
+        return "It would fit on a GPU of its own"
+    on_gpus = replace(build, device=torch.device("cuda"), dtype=torch.bfloat16)
+    if _fits(checkpoint, settings, on_gpus, LARGE_GPU):
+        return f"It would fit on a GPU of {LARGE_GPU // 10**9} GB"
+    if fitting := list(_flags_that_fit(checkpoint, settings, on_gpus, LARGE_GPU)):
+        return f"On GPUs of {LARGE_GPU // 10**9} GB it would fit with {', or with '.join(fitting)}"
+    return "No setting makes it fit"
+
+
+def _flags_that_fit(checkpoint: Checkpoint, settings: WorkerSettings, build: BuildConfig, room: int) -> Iterator[str]:
+    """Yields the flags for smaller passes, then for the fewest devices, and then for the fewest with 8-bit weights.
+
+    On a CPU more ranks do not help, since they share its memory.
+    """
+    on_gpu = build.device.type == "cuda"
+    smaller: dict[str, Any] = {"max_batch": 1}
+    if settings.kind == "dit":
+        smaller["vae_tile"] = min(_SMALL_TILE, settings.vae_tile or _SMALL_TILE)
+    if settings.kind != "ar" and _fits(checkpoint, settings.model_copy(update=smaller), build, room):
+        yield from _flags(settings, smaller)
+
+    narrower = {"dtype": "bfloat16"} if build.dtype == torch.float32 else {}
+    build = replace(build, dtype=torch.bfloat16) if narrower else build
+    degrees = loader_of(checkpoint).degrees(checkpoint) if on_gpu else [settings.tensor_parallel]
+    eight_bits = settings.quantize or ("fp8" if on_gpu else "int8")  # the same size, and fp8 is the faster on a GPU
+    for quantize in dict.fromkeys([settings.quantize, eight_bits]):
+        for degree in degrees:
+            changes = {"tensor_parallel": degree, **narrower, "quantize": quantize}
+            if _fits(checkpoint, settings.model_copy(update=changes), build, room):
+                yield from _flags(settings, changes)
+                break
+
+
+def _fits(checkpoint: Checkpoint, settings: WorkerSettings, build: BuildConfig, room: int) -> bool:
+    """Whether rank 0, which holds the most, fits."""
+    build = replace(build, quantize=settings.quantize, ranks=ranks_for(settings, 0))
+    try:
+        weights = loader_of(checkpoint).estimate(checkpoint, build).weight_bytes
+    except BatonError:  # the model does not take these settings
+        return False
+    usable = room * (1 - _STATE_SHARE)
+    if weights > usable:
+        return False
+    activations = count_activations(checkpoint, settings, build)
+    return Demand(build.device.type, room, weights, activations.peak if activations else 0).total <= usable
+
+
+def _flags(settings: WorkerSettings, changes: dict[str, Any]) -> Iterator[str]:
+    """Yields the changes as one command line, unless the settings have them all."""
+    flags = [f"--{key.replace('_', '-')} {value}" for key, value in changes.items() if value != getattr(settings, key)]
+    if flags:
+        yield " ".join(flags).replace("fp8", "fp8 (int8 on a GPU older than Ada)")
