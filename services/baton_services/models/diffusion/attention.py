@@ -30,13 +30,13 @@ def attending(ranks: Ranks, attention: DenseAttention, keys_of_rows: Sequence[Te
     def attend_rows(*own: Tensor) -> Tensor:
         queries, keys, values = sequence.to_heads(ranks, own)
         if all(kept is None for kept in keys_of_rows):
-            return sequence.to_tokens(ranks, attend(queries, keys, values))
+            return sequence.to_tokens(ranks, dense(queries, keys, values))
         # Padding is left out and not masked, since a mask rules the fastest kernels out.
         rows = zip(keys_of_rows, queries.split(1), keys.split(1), values.split(1), strict=True)
-        outputs = [attend(q, k, v) if kept is None else attend(q, k[:, kept], v[:, kept]) for kept, q, k, v in rows]
+        outputs = [dense(q, k, v) if kept is None else dense(q, k[:, kept], v[:, kept]) for kept, q, k, v in rows]
         return sequence.to_tokens(ranks, torch.cat(outputs))
 
-    def attend(*qkv: Tensor) -> Tensor:
+    def dense(*qkv: Tensor) -> Tensor:
         return attention(*(x.transpose(1, 2) for x in qkv)).transpose(1, 2)
 
     before = _attend_rows.set(attend_rows)

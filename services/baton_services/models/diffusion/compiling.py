@@ -49,14 +49,14 @@ def _random_inputs(model: "Dit", rows: int) -> list[Tensor]:
 
 
 @cache
-def _compiled(kind: type[nn.Module]) -> Callable[..., Any]:
-    return torch.compile(kind.forward, fullgraph=True)
+def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(forward, fullgraph=True)
 
 
 def _forward(model: "Dit", block: nn.Module, *arguments: Tensor | None) -> Any:
     if not model.compiled or active_loras():  # which adapters apply differs from pass to pass
         return type(block).forward(block, *arguments)
-    return _compiled(type(block))(block, *(x if x is None else _with_free_sizes(x) for x in arguments))
+    return _compiled(type(block).forward)(block, *(x if x is None else _with_free_sizes(x) for x in arguments))
 
 
 def _with_free_sizes(x: Tensor) -> Tensor:

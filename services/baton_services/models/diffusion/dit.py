@@ -78,17 +78,17 @@ class Dit(nn.Module):
         shape = self.heads, self.heads, self.width // self.heads
         self.dense_attention = choose_dense_attention(build.backends, *shape, build.device, build.dtype)
         if not build.compile:  # the compiler cannot read packed weights
-            self._pack()
+            self._pack(build.backends)
         return self
 
     def compile_blocks(self, backends: Backends) -> None:
         compiling.compile_blocks(self, backends)
 
-    def _pack(self) -> None:
+    def _pack(self, backends: Backends) -> None:
         inside = {layer for block in self.stack() for layer in block.modules() if type(layer) is nn.Linear}
         names = [name for name, layer in self.transformer.named_modules() if layer in inside]
         del inside  # so that each weight goes as soon as it is packed
-        pack(self.transformer, names)
+        pack(self.transformer, names, backends)
         for module in self.transformer.modules():
             if isinstance(module, GELU) and module.approximate == "tanh" and isinstance(module.proj, Packed):
                 module.gelu = module.proj.take_gelu()
