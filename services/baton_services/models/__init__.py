@@ -5,11 +5,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Protocol
 
+import structlog
+
 from baton.config.checkpoint import Checkpoint
 from baton.config.families import detect_family
 from baton_services.backends.lora import Factors
 from baton_services.weights.build import BuildConfig, LoadedModel, MemoryEstimate
 from baton_services.weights.peft_files import Target, install_adapters
+
+log = structlog.get_logger()
 
 
 class Loader(Protocol):
@@ -41,6 +45,8 @@ def load_model(checkpoint: Checkpoint, build: BuildConfig, adapters: Mapping[str
         targets = loader.adapter_targets(loaded.model)
         by_rank = build.ranks.all_gather(lambda: install_adapters(adapters, loader.read_adapter, targets, build.device))
         loaded = replace(loaded, adapters=by_rank[0])
-    if build.compile:
+    if build.compile and hasattr(loaded.model, "compile_blocks"):
         loaded.model.compile_blocks(build.backends)
+    elif build.compile:  # under `baton serve`, the flag reaches all the stages
+        log.warning("compile applies only to this model's DiT stage, so this worker runs uncompiled")
     return loaded

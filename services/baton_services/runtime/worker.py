@@ -18,6 +18,7 @@ from baton.rpc.server import AuthInterceptor, Caller, Context, Server, as_status
 from baton.rpc.stage_calls import BEATS_PER_SILENCE, HEARTBEAT
 from baton.telemetry import metrics, tracing
 from baton.v1.stage_pb2 import InfoRequest, InfoResponse, RunRequest
+from baton_services.backends.threads import use_one_thread
 from baton_services.parallel.processes import RankProcesses
 from baton_services.runtime.device import use
 from baton_services.runtime.faults import is_out_of_memory, out_of_memory
@@ -83,6 +84,7 @@ class Worker:
         loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "engine")
         self._loaded = loaded = await loop.run_in_executor(thread, load_stage, self._settings, processes, report)
         use(loaded.device)
+        use_one_thread()  # or the event loop would keep helpers; see `release_threads`
         await self.server.set_ready(True)
         try:
             await asyncio.gather(loop.run_in_executor(thread, loaded.stage.engine.run), self._watch(loaded))
