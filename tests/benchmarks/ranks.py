@@ -3,6 +3,7 @@
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from itertools import pairwise
 
 from baton import Client, Progress
@@ -10,6 +11,7 @@ from tests.benchmarks.common import MID_SIZE_PICTURE, Row, mid_size_folder
 from tests.support.processes import running
 
 ROUNDS, STEPS = 3, 4
+TARGETS = {"tensor": 1.5, "guidance": 1.7, "sequence": 1.5}
 
 
 def step_seconds(client, replica=0):
@@ -21,20 +23,19 @@ def step_seconds(client, replica=0):
 
 def measure():
     command = ["serve", mid_size_folder(), "--pipeline=hunyuan_image3_dit", "--device=cpu", "--dtype=float32"]
-    with (
-        running(*command, "--threads=1", "--replicas=dit=2") as one,
-        running(*command, "--threads=1", "--tensor-parallel=2") as two,
-        Client(one.address) as lone,
-        Client(two.address) as pair,
-        ThreadPoolExecutor(2) as pool,
-    ):
+    with ExitStack() as stack, ThreadPoolExecutor(2) as pool:
+
+        def serve(flag):
+            return stack.enter_context(Client(stack.enter_context(running(*command, "--threads=1", flag)).address))
+
+        lone, pairs = serve("--replicas=dit=2"), [serve(f"--{axis}-parallel=2") for axis in TARGETS]
         rounds = [
-            (step_seconds(lone), step_seconds(pair), [*map(max, *pool.map(step_seconds, [lone] * 2, (0, 1)))])
+            (step_seconds(lone), [*map(max, *pool.map(step_seconds, [lone] * 2, (0, 1)))], *map(step_seconds, pairs))
             for _ in range(ROUNDS)
         ]
     series = [[step for steps in own for step in steps] for own in zip(*rounds, strict=True)]
-    (alone, together, beside), (best_alone, best_together, _) = map(statistics.median, series), map(min, series)
-    yield Row("Denoise step, one rank / two", alone / together, f"{alone:.2f} s against {together:.2f} s", at_least=1.5)
-    detail = f"{best_alone:.2f} s against {best_together:.2f} s"
-    yield Row("The same, from the fastest step of each", best_alone / best_together, detail)
+    alone, beside, *together = map(statistics.median, series)
+    for (axis, target), seconds, steps in zip(TARGETS.items(), together, series[2:], strict=True):
+        detail = f"{alone:.2f} s against {seconds:.2f} s; {min(series[0]) / min(steps):.2f} from the fastest steps"
+        yield Row(f"Denoise step, one rank / two {axis} ranks", alone / seconds, detail, at_least=target)
     yield Row("The same, if two ranks had nothing to share or wait for", 2 * alone / beside, f"{beside:.2f} s")

@@ -36,7 +36,7 @@ class Backends:
             try:
                 problem = _mismatch(trial(candidate), wanted, dtype or wanted.dtype)
             except Exception as error:  # compilers and drivers raise many kinds
-                problem = summary(error)
+                problem = summary(getattr(error, "inner_exception", error))  # which torch.compile wraps
             if not problem:
                 self.running[job] = name
                 return candidate
