@@ -8,12 +8,13 @@ import os
 import torch
 
 from baton_services.backends.checked import Backends
-from baton_services.kv.forward import Span, forward
+from baton_services.kv.forward import Span, compute
 from baton_services.kv.row import Row, blocks_for
 from baton_services.kv.store import KvStore
 from baton_services.models.hunyuan_image3.config import Config
 from baton_services.models.hunyuan_image3.model import HunyuanImage3
 from baton_services.runtime.device import use
+from baton_services.stages.ar.backends import choose_backends
 from tests.benchmarks.common import MID_SIZE, median_seconds
 from tests.benchmarks.common import Row as Figure
 from tests.benchmarks.denoise import block_flops
@@ -59,6 +60,8 @@ def denoise(model, label):
 
 def decode(model, label, rows):
     store = KvStore(model, rows * blocks_for(PREFIX))
+    backends = Backends()
+    choose_backends(model, store, rows, backends)
     store.state.normal_()
     batch = [Row([token] * PREFIX) for token in range(rows)]
     for row in batch:
@@ -66,7 +69,7 @@ def decode(model, label, rows):
         store.reserve(row)
 
     def step():
-        forward(model, store, [Span(row, PREFIX - 1, PREFIX) for row in batch])
+        compute(model, store, [Span(row, PREFIX - 1, PREFIX) for row in batch])
 
     read, hooks = [store.state.nbytes, model.lm_head.weight.nbytes], []
     for layer in model.model.layers:
@@ -76,13 +79,16 @@ def decode(model, label, rows):
         hooks.append(
             layer.mlp.experts.register_forward_pre_hook(lambda _, x, n=each: read.append(n * len(x[1].unique())))
         )
+    graphs, store.graphs = store.graphs, None  # a replay calls no hook
     step()
+    store.graphs = graphs
     for hook in hooks:
         hook.remove()
     source, target = torch.zeros(2, 16 * SIDE**2, dtype=torch.uint8, device=DEVICE)
     step_s, copy_s = seconds(step, lambda: [target.copy_(source) for _ in range(8)])
     rate, limit = sum(read) / step_s, 8 * 2 * source.nbytes / copy_s
     detail = f"{1000 * step_s / LAYERS:.2f} ms a block: {rate / 1e9:.0f} against {limit / 1e9:.0f} GB/s"
+    detail += f", with {backends.running['attention']} attention and {'a' if graphs else 'no'} graph"
     return Figure(f"Decode step of {rows} rows / memory bandwidth, {label}", rate / limit, detail, at_least=TARGET)
 
 

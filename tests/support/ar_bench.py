@@ -1,8 +1,10 @@
 import torch
 
+from baton_services.backends.sampling import sample_on_host
 from baton_services.kv.ram_cache import ENTRY_BYTES, RamCache
 from baton_services.kv.row import NO_LORAS
 from baton_services.kv.store import KvStore, block_bytes
+from baton_services.stages.ar.backends import choose_backends
 from baton_services.stages.ar.job import ArJob
 from baton_services.stages.ar.scheduler import Scheduler
 from baton_services.stages.ar.sessions import SessionStore
@@ -11,13 +13,14 @@ from baton_services.stages.ar.sessions import SessionStore
 class Bench:
     """Does the engine's part by hand, and counts the tokens of each pass."""
 
-    def __init__(self, model, blocks=256, cached_blocks=256, max_batch=64, seconds=300):
+    def __init__(self, model, blocks=256, cached_blocks=256, max_batch=64, seconds=300, backends=None):
         self.model, self.jobs, self.passes = model, [], []
         cache = RamCache(model, cached_blocks * (block_bytes(model) + ENTRY_BYTES)) if cached_blocks else None
         self.store = KvStore(model, blocks, cache)
+        sample = choose_backends(self, self.store, max_batch, backends) if backends else sample_on_host
         self.store.state.fill_(torch.nan)
         self.sessions, self._held = SessionStore(self.store, seconds), []
-        self._scheduler = Scheduler(self, self.store, max_batch, self.sessions)
+        self.scheduler = Scheduler(self, self.store, max_batch, self.sessions, sample)
 
     def __getattr__(self, name):
         return getattr(self.model, name)
@@ -36,7 +39,7 @@ class Bench:
     @torch.inference_mode()
     def step(self, stalled=()):
         ready = [job for job in self.jobs if job not in stalled]
-        batch = self._scheduler.step(ready, [job for job in self.jobs if job in stalled])
+        batch = self.scheduler.step(ready, [job for job in self.jobs if job in stalled])
         assert batch[:1] == ready[:1]
         for job in [job for job in batch if job.finished]:
             job.release()

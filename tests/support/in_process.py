@@ -13,12 +13,14 @@ from baton.v1.stage_pb2 import Prompt, Tokens
 from baton_gateway.planning.families import load_prompter
 from baton_gateway.planning.plan import Planner
 from baton_gateway.planning.request import check_request
+from baton_services.backends.sampling import sample_on_host
 from baton_services.kv.forward import forward
 from baton_services.kv.prefill import StepBudget
 from baton_services.kv.row import NO_LORAS, LoraSelection, Row
 from baton_services.kv.store import KvStore
 from baton_services.models import load_model
 from baton_services.models.interfaces import Rows, StepInputs, StockModel, TensorSpec
+from baton_services.stages.ar.backends import choose_backends
 from baton_services.stages.ar.job import ArJob
 from baton_services.stages.ar.scheduler import Scheduler
 from baton_services.stages.ar.sessions import DEFAULT_SECONDS, SessionStore
@@ -114,6 +116,7 @@ class InProcess:
         self.prompter = load_prompter(self.checkpoint, self.pipeline)
         self._planner = Planner(detect_family(self.checkpoint), self.pipeline, "", 0)
         self._build, self._adapters = BuildConfig("ar", False, torch.device(device), dtype, **keys), adapters
+        self._sample = sample_on_host
 
     @cached_property
     def ar(self):
@@ -133,7 +136,14 @@ class InProcess:
 
     @cached_property
     def store(self):
-        return KvStore(self.ar, 256)
+        store = KvStore(self.ar, 256)
+        self._sample = choose_backends(self.ar, store, 1, self._build.backends)
+        return store
+
+    @property
+    def backends(self):
+        """Those chosen so far, by job."""
+        return self._build.backends.running
 
     def work(self, prompt="", **options):
         """A step cache gets just the settings that are given."""
@@ -154,7 +164,7 @@ class InProcess:
         sessions = SessionStore(store, DEFAULT_SECONDS)
         job = ArJob(work.ar, self.ar, store, 0, LoraSelection(scales or {}), sessions)
         while not job.finished:
-            Scheduler(self.ar, store, 1, sessions).step([job], [])
+            Scheduler(self.ar, store, 1, sessions, self._sample).step([job], [])
         job.release()
         return gather(job, self.ar)
 

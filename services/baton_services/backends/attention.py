@@ -1,52 +1,107 @@
-"""Paged attention over the KV store, for one rank's heads."""
+"""Attention over the KV store, for one rank's heads.
+
+The plain back end gathers each row's history and calls torch. The fast one does so only for prefills, and its kernel
+takes all the decoding rows at once. Both need a batch's decoding rows first, and the plain one needs them by length.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton_services.kv.pages import PagedState
+from baton_services.kv.forward_batch import ForwardBatch
+from baton_services.kv.row import BLOCK_SIZE
 from baton_services.models.interfaces import Attend, AttentionParams
-from baton_services.parallel.ranks import on_all_ranks
 
-# Spans of one length that share an attention call: the slots of all their tokens [rows, length], where each one starts,
-# that length, and the ranges of tokens whose attention is bidirectional.
-Spans = tuple[Tensor, Sequence[int], int, Sequence[tuple[int, int]]]
+TRITON = "triton"
+# The most state that a group of decoding rows gathers in a layer. On a CPU, this much stays in the processor's cache.
+_CPU_GROUP_BYTES, _GPU_GROUP_BYTES = 2 << 20, 1 << 30
+_PROGRAMS_PER_PROCESSOR = 8  # enough that some load while the others compute
+_MIN_SPLITS = 4  # so that a long row among many short ones does not finish alone
+_HOPPER_PROCESSORS = 132
 
 
-@on_all_ranks
-def paged_attention(pages: PagedState, grouped: Sequence[Spans]) -> Attend:
-    groups = [_Group(pages, *spans) for spans in grouped]
-    new_slots = torch.cat([group.new_slots for group in groups])
-    sizes = [len(group.new_slots) for group in groups]
+def attend_through(backend: str, batch: ForwardBatch, state: Tensor, params: Sequence[AttentionParams]) -> Attend:
+    """Returns an `Attend` that writes the batch's keys and values to `state` [layers, 2, slots, kv heads, d]."""
+    decodes = sum(stop - start == 1 for start, stop, _ in batch.extents)
+    groups: list[_Gathering | _InPlace]
+    if backend == TRITON and decodes:
+        groups = [_InPlace(batch, decodes)]
+    else:
+        groups = [_Gathering(batch, spans, state) for spans in _of_similar_lengths(batch, decodes, state)]
+    groups += [_Gathering(batch, slice(index, index + 1), state) for index in range(decodes, len(batch.extents))]
+    sizes = [group.tokens for group in groups]
 
     def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        state, params = pages.state[layer], pages.attention_params[layer]
-        state.index_copy_(1, new_slots, torch.stack([keys, values]))
+        own_state = state[layer]
+        own_state.index_copy_(1, batch.slots, torch.stack([keys, values]))
         if len(groups) == 1:
-            return groups[0].attend(queries, state, params)
+            return groups[0].attend(queries, own_state, params[layer])
         parts = zip(groups, queries.split(sizes), strict=True)
-        return torch.cat([group.attend(own, state, params) for group, own in parts])
+        return torch.cat([group.attend(own, own_state, params[layer]) for group, own in parts])
 
     return attend
 
 
-class _Group:
-    def __init__(
-        self,
-        pages: PagedState,
-        slots: Tensor,
-        starts: Sequence[int],
-        count: int,
-        bidirectional: Sequence[tuple[int, int]],
-    ) -> None:
-        self.new_slots = slots[:, -count:].flatten()
-        self._starts, self._count, self._bidirectional = starts, count, bidirectional
-        self._keys = torch.arange(slots.shape[1], device=slots.device)
-        self._queries = slots.new_tensor(starts)[:, None] + self._keys[:count]  # [rows, count]
-        self._gathered = torch.stack([slots, slots + pages.state.shape[2]]).flatten()  # keys, then values
+def _of_similar_lengths(batch: ForwardBatch, decodes: int, state: Tensor) -> Iterator[slice]:
+    """Groups the decoding rows, so that little of what a group gathers is padding."""
+    max_tokens = (_CPU_GROUP_BYTES if state.is_cpu else _GPU_GROUP_BYTES) // state[0, :, 0].nbytes
+    lengths = [stop for _, stop, _ in batch.extents[:decodes]]
+    first = 0
+    for index, length in enumerate(lengths[1:], 1):
+        if length * (index - first + 1) > max_tokens or length > 2 * lengths[first] + 64:
+            yield slice(first, index)
+            first = index
+    if lengths:
+        yield slice(first, decodes)
+
+
+@cache
+def _processors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _HOPPER_PROCESSORS
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+class _InPlace:
+    """The batch's first rows, which decode. The kernel reads their blocks where they lie."""
+
+    def __init__(self, batch: ForwardBatch, rows: int) -> None:
+        from baton_services.backends.kernels import paged_attention as kernel
+
+        self.tokens = rows
+        self._kernel: Callable[..., Tensor] = kernel.paged_attention
+        self._max_splits = kernel.MAX_SPLITS
+        self._tables = batch.block_tables, batch.table_starts[:rows], batch.lengths[:rows]
+
+    def attend(self, queries: Tensor, state: Tensor, params: AttentionParams) -> Tensor:
+        _, _, kv_heads, d = state.shape
+        splits = _PROGRAMS_PER_PROCESSOR * _processors(state.device) // (self.tokens * kv_heads)
+        splits = min(max(splits, _MIN_SPLITS), self._max_splits)
+        weighing = params.scale or d**-0.5, params.window, params.softcap, params.sinks
+        return self._kernel(queries, state, *self._tables, BLOCK_SIZE, splits, *weighing)
+
+
+class _Gathering:
+    """Spans of one length that share an attention call on a copy of their rows' state. The longest row is last."""
+
+    def __init__(self, batch: ForwardBatch, spans: slice, state: Tensor) -> None:
+        extents = batch.extents[spans]
+        last_start, longest, self._bidirectional = extents[-1]
+        self._starts = [start for start, _, _ in extents]
+        self._count = longest - last_start
+        self.tokens = len(extents) * self._count
+        lengths = batch.lengths[spans, None]
+        self._keys = torch.arange(longest, device=state.device)
+        self._queries = lengths - self._count + self._keys[: self._count]  # [rows, count]
+        # A short row is padded with its own last token: unwritten memory may hold NaN, which no mask hides.
+        positions = self._keys.minimum(lengths - 1)
+        blocks = batch.block_tables.take(batch.table_starts[spans, None] + positions // BLOCK_SIZE)
+        slots = blocks * BLOCK_SIZE + positions % BLOCK_SIZE
+        self._gathered = torch.stack([slots, slots + state.shape[2]]).flatten()  # keys, then values
         self._masks: dict[int | None, Tensor] = {}
 
     def attend(self, queries: Tensor, state: Tensor, params: AttentionParams) -> Tensor:

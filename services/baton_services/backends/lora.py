@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from baton_services.transfer.copies import upload_small
+
 Scales = Mapping[str, float]  # by adapter
 Factors = tuple[Tensor, Tensor]  # down [rank, in] and up [rank, out]
 _Layout = tuple[tuple[str, int], ...]  # the adapters of a stack, and their ranks
@@ -33,7 +35,7 @@ class _Selection:
                 names = [name for name, rank in members for _ in range(rank)]
                 if used:
                     by_run = torch.tensor([[scales.get(name, 0.0) for name in names] for scales, _ in self.runs])
-                    by_token = by_run.repeat_interleave(counts, dim=0).to(like)
+                    by_token = upload_small(by_run.repeat_interleave(counts, dim=0).to(like.dtype), like.device)
                     self._parts[layout].append((slice(start, start + len(names)), by_token))
                 start += len(names)
         return self._parts[layout]

@@ -4,19 +4,22 @@ It works on one row at a time, which stays in the processor's cache, and never s
 """
 
 import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from baton.config.limits import NO_ID
 from baton.v1.gateway_pb2 import TokenLogprob
-from baton.v1.stage_pb2 import Sampling
+from baton.v1.stage_pb2 import Sample, Sampling
 
 Floats = NDArray[np.float32]  # [vocabulary]
 
-_MIN_TEMPERATURE = 1e-30  # a lower temperature would be 0 in float32
+MIN_TEMPERATURE = 1e-30  # a lower temperature would be 0 in float32
 
 
 class Sampler:
@@ -24,20 +27,26 @@ class Sampler:
         """`start` is the position of its first pick."""
         self._generator = torch.Generator().manual_seed(settings.seed) if settings.like_torch else None
         self._drawn_to = start
-        self._settings = settings
-        self._penalty = settings.repetition_penalty if settings.HasField("repetition_penalty") else 1
-        self._seen = np.empty(0, np.intp)
+        self._noise = torch.empty(0)
+        self.settings = settings
+        self.penalty = settings.repetition_penalty if settings.HasField("repetition_penalty") else 1
+        self._seen = np.empty(0, np.int64)
         self._seen_count = 0
+
+    def penalized(self, ids: list[int], vocabulary: int) -> NDArray[np.int64]:
+        """The tokens that the repetition penalty applies to. `ids` are the tokens so far."""
+        if self.penalty != 1:
+            new = [id_ for id_ in ids[self._seen_count :] if NO_ID < id_ < vocabulary]
+            self._seen = np.append(self._seen, new).astype(np.int64)
+            self._seen_count = len(ids)
+        return self._seen
 
     def pick(self, logits: Floats, ids: list[int]) -> int:
         """Overwrites `logits`, which has -inf for the tokens that may not be picked. `ids` are the tokens so far."""
-        settings = self._settings
-        if self._penalty != 1:
-            new = [id_ for id_ in ids[self._seen_count :] if NO_ID < id_ < len(logits)]
-            self._seen = np.append(self._seen, new).astype(np.intp)
-            self._seen_count = len(ids)
-            seen = logits[self._seen]
-            logits[self._seen] = np.where(seen > 0, seen / self._penalty, seen * self._penalty)
+        settings = self.settings
+        if len(penalized := self.penalized(ids, len(logits))):
+            seen = logits[penalized]
+            logits[penalized] = np.where(seen > 0, seen / self.penalty, seen * self.penalty)
         if settings.temperature == 0:
             return int(logits.argmax())
 
@@ -48,7 +57,7 @@ class Sampler:
         else:
             kept = logits
         with np.errstate(over="ignore"):
-            weights = np.exp((kept - kept.max()) / max(settings.temperature, _MIN_TEMPERATURE))
+            weights = np.exp((kept - kept.max()) / max(settings.temperature, MIN_TEMPERATURE))
         nucleus = settings.top_p * weights.sum()
         if candidates is not None:  # scattered back to the vocabulary, since the noise is indexed by token id
             logits.fill(0)
@@ -60,11 +69,11 @@ class Sampler:
 
         A rejected token rules out all that are no likelier.
         """
-        settings = self._settings
+        settings = self.settings
         if self._generator:
             draw = partial(_draw_with_noise, noise=self._torch_noise(position, len(weights)))
         else:
-            draw = partial(_draw_in_two_levels, random=np.random.default_rng([settings.seed, position]))
+            draw = partial(_draw_in_two_levels, random=random_at(settings.seed, position))
         pool = weights * (weights >= settings.min_p) if settings.min_p else weights
         while True:
             token = draw(pool)
@@ -77,11 +86,57 @@ class Sampler:
 
         It also draws for replayed positions, so the result depends on the position alone.
         """
-        noise = torch.empty(count)
         for _ in range(self._drawn_to, position + 1):
-            noise.exponential_(generator=self._generator)
+            self._noise = torch.empty(count).exponential_(generator=self._generator)
         self._drawn_to = position + 1
-        return noise.numpy()
+        return self._noise.numpy()  # the same again, if a failed step is repeated
+
+
+@dataclass(frozen=True)
+class PickRequest:
+    """What one row asks of its logits."""
+
+    sampler: Sampler
+    ids: list[int]  # the tokens so far
+    step: Sample
+    choices: Sequence[int] = ()  # if there are any, the likeliest of them is picked, whatever the settings
+
+    @property
+    def settings(self) -> Sampling:
+        return self.sampler.settings
+
+
+@dataclass(frozen=True)
+class Pick:
+    token: int
+    logprob: TokenLogprob | None = None
+
+
+# From logits [requests, vocabulary], which it may overwrite. A row whose logits are not finite gets None.
+SampleBatch = Callable[[Tensor, Sequence[PickRequest]], list[Pick | None]]
+
+
+def sample_on_host(logits: Tensor, requests: Sequence[PickRequest]) -> list[Pick | None]:
+    return [pick_one(scores, request) for scores, request in zip(logits.cpu().numpy(), requests, strict=True)]
+
+
+def pick_one(scores: Floats, request: PickRequest) -> Pick | None:
+    """Overwrites `scores`."""
+    if not math.isfinite(scores.max()):
+        return None
+    if request.choices:
+        return Pick(request.choices[int(scores[list(request.choices)].argmax())])
+    settings, step = request.settings, request.step
+    logprobs = log_probabilities(scores) if settings.HasField("logprobs") else None
+    scores[step.id_limit or len(scores) :] = -math.inf
+    if step.banned_ids:
+        scores[list(step.banned_ids)] = -math.inf
+    token = request.sampler.pick(scores, request.ids)
+    return Pick(token, None if logprobs is None else describe(token, logprobs, settings.logprobs))
+
+
+def random_at(seed: int, position: int) -> np.random.Generator:
+    return np.random.default_rng([seed, position])
 
 
 def _draw_with_noise(weights: Floats, noise: Floats) -> int:

@@ -16,7 +16,7 @@ class StepBudget:
 
     def __init__(self, store: KvStore) -> None:
         self._store = store
-        self._chunk = self._left = CHUNK_TOKENS[store.state.device.type]
+        self._chunk = self._left = CHUNK_TOKENS["cpu" if store.state.is_cpu else "cuda"]
         self._scheduled_keys: set[bytes] = set()  # the blocks that this step computes; other rows wait for them
 
     def can_move(self, rows: Sequence[Row]) -> bool:

@@ -66,6 +66,10 @@ class Row:
         limit = self.target_length - 1 if self.needs_logits else self.target_length
         return limit if self.hidden_from is None else min(limit, self.hidden_from)
 
+    def slot(self, position: int) -> int:
+        """The token's place along the store's token axis."""
+        return self.block_table[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
+
     def features_in(self, start: int, stop: int) -> Iterator[Placeholder]:
         return (placeholder for placeholder in self.features if placeholder.start < stop and start < placeholder.stop)
 

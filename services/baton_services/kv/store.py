@@ -5,13 +5,13 @@ the prompt cache's copy, with all the ranks' heads. Only the engine thread calls
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
+from baton_services.kv.graphs import DecodeGraphs
 from baton_services.kv.pages import PagedState
 from baton_services.kv.row import BLOCK_SIZE, Row, blocks_for
 from baton_services.models.interfaces import SequenceModel, Stateful
@@ -53,8 +53,9 @@ def _if_memory_allows() -> Iterator[None]:
 class KvStore:
     def __init__(self, model: SequenceModel, capacity: int, cache: PromptCache | None = None) -> None:
         self._ranks, self._heads = model.ranks, model.kv_shape.heads
-        self.pages = model.ranks.call_and_keep(PagedState, model, capacity * BLOCK_SIZE)
+        self.pages = model.ranks.call_and_keep(PagedState, model, capacity)
         self.state = self.pages.state  # this rank's
+        self.graphs: DecodeGraphs | None = None  # they hold the state's address
         self.capacity = capacity
         self.cache = cache
         self._free = list(reversed(range(capacity)))  # a stack, so that untouched memory stays untouched
@@ -151,18 +152,12 @@ class KvStore:
             self._finish_saving()
         self.rewind(row, 0)
 
-    def slots(self, rows: Sequence[Row], positions: Tensor) -> Tensor:
-        """Maps token positions [rows, any] to slots along the state's token axis."""
-        longest = max(len(row.block_table) for row in rows)
-        table = torch.tensor([row.block_table + [0] * (longest - len(row.block_table)) for row in rows])
-        return (table.gather(1, positions // BLOCK_SIZE) * BLOCK_SIZE + positions % BLOCK_SIZE).to(self.state.device)
-
     def read(self, row: Row, start: int, stop: int) -> Tensor:
         """Returns a copy of the row's state, as [layers, 2, kv heads, tokens, d]."""
         return self._read(row, range(start, stop)).transpose(2, 3).contiguous()
 
     def _read(self, row: Row, positions: Iterable[int]) -> Tensor:
-        slots = [row.block_table[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE for position in positions]
+        slots = [row.slot(position) for position in positions]
         return self._ranks.call_and_gather(3, self._heads, PagedState.read, self.pages, slots)
 
     def _advance(self, row: Row, stop: int, reused: bool) -> None:

@@ -56,6 +56,7 @@ class AttentionParams:
     window: int | None = None  # a token sees this many, itself included
     softcap: float | None = None  # scores become softcap * tanh(score / softcap)
     sinks: Tensor | None = None  # [heads]: one more score in each softmax, with no value
+    heads: int | None = None  # this rank's query heads, for the check at start-up. None is one for each KV head
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,18 @@ class SequenceModel(Stateful, Protocol):
 
     def encode_image(self, ids: Tensor, views: Sequence[Tensor]) -> Tensor:
         """[ids, width]: the embeddings of an input image's tokens. Each view is uint8 [height, width, 3]."""
+
+
+class ShardedModel(SequenceModel, Protocol):
+    """A model on several ranks. It gives its pass in two parts, so that each rank's CUDA graph can hold the second."""
+
+    all_reduces: int  # in `forward_shard`
+
+    def embed_ids(self, ids: Tensor) -> Tensor:
+        """[tokens, width], on the leader."""
+
+    def forward_shard(self, embedded: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """Every rank calls it. Returns float32 logits [tokens, vocabulary]; the other ranks have no vocabulary."""
 
 
 class EncoderModel(Reader, Protocol):

@@ -114,7 +114,7 @@ def load_stage(settings: WorkerSettings, processes: RankProcesses, report: Repor
     if settings.kind == "ar":
         info.resume_seconds = settings.resume_seconds or DEFAULT_SECONDS
         store = open_store(rank.budget, model, cache)
-        stage = ArStage(model, store, info.max_batch, cores, upstreams, info.resume_seconds)
+        stage = ArStage(model, store, info.max_batch, cores, upstreams, info.resume_seconds, rank.build.backends)
     elif settings.kind == "encoder":
         stage = EncoderStage(model, info.max_batch, cores, upstreams, cache)
     else:
@@ -124,6 +124,7 @@ def load_stage(settings: WorkerSettings, processes: RankProcesses, report: Repor
             runner, info.max_batch, cores, upstreams, own_prefix=settings.own_prefix, cache=cache, memory=rank.budget
         )
     info.context_tokens = stage.context_tokens
+    info.backends.update(rank.build.backends.running)
     log.info("model loaded", device=info.device, dtype=info.dtype, seconds=round(time.perf_counter() - started, 2))
     return LoadedStage(stage, info, cores, cache, model.device)
 

@@ -5,11 +5,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from tests.support.dense_attention import dense_attention
 from tests.support.simulated_cuda.placement import (
     CPU,
     backing,
     current,
     device_of,
+    is_pinned,
+    pin,
     place,
     real_device,
     resolve,
@@ -25,6 +28,7 @@ _USE_ONLY_A_SHAPE = {"_has_compatible_shallow_copy_type", "view_as", "expand_as"
 _REFUSE_HOST_SCALARS = {"cat", "stack", "concat", "mm", "matmul", "linear", "index_select", "embedding"}
 _AUTOCAST_NARROWS = {"conv2d", "conv3d", "linear", "matmul", "scaled_dot_product_attention"}
 _AUTOCAST_WIDENS = {"group_norm", "layer_norm"}
+_STAND_INS = {"paged_attention.default": dense_attention}  # Triton's interpreter is slow, and wrong in bfloat16
 MISMATCH = "Expected all tensors to be on the same device"
 
 
@@ -36,24 +40,31 @@ class CudaRules(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if name in _METADATA:
             return func(*args, **kwargs)
-        if name in _MOVES and isinstance(args[0], Tensor):
-            return _to(name, *args, **kwargs)
-        kwargs.pop("pin_memory", None)  # it needs a driver
-        tensors = tensors_in(*args, *kwargs.values())
-        operands = [(tensor, device_of(tensor)) for tensor in tensors if not _is_causal_bias(tensor)]
-        gpu = next((device for _, device in operands if device.type == "cuda"), None)
-        target = gpu if kwargs.get("device") is None else resolve(kwargs["device"])
-        if target is None or target.type != "cuda":
-            return func(*args, **kwargs)
-        if kwargs.get("generator") is not None:
-            raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
-        if name == "as_tensor" and isinstance(args[0], Tensor):
-            return _move(args[0], target, kwargs.get("dtype"))
-        if name in _FROM_VALUES:
-            return _move(func(*args, **kwargs | {"device": CPU}), target)
-        if kwargs.get("device") is not None:
-            return place(func(*args, **kwargs | {"device": CPU}), target)
-        return _on_gpu(func, name, args, kwargs, operands, gpu)
+        pins = kwargs.pop("pin_memory", None)  # it needs a driver
+        result = _apply(func, name, args, kwargs)
+        if current.graph:
+            current.graph.record(func, args, kwargs, result)
+        return pin(result) if pins else result
+
+
+def _apply(func, name, args, kwargs):
+    if name in _MOVES and isinstance(args[0], Tensor):
+        return _to(name, *args, **kwargs)
+    tensors = tensors_in(*args, *kwargs.values())
+    operands = [(tensor, device_of(tensor)) for tensor in tensors if not _is_causal_bias(tensor)]
+    gpu = next((device for _, device in operands if device.type == "cuda"), None)
+    target = gpu if kwargs.get("device") is None else resolve(kwargs["device"])
+    if target is None or target.type != "cuda":
+        return func(*args, **kwargs)
+    if kwargs.get("generator") is not None:
+        raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
+    if name == "as_tensor" and isinstance(args[0], Tensor):
+        return _move(args[0], target, kwargs.get("dtype"))
+    if name in _FROM_VALUES:
+        return _move(func(*args, **kwargs | {"device": CPU}), target)
+    if kwargs.get("device") is not None:
+        return place(func(*args, **kwargs | {"device": CPU}), target)
+    return _on_gpu(_STAND_INS.get(name, func), name, args, kwargs, operands, gpu)
 
 
 def _is_causal_bias(mask):
@@ -78,6 +89,7 @@ def _move(tensor, device, dtype=None, non_blocking=False, **options):
     if source != device and "meta" not in (source.type, device.type):
         if not non_blocking:
             host_waits(f"a copy from {source} to {device}")
+        _check_capturable(tensor)
         moved = moved.clone()  # a storage of its own, for a mark of its own
     return place(moved, device)
 
@@ -130,9 +142,15 @@ def _copy(target, source, non_blocking=False):
     if isinstance(source, Tensor) and device_of(source) != device_of(target):
         if not non_blocking:
             host_waits("copy_")
-        elif device_of(target) == CPU:
+        _check_capturable(source, target)
+        if non_blocking and device_of(target) == CPU:
             return (current.stream or Stream()).download(target, source)
     return target.copy_(source)
+
+
+def _check_capturable(*tensors):
+    if current.graph and any(device_of(tensor) == CPU and not is_pinned(tensor) for tensor in tensors):
+        raise RuntimeError("Cannot copy between CPU and CUDA tensors during CUDA graph capture unless it is pinned")
 
 
 def _cast(values, dtype):

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tests.support.simulated_cuda.graphs import Graph, capturing
 from tests.support.simulated_cuda.operations import CudaRules
 from tests.support.simulated_cuda.placement import (
     backing,
@@ -26,6 +27,7 @@ _PROPERTIES = SimpleNamespace(
     name="simulated",
     major=9,
     minor=0,
+    multi_processor_count=132,
     total_memory=_MEMORY_BYTES,
     memory_clock_rate=2_619_000,
     memory_bus_width=5120,
@@ -74,10 +76,13 @@ def _patch_cuda_module():
         "empty_cache": lambda: None,
         "mem_get_info": lambda device: (_MEMORY_BYTES, _MEMORY_BYTES),
         "set_sync_debug_mode": set_sync_debug_mode,
+        "graph_pool_handle": lambda: None,
+        "graph": capturing,
     }
     for name, simulated in functions.items():
         setattr(torch.cuda, name, _only_for_baton(simulated, getattr(torch.cuda, name)))
     torch.cuda.Stream.__new__ = lambda cls, device=None: Stream(device)
+    torch.cuda.CUDAGraph.__new__ = lambda cls: Graph()
     torch.cuda.get_device_properties = lambda device=None: _PROPERTIES  # transformers' experts ask, too
 
 
@@ -135,6 +140,8 @@ def _with_nccl_rules(collective):
             for tensor in tensors_in(*args, *kwargs.values()):
                 if not (tensor.is_cuda and tensor.is_contiguous()):
                     raise ValueError(f"NCCL's {collective.__name__} takes only contiguous CUDA tensors")
+        if current.graph:
+            return current.graph.record(checked, args, kwargs)
         with unchecked():
             return collective(*args, **kwargs)
 

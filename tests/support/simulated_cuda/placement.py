@@ -16,6 +16,7 @@ class _ThreadState(threading.local):
     device_index = 0
     stream = None
     autocast_dtype = None
+    graph = None  # the one that is being captured
 
 
 current = _ThreadState()
@@ -58,6 +59,15 @@ def place(result, device):
                 for storage in _storages(tensor):
                     storage.simulated_device = device
     return result
+
+
+def pin(tensor):
+    tensor.untyped_storage().simulated_pin = True
+    return tensor
+
+
+def is_pinned(tensor):
+    return hasattr(tensor.untyped_storage(), "simulated_pin")
 
 
 def resolve(device):

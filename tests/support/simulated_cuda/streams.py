@@ -1,32 +1,40 @@
 """Streams, events, and CUDA's check for calls that make the host wait."""
 
+import warnings
 from contextlib import contextmanager
 
 import torch
 
 from tests.support.simulated_cuda.placement import current, resolve, unchecked
 
-_waits_are_errors = False
+_sync_debug_mode = "default"
 
 
 def set_sync_debug_mode(mode):
-    global _waits_are_errors
-    _waits_are_errors = mode == "error"
+    global _sync_debug_mode
+    _sync_debug_mode = mode
 
 
 def host_waits(operation):
-    if _waits_are_errors:
+    if current.graph:
+        raise RuntimeError(f"operation not permitted when stream is capturing: {operation}")
+    if _sync_debug_mode == "error":
         raise RuntimeError(f"called a synchronizing CUDA operation: {operation}")
+    if _sync_debug_mode == "warn":
+        warnings.warn(f"called a synchronizing CUDA operation: {operation}", stacklevel=1)
 
 
 class Event:
-    def __init__(self, downloads):
+    def __init__(self, device, downloads):
+        self._device = device
         self._downloads = downloads
 
     def query(self):
         return not self._downloads
 
     def synchronize(self):
+        if self._device != resolve("cuda"):  # CUDA allows it, at the price of a context on the thread's own device
+            raise RuntimeError(f"a thread on {resolve('cuda')} waits for an event of {self._device}")
         with torch.inference_mode(), unchecked():
             for target, source in list(self._downloads):
                 target.copy_(source)
@@ -47,7 +55,7 @@ class Stream:
         """All other work is done by the time that its call returns."""
 
     def record_event(self):
-        event = Event(self._downloads)
+        event = Event(self.device, self._downloads)
         self._downloads = []
         return event
 

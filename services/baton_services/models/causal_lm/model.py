@@ -44,6 +44,8 @@ class CausalLm:
         self._table = network.get_input_embeddings()
         self.vocab_size, self.width = self._table.get_parameter("weight").shape
         self.takes_embeddings = True
+        rope = getattr(network.config.get_text_config(), "rope_parameters", None) or {}
+        self.position_axes = len(rope.get("mrope_section", ()))  # of `Batch.position_ids`, in a CUDA graph
         self.device, self.dtype = network.device, network.dtype
 
     def forward(self, batch: Batch, attend: Attend) -> tuple[Tensor, Tensor | None]:

@@ -80,9 +80,8 @@ def _survey(network: PreTrainedModel, ids: Tensor) -> tuple[KvShape, list[Attent
         if not untouched or options.get("position_bias") is not None:
             raise Unservable("its attention has a mask or a bias of its own")
         scale = options.get("scaling") or queries.shape[3] ** -0.5
-        attention_params.append(
-            AttentionParams(scale, int(attention_mask) or None, options.get("softcap"), options.get("s_aux"))
-        )
+        window, softcap, sinks = int(attention_mask) or None, options.get("softcap"), options.get("s_aux")
+        attention_params.append(AttentionParams(scale, window, softcap, sinks, queries.shape[1]))
         heads.append(keys.shape[1])
         widths.extend([keys.shape[3], values.shape[3]])
         return values.new_zeros(1, len(ids), queries.shape[1], values.shape[3])

@@ -55,7 +55,9 @@ class HunyuanImage3(nn.Module):
         super().__init__()
         self.config, self.ranks = config, ranks
         self.kv_shape = KvShape(config.num_hidden_layers, config.num_key_value_heads, config.attention_head_dim)
-        self.attention_params = [AttentionParams()] * config.num_hidden_layers
+        own_heads = len(ranks.shard_range(config.num_attention_heads))
+        self.attention_params = [AttentionParams(heads=own_heads)] * config.num_hidden_layers
+        self.all_reduces = 2 * config.num_hidden_layers
         self.vocab_size = config.vocab_size
         self.geometry = Geometry((config.vae.latent_channels,), config.vae.ffactor_spatial, config.vae.ffactor_spatial)
         self.reads = {
@@ -112,7 +114,7 @@ class HunyuanImage3(nn.Module):
         return rope.rotation(positions, self.config.attention_head_dim, self.config.rope_theta)
 
     def forward(self, batch: Batch, attend: Attend) -> tuple[Tensor, Tensor | None]:
-        embedded = self.model.wte(batch.ids)
+        embedded = self.embed_ids(batch.ids)
         positions = rope.text_positions(batch.positions).contiguous()
         for insert in batch.inserts:
             insert.write(embedded)
@@ -123,6 +125,15 @@ class HunyuanImage3(nn.Module):
             return torch.empty(0, self.vocab_size), None
         hidden = self.model.ln_f(hidden[batch.output_indices])
         return self.lm_head(hidden[batch.logits_indices]).float(), hidden
+
+    def embed_ids(self, ids: Tensor) -> Tensor:
+        return self.model.wte(ids)
+
+    def forward_shard(self, embedded: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        hidden = self.model(embedded, self.rotation(rope.text_positions(positions)), attend)
+        if self.ranks.rank:
+            return hidden[:, :0].float()
+        return self.lm_head(self.model.ln_f(hidden)).float()
 
     def _place_image(self, insert: Insert, positions: Tensor) -> None:
         own = self.image_positions(0, insert.views)[insert.part].to(positions.device)

@@ -1,6 +1,5 @@
 """One request in the AR worker: its rows, and the script that continues them."""
 
-import math
 from collections import deque
 
 import grpc
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from baton.errors import BatonError, invalid
 from baton.v1.stage_pb2 import HIDDEN_ALL, HIDDEN_LAST, ArWork, Cut, Sample, Tokens
-from baton_services.backends.sampling import Floats, Sampler, describe, log_probabilities
+from baton_services.backends.sampling import Pick, PickRequest, Sampler
 from baton_services.kv.row import BLOCK_SIZE, LoraSelection, Row
 from baton_services.kv.store import KvStore
 from baton_services.models.interfaces import SequenceModel
@@ -88,19 +87,19 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
         if not row.pending:
             self.outbox.append(self._hidden_sum / len(row.ids))
 
-    def pick(self, logits: Tensor) -> None:
-        """Picks the token that the script is waiting for. logits: [vocabulary], on the CPU."""
-        scores = logits.numpy()
-        if not math.isfinite(scores.max()):
+    def pick_request(self) -> PickRequest:
+        """What the script asks of the first row's logits."""
+        step = self._script[0]
+        choices = [self._replay[0]] if self._replay else step.choose.ids
+        return PickRequest(self._sampler, self.rows[0].ids, step.sample, choices)
+
+    def take_pick(self, pick: Pick | None) -> None:
+        if pick is None:
             self.finish(BatonError(grpc.StatusCode.INTERNAL, "the model's logits are not finite"))
             return
-        step = self._script[0]
-        if self._replay:
-            self._take(self._replay[0])
-        elif step.HasField("choose"):
-            self._take(step.choose.ids[scores[list(step.choose.ids)].argmax()])
-        else:
-            self._sample(step.sample, scores)
+        self._take(pick.token)
+        if pick.logprob is not None and self.rows[0].ids[-1] == pick.token:
+            self._tokens.logprob.CopyFrom(pick.logprob)
         self._run_known_instructions()
 
     def emit(self) -> None:
@@ -150,16 +149,6 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
     def _forget_encodings(self) -> None:
         for placeholder in self.rows[0].features:
             placeholder.feature.forget_encoding()
-
-    def _sample(self, step: Sample, scores: Floats) -> None:
-        logprobs = log_probabilities(scores) if self._work.sampling.HasField("logprobs") else None
-        scores[step.id_limit or len(scores) :] = -math.inf
-        if step.banned_ids:
-            scores[list(step.banned_ids)] = -math.inf
-        token = self._sampler.pick(scores, self.rows[0].ids)
-        self._take(token)
-        if logprobs is not None and self.rows[0].ids[-1] == token:
-            self._tokens.logprob.CopyFrom(describe(token, logprobs, self._work.sampling.logprobs))
 
     def _take(self, token: int) -> None:
         """Appends the picked token, and moves on in the script if that ends the instruction."""

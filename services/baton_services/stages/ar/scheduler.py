@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from baton_services.kv.forward import Span, forward
+from baton_services.backends.sampling import SampleBatch, sample_on_host
+from baton_services.kv.forward import Span, commit, compute
 from baton_services.kv.prefill import StepBudget
 from baton_services.kv.store import KvStore
 from baton_services.models.interfaces import SequenceModel
@@ -12,11 +13,19 @@ from baton_services.stages.ar.sessions import SessionStore
 
 
 class Scheduler:
-    def __init__(self, model: SequenceModel, store: KvStore, max_batch: int, sessions: SessionStore) -> None:
+    def __init__(
+        self,
+        model: SequenceModel,
+        store: KvStore,
+        max_batch: int,
+        sessions: SessionStore,
+        sample: SampleBatch = sample_on_host,
+    ) -> None:
         self._model = model
         self._store = store
         self._max_batch = max_batch
         self._sessions = sessions
+        self._sample = sample
 
     def step(self, ready: list[ArJob], stalled: list[ArJob]) -> list[ArJob]:
         self._sessions.expire()
@@ -63,12 +72,17 @@ class Scheduler:
         return True
 
     def _run(self, spans: dict[ArJob, list[Span]], jobs: list[ArJob]) -> None:
-        outputs = forward(self._model, self._store, [span for job in jobs for span in spans[job]])
+        own_spans = [span for job in jobs for span in spans[job]]
+        outputs = compute(self._model, self._store, own_spans)
+        job_of = {job.rows[0]: job for job in jobs}
+        requests = [job_of[row].pick_request() for row in outputs.rows]
+        picks = dict(zip(outputs.rows, self._sample(outputs.device_logits, requests), strict=True))
+        commit(self._store, own_spans)  # only now, since a batch that fails is run again in halves
         for job in jobs:
             with job.failing_alone():
                 if job.rows[0] in outputs.hidden:
                     job.take_hidden(outputs.hidden[job.rows[0]])
-                if job.rows[0] in outputs.logits:
-                    job.pick(outputs.logits[job.rows[0]])
+                if job.rows[0] in picks:
+                    job.take_pick(picks[job.rows[0]])
                 if not job.finished:
                     job.emit()

@@ -5,11 +5,13 @@ from torch import Tensor
 from baton.rpc.server import Caller
 from baton.telemetry import metrics
 from baton.v1.stage_pb2 import Report, RunRequest, RunResponse, Tokens
+from baton_services.backends.checked import Backends
 from baton_services.kv.row import LoraSelection
 from baton_services.kv.store import KvStore
 from baton_services.models.interfaces import SequenceModel
 from baton_services.runtime.device import CoreShare
 from baton_services.runtime.engine import Engine
+from baton_services.stages.ar.backends import choose_backends
 from baton_services.stages.ar.checks import context_tokens
 from baton_services.stages.ar.job import ArJob
 from baton_services.stages.ar.scheduler import Scheduler
@@ -29,6 +31,7 @@ class ArStage:
         cores: CoreShare,
         upstreams: Upstreams,
         resume_seconds: float,
+        backends: Backends,
     ) -> None:
         self._model = model
         self._store = store
@@ -36,7 +39,9 @@ class ArStage:
         self._reader = PromptReader(model)
         self._sessions = SessionStore(store, resume_seconds)
         self.context_tokens = context_tokens(model, store.capacity)
-        self.engine = Engine[ArJob](Scheduler(model, store, max_batch, self._sessions).step, cores, model.device)
+        sample = choose_backends(model, store, max_batch, backends)
+        scheduler = Scheduler(model, store, max_batch, self._sessions, sample)
+        self.engine = Engine[ArJob](scheduler.step, cores, model.device)
 
     async def run(self, plan: RunRequest, loras: LoraSelection, caller: Caller) -> None:
         if plan.HasField("upstream"):
