@@ -23,7 +23,7 @@ RUN pip install .
 
 FROM base AS runtime-cpu
 
-# --compile builds Triton's launchers with the C compiler.
+# Triton builds its launchers with the C compiler, with or without --compile.
 FROM base AS runtime-cuda
 RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 
@@ -32,6 +32,9 @@ RUN useradd --uid 10001 --create-home baton && install -d -o baton /home/baton/.
 COPY --from=build /opt/baton /opt/baton
 USER 10001
 WORKDIR /home/baton
+# Compilers write their code here and load it. Their default folders are read-only or noexec in a hardened container.
+ENV TRITON_CACHE_DIR=/home/baton/.cache/triton TORCHINDUCTOR_CACHE_DIR=/home/baton/.cache/inductor
+ENV CUDA_CACHE_PATH=/home/baton/.cache/cuda
 ENV BATON_HOST=0.0.0.0 BATON_HTTP_PORT=8000 BATON_HEALTH_PORT=8086 BATON_METRICS_PORT=9464
 EXPOSE 50051 8000
 HEALTHCHECK --interval=15s --timeout=10s --start-period=30m CMD ["baton", "health", "--target", "127.0.0.1:8086"]

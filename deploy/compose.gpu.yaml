@@ -4,6 +4,8 @@ x-worker: &worker
     args: {DEVICE: cuda}
   environment:
     BATON_DEVICE: cuda # so that a missing GPU is an error
+  shm_size: 4gb # NCCL needs more than a container's 64 MiB
+  ulimits: {memlock: -1} # and it pins its buffers
   deploy:
     resources:
       reservations:

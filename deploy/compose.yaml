@@ -6,7 +6,7 @@ x-service: &service
   restart: unless-stopped
   stop_grace_period: 40s # longer than the 30 s of draining
   read_only: true
-  tmpfs: [/tmp]
+  tmpfs: ["/tmp:exec"] # Docker's default is noexec, and compilers load what they build
   volumes: ["cache:/home/baton/.cache"]
   cap_drop: [ALL]
 

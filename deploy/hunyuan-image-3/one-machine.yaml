@@ -8,4 +8,4 @@ models:
     model: tencent/HunyuanImage-3.0-Instruct # or a folder
     stages:
       ar: {tensor_parallel: 4, device: "cuda:0,1,2,3", compile: true}
-      dit: {tensor_parallel: 4, device: "cuda:4,5,6,7", compile: true, max_batch: 2}
+      dit: {tensor_parallel: 4, device: "cuda:4,5,6,7", compile: true}

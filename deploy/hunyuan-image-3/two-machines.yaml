@@ -13,4 +13,4 @@ models:
     model: tencent/HunyuanImage-3.0-Instruct # or a folder
     stages:
       ar: {addresses: ["gpu-2:50052", "gpu-2:50054"]}
-      dit: {replicas: 2, tensor_parallel: 4, device: "cuda:0,1,2,3,4,5,6,7", compile: true, max_batch: 2}
+      dit: {replicas: 2, tensor_parallel: 4, device: "cuda:0,1,2,3,4,5,6,7", compile: true}

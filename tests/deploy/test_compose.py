@@ -17,6 +17,7 @@ import yaml
 from PIL import Image
 
 from baton import Client
+from tests.deploy.dockerfile import compiler_folders, instructions
 from tests.support.cases import ROOT
 from tests.support.processes import BATON, baton, fetch, free_port, started, wait_for, wait_for_replicas
 from tests.support.tools import Names, require, tool
@@ -26,10 +27,6 @@ DEPLOY = ROOT / "deploy"
 KEY = "compose-key"
 _NET = f"127.{os.getpid() % 200 + 20}.0"  # so that the fixed ports meet nobody else's
 HOSTS = {"gateway": [f"{_NET}.1"], "ar": [f"{_NET}.2"], "dit": [f"{_NET}.3", f"{_NET}.4"]}
-
-
-def instructions(name):
-    return re.findall(rf"^{name} (.*)", (DEPLOY / "Dockerfile").read_text(), re.MULTILINE)
 
 
 def config(*files, **env):
@@ -123,7 +120,16 @@ def test_the_gpu_override_gives_each_worker_a_gpu_and_cuda():
         assert f"torch-{worker['build']['args']['DEVICE']}" in [line.split()[-1] for line in instructions("FROM")]
         assert worker["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
         assert "ports" not in worker
+        assert int(worker["shm_size"]) >= 2**30
     assert "deploy" not in services["gateway"]
+
+
+def test_compilers_can_write_and_load_their_code():
+    services = config("compose.yaml", "compose.gpu.yaml")
+    for worker in (services["ar"], services["dit"]):
+        assert worker["tmpfs"] == ["/tmp:exec"]
+        for folder in compiler_folders():
+            assert any(folder.is_relative_to(volume["target"]) for volume in worker["volumes"])
 
 
 def test_the_files_that_the_dockerfile_copies_make_a_whole_wheel(tmp_path):

@@ -9,6 +9,7 @@ import yaml
 
 from baton.cli.options import CACHE_FLAGS, ENGINE_FLAGS
 from baton.cli.service_flags import GATEWAY_FLAGS, SERVICE_FLAGS
+from tests.deploy.dockerfile import compiler_folders
 from tests.support.cases import ROOT
 from tests.support.processes import free_port, started, wait_for
 from tests.support.tools import tool
@@ -98,3 +99,15 @@ def test_the_real_models_workers_take_every_gpu_and_one_for_each_rank(name, gpus
         assert ("HorizontalPodAutoscaler", f"baton-{role}") not in items
         taken += deployment["replicas"] * int(env["BATON_TENSOR_PARALLEL"])
     assert taken == gpus
+
+
+@pytest.mark.parametrize("role", ["ar", "dit"])
+def test_a_gpu_worker_has_room_for_nccl_and_a_place_for_compiled_code(role):
+    items = {(item["kind"], item["metadata"]["name"]): item for item in render("one-machine")}
+    pod = items["Deployment", f"baton-{role}"]["spec"]["template"]["spec"]
+    volumes = {volume["name"]: volume.get("emptyDir") for volume in pod["volumes"]}
+    mounted = {mount["mountPath"]: volumes[mount["name"]] for mount in pod["containers"][0]["volumeMounts"]}
+    assert mounted["/dev/shm"]["medium"] == "Memory"
+    writable = [path for path, empty_dir in mounted.items() if empty_dir is not None]
+    for folder in compiler_folders():
+        assert any(folder.is_relative_to(path) for path in writable)

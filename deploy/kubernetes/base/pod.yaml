@@ -26,5 +26,5 @@ spec:
           readinessProbe: {grpc: {port: 8086}, periodSeconds: 2, timeoutSeconds: 5}
           securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
           volumeMounts:
-            - {name: cache, mountPath: /home/baton/.cache}
+            - {name: cache, mountPath: /home/baton/.cache} # also for the code that Triton and Inductor build
             - {name: tmp, mountPath: /tmp}

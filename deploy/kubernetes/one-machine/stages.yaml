@@ -8,13 +8,3 @@ spec:
         - name: baton
           env: [{name: BATON_CACHE_SIZE, value: 32GiB}]
           resources: {requests: {memory: 64Gi}}
----
-apiVersion: apps/v1
-kind: Deployment
-metadata: {name: baton-dit, namespace: baton}
-spec:
-  template:
-    spec:
-      containers:
-        - name: baton
-          env: [{name: BATON_MAX_BATCH, value: "2"}]
