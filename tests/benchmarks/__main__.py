@@ -7,9 +7,9 @@ import traceback
 
 from tests.benchmarks.common import hardware
 
-NAMES = ["loading", "memory", "step_caches"]  # these time nothing
+NAMES = ["loading", "memory", "step_caches", "decode_counts", "expert_traffic"]  # these time nothing
 NAMES += ["denoise", "serving", "http", "transfer", "handoff", "text", "scheduling", "prefix", "skipping", "batching"]
-NAMES += ["editing", "adapters", "ranks", "int8", "pipelines", "stock"]
+NAMES += ["editing", "adapters", "ranks", "int8", "pipelines", "compiled", "stock"]
 
 os.environ["CACHE_DIT_LOG_LEVEL"] = "error"  # its log would go into the table
 print(hardware(), "", "| Measure | Ratio | Target | Met | From |", "|---|---|---|---|---|", sep="\n", flush=True)

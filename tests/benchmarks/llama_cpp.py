@@ -1,4 +1,4 @@
-"""llama.cpp's server on a float32 copy of a Llama checkpoint."""
+"""llama.cpp's server on a float32 copy of a Llama checkpoint, at its defaults unless it is given flags."""
 
 import json
 import subprocess
@@ -7,16 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import gguf
-import torch
 
 from tests.support.cases import ROOT
 from tests.support.processes import free_port, wait_for
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_MOST_STREAMS = 64
 
 
-def _convert(model, path):
-    """Its vocabulary is a placeholder, since the benchmark sends token ids."""
+def convert(model):
+    """Writes the model's file. Its vocabulary is a placeholder, since the benchmark sends token ids."""
+    path = ROOT / "build/smol.gguf"
+    path.parent.mkdir(exist_ok=True)
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
@@ -40,18 +42,15 @@ def _convert(model, path):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    return path
 
 
 @contextmanager
-def server(program, model, slots):
+def server(program, path, *flags):
     """Gives a function from (ids, max_tokens) pairs to their greedy tokens, all asked for at once."""
-    path, port = ROOT / "build/smol.gguf", free_port()
-    path.parent.mkdir(exist_ok=True)
-    _convert(model, path)
-    flags = f"--port {port} -t {torch.get_num_threads()} -np {slots} -c {512 * slots} -ctk f32 -ctv f32 --cache-ram 0"
-    process = subprocess.Popen(
-        [program, "-m", path, *flags.split()], stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT
-    )
+    port = free_port()
+    command = [program, "-m", path, "--port", str(port), *flags]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT)
 
     def ready():
         assert process.poll() is None, "llama-server exited"
@@ -66,7 +65,7 @@ def server(program, model, slots):
 
     try:
         wait_for(ready)
-        with ThreadPoolExecutor(slots) as pool:
+        with ThreadPoolExecutor(_MOST_STREAMS) as pool:
             yield lambda requests: list(pool.map(complete, requests))
     finally:
         process.terminate()

@@ -3,6 +3,7 @@
 import random
 import shutil
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -13,7 +14,14 @@ from tests.benchmarks import llama_cpp
 from tests.benchmarks.common import Row, concurrently, median_seconds, serve_smol, words
 from tests.support.causal_lms import SMOL
 
-ROUNDS = 2
+ROUNDS = {1: 3, 16: 1}  # by the number of streams
+TARGETS = {1: 1.0, 16: 1.5}
+
+
+@dataclass
+class Result:
+    rate: float  # tokens a second
+    equal: int  # outputs that are Baton's, token for token
 
 
 def workload(streams):
@@ -43,6 +51,32 @@ def served(address, requests):
     return [result.token_ids for result in concurrently(address, options, len(options))]
 
 
+def race(address, peers, requests, ids, rounds):
+    """Baton's tokens a second, and for each peer its own and the number of its outputs that equal Baton's."""
+    expected = served(address, requests)
+    tokenized = [(row, len(tokens)) for row, tokens in zip(ids, expected, strict=True)]
+    written = {}
+
+    def run_peer(name):
+        written[name] = peers[name](tokenized)
+
+    actions = [partial(served, address, requests), *(partial(run_peer, name) for name in peers)]
+    ours_s, *others_s = median_seconds(*actions, rounds=rounds)
+    results = {}
+    for name, seconds in zip(peers, others_s, strict=True):
+        equal = sum(own == wanted for own, wanted in zip(written[name], expected, strict=True))
+        results[name] = Result(sum(map(len, written[name])) / seconds, equal)
+    return sum(map(len, expected)) / ours_s, results
+
+
+def row_for(library, streams, ours, results, target=None):
+    """Against the fastest of a library's ways to run."""
+    ways = [f"{own.rate:.1f} for {name} ({own.equal} of {streams} outputs equal)" for name, own in results.items()]
+    fastest = max(own.rate for own in results.values())
+    measure = f"Tokens per second, {streams} stream{'s' * (streams > 1)} / {library}"
+    return Row(measure, ours / fastest, f"{ours:.1f} against {' and '.join(ways)}", at_least=target)
+
+
 def measure():
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -58,30 +92,22 @@ def measure():
                 ),
             )
         )
-        peers = {"generate": partial(padded, model), "continuous batching": partial(continuous, manager)}
+        own_ways = {"padded `generate`": partial(padded, model), "its own batching": partial(continuous, manager)}
+        llama_ways = {}
         if program := shutil.which("llama-server"):
-            peers["llama.cpp"] = stack.enter_context(llama_cpp.server(program, model, 16))
+            path = llama_cpp.convert(model)
+            llama_ways["its defaults"] = stack.enter_context(llama_cpp.server(program, path))
 
-        for streams, target in ((1, 1.0), (16, 1.5)):
+        for streams, target in TARGETS.items():
+            if program and streams > 1:  # by default it runs only four streams at once
+                slotted = llama_cpp.server(program, path, "--parallel", str(streams))
+                llama_ways[f"{streams} slots"] = stack.enter_context(slotted)
             requests = workload(streams)
             chats = [[{"role": "user", "content": prompt}] for prompt, _ in requests]
             ids = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-            expected = served(address, requests)
-            tokenized = [(row, len(tokens)) for row, tokens in zip(ids, expected, strict=True)]
-
-            def checked(run, tokenized=tokenized, expected=expected):
-                same = sum(a == b for a, b in zip(run(tokenized), expected, strict=True))
-                assert same > len(expected) / 2, "a peer writes other tokens"  # a near tie may part a few
-
-            actions = [partial(served, address, requests), *(partial(checked, run) for run in peers.values())]
-            ours, *others = (sum(map(len, expected)) / s for s in median_seconds(*actions, rounds=ROUNDS))
-            rates = dict(zip(peers, others, strict=True))
-            name = f"Tokens per second, {streams} stream{'s' * (streams > 1)}"
-            detail = (
-                f"{ours:.1f} against {others[0]:.1f} for padded `generate` and {others[1]:.1f} for its own batching"
-            )
-            yield Row(f"{name} / transformers", ours / max(others[:2]), detail, at_least=target)
+            ours, results = race(address, own_ways | llama_ways, requests, ids, ROUNDS[streams])
+            for name in own_ways:  # a near tie may part a few. llama.cpp's float16 state parts more
+                assert results[name].equal > streams / 2, "transformers writes other tokens"
+            yield row_for("transformers", streams, ours, {name: results[name] for name in own_ways}, target)
             if program:
-                yield Row(
-                    f"{name} / llama.cpp", ours / rates["llama.cpp"], f"{ours:.1f} against {rates['llama.cpp']:.1f}"
-                )
+                yield row_for("llama.cpp", streams, ours, {name: results[name] for name in llama_ways})

@@ -7,6 +7,7 @@ import sys
 import psutil
 from packaging.requirements import Requirement
 
+from tests.gpu_check.__main__ import all_parts
 from tests.gpu_check.install import ROOT, read_pyproject, write_metadata
 from tests.gpu_check.parts import Part, pytest_part, run_all
 from tests.support.processes import alive, wait_for
@@ -62,6 +63,13 @@ def test_a_hung_part_is_stopped_with_its_children_and_leaves_time_for_the_next(t
     assert "| Next | passed |" in text
     pid = int(text.partition("child ")[2].split()[0])
     wait_for(lambda: not any(process.pid == pid and alive(process) for process in psutil.process_iter()), 30)
+
+
+def test_its_parts_cover_every_gpu_test_and_what_make_bench_gpu_runs(tmp_path):
+    words = {str(word) for part in all_parts(tmp_path, tmp_path) for word in part.command}
+    benchmarks = (ROOT / "Makefile").read_text().partition("bench-gpu:")[2].splitlines()[1].split()[3:]
+    assert words >= {f"tests/gpu/{file.name}" for file in (ROOT / "tests/gpu").glob("test_*.py")}
+    assert words >= set(benchmarks) >= {"real_pipelines"}
 
 
 def test_the_metadata_has_the_version_and_every_group_of_entry_points(tmp_path):

@@ -17,8 +17,9 @@ def all_parts(wheels, target):
         Part("Wheels", pip_command(wheels, target), share=2),
         Part("Machine", [*python, "tests.gpu_check.machine"], share=2, prints_markdown=True),
         *(pytest_part(str(file), file, "-k", "not compile", share=4) for file in files),
-        Part("Benchmarks", [*python, "tests.benchmarks", "real_width"], share=4, prints_markdown=True),
-        pytest_part("Compiled", "tests/gpu", "-k", "compile", share=4),
+        Part("HunyuanImage-3's layers", [*python, "tests.benchmarks", "real_width"], share=4, prints_markdown=True),
+        Part("Against diffusers", [*python, "tests.benchmarks", "real_pipelines"], share=8, prints_markdown=True),
+        pytest_part("Compiled", "tests/gpu", "-k", "compile", share=3),
     ]
 
 

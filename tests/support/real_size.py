@@ -1,4 +1,4 @@
-"""The sizes of the published HunyuanImage-3. No test may build it anywhere but on the meta device."""
+"""The sizes of published models. No test may build them anywhere but on the meta device or a GPU."""
 
 import json
 
@@ -29,6 +29,68 @@ _AROUND = {
     "vit_processor": {"max_num_patches": 1024},
     "vit_aligner": {"input_dim": 1152},
 }
+
+# For each pipeline: its class, and the class and the configuration of each part of its DiT stage.
+_DIT_STAGES = {
+    "Z-Image-Turbo": {
+        "_class_name": "ZImagePipeline",
+        "transformer": {
+            "_class_name": "ZImageTransformer2DModel",
+            "dim": 3840,
+            "n_layers": 30,
+            "n_refiner_layers": 2,
+            "n_heads": 30,
+            "n_kv_heads": 30,
+            "in_channels": 16,
+            "cap_feat_dim": 2560,
+            "axes_dims": [32, 48, 48],
+            "axes_lens": [1536, 512, 512],
+        },
+        "vae": {
+            "_class_name": "AutoencoderKL",
+            "latent_channels": 16,
+            "block_out_channels": [128, 256, 512, 512],
+            "layers_per_block": 2,
+            "down_block_types": ["DownEncoderBlock2D"] * 4,
+            "up_block_types": ["UpDecoderBlock2D"] * 4,
+        },
+        "scheduler": {"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": 3.0},
+    },
+    "Qwen-Image": {
+        "_class_name": "QwenImagePipeline",
+        "transformer": {
+            "_class_name": "QwenImageTransformer2DModel",
+            "num_layers": 60,
+            "num_attention_heads": 24,
+            "attention_head_dim": 128,
+            "in_channels": 64,
+            "out_channels": 16,
+            "joint_attention_dim": 3584,
+            "axes_dims_rope": [16, 56, 56],
+        },
+        "vae": {"_class_name": "AutoencoderKLQwenImage"},
+        "scheduler": {
+            "_class_name": "FlowMatchEulerDiscreteScheduler",
+            "use_dynamic_shifting": True,
+            "max_image_seq_len": 8192,
+            "max_shift": 0.9,
+            "shift_terminal": 0.02,
+        },
+    },
+}
+
+
+def write_dit_configs(folder, name, **sizes):
+    """Writes the configurations of a pipeline's DiT stage, and no weights. `sizes` replace the transformer's."""
+    stage = _DIT_STAGES[name] | {"transformer": _DIT_STAGES[name]["transformer"] | sizes}
+    index = {"_class_name": stage.pop("_class_name")}
+    for part, config in stage.items():
+        index[part] = ["diffusers", config["_class_name"]]
+        (folder / part).mkdir(parents=True)
+        file = "scheduler_config.json" if part == "scheduler" else "config.json"
+        (folder / part / file).write_text(json.dumps(config))
+    (folder / "model_index.json").write_text(json.dumps(index))
+    return folder
 
 
 def write_real_config(folder):
