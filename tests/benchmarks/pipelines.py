@@ -7,6 +7,7 @@ batch and one at a time.
 from itertools import count
 
 import cache_dit
+import diffusers
 import torch
 
 from tests.benchmarks.common import Row, concurrently, median_seconds
@@ -22,6 +23,8 @@ SKIPPING = {"Fn_compute_blocks": 1, "Bn_compute_blocks": 0, "max_warmup_steps": 
 SKIPPING |= {"residual_diff_threshold": 1}
 AT_ONCE = 8
 ROUNDS, BATCH_ROUNDS = 5, 1
+
+diffusers.utils.logging.set_verbosity_error()  # it warns at each call with embeddings that need no mask
 
 
 def drawing_with(name, pipeline):
