@@ -29,7 +29,7 @@ def test_float32_draws_as_diffusers_does_with_a_lora(tmp_path, name):
     assert psnr(inked, plain) < 40  # so an adapter that did nothing would show
 
 
-@pytest.mark.parametrize("weights", ["bfloat16", "int8"])
+@pytest.mark.parametrize("weights", ["bfloat16", "int8", "fp8"])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_narrow_weights_draw_nearly_as_float32_does(tmp_path, name, weights):
     saved(name, tmp_path, sharpness=1)  # sharp attention on random weights magnifies rounding

@@ -14,6 +14,8 @@ from tests.support.in_process import InProcess
 from tests.support.processes import running, use_fork_server
 
 FOX = {"prompt": "a fox in the snow", "mode": "recaption", "temperature": 0, "size": "64x64", "seed": 1}
+if simulated_cuda.is_installed():  # Triton's interpreter is slow
+    FOX["steps"] = 4
 REAL_KERNELS = pytest.mark.skipif(simulated_cuda.is_installed(), reason="Inductor builds kernels for a real device")
 
 
@@ -23,7 +25,9 @@ def _forks_on_the_simulation():
         use_fork_server()
 
 
-@pytest.mark.parametrize("flags", [[], pytest.param(["--compile"], marks=REAL_KERNELS), ["--quantize=int8"]], ids=str)
+@pytest.mark.parametrize(
+    "flags", [[], pytest.param(["--compile"], marks=REAL_KERNELS), ["--quantize=int8"], ["--quantize=fp8"]], ids=str
+)
 def test_the_served_miniature_draws_as_in_float32_and_reuses_its_state(flags):
     exact = InProcess(MINIATURE)
     written = exact.write(work := exact.work(**FOX))

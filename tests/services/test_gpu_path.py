@@ -2,49 +2,29 @@
 
 import io
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
+from structlog.testing import capture_logs
 from torch._dynamo.utils import counters
 from torch.overrides import TorchFunctionMode
 
-from baton.config.checkpoint import MINIATURE, Checkpoint
-from baton_services.backends import experts
+from baton.config.checkpoint import MINIATURE
+from baton_services.backends import compiling, fp8, fused_experts
+from baton_services.backends.checked import Backends
 from baton_services.kv.forward import Span, forward
 from baton_services.kv.row import Row
 from baton_services.kv.store import KvStore
-from baton_services.models import load_model
-from baton_services.models.hunyuan_image3 import step_attention
-from baton_services.parallel.ranks import Ranks
-from baton_services.weights.build import BuildConfig
+from baton_services.models.hunyuan_image3 import rope, step_attention
 from tests.support.cases import CHECKPOINT, psnr
 from tests.support.in_process import InProcess, last_logits, prefix_state, rows_on
 
-CPU = torch.device("cpu")
 FOX = {"prompt": "a fox in the snow", "mode": "direct", "size": "64x64", "seed": 1, "steps": 6}
 
 
 def picture(stack):
     return stack.draw(stack.dit_job(stack.work(**FOX)))
-
-
-@pytest.mark.parametrize(("rank", "size"), [(0, 1), (0, 2), (3, 4)])
-@pytest.mark.parametrize("tokens", [1, 37])
-@torch.inference_mode()
-def test_grouped_experts_equal_one_product_each(monkeypatch, rank, size, tokens):
-    def with_unwritten_rows(x, stack, offs):
-        out = torch._grouped_mm(x, stack, offs)
-        out[offs[-1] :] = torch.nan
-        return out
-
-    monkeypatch.setattr(experts.F, "grouped_mm", with_unwritten_rows)
-    build = BuildConfig("dit", False, CPU, torch.bfloat16, ranks=Ranks(rank, size))
-    mlp = load_model(Checkpoint(str(CHECKPOINT)), build).model.model.layers[0].mlp
-    x = torch.randn(tokens, 64, generator=torch.Generator().manual_seed(2)).bfloat16()
-    plain = mlp.experts(x, *mlp.route(x), x.clone())
-    mlp.experts.group_if_possible()
-    assert mlp.experts.grouped
-    torch.testing.assert_close(mlp.experts(x, *mlp.route(x), x.clone()), plain, atol=0.03, rtol=0.02)
 
 
 class HostWaits(TorchFunctionMode):
@@ -60,12 +40,12 @@ class HostWaits(TorchFunctionMode):
 
 
 @torch.inference_mode()
-def waits(stack, layers, grouped):
+def waits(stack, layers, fused):
     """In a prefill, in a decode step, and in a denoise step's blocks."""
     for model in (stack.ar, stack.dit):
         model.depth = layers
         for layer in model.model.layers:
-            layer.mlp.experts.grouped = grouped
+            layer.mlp.experts.fused = fused
     store, rows, counts = KvStore(stack.ar, 8), [Row(list(range(length))) for length in (9, 20)], []
     for row in rows:
         row.needs_logits = True
@@ -84,26 +64,96 @@ def waits(stack, layers, grouped):
 
 def test_the_host_waits_no_more_for_three_layers_than_for_one(monkeypatch):
     monkeypatch.setattr(step_attention, "_PADDED_BYTES", 0)
+    monkeypatch.setattr(fused_experts, "_kernels", Mock)  # the values play no part, and the interpreter is slow
     stack = InProcess(CHECKPOINT, dtype=torch.bfloat16)
-    one, three = waits(stack, 1, grouped=True), waits(stack, 3, grouped=True)
+    one, three = waits(stack, 1, fused=True), waits(stack, 3, fused=True)
     assert one == three
     assert three[2] == 0
-    assert waits(stack, 3, grouped=False) == [count + 3 * 2 for count in three]  # the count sees the other path's
+    assert waits(stack, 3, fused=False) == [count + 3 * 2 for count in three]  # the count sees the other path's
 
 
-def test_compiled_blocks_equal_eager_ones_in_whole_graphs_that_the_warm_up_made(monkeypatch):
-    """With traced graphs. Generating their kernels takes minutes, so `make test-gpu` does that, on any device."""
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+@pytest.fixture
+def compile_with(monkeypatch):
+    """Chooses what becomes of a traced graph. Generating kernels takes minutes, so `make test-gpu` does that."""
+    compiling._compiled.cache_clear()
+    yield lambda backend: monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    compiling._compiled.cache_clear()
+    torch.compiler.reset()
+
+
+def test_compiled_blocks_equal_eager_ones_in_whole_graphs_that_the_warm_up_made(compile_with):
+    compile_with("aot_eager")
     eager = InProcess(MINIATURE, dtype=torch.bfloat16)
     compiled, texts = InProcess(MINIATURE, dtype=torch.bfloat16, compile=True), [list(range(9)), list(range(40, 70))]
     counters.clear()
-    assert all(layer.mlp.experts.grouped for model in (compiled.ar, compiled.dit) for layer in model.model.layers)
-    assert (counters["stats"]["unique_graphs"], counters["graph_break"]) == (6, {})  # three parts; one token or many
+    assert all(layer.compiled for model in (compiled.ar, compiled.dit) for layer in model.model.layers)
+    assert (counters["stats"]["unique_graphs"], counters["graph_break"]) == (4, {})  # two parts; one token or many
     with torch.compiler.set_stance("fail_on_recompile"):
         assert psnr(picture(compiled), picture(eager)) >= 35
         for batch in (texts, texts[:1]):
             actual, expected = last_logits(compiled.ar, batch), last_logits(eager.ar, batch)
             assert (actual - expected).std() < 0.03 * expected.std()
+
+
+def no_compiler(graph, inputs):
+    raise FileNotFoundError("g++")
+
+
+def wrong_last_result(graph, inputs):
+    def run(*arguments):
+        *others, last = graph(*arguments)
+        return *others, 1.01 * last
+
+    return run
+
+
+@pytest.mark.parametrize(("backend", "problem"), [(no_compiler, "no_compiler"), (wrong_last_result, "differs")])
+def test_blocks_that_fail_their_check_warn_and_run_eagerly(compile_with, backend, problem):
+    compile_with(backend)
+    stack, texts = InProcess(CHECKPOINT, compile=True, backends=(backends := Backends())), [list(range(9))]
+    with capture_logs() as logs:
+        logits = last_logits(stack.ar, texts)
+    assert backends.running["blocks"] == "plain"
+    assert [problem in record["problem"] for record in logs] == [True]
+    assert torch.equal(logits, last_logits(InProcess(CHECKPOINT).ar, texts))
+
+
+@torch.inference_mode()
+def test_a_pass_too_long_for_int32_stays_compiled_and_any_other_miss_is_reported(compile_with, monkeypatch):
+    most_values, runs = 300 * 192, []
+
+    def with_inductors_guard(graph, inputs):
+        """Like Inductor on a GPU, with a smaller limit."""
+        for node in graph.graph.nodes:
+            if isinstance(value := node.meta.get("example_value"), torch.Tensor):
+                assert bool(value.numel() <= most_values)
+        return lambda *arguments: runs.append(1) or graph(*arguments)
+
+    compile_with(with_inductors_guard)
+    monkeypatch.setattr(compiling, "_MAX_VALUES", most_values)
+    compiled, eager = InProcess(CHECKPOINT, compile=True).ar, InProcess(CHECKPOINT).ar
+    inputs = (
+        torch.randn(601, 64),
+        eager.rotation(rope.text_positions(torch.arange(601))),
+        lambda _, queries, *kv: queries,
+    )
+    runs.clear()
+    with torch.compiler.set_stance("eager_on_recompile"), capture_logs() as logs:
+        torch.testing.assert_close(compiled.model(*inputs), eager.model(*inputs))
+        assert (len(runs), logs) == (3 * 2 * 3, [])  # layers, regions and parts
+        monkeypatch.undo()
+        torch.testing.assert_close(compiled.model(*inputs), eager.model(*inputs))
+    assert [record["part"] for record in logs] == ["Layer._project", "Layer._route"]
+
+
+def test_fp8_products_compile(compile_with, monkeypatch):
+    compile_with("aot_eager")
+    monkeypatch.setattr(fp8, "has_products", lambda device: True)
+    stack = InProcess(CHECKPOINT, dtype=torch.bfloat16, quantize="fp8", compile=True, backends=(backends := Backends()))
+    model = stack.ar
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert last_logits(model, [list(range(9))]).isfinite().all()
+    assert (backends.running["fp8 products"], backends.running["blocks"]) == ("scaled_mm", "compiled")
 
 
 def test_an_input_image_is_read_in_bfloat16():

@@ -101,8 +101,9 @@ def test_a_slice_of_the_wrong_shape_is_refused_with_the_whole_shape(tmp_path):
         load_model(Checkpoint(str(checkpoint_copy(tmp_path, {"num_attention_heads": 16}))), build(1, 2))
 
 
-def test_int8_takes_what_the_outline_says_and_keeps_the_identity():
-    small, full = (load_model(TINY, build(0, 1, quantize=kind)) for kind in ("int8", None))
-    assert held_bytes(small.model) == hunyuan_image3.estimate(TINY, build(0, 1, quantize="int8")).weight_bytes
+@pytest.mark.parametrize("quantize", ["int8", "fp8"])
+def test_8_bits_take_what_the_outline_says_and_keep_the_identity(quantize):
+    small, full = (load_model(TINY, build(0, 1, quantize=kind)) for kind in (quantize, None))
+    assert held_bytes(small.model) == hunyuan_image3.estimate(TINY, build(0, 1, quantize=quantize)).weight_bytes
     assert held_bytes(small.model.model.layers) < 0.29 * held_bytes(full.model.model.layers)
     assert small.whole_id == full.whole_id

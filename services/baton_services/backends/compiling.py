@@ -7,27 +7,61 @@ from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any, TypeVar, cast
 
+import structlog
 import torch
 from torch import Tensor, nn
 
 from baton_services.backends.lora import active_loras
 
+log = structlog.get_logger()
+
 Method = TypeVar("Method", bound=Callable[..., Any])
+_MAX_VALUES = torch.iinfo(torch.int32).max  # Inductor's GPU code is valid only while int32 can index every tensor
 
 
 def compiled_region(method: Method) -> Method:
     """Decorates a method whose arguments are tensors [tokens, ...].
 
-    It runs compiled once its module's `compiled` is set.
+    It runs compiled once its module's `compiled` is set. If it treats each token alone, the module may also set
+    `widest_row`, the most values that any tensor in it has for a token. A pass too long for int32 then runs in parts.
     """
-    compiled = cache(lambda: torch.compile(method, fullgraph=True))
+
+    def run_compiled(module: nn.Module, *tensors: Tensor) -> Any:
+        for tensor in tensors:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return _compiled(method)(module, *tensors)
 
     @wraps(method)
     def run(module: nn.Module, *tensors: Tensor) -> Any:
         if not getattr(module, "compiled", False) or active_loras():  # which adapters apply differs from pass to pass
             return method(module, *tensors)
-        for tensor in tensors:
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return compiled()(module, *tensors)
+        most_tokens = _MAX_VALUES // getattr(module, "widest_row", 1)
+        if len(tensors[0]) <= most_tokens:
+            return run_compiled(module, *tensors)
+        count = -(-len(tensors[0]) // most_tokens)
+        parts = zip(*(tensor.tensor_split(count) for tensor in tensors), strict=True)
+        results = [run_compiled(module, *part) for part in parts]
+        if isinstance(results[0], Tensor):
+            return torch.cat(results)
+        return tuple(torch.cat(pieces) for pieces in zip(*results, strict=True))
 
     return cast(Method, run)
+
+
+@cache
+def _compiled(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A worker never compiles for a request, so arguments that fail every guard run eagerly. It then warns, once."""
+    warned = False
+
+    def watched(module: nn.Module, *tensors: Tensor) -> Any:
+        nonlocal warned
+        if not torch.compiler.is_compiling() and not warned:
+            warned = True
+            shapes = [list(tensor.shape) for tensor in tensors]
+            log.warning("no compiled code fits a pass, so it runs eagerly", part=method.__qualname__, shapes=shapes)
+        return method(module, *tensors)
+
+    watched.__code__ = watched.__code__.replace(
+        co_name=method.__qualname__
+    )  # Dynamo limits the graphs of a code object
+    return torch.compile(watched, fullgraph=True)

@@ -1,13 +1,18 @@
 """Routed experts: tokens are sorted by expert, and each expert multiplies only its own."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from baton_services.backends.compiling import compiled_region
-from baton_services.backends.fused_experts import fused_experts
+from baton_services.backends.checked import Backends
+from baton_services.backends.fused_experts import MEDIUM_TOKENS, NARROW_TOKENS, fused_experts
 from baton_services.backends.lora import LoraStack, active_loras
 from baton_services.parallel.ranks import Ranks
+
+_SUMMED_TOKENS = 32
+_TRIAL_TOKENS = [start + _SUMMED_TOKENS for start in (0, NARROW_TOKENS, MEDIUM_TOKENS)]  # one for each kernel
 
 
 def swiglu(projected: Tensor) -> Tensor:
@@ -25,44 +30,22 @@ class Experts(nn.Module):
         self.gate_and_up_proj = nn.Parameter(torch.empty(len(self.own), 2 * inner, width))
         self.down_proj = nn.Parameter(torch.empty(len(self.own), width, inner))
         self.updates: dict[tuple[int, str], LoraStack] = {}  # adapters, by expert and projection
-        self.grouped = False
+        self.fused = False
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         for name, stack in self.named_parameters():
             for expert in self.own:
                 destination[f"{prefix}{expert}.{name}.weight"] = stack.detach()[expert - self.first]
 
-    def group_if_possible(self) -> None:
-        """Enables `grouped_mm` if it takes these weights: unquantized bfloat16, in rows of a multiple of 16 bytes."""
-        down = self.down_proj
-        plain = type(down) is nn.Parameter and down.dtype == torch.bfloat16
-        self.grouped = plain and not any(side % 8 for side in down.shape[1:])
-
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, total: Tensor) -> Tensor:
-        """Adds the weighted outputs to `total`. x, total: [tokens, width]; chosen, weights: [tokens, top k]."""
-        if x.is_meta:  # counts and memory estimates are those of a GPU
-            return fused_experts(x, chosen, weights, total, self.gate_and_up_proj, self.down_proj, self.first)
-        if self.grouped and not (self.updates and active_loras()):
-            return self._grouped_forward(x, chosen, weights, total)
-        return self._looped_forward(x, chosen, weights, total)
+        """Returns `total`, which it may overwrite, plus the weighted outputs.
 
-    @compiled_region
-    def _grouped_forward(self, x: Tensor, chosen: Tensor, weights: Tensor, total: Tensor) -> Tensor:
-        """Runs all the experts in two grouped products.
-
-        No shape depends on the routing, so the host never waits for the device.
+        x, total: [tokens, width]; chosen, weights: [tokens, top k].
         """
-        held = len(self.down_proj)
-        local = (chosen - self.first) % self.count  # other ranks' experts sort last, and the products skip their rows
-        experts, order = local.flatten().sort()
-        ends = torch.searchsorted(experts, torch.arange(held, device=x.device), right=True, out_int32=True)
-        inner = swiglu(F.grouped_mm(x[order // chosen.shape[1]], self.gate_and_up_proj.mT, offs=ends))
-        outputs = F.grouped_mm(inner, self.down_proj.mT, offs=ends)
-        inverse_order = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
-        weighted = outputs[inverse_order.view_as(chosen)] * weights[:, :, None]
-        if held < self.count:  # a skipped row is unwritten memory
-            weighted = weighted.masked_fill((local >= held)[:, :, None], 0)
-        return total + weighted.sum(1)
+        fused = self.fused or x.is_meta  # counts and memory estimates on the meta device are those of a GPU
+        if fused and not (self.updates and active_loras()):
+            return fused_experts(x, chosen, weights, total, self.gate_and_up_proj, self.down_proj, self.first)
+        return self._looped_forward(x, chosen, weights, total)
 
     def _looped_forward(self, x: Tensor, chosen: Tensor, weights: Tensor, total: Tensor) -> Tensor:
         """Runs the experts one at a time. On a CPU this keeps an expert's activations in the processor's cache."""
@@ -82,3 +65,32 @@ class Experts(nn.Module):
         y = F.linear(x, getattr(self, projection)[expert - self.first])
         update = self.updates.get((expert, projection))
         return update.add_to(y, x, tokens) if update else y
+
+
+def choose_experts(layers: Sequence[tuple[Experts, int]], backends: Backends) -> None:
+    """Fuses the layers, each given with its top k, if they are on a GPU and the kernels pass their check.
+
+    The check builds every kernel that a pass may need, so no request waits for one and a CUDA graph can hold it.
+    """
+    one_of_each_shape = {(experts.down_proj.shape, top_k): (experts, top_k) for experts, top_k in layers}.values()
+    like = layers[0][0].down_proj
+
+    def trial(fused: bool) -> Tensor:
+        outputs = []
+        for experts, top_k in one_of_each_shape:
+            experts.fused = fused
+            outputs += [experts(*_trial_inputs(experts, top_k, tokens)) for tokens in _TRIAL_TOKENS]
+        # A last bit can move one large fp8 value by a whole step. In a sum that fades, and a wrong token does not.
+        return torch.cat(outputs).float().unflatten(0, (-1, _SUMMED_TOKENS)).sum(1)
+
+    narrowest = torch.bfloat16 if getattr(like, "native", False) else like.dtype  # both paths round alike to fp8
+    fused = backends.choose("experts", trial, False, {"triton": True} if like.is_cuda else {}, narrowest)
+    for experts, _ in layers:
+        experts.fused = fused
+
+
+def _trial_inputs(experts: Experts, top_k: int, tokens: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    like, generator = experts.down_proj, torch.Generator().manual_seed(tokens)
+    x = torch.randn(tokens, like.shape[1], generator=generator).to(like.device, like.dtype)
+    scores, chosen = torch.randn(tokens, experts.count, generator=generator).to(like.device).topk(top_k)
+    return x, chosen, scores.softmax(-1).to(x.dtype), x / 64  # a larger total would hide the experts' errors

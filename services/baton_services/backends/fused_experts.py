@@ -1,4 +1,4 @@
-"""A rank's routed experts in four launches, as torch operations around the kernels in `kernels/experts.py`.
+"""A rank's routed experts in four launches (six in fp8), as torch operations around `kernels/experts.py`.
 
 A pair is a token and one of its chosen experts. `sort_pairs` gives a row to each pair whose expert this rank holds. The
 buffers have room for all the pairs, so no shape depends on the routing, but only those rows are written and read.
@@ -10,6 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.library import custom_op
+
+from baton_services.backends.fp8 import quantize_rows
+
+# The products have a kernel for passes of up to each of these sizes, and one for longer ones.
+NARROW_TOKENS, MEDIUM_TOKENS = 128, 1024
 
 
 def _kernels() -> Any:
@@ -33,6 +38,8 @@ def _operands(x: Tensor, stack: Any, ends: Tensor | None = None) -> tuple[Tensor
     """The values and the row scales of a product's input, and those of its weights."""
     if not hasattr(stack, "qdata"):
         return x, None, stack, None
+    if getattr(stack, "native", False):
+        return *quantize_rows(x, ends), stack.qdata, stack.scale
     return x, None, stack.qdata, stack.scale
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from baton.config.checkpoint import Checkpoint
 from baton.errors import BatonError, summary, unusable
+from baton_services.backends import fp8
 from baton_services.weights.build import BuildConfig, LoadedModel
 from baton_services.weights.identity import combine, merge_digests, partial_digest
 from baton_services.weights.slices import Shard, shard_of
@@ -37,18 +38,29 @@ def load_weights(
     `stem` is what the files' names start with.
     """
     digests = merge_digests(build.ranks.all_gather(lambda: _fill(model, checkpoint, build, stem)))
+    fp8.choose_products(model, build.backends)
     shared_id = combine({name: value for name, value in digests.items() if name.startswith(shared)})
     stage_id = combine({name: value for name, value in digests.items() if not name.startswith(optional)})
     count = sum(weight.numel() for weight in model.parameters())
     return LoadedModel(model, count, shared_id, stage_id, combine(digests))
 
 
+def quantizer(build: BuildConfig) -> Any:
+    """The module with `quantized`, `empty` and `fill` for the build's 8-bit weights."""
+    if build.quantize == "fp8":
+        return fp8
+    from baton_services.backends import int8  # slow to import
+
+    return int8
+
+
 def weight_bytes(model: nn.Module, build: BuildConfig) -> int:
     size = 0
     for _, _, weight, dtype in _weights(model, build.dtype, bool(build.quantize)):
-        size += weight.numel() * dtype.itemsize
-        if dtype == torch.int8:
-            size += 4 * weight.shape[:-1].numel()  # a float32 scale for each row
+        if dtype is None:
+            size += weight.numel() + 4 * weight.shape[:-1].numel()  # a float32 scale for each row
+        else:
+            size += weight.numel() * dtype.itemsize
     return size
 
 
@@ -74,7 +86,7 @@ def _fill(model: nn.Module, checkpoint: Checkpoint, build: BuildConfig, stem: st
             with _open(path) as file:
                 for name in names:
                     tensor = _read_slice(path, name, shards[name]) if name in shards else file.get_tensor(name)
-                    _put(targets[name], tensor)
+                    _put(targets[name], tensor, build)
                     partials[name] = partial_digest(tensor, shards.get(name))
                     done += tensor.numel()
                     build.progress(done / total)
@@ -86,13 +98,11 @@ def _read_slice(path: Path, name: str, shard: Shard) -> Tensor:
         return shard.take(file.get_slice(name))
 
 
-def _put(target: Tensor, tensor: Tensor) -> None:
+def _put(target: Tensor, tensor: Tensor, build: BuildConfig) -> None:
     if type(target) is Tensor:
         target.copy_(tensor)
     else:
-        from baton_services.backends import int8  # slow to import
-
-        int8.fill(target, tensor)
+        quantizer(build).fill(target, tensor)
 
 
 def _locate(checkpoint: Checkpoint, names: list[str], stem: str) -> dict[Path, list[str]]:
@@ -122,19 +132,19 @@ def _open(path: Path, backend: Literal["pread", "mmap"] = "pread") -> Iterator[A
 
 
 def _weights(
-    module: nn.Module, dtype: torch.dtype, int8: bool, inside: bool = False
-) -> Iterator[tuple[nn.Module, str, Tensor, torch.dtype]]:
-    """Yields each weight with the dtype that it is kept in.
+    module: nn.Module, dtype: torch.dtype, quantize: bool, inside: bool = False
+) -> Iterator[tuple[nn.Module, str, Tensor, torch.dtype | None]]:
+    """Yields each weight with the dtype that it is kept in, or with None if it is quantized.
 
     A module's `keeps_float32` or `quantizable` holds for all inside it.
     """
     if getattr(module, "keeps_float32", False):
-        dtype, int8 = torch.float32, False
+        dtype, quantize = torch.float32, False
     inside = inside or getattr(module, "quantizable", False)
     for name, weight in list(module.named_parameters(recurse=False)):
-        yield module, name, weight, torch.int8 if int8 and inside and weight.ndim > 1 else dtype
+        yield module, name, weight, None if quantize and inside and weight.ndim > 1 else dtype
     for child in module.children():
-        yield from _weights(child, dtype, int8, inside)
+        yield from _weights(child, dtype, quantize, inside)
 
 
 def _allocate(model: nn.Module, build: BuildConfig) -> None:
@@ -146,11 +156,9 @@ def _allocate(model: nn.Module, build: BuildConfig) -> None:
         raise unusable(f"{build.device} has no room for {size:.1f} GiB of weights ({summary(error)})") from error
 
 
-def _empty(shape: torch.Size, dtype: torch.dtype, build: BuildConfig) -> Tensor:
-    if dtype == torch.int8:
-        from baton_services.backends import int8
-
-        return int8.empty(shape, build.device, build.dtype)
+def _empty(shape: torch.Size, dtype: torch.dtype | None, build: BuildConfig) -> Tensor:
+    if dtype is None:
+        return quantizer(build).empty(shape, build.device, build.dtype)
     # Convolutions on channels-last activations would otherwise reorder their kernel at every call.
     layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(len(shape), torch.contiguous_format)
     return torch.empty(shape, device=build.device, dtype=dtype, memory_format=layout)

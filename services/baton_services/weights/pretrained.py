@@ -12,8 +12,10 @@ from torch import nn
 from baton.config.checkpoint import Checkpoint
 from baton.config.families import architectures_of, detect_family
 from baton.errors import BatonError, summary, unusable
+from baton_services.backends import fp8
 from baton_services.weights.build import BuildConfig, LoadedModel
 from baton_services.weights.identity import combine, digest
+from baton_services.weights.loader import quantizer
 
 
 class Unservable(Exception):
@@ -54,15 +56,15 @@ def read(kind: Any, checkpoint: Checkpoint, build: BuildConfig, **options: Any) 
 
 
 def place(network: nn.Module, build: BuildConfig) -> LoadedModel:
-    """Moves the network to its device, quantized to int8 if that is asked for."""
+    """Moves the network to its device, quantized if that is asked for."""
     weights_id = combine({name: digest(weight) for name, weight in network.named_parameters()})
     count = sum(weight.numel() for weight in network.parameters())
     if build.quantize:
-        from baton_services.backends import int8  # slow to import
-
         for layer in _block_linears(network):
-            layer.weight = nn.Parameter(int8.quantized(layer.weight.to(build.device)), requires_grad=False)
-    return LoadedModel(network.to(build.device), count, weights_id, weights_id, weights_id)
+            layer.weight = nn.Parameter(quantizer(build).quantized(layer.weight.to(build.device)), requires_grad=False)
+    network.to(build.device)
+    fp8.choose_products(network, build.backends)
+    return LoadedModel(network, count, weights_id, weights_id, weights_id)
 
 
 def weight_bytes(network: nn.Module, build: BuildConfig) -> int:

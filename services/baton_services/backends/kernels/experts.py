@@ -1,12 +1,15 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
 """The kernels of `fused_experts.py`, which describes pairs and rows. All tensors are contiguous."""
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from baton_services.backends.fused_experts import MEDIUM_TOKENS, NARROW_TOKENS
 
 _SORT_BLOCK = 4096
 _COMBINE_VALUES = 2048  # for each program
@@ -146,17 +149,47 @@ def combine_kernel(
 
 
 def sort_pairs(chosen: Tensor, first: int, pairs: Tensor, ends: Tensor) -> None:
-    block = 512 if len(pairs) <= 512 else _SORT_BLOCK
+    block = _SORT_BLOCK // 4 if len(chosen) <= NARROW_TOKENS else _SORT_BLOCK
     sort_kernel[(len(ends),)](chosen, pairs, ends, len(pairs), first, BLOCK=block, num_warps=8)
 
 
-def tiling(tokens: int, x_bytes: int, weight_bytes: int) -> dict[str, Any]:
-    """The product's tile and launch options, for operands with values of these sizes."""
-    if tokens <= 128:  # bound by reading the weights: narrow tiles, so that one expert alone fills the device
-        return {"BLOCK_M": 16, "BLOCK_N": 32, "BLOCK_K": 512 // x_bytes, "num_warps": 2, "num_stages": 3}
-    if tokens <= 1024 or x_bytes == 4:
-        return {"BLOCK_M": 64, "BLOCK_N": 128, "BLOCK_K": 128 // x_bytes, "num_warps": 4, "num_stages": 4}
-    return {"BLOCK_M": 128, "BLOCK_N": 256, "BLOCK_K": 128 // x_bytes, "num_warps": 8, "num_stages": 4}
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    columns: int
+    depth_bytes: int  # of a row of x
+    warps: int
+    stages: int
+    programs: int  # for each multiprocessor
+
+
+NARROW = Tiling(16, 32, 512, 4, 3, 4)  # for reading weights: one expert alone has a tile for every multiprocessor
+MEDIUM = Tiling(64, 128, 128, 4, 4, 2)
+WIDE = Tiling(128, 256, 128, 8, 4, 1)  # it needs the shared memory of a Hopper or a data-centre Blackwell
+
+
+def tiling_for(x: Tensor, tokens: int) -> Tiling:
+    if x.is_cpu:  # the interpreter's time goes with the number of tiles
+        return WIDE
+    if tokens <= NARROW_TOKENS:
+        return NARROW
+    if tokens <= MEDIUM_TOKENS or x.itemsize == 4 or torch.cuda.get_device_capability(x.device)[0] not in (9, 10):
+        return MEDIUM
+    return WIDE
+
+
+def product_constants(stack_shape: Sequence[int], top_k: int, x_bytes: int, tiling: Tiling) -> dict[str, int]:
+    held, columns, depth = stack_shape
+    return {
+        "TOP_K": top_k,
+        "HELD": held,
+        "HELD_BLOCK": triton.next_power_of_2(held),
+        "COLUMNS": columns,
+        "DEPTH": depth,
+        "BLOCK_M": tiling.rows,
+        "BLOCK_N": tiling.columns,
+        "BLOCK_K": tiling.depth_bytes // x_bytes,
+    }
 
 
 def multiply(
@@ -170,12 +203,14 @@ def multiply(
     top_k: int,
     out: Tensor,
 ) -> None:
-    held, columns, depth = stack.shape
-    options = tiling(len(pairs) // top_k, x.itemsize, stack.itemsize)
-    processors = torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 1
-    sizes = {"TOP_K": top_k, "HELD": held, "HELD_BLOCK": triton.next_power_of_2(held), "COLUMNS": columns}
-    product_kernel[(processors * 8 // options["num_warps"],)](
-        x, x_scale, stack, scale, pairs, ends, weights, out, DEPTH=depth, INTERPRETED=x.is_cpu, **sizes, **options
+    tiling = tiling_for(x, len(pairs) // top_k)
+    processors = 1 if x.is_cpu else torch.cuda.get_device_properties(x.device).multi_processor_count
+    product_kernel[(processors * tiling.programs,)](
+        *(x, x_scale, stack, scale, pairs, ends, weights, out),
+        **product_constants(stack.shape, top_k, x.itemsize, tiling),
+        INTERPRETED=x.is_cpu,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
     )
 
 

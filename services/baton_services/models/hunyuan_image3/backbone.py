@@ -5,21 +5,23 @@ A rank has a shard of the heads, of the shared expert's width and of the routed 
 
 from collections.abc import Callable
 from itertools import islice
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from baton_services.backends.checked import Backends
 from baton_services.backends.compiling import compiled_region
-from baton_services.backends.experts import Experts
+from baton_services.backends.experts import choose_experts
 from baton_services.models.hunyuan_image3 import rope
 from baton_services.models.hunyuan_image3.config import Config, at_layer
 from baton_services.models.hunyuan_image3.moe import Moe
 from baton_services.models.interfaces import Attend
-from baton_services.parallel.ranks import ALONE, Ranks
+from baton_services.parallel.ranks import Ranks
 from baton_services.weights.slices import scaled, sliced_linear
 
 _WARM_UP_TOKENS = {"cpu": (256, 1), "cuda": (4096, 1)}  # code for any number of tokens is tuned for the first
+_SAMPLED_TOKENS = 8
 
 
 class Attention(nn.Module):
@@ -49,6 +51,7 @@ class Attention(nn.Module):
 
 class Layer(nn.Module):
     quantizable = True
+    compiled = False
 
     def __init__(self, config: Config, layer: int, ranks: Ranks) -> None:
         super().__init__()
@@ -64,6 +67,7 @@ class Layer(nn.Module):
             shared=at_layer(config.num_shared_expert, layer),
             ranks=ranks,
         )
+        self.widest_row = max(max(part.weight.shape) for part in self.modules() if isinstance(part, nn.Linear))
 
     def forward(self, x: Tensor, cos_sin: Tensor, attend: Attend, ranks: Ranks) -> Tensor:
         output = attend(self.number, *self._project(x, cos_sin))
@@ -80,6 +84,16 @@ class Layer(nn.Module):
         normed = self.post_attention_layernorm(x)
         return x, normed, *self.mlp.route(normed), self.mlp.shared_mlp(normed)
 
+    def sample_regions(self, x: Tensor, attended: Tensor, cos_sin: Tensor) -> list[Tensor]:
+        """Runs the compiled regions, and returns each result's last tokens as flat float32.
+
+        The chosen experts are given by their scores, since rounding may settle a near tie either way.
+        """
+        summed, normed, chosen, weights, shared = self._route(x, attended)
+        scores = self.mlp.gate(normed).gather(1, chosen)
+        results = *self._project(x, cos_sin), summed, normed, scores, weights, shared
+        return [result[-_SAMPLED_TOKENS:].to(torch.float32, copy=True).flatten() for result in results]
+
 
 class Backbone(nn.Module):
     def __init__(self, config: Config, reads_tokens: bool, writes_tokens: bool, ranks: Ranks) -> None:
@@ -93,21 +107,39 @@ class Backbone(nn.Module):
 
     def choose_backends(self, backends: Backends, compiles: bool = False) -> None:
         """Call it once the weights are loaded."""
-        for module in self.modules():
-            if isinstance(module, Experts) and (module.down_proj.is_cuda or compiles):
-                module.group_if_possible()
+        choose_experts([(layer.mlp.experts, layer.mlp.top_k) for layer in self._layers()], backends)
 
     @torch.inference_mode()
     def compile_layers(self, rotation: Callable[[Tensor], Tensor], backends: Backends) -> None:
-        """Compiles the layers and warms them up. Each rank does so alone, with no collectives."""
+        """Compiles the layers, warms them up and checks them. Each rank does so alone, with no collectives."""
         like = next(self.layers.parameters())
-        for module in self.layers.modules():
-            module.compiled = True  # type: ignore[assignment]
-        for tokens in _WARM_UP_TOKENS[like.device.type]:
-            cos_sin = rotation(rope.text_positions(torch.arange(tokens, device=like.device)))
-            x = like.new_empty(tokens, len(like)).normal_()
-            for layer in self.layers:
-                layer(x, cos_sin, lambda number, queries, *_: queries, ALONE)
+
+        def run(compiled: bool) -> list[Tensor]:
+            outputs = []
+            for tokens in _WARM_UP_TOKENS[like.device.type]:
+                cos_sin = rotation(rope.text_positions(torch.arange(tokens, device=like.device)))
+                # In sixteenths their sum is exact. Rounding it in only one path would move fp8 values by a whole step.
+                sixteenths = (
+                    16 * torch.randn(2, tokens, len(like), generator=torch.Generator().manual_seed(0))
+                ).round()
+                x, attended = ((part / 16).to(like) for part in sixteenths)
+                for layer in self._layers():
+                    layer.compiled = compiled
+                    outputs += layer.sample_regions(x, attended, cos_sin)
+            return outputs
+
+        largest = [output.abs().max().clamp(min=1e-6) for output in run(False)]
+
+        def trial(compiled: bool) -> Tensor:
+            return torch.cat([output / scale for output, scale in zip(run(compiled), largest, strict=True)])
+
+        in_fp8 = any(getattr(weight, "native", False) for weight in self.layers.parameters())
+        compiled = backends.choose("blocks", trial, False, {"compiled": True}, torch.bfloat16 if in_fp8 else like.dtype)
+        for layer in self._layers():
+            layer.compiled = compiled
+
+    def _layers(self) -> list[Layer]:
+        return cast(list[Layer], list(self.layers))
 
     def forward(self, x: Tensor, cos_sin: Tensor, attend: Attend, start: int = 0, stop: int | None = None) -> Tensor:
         for layer in islice(self.layers, start, stop):
