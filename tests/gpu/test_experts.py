@@ -69,7 +69,7 @@ def test_a_loaded_model_chooses_them():
 )
 def test_they_equal_the_loop_and_never_make_the_host_wait(quantize, dtype, most):
     experts = checked_experts(quantize, dtype)
-    for tokens in (1, 64) if SIMULATED else (1, 64, 700, 8194):
+    for tokens in (1, 64, 700, 8194):
         inputs = random_inputs(tokens, dtype)
         experts.fused = True
         torch.cuda.set_sync_debug_mode("error")

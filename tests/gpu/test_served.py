@@ -14,8 +14,6 @@ from tests.support.in_process import InProcess
 from tests.support.processes import running, use_fork_server
 
 FOX = {"prompt": "a fox in the snow", "mode": "recaption", "temperature": 0, "size": "64x64", "seed": 1}
-if simulated_cuda.is_installed():  # Triton's interpreter is slow
-    FOX["steps"] = 4
 REAL_KERNELS = pytest.mark.skipif(simulated_cuda.is_installed(), reason="Inductor builds kernels for a real device")
 
 

@@ -107,7 +107,7 @@ def wrong_last_result(graph, inputs):
     return run
 
 
-@pytest.mark.parametrize(("backend", "problem"), [(no_compiler, "no_compiler"), (wrong_last_result, "differs")])
+@pytest.mark.parametrize(("backend", "problem"), [(no_compiler, "g++"), (wrong_last_result, "differs")])
 def test_blocks_that_fail_their_check_warn_and_run_eagerly(compile_with, backend, problem):
     compile_with(backend)
     stack, texts = InProcess(CHECKPOINT, compile=True, backends=(backends := Backends())), [list(range(9))]

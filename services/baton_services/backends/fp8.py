@@ -53,7 +53,7 @@ class Fp8Weight(Tensor):
             return function(*arguments, **(options or {}))
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+    def __torch_dispatch__(cls, function: Any, types: Any, arguments: Any, options: Any) -> Any:  # type: ignore[override]
         weight, *rest = arguments
         if function is aten.detach.default or (function is aten.select.int and rest[0] == 0):
             return Fp8Weight(function(weight.qdata, *rest), function(weight.scale, *rest), weight.dtype, weight.native)
