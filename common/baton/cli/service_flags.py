@@ -3,6 +3,7 @@
 from typing import Any
 
 from baton.cli.options import LogLevel, flag
+from baton.config.settings import ChatImages
 
 
 def _flags(**described: tuple[Any, str]) -> dict[str, Any]:
@@ -22,6 +23,7 @@ SERVICE_FLAGS = {"log_level": LogLevel} | _flags(
 )
 GATEWAY_FLAGS = _flags(
     http_port=(int, "Also serve the OpenAI API and the playground here; 0 takes a free port."),
+    chat_images=(ChatImages, "The field of a chat's message that holds its pictures. Default: content."),
     tls_cert=(str, "A PEM certificate. With it, clients must use TLS."),
     tls_key=(str, "That certificate's key."),
     api_key=(str, "A key that clients must give."),

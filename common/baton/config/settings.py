@@ -23,6 +23,7 @@ Size = Annotated[ByteSize, Field(gt=0, lt=2**60)]  # bytes, or text such as 2GiB
 Adapters = dict[Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")], Annotated[str, Field(min_length=1)]]  # name: source
 Quantization = Literal["int8", "fp8"]
 CacheType = Literal["ram", "disk"]
+ChatImages = Literal["content", "images"]
 File = Annotated[str, Field(min_length=1)]
 Seconds = Annotated[float, Field(ge=0, le=86_400)]
 DNS = "dns:///"  # the prefix of an address whose DNS name resolves to any number of replicas
@@ -178,6 +179,7 @@ class Stack(ServiceSettings, CacheSettings):
     version: Literal[1]
     port: Port = DEFAULT_PORT
     http_port: Port | None = None
+    chat_images: ChatImages = "content"
     tls_cert: File | None = None
     tls_key: File | None = None
     api_key: Secret | None = Field(None, repr=False)
