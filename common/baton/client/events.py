@@ -14,6 +14,7 @@ import PIL.Image
 from google.protobuf.json_format import MessageToDict
 from numpy.typing import NDArray
 
+from baton.client.files import write_file
 from baton.config.limits import MAX_INT
 from baton.errors import BatonError
 from baton.rpc.tensors import Decoder
@@ -67,11 +68,14 @@ class Image:
         return PIL.Image.open(io.BytesIO(self.data))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the format that the file's extension names."""
-        if PIL.Image.registered_extensions().get(Path(path).suffix.lower()) == self.to_pil().format:
-            Path(path).write_bytes(self.data)
-        else:
-            self.to_pil().save(path)
+        """Writes the format that the file's extension names. If that fails, a file that was there stays."""
+        picture, data = self.to_pil(), self.data
+        if PIL.Image.registered_extensions().get(Path(path).suffix.lower()) != picture.format:
+            converted = io.BytesIO()
+            converted.name = os.fspath(path)  # Pillow takes the format from it
+            picture.save(converted)
+            data = converted.getvalue()
+        write_file(Path(path), data)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from baton.cli.figures import save_figure
+
 
 def draw(reports: list[dict[str, Any]], path: Path) -> None:
     from matplotlib.figure import Figure  # slow to import
@@ -19,4 +21,4 @@ def draw(reports: list[dict[str, Any]], path: Path) -> None:
     axes.set_title("Each point is labelled with its requests in flight", fontsize="medium")
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(path, dpi=110)
+    save_figure(figure, path)

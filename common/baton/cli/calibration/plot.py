@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from baton.cli.figures import save_figure
 from baton.config.calibrations import Calibration, Trial
 
 
@@ -31,4 +32,4 @@ def draw(calibrations: list[Calibration], path: Path) -> None:
     )
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(path, dpi=110)
+    save_figure(figure, path)
