@@ -1,5 +1,6 @@
 """The one error type, and the errors that many modules raise."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import grpc
@@ -71,11 +72,12 @@ def explain(source: object, error: ValidationError) -> BatonError:
 
 def describe_errors(error: ValidationError) -> str:
     """Returns pydantic's errors as one line, each after its key."""
-    lines = []
-    for detail in error.errors():
-        problem = "unknown key" if detail["type"] == "extra_forbidden" else detail["msg"].removeprefix("Value error, ")
-        if detail["type"] == "literal_error":
-            problem += f", got {detail['input']!r}"
-        key = ".".join(map(str, detail["loc"]))
-        lines.append(": ".join(filter(None, [key, problem])))
-    return "; ".join(lines)
+    return "; ".join(map(describe_error, error.errors()))
+
+
+def describe_error(detail: Mapping[str, Any]) -> str:
+    problem = "unknown key" if detail["type"] == "extra_forbidden" else detail["msg"].removeprefix("Value error, ")
+    if detail["type"] == "literal_error":
+        problem += f", got {detail['input']!r}"
+    key = ".".join(map(str, detail["loc"]))
+    return ": ".join(filter(None, [key, problem]))

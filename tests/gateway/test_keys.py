@@ -1,6 +1,7 @@
 import pytest
+from structlog.testing import capture_logs
 
-from baton.config.settings import GatewaySettings
+from baton.config.settings import GatewaySettings, read_stack
 from baton_gateway.api.keys import Keys
 from tests.support.cases import raises
 
@@ -35,7 +36,12 @@ def test_a_version_1_file_opens_however_it_was_saved(tmp_path, encoding, line_en
     [
         ("{a: {key: hush}, b: {key: hush}}", "a and b have the same key"),
         ("{a: {key: hush hush}}", "keys.a.key: must be 1 to 256"),
-        ("{a: hush}", "keys.a"),
+        ("{a: hush}", "keys: entry 1 must be"),
+        ("{a: {key: one}, hush: {max_steps: 2}}", "keys: entry 2 must be"),
+        ('{a: {key:"hush"}}', "a space after each colon"),
+        ("{a: {key=hush}}", "entry 1"),
+        ("{a: {key: one,hush}}", "keys.a: has an unknown key"),
+        ("\n  a: {key: one}\n  a: {key: hush}", "line 4: a is given twice"),
         ("{a: {key: *hush}}", "line 2"),
         ("{a: {key: 'hush}}", "line 2"),
         ("{a: {key: hush, max_step: 1}}", "max_step: unknown key"),
@@ -47,3 +53,17 @@ def test_a_bad_file_is_named_and_not_quoted(tmp_path, entries, problem):
     with raises("FAILED_PRECONDITION", problem) as caught:
         keys_of(tmp_path, f"version: 1\nkeys: {entries}".encode())
     assert "hush" not in str(caught.value).replace(str(tmp_path), "")
+
+
+@pytest.mark.parametrize(("line", "warnings"), [("api_key:", 1), ("api_keys:", 1), ("api_key: hush", 0), ("", 0)])
+def test_a_blank_key_brings_a_warning(tmp_path, line, warnings):
+    (tmp_path / "stack.yaml").write_text(f"version: 1\n{line}\nmodels: {{m: {{}}}}")
+    with capture_logs() as logged:
+        Keys(GatewaySettings(**read_stack(tmp_path / "stack.yaml").model_dump(exclude_unset=True)))
+    assert ["anyone may call" in record["event"] for record in logged] == [True] * warnings
+
+
+def test_a_key_may_come_from_a_variable(tmp_path, monkeypatch):
+    monkeypatch.setenv("APP_KEY", "hush-one\n")
+    keys = keys_of(tmp_path, b'version: 1\nkeys: {app: {key: "${APP_KEY}"}}')
+    assert keys.tenant([("authorization", "Bearer hush-one")]).name == "app"

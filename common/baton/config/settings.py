@@ -3,17 +3,17 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
-import yaml
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PositiveInt, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PositiveInt, model_validator
 
 from baton.config.checkpoint import Checkpoint
 from baton.config.defaults import check_defaults
 from baton.config.families import detect_family, resolve_pipeline
 from baton.config.strict import Strict
 from baton.config.topology import Kind, Pipeline
-from baton.errors import explain, unusable
+from baton.config.yaml_files import read_yaml
+from baton.errors import unusable
 from baton.rpc.channels import DEFAULT_PORT, check_secret
 from baton.telemetry.logs import LogLevel
 
@@ -33,7 +33,6 @@ STAGE_KINDS = {"kv_size": "ar", "resume_seconds": "ar", "request_memory": "dit",
 STAGE_KINDS |= {"guidance_parallel": "dit", "sequence_parallel": "dit"}
 STEP_CACHE_KEYS = ("cache_backend", "cache_config", "calibration")
 _MAX_BATCH = {"ar": 64, "encoder": 8, "dit": 8}
-Content = TypeVar("Content", bound=Strict)
 
 
 def _check_address(text: str) -> str:
@@ -251,18 +250,6 @@ class WorkerSettings(ServiceSettings, EngineSettings, CacheSettings):
         if (gpus := listed_gpus(self.device)) and not len(gpus) == len(set(gpus)) == self.local_ranks:
             raise ValueError(f"device: {self.device} must list a GPU of its own for each of {self.local_ranks} ranks")
         return self
-
-
-def read_yaml(path: Path, kind: type[Content]) -> Content:
-    try:
-        return kind.model_validate(yaml.safe_load(path.read_bytes()))
-    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a secret
-        mark, problem = error.problem_mark, re.sub(r"'[^']{3,}'", "…", error.problem or "")
-        raise unusable(f"{path} cannot be read as YAML: line {mark.line + 1 if mark else 1}: {problem}") from None
-    except (OSError, yaml.YAMLError) as error:
-        raise unusable(f"{path} cannot be read as YAML: {' '.join(str(error).split())}") from error
-    except ValidationError as error:
-        raise explain(path, error) from None
 
 
 def read_stack(path: Path) -> Stack:

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import grpc
-from pydantic import Field, PositiveInt
+import structlog
+from pydantic import Field, PositiveInt, field_validator
 
-from baton.config.settings import GatewaySettings, Secret, Size, read_yaml
+from baton.config.settings import GatewaySettings, Secret, Size
 from baton.config.strict import Strict
+from baton.config.yaml_files import read_yaml
 from baton.errors import BatonError, invalid, overloaded, unusable
 from baton.rpc.credentials import Headers, bearer_digest, digest
 from baton.rpc.server import AuthInterceptor
@@ -37,6 +39,15 @@ class _Entry(Allowance):
 class _KeyFile(Strict):
     version: Literal[1]
     keys: Annotated[dict[Annotated[str, Field(pattern=r"^[\w.@-]{1,64}$")], _Entry], Field(min_length=1)]
+
+    @field_validator("keys", mode="before")
+    @classmethod
+    def _each_has_a_key(cls, entries: Any) -> Any:
+        """Names an entry with no key by its number, since what stands as its name may be the secret."""
+        for number, entry in enumerate(entries.values() if isinstance(entries, dict) else (), 1):
+            if not (isinstance(entry, dict) and "key" in entry):
+                raise ValueError(f'entry {number} must be NAME: {{key: "SECRET"}}, with a space after each colon')
+        return entries
 
 
 class Tenant:
@@ -107,6 +118,8 @@ class Keys:
             first = self._tenants.setdefault(digest(entry.key), Tenant(name, entry))
             if first.name != name:
                 raise unusable(f"api_keys: {first.name} and {name} have the same key")
+        if not entries and (blank := sorted(settings.model_fields_set & {"api_key", "api_keys"})):
+            structlog.get_logger().warning(f"{blank[0]} is blank in the stack file, so anyone may call with no key")
         self._anyone = Tenant("", Allowance())
         self.auth = (
             AuthInterceptor(self._tenants, "a valid API key, as `authorization: Bearer KEY`") if entries else None
