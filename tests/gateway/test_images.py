@@ -1,5 +1,7 @@
 import io
 import struct
+import subprocess
+import sys
 import zlib
 
 import numpy as np
@@ -7,15 +9,17 @@ import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
-from PIL import ExifTags, Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin
 from transformers.models.siglip2.image_processing_pil_siglip2 import get_image_size_for_max_num_patches
 
+from baton.client.requests import image_file
 from baton.config.limits import MAX_IMAGE_BYTES
 from baton.v1.gateway_pb2 import InputImage
 from baton_gateway.planning import input_images
 from baton_gateway.planning.families.hunyuan_views import for_vae, tower_size
 from baton_gateway.planning.image_files import decode
 from baton_gateway.planning.input_images import InputImages
+from tests.support import profiles
 from tests.support.cases import CASES_FOLDER, checkpoint_copy, psnr, raises
 from tests.support.in_process import InProcess
 
@@ -23,6 +27,12 @@ CLEAN = Image.open(CASES_FOLDER / "input-wide.png").convert("RGB")
 GREY = CLEAN.convert("L")
 TALL, WIDE = CASES_FOLDER / "input-tall.png", CASES_FOLDER / "input-wide.png"
 Turn = Image.Transpose
+HISTORY = PngImagePlugin.PngInfo()
+HISTORY.add_itxt("XML:com.adobe.xmp", "<step/>" * 1_000_000, zip=True)
+# Each format's settings for its best quality.
+BEST = {"png": {}, "tiff": {}, "jpeg": {"quality": 100, "subsampling": 0}, "webp": {"lossless": True}}
+BEST |= {"avif": {"quality": 100, "subsampling": "4:4:4", "speed": 10}}
+BEST |= {"heif": {"quality": -1, "chroma": 444, "enc_params": {"preset": "ultrafast"}}}
 
 
 def saved(picture, kind="png", **options):
@@ -55,8 +65,18 @@ def deep_colour():
         (saved(GREY.convert("1")), GREY.convert("1")),
         (saved(Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257)), GREY),
         (deep_colour(), CLEAN),
+        (saved(CLEAN, pnginfo=HISTORY), CLEAN),
+        (saved(CLEAN, icc_profile=b"damaged"), CLEAN),
+        (saved(CLEAN.quantize(64), "gif", save_all=True, append_images=[GREY]), CLEAN.quantize(64)),
+        (saved(CLEAN, "bmp"), CLEAN),
+        (saved(CLEAN, "tiff"), CLEAN),
+        (saved(CLEAN.convert("RGBA"), "tiff", compression="tiff_lzw"), CLEAN),
+        (saved(Image.fromarray((np.asarray(GREY).astype(np.uint16) * 257).astype(">u2")), "tiff"), GREY),
     ],
-    ids=["webp", "alpha", "palette", "grey", "grey alpha", "1 bit", "16-bit grey", "16-bit colour"],
+    ids=[
+        *("webp", "alpha", "palette", "grey", "grey alpha", "1 bit", "16-bit grey", "16-bit colour"),
+        *("long history", "damaged profile", "gif", "bmp", "tiff", "lzw tiff", "16-bit tiff"),
+    ],
 )
 def test_lossless_files_give_the_clean_picture(data, clean):
     assert decode("image", data).tobytes() == clean.convert("RGB").tobytes()
@@ -83,15 +103,37 @@ def test_each_orientation_equals_pillows_even_beside_a_mistyped_tag(orientation)
     assert psnr(decode("image", photo((0x128, 4, 1, 70_000))), expected) > 99
 
 
-@pytest.mark.parametrize("kind", ["png", "jpeg", "webp"])
+@pytest.mark.parametrize("kind", BEST)
 @pytest.mark.parametrize(
     ("orientation", "stored"),
     [(2, Turn.FLIP_LEFT_RIGHT), (3, Turn.ROTATE_180), (6, Turn.ROTATE_90), (8, Turn.ROTATE_270)],
 )
 def test_exif_rotation(kind, orientation, stored):
     (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
-    data = saved(CLEAN.transpose(stored), kind, exif=exif, quality=100, subsampling=0, lossless=True)
-    assert psnr(decode("image", data), CLEAN) > 45
+    data = saved(CLEAN.transpose(stored), kind, exif=exif.tobytes(), **BEST[kind])
+    for sent in (data, image_file(Image.open(io.BytesIO(data)))):
+        assert psnr(decode("image", sent), CLEAN) > 45
+
+
+@pytest.mark.parametrize("kind", BEST)
+@pytest.mark.parametrize("primaries", [profiles.DISPLAY_P3, profiles.ADOBE_RGB], ids=["p3", "adobe"])
+def test_a_colour_profile_applies(kind, primaries):
+    wide = profiles.in_space(CLEAN, primaries)
+    assert psnr(wide, CLEAN) < 35
+    data = saved(wide, kind, icc_profile=wide.info["icc_profile"], **BEST[kind])
+    wanted = profiles.to_srgb(Image.open(io.BytesIO(data)), primaries)  # with the codec's own rounding
+    for sent in (data, image_file(Image.open(io.BytesIO(data)))):
+        assert psnr(decode("image", sent), wanted) > 50
+
+
+def test_profiles_of_grey_of_inks_and_beside_transparency():
+    assert psnr(decode("image", saved(profiles.in_grey_gamma(GREY, 1.75))), GREY.convert("RGB")) > 45
+    cyan = saved(Image.new("CMYK", (4, 4), (255, 0, 0, 0)), "tiff", icc_profile=profiles.neutral_inks())
+    assert min(decode("image", cyan).getpixel((0, 0))) > 250
+    clear, wanted = profiles.in_space(CLEAN, profiles.ADOBE_RGB), Image.new("RGB", CLEAN.size, "white")
+    clear.putalpha(GREY)
+    wanted.paste(CLEAN, mask=GREY)
+    assert psnr(decode("image", saved(clear)), wanted) > 45
 
 
 def test_what_is_transparent_becomes_white():
@@ -104,8 +146,11 @@ def test_what_is_transparent_becomes_white():
 @pytest.mark.parametrize(
     ("data", "problem"),
     [
-        (b"hello", "not a PNG, JPEG or WebP"),
-        (saved(CLEAN, "tiff"), "not a PNG, JPEG or WebP"),
+        (b"hello", "not a PNG, JPEG, WebP"),
+        (saved(CLEAN, "ppm"), "not a PNG, JPEG, WebP"),
+        (saved(GREY.convert("F"), "tiff"), "32-bit samples"),
+        (png(8, 8, 8, 2, bytes(7 * 25)), "is truncated: "),  # it lacks only its last row
+        (saved(Image.new("1", (6000, 6000)), "tiff", compression="group4"), "truncated or blank"),
         (saved(CLEAN)[:2000], "truncated"),
         (png(20_000, 20_000, 8, 2), "the limit is 100000000"),  # it has no pixels, so decoding would fail otherwise
         (png(100_000, 1, 8, 2), "100 times"),
@@ -116,6 +161,49 @@ def test_what_is_transparent_becomes_white():
 def test_refusals(data, problem):
     with raises("INVALID_ARGUMENT", problem, field="images[0]"):
         decode("images[0]", data)
+
+
+def claiming(kind, size_format, copies=1, **options):
+    """A file of 123x77 pixels of noise whose header says 9000x9000."""
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (77, 123, 3), np.uint8))
+    data = saved(noise, kind, **options)
+    if kind == "tiff":  # each side is a tag of its own
+        for tag, side in ((256, 123), (257, 77)):
+            for field_type in (3, 4):
+                data = data.replace(*(struct.pack("<2H2I", tag, field_type, 1, value) for value in (side, 9000)))
+        return data
+    sides = (77, 123) if kind == "jpeg" else (123, 77)
+    return data.replace(struct.pack(size_format, *sides), struct.pack(size_format, 9000, 9000), copies)
+
+
+DECODE_ALL = """
+import pathlib, re, sys
+sys.modules["pillow_heif"] = None
+from baton_gateway.planning.image_files import decode
+for path in sys.argv[1:]:
+    try:
+        print(decode("image", pathlib.Path(path).read_bytes()))
+    except Exception as error:
+        print(error)
+print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+"""
+
+
+def test_a_file_that_claims_more_than_it_holds_takes_no_memory_and_heic_names_its_extra(tmp_path):
+    row = np.random.default_rng(0).bytes(36_000)
+    files = [png(9000, 9000, 8, 6, bytes(36_001)), png(9000, 9000, 8, 6, (b"\0" + row) * 12)]
+    files += [claiming("jpeg", ">2H"), claiming("gif", "<2H", copies=2), claiming("bmp", "<2I")]
+    files += [claiming("tiff", ""), claiming("tiff", "", compression="tiff_lzw"), claiming("avif", ">2I", quality=10)]
+    files.append(saved(CLEAN, "heif", **BEST["heif"]))
+    paths = [tmp_path / str(number) for number in range(len(files))]
+    for path, data in zip(paths, files, strict=True):
+        path.write_bytes(data)
+    *refusals, heic, peak_kib = subprocess.check_output(
+        [sys.executable, "-c", DECODE_ALL, *paths], text=True
+    ).splitlines()
+    assert ["is truncated" in refusal for refusal in refusals] == [True] * 8, refusals
+    assert "pip install 'baton-serve[heic]'" in heic
+    assert int(peak_kib) < 150 << 10
 
 
 @given(st.integers(1, 9000), st.integers(1, 9000), st.sampled_from([9, 48, 256, 1024]))

@@ -19,5 +19,6 @@ def upright(picture: Image) -> Image:
 
     `ImageOps.exif_transpose` also rewrites the other tags, and fails on one that a camera gave the wrong type.
     """
+    picture.load()  # a TIFF turns itself as it loads, and drops the tag
     method = _TRANSPOSES.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
     return picture if method is None else picture.transpose(method)
