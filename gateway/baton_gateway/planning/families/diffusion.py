@@ -70,7 +70,7 @@ class Prompter(BasePrompter):
         return Work(
             stages=by_stage(self.pipeline, [encoder, dit]),
             prompt_tokens=tokens,
-            notices=notices,
+            notices=notices + size_notices(request, dit),
             unpadded_negative=negative_tokens,
         )
 
@@ -119,6 +119,14 @@ class Prompter(BasePrompter):
         return width, height
 
 
+def size_notices(request: Request, dit: DitWork) -> tuple[str, ...]:
+    drawn = dit.sizes[0]
+    if request.size in (None, (drawn.width, drawn.height)):
+        return ()
+    unit = request.geometry.size_multiple
+    return (f"This model's sides are multiples of {unit}, so it draws {drawn.width}x{drawn.height}.",)
+
+
 def unconditional_text(
     request: Request, scale: float, threshold: float = 1, default: str = "", field: str = "guidance"
 ) -> str | None:
@@ -129,7 +137,7 @@ def unconditional_text(
     if field != "true_cfg_scale":
         refuse_true_cfg_scale(request)
     if scale > threshold:
-        return request.given_negative or default
+        return request.options.get("negative_prompt", default)
     if request.negative_prompt:
         raise invalid("negative_prompt", f"needs a {field} above {threshold}, and the {field} is {scale}")
     return None

@@ -63,7 +63,12 @@ class Prompter(diffusion.Prompter):
             max_tokens=len(places) - len(ids),
         )
         ar.sampling.like_torch = True
-        return Work(stages=by_stage(self.pipeline, [ar, dit]), prompt_tokens=len(ids), first_part=pb.TEXT_PART_PRIOR)
+        return Work(
+            stages=by_stage(self.pipeline, [ar, dit]),
+            prompt_tokens=len(ids),
+            first_part=pb.TEXT_PART_PRIOR,
+            notices=diffusion.size_notices(request, dit),
+        )
 
     def _opening(self, text: str, grids: list[tuple[int, int]]) -> list[int]:
         tokenizer = self.tokenizer

@@ -20,7 +20,7 @@ class Prompter(diffusion.Prompter):
             if given not in (None, 1):
                 raise invalid("true_cfg_scale", "is this model's one scale of guidance, and another is given too")
             field, given = "true_cfg_scale", request.true_cfg_scale
-        scale = (4 if request.given_negative else 1) if given is None else given
+        scale = (4 if "negative_prompt" in request.options else 1) if given is None else given
         return diffusion.Guidance(scale, diffusion.unconditional_text(request, scale, default=" ", field=field))
 
     def row(self, text: str) -> list[int]:
