@@ -3,8 +3,10 @@
 from contextlib import ExitStack
 from itertools import islice
 
+import yaml
+
 from baton import Client
-from tests.support.cases import psnr, raises
+from tests.support.cases import ROOT, psnr, raises
 from tests.support.processes import free_port, metric, running, serving, started, wait_for
 from tests.support.tools import tool
 
@@ -59,3 +61,16 @@ def test_the_proxy_balances_and_requests_outlive_its_workers(endless, tmp_path):
             result = list(events)[-1]
             assert (result.retries, result.token_ids) == (1, twin.token_ids)
             assert psnr(result.images[0].to_pil(), twin.images[0].to_pil()) >= 45
+
+
+def test_istio_retries_no_call_to_any_port_of_any_service():
+    files = [*(ROOT / "deploy/kubernetes/base").glob("*.yaml"), ROOT / "deploy/kubernetes/istio/mesh.yaml"]
+    items = [item for file in files for item in yaml.safe_load_all(file.read_text()) if isinstance(item, dict)]
+    routes = {item["spec"]["hosts"][0]: item["spec"]["http"] for item in items if item["kind"] == "VirtualService"}
+    services = {item["metadata"]["name"]: item["spec"]["ports"] for item in items if item["kind"] == "Service"}
+    assert routes.keys() == services.keys() >= {"baton-gateway"}
+    for name, ports in services.items():
+        assert [route["retries"] for route in routes[name]] == [{"attempts": 0}] * len(ports)
+        if len(ports) > 1:
+            for port, route in zip(ports, routes[name], strict=True):
+                assert route["match"][0]["port"] == route["route"][0]["destination"]["port"]["number"] == port["port"]

@@ -1,3 +1,5 @@
+# Under the restricted pod standard, install Istio with its CNI node agent. Without it, Istio adds an init container
+# that needs NET_ADMIN and NET_RAW, and the pods are refused.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: baton

@@ -56,3 +56,16 @@ spec:
   http:
     - route: [{destination: {host: baton-dit}}]
       retries: {attempts: 0} # the gateway retries, and counts
+---
+apiVersion: networking.istio.io/v1
+kind: VirtualService
+metadata: {name: baton-gateway}
+spec:
+  hosts: [baton-gateway]
+  http: # a route names its port, since the Service has two
+    - match: [{port: 50051}]
+      route: [{destination: {host: baton-gateway, port: {number: 50051}}}]
+      retries: {attempts: 0} # the gateway has already retried a request that it fails
+    - match: [{port: 8000}]
+      route: [{destination: {host: baton-gateway, port: {number: 8000}}}]
+      retries: {attempts: 0}
