@@ -97,3 +97,31 @@ def test_a_sweep_measures_each_concurrency_and_plots_them(target, tmp_path):
         (4, 4, 0),
     ]
     assert Image.open(plot).size == (770, 495)
+
+
+def test_a_spreadsheets_rows_are_drawn_and_named_by_a_column(miniature, tmp_path):
+    rows = [
+        "SKU;Prompt;Seed;Guidance;Price",
+        "../Fox 1;a fox, in the snow;5;2,5;9,90",
+        ";;;;",
+        'b;"a cat\nat night";;;',
+    ]
+    (sheet := tmp_path / "sheet.csv").write_text("\n".join(rows), "utf-8-sig", newline="\r\n")
+    flags = "-o", (out := tmp_path / "out"), "--steps=2", "--name-by=sku", "--target", miniature.address
+    assert "change no request: SKU, Price" in baton("generate", "--prompts", sheet, *flags).stderr
+    fox, cat = records(out)
+    assert (fox["images"], cat["prompt"]) == ([f"Fox-1-{fox['key'][:8]}.png"], "a cat\nat night")
+    assert fox["metadata"] == {"SKU": "../Fox 1", "Price": "9,90"}
+    picture = Image.open(out / fox["images"][0])
+    assert "9,90" not in picture.text["baton"]
+    with Client(miniature.address) as client:
+        assert fox["served"]["weights"] == client.models()[0].identity
+        assert (
+            psnr(client.generate("a fox, in the snow", seed=5, guidance=2.5, steps=2).images[0].to_pil(), picture) > 60
+        )
+
+    sheet.write_text("\n".join(rows).replace("9,90", "12"))
+    assert "0 done, 2 done before" in baton("generate", "--prompts", sheet, *flags).stderr
+    assert records(out) == [fox, fox | {"metadata": {"SKU": "../Fox 1", "Price": "12"}}, cat]
+    refused = baton("generate", "--prompts", sheet, *flags, "--name-by=ean")
+    assert "line 2: --name-by: the line has no ean; it has sku, price" in refused.stderr

@@ -36,11 +36,16 @@ def generate(
     prompt: Annotated[
         str | None, typer.Argument(help="What to draw or answer, for a model that takes a prompt.", show_default=False)
     ] = None,
-    prompts: Annotated[Path | None, typer.Option(help="In place of PROMPT: a text or JSON Lines file of them.")] = None,
+    prompts: Annotated[
+        Path | None, typer.Option(help="In place of PROMPT: a text, CSV, TSV or JSON Lines file of them.")
+    ] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help=_OUTPUT_HELP)] = None,
     concurrency: Annotated[
         int | None,
         typer.Option(min=1, max=10_000, help=f"With --prompts: requests in flight. Default: {_CONCURRENCY}."),
+    ] = None,
+    name_by: Annotated[
+        str | None, typer.Option(help="With --prompts: the column that names the files, such as sku. Default: id.")
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Default: a random one.")] = None,
     request_id: Annotated[str | None, typer.Option(help="Names the request in the logs.")] = None,
@@ -51,8 +56,8 @@ def generate(
     request = options.request_options(flags)
     request["seed"], request["request_id"] = seed, request_id
     if prompts is None:
-        if concurrency:
-            raise invalid("--concurrency", "would do nothing without --prompts")
+        if concurrency or name_by:
+            raise invalid("--concurrency" if concurrency else "--name-by", "would do nothing without --prompts")
         return _generate_one(context, prompt, request, output, as_json)
     if prompt is not None or request_id:
         raise invalid(
@@ -60,7 +65,7 @@ def generate(
         )
     if output is None:
         raise invalid("--output", "is missing; with --prompts it names the folder for the results")
-    run_file(context, prompts, output, request, concurrency or _CONCURRENCY, as_json)
+    run_file(context, prompts, output, request, concurrency or _CONCURRENCY, name_by, as_json)
 
 
 def _generate_one(

@@ -27,7 +27,7 @@ from baton.telemetry import logs
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
-_LOCAL_ADAPTER, _MINIATURE = "adapter", "miniature"
+LOCAL_ADAPTER, _MINIATURE = "adapter", "miniature"
 _MODEL_HELP = "A folder or a hub name. Default: the bundled miniature."
 ModelArgument = Annotated[str | None, Argument(envvar="BATON_MODEL", help=_MODEL_HELP, show_default=False)]
 Pipeline = Annotated[str | None, Option(envvar="BATON_PIPELINE", help="Default: the model's own.")]
@@ -245,7 +245,7 @@ def request_options(flags: dict[str, Any]) -> Options:
     values = given_flags(REQUEST_FLAGS, flags if flags["target"] else flags | {"model": None})
     adapter, scale = values.pop("adapter", None), values.pop("adapter_scale", None)
     if adapter:
-        values["adapters"] = [{"name": adapter if flags["target"] else _LOCAL_ADAPTER, "scale": scale}]
+        values["adapters"] = [{"name": adapter if flags["target"] else LOCAL_ADAPTER, "scale": scale}]
     elif scale is not None:
         raise invalid("--adapter-scale", "would do nothing without --adapter")
     if "images" in values:  # read once, since a pipe gives nothing a second time
@@ -296,7 +296,7 @@ def gateway_access(context: typer.Context) -> Iterator[dict[str, Any]]:
         return
     server = {"port": 0, "log_level": flags["log_level"] or "warning"}
     engine = given_flags(_BUILD_FLAGS, flags)
-    adapters = given(**{_LOCAL_ADAPTER: flags.get("adapter")})
+    adapters = given(**{LOCAL_ADAPTER: flags.get("adapter")})
     stack = build_stack(flags["model"], flags["pipeline"], None, server, engine, {}, adapters=adapters)
     logs.configure("launcher", stack.log_level)
     with launch(stack) as local:

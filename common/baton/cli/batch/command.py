@@ -15,22 +15,30 @@ from baton.cli import options
 from baton.cli.batch.folder import RESULTS, open_folder
 from baton.cli.batch.prompts import PromptFile
 from baton.cli.batch.run import Batch
-from baton.client.clients import Client
+from baton.cli.batch.sources import find_sources
 from baton.client.requests import build_request
 from baton.config.options import Options
 from baton.config.request_checks import check_limits
-from baton.errors import BatonError, invalid, unavailable
+from baton.errors import BatonError, invalid
 from baton.telemetry.logs import printable
 
 
 def run_file(
-    context: typer.Context, path: Path, output: Path, shared: Options, concurrency: int, as_json: bool
+    context: typer.Context,
+    path: Path,
+    output: Path,
+    shared: Options,
+    concurrency: int,
+    name_by: str | None,
+    as_json: bool,
 ) -> None:
     check_limits(build_request("", shared))  # first, so that a bad flag is not blamed on every line
     file = PromptFile.read(path)
     if output.is_file():
         raise invalid("--output", f"must be a folder with --prompts, and {output} is a file")
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    for hint in file.hints():
+        console.print(f"hint: {printable(hint)}", style="yellow")
     columns = (
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
@@ -46,9 +54,9 @@ def run_file(
             failures.append({"line": number, "code": error.code.name, "message": str(error)})
             console.print(printable(f"{path}, line {number}: {' '.join(str(error).split())}"), style="red")
 
-    sources = _sources(context, shared.get("model") or "")
-    with open_folder(output, options.served(context.params)) as folder:
-        batch = Batch(file, folder, shared, sources, report)
+    sources = find_sources(context, shared.get("model") or "")
+    with open_folder(output) as folder:
+        batch = Batch(file, folder, shared, sources, report, name_by)
         try:
             if jobs := batch.plan():
                 with options.gateway_access(context) as access:
@@ -67,22 +75,3 @@ def run_file(
     if failures:
         numbers = ", ".join(str(failure["line"]) for failure in failures[:20]) + (", …" if len(failures) > 20 else "")
         raise BatonError(grpc.StatusCode[failures[0]["code"]], f"these lines of {path} failed: {numbers}")
-
-
-def _sources(context: typer.Context, default_alias: str) -> dict[str, str]:
-    """Identifies each model, for the job keys. The result is by alias, with "" for the default.
-
-    A gateway's models are identified by their weights. A local one is identified by its absolute path, so that it need
-    not be loaded.
-    """
-    flags = context.params
-    if not flags["target"]:
-        folders = (Path(source) for source in (flags["model"], flags["adapter"]) if source)
-        whole = [str(path.resolve() if path.exists() else path) for path in folders]
-        return {"": json.dumps([options.served(flags), whole], sort_keys=True)}
-    with options.gateway_access(context) as access, Client(**access) as client:
-        models = client.models()
-    sources = {model.alias: model.identity and f"{model.identity} {model.pipeline}" for model in models}
-    if sources.get(default_alias or models[0].alias) == "":
-        raise unavailable("the model's workers are not ready; `baton status --wait SECONDS` waits for them")
-    return sources | {"": sources[models[0].alias]}

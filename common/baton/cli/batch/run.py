@@ -13,13 +13,14 @@ from grpc import StatusCode
 from baton.cli import records
 from baton.cli.batch.folder import Folder, Job
 from baton.cli.batch.prompts import PromptFile
+from baton.cli.batch.sources import Source
 from baton.client.clients import AsyncClient
 from baton.client.events import Result
 from baton.client.requests import build_request
 from baton.config.options import Options
 from baton.config.request_checks import check_limits
 from baton.config.step_caches import backend_name
-from baton.errors import BatonError, unavailable
+from baton.errors import BatonError, invalid, unavailable
 
 _TRIES = 10  # while the server is unavailable
 _MAX_PAUSE_S = 30
@@ -29,18 +30,24 @@ Report = Callable[[int, BatonError | None], None]  # called with the number of e
 class Batch:
     """One run over a file of prompts. `shared` are the command's options, which a line's own override.
 
-    `sources` identifies each model, by alias and with "" for the default, so that another model's images do not count
-    as done. The value is empty for a model that is not ready.
+    `sources` has each model by its alias, with "" for the default. `name_by` is the column that names the files.
     """
 
     def __init__(
-        self, file: PromptFile, folder: Folder, shared: Options, sources: Mapping[str, str], report: Report
+        self,
+        file: PromptFile,
+        folder: Folder,
+        shared: Options,
+        sources: Mapping[str, Source],
+        report: Report,
+        name_by: str | None = None,
     ) -> None:
         self._file = file
         self._folder = folder
         self._shared = shared
         self._sources = sources
         self._report = report
+        self._name_by = name_by
         self._shared_settings = records.settings_of(shared)  # once, since it hashes images
         self.counts = Counter[str]()  # of the lines that are "done", "skipped" as done before, or "failed"
 
@@ -49,21 +56,33 @@ class Batch:
         jobs, seen = [], Counter[str]()
         for number in self._file.lines:
             try:
-                prompt, options, settings = self._request(number)
-                check_limits(build_request(prompt, options))
-                if not (source := self._sources.get(options.get("model") or "", self._sources[""])):
-                    raise unavailable("model: its workers are not ready")
+                job, plain_key = self._job(number, seen)
             except BatonError as error:
                 self._finish(number, "failed", error)
                 continue
-            asked = json.dumps([source, prompt, settings], sort_keys=True)
-            seen[asked] += 1  # a line that is written twice is drawn twice
-            job = Job(number, hashlib.sha256(f"{seen[asked]} {asked}".encode()).hexdigest()[:32])
-            if self._folder.has(job):
+            if done := next(filter(self._folder.has, (job.key, plain_key)), None):
+                self._folder.relabel(done, job)
                 self._finish(number, "skipped")
             else:
                 jobs.append(job)
         return jobs
+
+    def _job(self, number: int, seen: Counter[str]) -> tuple[Job, str]:
+        """Returns a line's job, and the key that it has in a record from before records named their weights."""
+        prompt, options, settings = self._request(number)
+        request = build_request(prompt, options)
+        check_limits(request)
+        source = self._sources.get(request.model, self._sources[""])
+        if not source.name:
+            raise unavailable("model: its workers are not ready")
+        labels = self._file.labels(number)
+        name = _name_in(labels, self._name_by)
+        asked = json.dumps([source.name, prompt, settings], sort_keys=True) + name
+        seen[asked] += 1  # a line that is written twice is drawn twice
+        key = plain_key = _hash(f"{seen[asked]} {asked}")
+        if weights := source.weights([adapter.name for adapter in request.adapters]):
+            key = _hash(plain_key + json.dumps(weights, sort_keys=True))
+        return Job(number, key, name, labels, source.served | weights), plain_key
 
     async def run(self, jobs: list[Job], access: dict[str, Any], concurrency: int) -> None:
         async with AsyncClient(**access) as client:
@@ -111,6 +130,22 @@ class Batch:
     def _finish(self, number: int, outcome: str, error: BatonError | None = None) -> None:
         self.counts[outcome] += 1
         self._report(number, error)
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]
+
+
+def _name_in(labels: dict[str, Any], column: str | None) -> str:
+    """Returns the value that names a line's files: that of the column, or else its id."""
+    if column is None:
+        return str(labels.get("id", ""))
+    metadata = labels.get("metadata")
+    values = {"id": labels.get("id")} | (metadata if isinstance(metadata, dict) else {})
+    present = {name.casefold(): value for name, value in values.items() if value not in (None, "")}
+    if column.casefold() not in present:
+        raise invalid("--name-by", f"the line has no {column}; it has {', '.join(present)[:200] or 'only options'}")
+    return str(present[column.casefold()])
 
 
 async def _generate_with_retries(client: AsyncClient, prompt: str, options: Options) -> Result:

@@ -19,6 +19,7 @@ from baton.config.calibrations import Calibration, Trial, read_folder, user_fold
 from baton.config.options import Options
 from baton.config.step_caches import CONFIGS, backend_name
 from baton.errors import BatonError, invalid
+from baton.telemetry.logs import printable
 
 _PROMPTS, _MAX_PROMPTS = 32, 1000
 _REQUEST_FLAGS = {name: options.REQUEST_FLAGS[name] for name in ("steps", "guidance", "size")}
@@ -32,7 +33,9 @@ def calibrate(
     output: Annotated[
         Path | None, Option("--output", "-o", help="A folder. Default: one where `baton serve` looks.")
     ] = None,
-    prompts: Annotated[Path | None, Option(help=f"One prompt on each line. Default: {_PROMPTS} short ones.")] = None,
+    prompts: Annotated[
+        Path | None, Option(help=f"A file of prompts, as for generate. Default: {_PROMPTS} short ones.")
+    ] = None,
     psnr: Annotated[float, Option(min=10, max=55, help="The quality that the recommendation must keep, in dB.")] = 40,
     **flags: Any,
 ) -> None:
@@ -67,16 +70,22 @@ def _read_prompts(path: Path) -> list[str]:
     file = PromptFile.read(path)
     if len(file.lines) > _MAX_PROMPTS:
         raise invalid("--prompts", f"{path} has {len(file.lines)} prompts; the limit is {_MAX_PROMPTS}")
-    texts = []
+    texts, hints = [], file.hints()
+    unused: set[str] = set()
     for number in file.lines:
         try:
-            match file.request(number):
-                case {"prompt": str(text), **others} if not others:
+            match file.options(number):
+                case {"prompt": str(text), **others}:
                     texts.append(text)
+                    unused.update(map(str, others))
                 case _:
-                    raise invalid("the line", "must have a prompt and no options, since a calibration sets its own")
+                    raise invalid("the line", "has no prompt")
         except BatonError as error:
             raise invalid("--prompts", f"{path}, line {number}: {error}") from None
+    if unused:
+        hints.append(f"a calibration sets its own options, and leaves out the file's {', '.join(sorted(unused))}")
+    for hint in hints:
+        print(f"hint: {printable(hint)}", file=sys.stderr)
     return texts
 
 

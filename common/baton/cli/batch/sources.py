@@ -1,0 +1,72 @@
+"""Identifies the model and the adapters that a batch draws with, so that other weights' images do not count as done."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from baton.cli import options
+from baton.client.clients import Client
+from baton.client.events import Model
+from baton.errors import unavailable
+
+_WEIGHT_FILES = ("*.safetensors", "*.bin", "*config.json")
+_SAMPLES, _SAMPLE_BYTES = 64, 64 << 10  # of each file. Training changes all of it, and a model is too large to read
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # goes into the job keys. Empty for a model that is not ready
+    served: dict[str, str] = field(default_factory=dict)  # goes into the records
+    local_weights: str = ""  # the hash of a local model, whose `name` has only its path
+    adapter_weights: Mapping[str, str] = field(default_factory=dict)  # hashes, by name
+
+    def weights(self, adapters: Sequence[str]) -> dict[str, Any]:
+        """Returns the hashes that `name` leaves out, for a request with these adapters."""
+        known = {name: found for name in adapters if (found := self.adapter_weights.get(name))}
+        return options.given(weights=self.local_weights or None, adapter_weights=known or None)
+
+
+def find_sources(context: typer.Context, default_alias: str) -> dict[str, Source]:
+    """Returns the sources by alias, with "" for the default. A local model is not loaded for this."""
+    if not context.params["target"]:
+        return {"": _local_source(context.params)}
+    with options.gateway_access(context) as access, Client(**access) as client:
+        models = client.models()
+    sources = {model.alias: _remote_source(model) for model in models}
+    sources[""] = sources[models[0].alias]
+    if default_alias in sources and not sources[default_alias].name:
+        raise unavailable("the model's workers are not ready; `baton status --wait SECONDS` waits for them")
+    return sources
+
+
+def _remote_source(model: Model) -> Source:
+    served = {"model": model.alias, "pipeline": model.pipeline, "weights": model.identity}
+    return Source(model.identity and f"{model.identity} {model.pipeline}", served)
+
+
+def _local_source(flags: dict[str, Any]) -> Source:
+    served = options.served(flags)
+    paths = (Path(source) for source in (flags["model"], flags["adapter"]) if source)
+    whole = [str(path.resolve() if path.exists() else path) for path in paths]
+    adapters = {options.LOCAL_ADAPTER: _hash_weights(flags["adapter"])}
+    return Source(json.dumps([served, whole], sort_keys=True), served, _hash_weights(flags["model"]), adapters)
+
+
+def _hash_weights(source: str | None) -> str:
+    """Hashes a file or a folder. It returns "" for a hub name."""
+    if not (source and (root := Path(source)).exists()):
+        return ""
+    paths = [root] if root.is_file() else sorted(path for pattern in _WEIGHT_FILES for path in root.rglob(pattern))
+    digest = hashlib.sha256()
+    for path in filter(Path.is_file, paths):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                file.seek(start)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()[:16]
