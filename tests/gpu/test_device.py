@@ -13,8 +13,9 @@ from baton.v1.stage_pb2 import ArWork, Sampling
 from baton_services.backends.checked import Backends
 from baton_services.backends.sampling import sample_on_host
 from baton_services.kv import graphs
+from baton_services.kv.features import Feature, Placeholder
 from baton_services.kv.forward import Span, forward
-from baton_services.kv.row import Row
+from baton_services.kv.row import BLOCK_SIZE, LoraSelection, Row
 from baton_services.kv.store import KvStore
 from baton_services.models import load_model
 from baton_services.runtime.device import use
@@ -96,7 +97,11 @@ def logits_of_decoding(model, store, lengths=(40, 3, 17, 30, 21)):
         for row in rows:
             row.needs_logits = True
             store.reserve(row)
-        outputs = forward(model, store, [Span(row, row.num_computed_tokens, len(row.ids)) for row in rows])
+        spans, before = [Span(row, row.num_computed_tokens, len(row.ids)) for row in rows], store.state.nan_to_num()
+        outputs = forward(model, store, spans)
+        changed = (store.state.nan_to_num() != before).transpose(0, 2).flatten(1).any(1)[: store.capacity * BLOCK_SIZE]
+        own_slots = [span.row.slot(position) for span in spans for position in range(span.start, span.stop)]
+        assert changed.nonzero().flatten().tolist() == sorted(own_slots)
         logits += [outputs.logits[row] for row in rows]
         store.release(rows.pop(0))
         for row in rows:
@@ -142,6 +147,20 @@ def test_a_decode_step_is_replayed_and_waits_once_for_the_plain_samplers_tokens(
     plain = Bench(model, cached_blocks=0, max_batch=4, backends=Backends())
     plain.scheduler._sample = sample_on_host
     assert [tokens_of(job) for job in jobs] == [tokens_of(job) for job in plain.run(*works)]
+
+
+@ONLY_ON_A_GPU
+@torch.inference_mode()
+def test_adapters_inserts_and_hidden_states_run_eagerly():
+    stack, passes = on_the_device(MINIATURE), []
+    store, given = stack.store, Feature(b"", 1, embeddings=torch.ones(1, stack.ar.width, device=DEVICE))
+    stack.ar.model.register_forward_hook(lambda *_: passes.append(1))
+    rows = [Row([1]), Row([1], loras=LoraSelection({"ink": 1.0})), Row([1], features=[Placeholder(0, given)]), Row([1])]
+    rows[-1].hidden_from = 0
+    for eager_so_far, row in enumerate(rows):
+        store.reserve(row)
+        forward(stack.ar, store, [Span(row, 0, 1)])
+        assert len(passes) == eager_so_far
 
 
 @ONLY_ON_A_GPU

@@ -7,7 +7,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.v1.stage_pb2 import ArWork, Instruction, Prompt, Sample, Sampling
+from baton.v1.stage_pb2 import HIDDEN_ALL, ArWork, Instruction, Prompt, Sample, Sampling
+from baton_services.backends.checked import Backends
+from baton_services.backends.sampling import sample_on_host
 from baton_services.kv.prefill import CHUNK_TOKENS
 from baton_services.kv.ram_cache import RamCache
 from baton_services.kv.row import NO_LORAS
@@ -195,3 +197,22 @@ def test_a_request_that_can_never_fit_is_refused_and_an_unset_limit_shrinks(tiny
         bench.add(text(tokens(40), 25))
     [job] = bench.run(text(tokens(40), 2**31 - 1, shrink_to_fit=True))
     assert (len(tokens_of(job)), job.truncated) == (24, True)
+
+
+def test_a_step_whose_sampling_fails_is_repeated_with_no_hidden_state_lost(tiny):
+    def one_at_a_time(logits, requests):
+        if len(requests) > 1:
+            raise torch.OutOfMemoryError
+        return sample_on_host(logits, requests)
+
+    works = [text(tokens(length), 3, hidden=HIDDEN_ALL) for length in (5, 9)]
+    bench = Bench(tiny.ar)
+    bench.scheduler._sample = one_at_a_time
+    for job, wanted in zip(bench.run(*works), Bench(tiny.ar).run(*works), strict=True):
+        assert tokens_of(job) == tokens_of(wanted)
+        assert_close(*(torch.cat([x for x in each.outbox if torch.is_tensor(x)]) for each in (job, wanted)))
+
+
+def test_a_cpu_keeps_the_plain_back_ends_and_says_so(tiny):
+    Bench(tiny.ar, backends=(backends := Backends()))
+    assert backends.running == {"attention": "plain", "decode graphs": "plain", "sampling": "plain"}
