@@ -3,6 +3,7 @@
 from dataclasses import asdict, replace
 from typing import Any
 
+import structlog
 import torch
 
 from baton.config.checkpoint import Checkpoint
@@ -18,6 +19,8 @@ from baton_services.runtime.device_load import Demand, format_bytes, loads_of
 from baton_services.runtime.memory import MemoryPlan, free_memory
 from baton_services.runtime.memory_advice import advice
 from baton_services.weights.build import BuildConfig, MemoryEstimate
+
+log = structlog.get_logger()
 
 
 def build_for(checkpoint: Checkpoint, settings: WorkerSettings, device: torch.device) -> BuildConfig:
@@ -77,4 +80,7 @@ def check_fit(checkpoint: Checkpoint, settings: WorkerSettings, build: BuildConf
         remedy = advice(checkpoint, settings, build, load, own)
         raise unusable(f"{who} {load.describe()}, and {own.device} has {format_bytes(load.free)} free. {remedy}")
 
-    return MemoryPlan(estimate, min(ranks.all_gather(default_state)))
+    plan = MemoryPlan(estimate, min(ranks.all_gather(default_state)))
+    if on_gpu:
+        log.info("memory planned", device=own.device, free=format_bytes(load.free), needs=load.describe())
+    return plan
