@@ -27,6 +27,7 @@ class DiffusersLoader:
     first: Callable[[Parts], Any]  # each makes a model with `ready` and `adaptable`
     dit: Callable[[Parts], Any]
     lora_files: diffusers_lora.LoraFiles
+    compiles = True  # a `Dit` has `compile_blocks`
 
     def degrees(self, checkpoint: Checkpoint) -> list[int]:
         return [1]
