@@ -1,7 +1,8 @@
-"""A mid-size denoise step's useful FLOP/s against a plain matrix product's."""
+"""A mid-size denoise step's useful FLOP/s against a plain matrix product's: the faster of torch's and packed oneDNN."""
 
 import torch
 
+from baton_services.backends.packing import Packed
 from baton_services.runtime.device import cpu_has_bfloat16
 from baton_services.stages.dit.scheduler import Scheduler
 from baton_services.transfer.tensors import dtype_name
@@ -39,13 +40,24 @@ def efficiency(dtype):
     job, scheduler = stack.dit_job(work), Scheduler(stack.runner, 1)
     scheduler.step([job], [])  # the prefix
     a, b, out = torch.randn(3, SIDE, SIDE).to(dtype)
-    step_s, matmul_s = median_seconds(
-        lambda: scheduler.step([job], []), lambda: [torch.mm(a, b, out=out) for _ in range(PRODUCTS)], rounds=5
+    packed = Packed(b, None, shared=False)
+
+    def repeat(product):
+        for _ in range(PRODUCTS):
+            product()
+
+    step_s, *matmul_s = median_seconds(
+        lambda: scheduler.step([job], []),
+        lambda: repeat(lambda: torch.mm(a, b, out=out)),
+        lambda: repeat(lambda: packed(a)),
+        rounds=5,
     )
     step_rate = useful_flops(stack.dit.config, work.prompt_tokens, stack.dit.image_tokens(job.batch_key)) / step_s
-    matmul_rate = PRODUCTS * 2 * SIDE**3 / matmul_s
-    detail = f"{step_s:.2f} s a step: {step_rate / 1e9:.0f} against {matmul_rate / 1e9:.0f} GFLOP/s"
-    target = 0.8 if dtype == torch.float32 else None
+    plain_rate, packed_rate = (PRODUCTS * 2 * SIDE**3 / seconds for seconds in matmul_s)
+    matmul_rate = max(plain_rate, packed_rate)
+    limits = f"{plain_rate / 1e9:.0f} for `torch.mm` and {packed_rate / 1e9:.0f} packed"
+    detail = f"{step_s:.2f} s a step: {step_rate / 1e9:.0f} GFLOP/s against {limits}"
+    target = 0.8 if dtype == torch.float32 else 0.7
     return Row(f"Denoise step / plain matmul, {dtype_name(dtype)}", step_rate / matmul_rate, detail, at_least=target)
 
 

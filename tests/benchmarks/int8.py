@@ -31,16 +31,26 @@ def decode_step(stack):
     return lambda: forward(stack.ar, stack.store, [Span(row, 63, 64)])
 
 
-@torch.inference_mode()
-def measure():
-    stacks = [InProcess(mid_size_folder(), quantize=kind) for kind in ("int8", None)]
+def speed(quantize):
+    stacks = [InProcess(mid_size_folder(), quantize=kind) for kind in (quantize, None)]
     for name, step, rounds in (("Denoise", denoise_step, 3), ("Decode", decode_step, 30)):
         small, full = median_seconds(*map(step, stacks), rounds=rounds)
-        yield Row(f"{name} speed, int8 / float32", full / small, f"{1000 * small:.0f} ms against {1000 * full:.0f} ms")
-    stacks = [InProcess(MINIATURE, quantize=kind) for kind in ("int8", None)]
+        detail = f"{1000 * small:.0f} ms against {1000 * full:.0f} ms"
+        yield Row(f"{name} speed, {quantize} / float32", full / small, detail)
+
+
+def quality(quantize):
+    stacks = [InProcess(MINIATURE, quantize=kind) for kind in (quantize, None)]
     scores = [
         psnr(*(stack.draw(stack.dit_job(stack.work(prompt, temperature=0, seed=seed))) for stack in stacks))
         for seed, prompt in enumerate(PROMPTS * 2)
     ]
     detail = f"The median of {len(scores)}; the worst is {min(scores):.1f}"
-    yield Row("The miniature in int8 against float32, dB", statistics.median(scores), detail)
+    return Row(f"The miniature in {quantize} against float32, dB", statistics.median(scores), detail)
+
+
+@torch.inference_mode()
+def measure():
+    for quantize in ("int8", "fp8"):
+        yield from speed(quantize)
+        yield quality(quantize)

@@ -16,7 +16,7 @@ from baton_services.backends.checked import Backends
 from baton_services.kv.forward import Span, forward
 from baton_services.kv.row import Row
 from baton_services.kv.store import KvStore
-from baton_services.models.hunyuan_image3 import rope, step_attention
+from baton_services.models.hunyuan_image3 import backbone, rope, step_attention
 from tests.support.cases import CHECKPOINT, psnr
 from tests.support.in_process import InProcess, last_logits, prefix_state, rows_on
 
@@ -81,8 +81,9 @@ def compile_with(monkeypatch):
     torch.compiler.reset()
 
 
-def test_compiled_blocks_equal_eager_ones_in_whole_graphs_that_the_warm_up_made(compile_with):
+def test_compiled_blocks_equal_eager_ones_in_whole_graphs_that_the_warm_up_made(compile_with, monkeypatch):
     compile_with("aot_eager")
+    monkeypatch.setattr(backbone, "_LEAST_PACKED_WIDTH", 0)  # as a real model is on a CPU
     eager = InProcess(MINIATURE, dtype=torch.bfloat16)
     compiled, texts = InProcess(MINIATURE, dtype=torch.bfloat16, compile=True), [list(range(9)), list(range(40, 70))]
     counters.clear()

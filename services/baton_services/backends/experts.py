@@ -29,6 +29,7 @@ class Experts(nn.Module):
         self.first = self.own.start
         self.gate_and_up_proj = nn.Parameter(torch.empty(len(self.own), 2 * inner, width))
         self.down_proj = nn.Parameter(torch.empty(len(self.own), width, inner))
+        self.shapes = {"gate_and_up_proj": (2 * inner, width), "down_proj": (width, inner)}  # of one expert
         self.updates: dict[tuple[int, str], LoraStack] = {}  # adapters, by expert and projection
         self.fused = False
 

@@ -20,7 +20,7 @@ from baton_services.backends.lora import active_loras
 
 _TYPICAL_ROWS = 16
 _TRIAL_OUTPUTS = 1024  # the check copies this many rows of a weight
-_KERNELS_KEPT = "64"  # each batch size has its own, and the default 1,024 would take some 200 MiB
+_KERNELS_KEPT = "128"  # each batch size has its own, and the default 1,024 would take some 200 MiB
 
 
 class Packed(nn.Module):
@@ -68,15 +68,25 @@ def _limit_kernels() -> None:
         os.environ.setdefault(variable, _KERNELS_KEPT)
 
 
-def pack(network: nn.Module, names: Iterable[str], backends: Backends | None = None) -> None:
-    """Replaces the named layers with `Packed` ones, if oneDNN takes their weights and passes its check."""
+def pack(network: nn.Module, names: Iterable[str], backends: Backends | None = None, reorder: bool = True) -> bool:
+    """Replaces the named layers with `Packed` ones, if oneDNN takes their weights and passes its check.
+
+    Returns whether it did. Without `reorder` the weights keep their layout.
+    """
     names = [name for name in names if _supported(_weight_of(network.get_submodule(name)))]
     if not (names and _passes_check(network.get_submodule(names[0]), backends or Backends())):
-        return
+        return False
     uses = Counter(id(weight) for _, weight in network.named_parameters(remove_duplicate=False))
     for name in names:
         layer: Any = network.get_submodule(name)
-        network.set_submodule(name, Packed(_weight_of(layer), layer.bias, shared=uses[id(layer.weight)] > 1))
+        packed: Any = Packed(_weight_of(layer), layer.bias, shared=uses[id(layer.weight)] > 1 or not reorder)
+        packed.shard = getattr(layer, "shard", None)
+        network.set_submodule(name, packed)
+    release_freed_memory()
+    return True
+
+
+def release_freed_memory() -> None:
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep the memory of the old layouts
         trim(0)
 

@@ -10,6 +10,8 @@ from baton.config.checkpoint import Checkpoint
 from baton.errors import unusable
 from baton_services.backends.experts import Experts
 from baton_services.backends.lora import LoraStack
+from baton_services.backends.packed_experts import PackedExperts
+from baton_services.backends.packing import Packed
 from baton_services.models.hunyuan_image3.config import Config, at_layer
 from baton_services.models.hunyuan_image3.model import HunyuanImage3
 from baton_services.runtime.peak_memory import with_autocast
@@ -62,7 +64,7 @@ def _meta_model(checkpoint: Checkpoint, build: BuildConfig) -> HunyuanImage3:
 def load(checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
     model = _without_weights(checkpoint, build)
     loaded = load_weights(model, checkpoint, build, "model.layers.", () if build.kind == "ar" else _FOR_PROMPTS)
-    model.model.choose_backends(build.backends, build.compile)
+    model.model.choose_backends(build.backends, build.compile, decodes=build.kind == "ar")
     return loaded
 
 
@@ -85,14 +87,13 @@ def adapter_targets(model: HunyuanImage3) -> dict[str, Target]:
     """The weights that adapters may update, by the publisher's names, in which each expert is a module."""
     targets = {}
     for name, module in model.model.layers.named_modules(prefix="model.layers"):
-        if isinstance(module, nn.Linear):
+        if isinstance(module, nn.Linear | Packed):
             shard = shard_of(module)
-            shape = shard.shape if shard else (module.out_features, module.in_features)
+            shape = shard.shape if shard else (module.weight.shape[0], module.weight.shape[1])
             targets[name] = Target(shape, module.weight.dtype, partial(LoraStack.attach, layer=module), shard)
-        elif isinstance(module, Experts):
-            for projection, stack in module.named_parameters():
-                shape = stack.shape[1], stack.shape[2]
+        elif isinstance(module, Experts | PackedExperts):
+            for projection, shape in module.shapes.items():
                 for expert in range(module.count):
                     attach = partial(module.updates.__setitem__, (expert, projection)) if expert in module.own else None
-                    targets[f"{name}.{expert}.{projection}"] = Target(shape, stack.dtype, attach)
+                    targets[f"{name}.{expert}.{projection}"] = Target(shape, model.dtype, attach)
     return targets

@@ -13,6 +13,9 @@ from torch import Tensor, nn
 from baton_services.backends.checked import Backends
 from baton_services.backends.compiling import compiled_region
 from baton_services.backends.experts import choose_experts
+from baton_services.backends.norms import RmsNorm, choose_norms
+from baton_services.backends.packed_experts import PackedExperts
+from baton_services.backends.packing import pack
 from baton_services.models.hunyuan_image3 import rope
 from baton_services.models.hunyuan_image3.config import Config, at_layer
 from baton_services.models.hunyuan_image3.moe import Moe
@@ -22,6 +25,9 @@ from baton_services.weights.slices import scaled, sliced_linear
 
 _WARM_UP_TOKENS = {"cpu": (256, 1), "cuda": (4096, 1)}  # code for any number of tokens is tuned for the first
 _SAMPLED_TOKENS = 8
+_LEAST_PACKED_WIDTH = 512  # a narrower layer's products are too short to repay oneDNN's time for a call
+# Only the first lies outside the compiled regions.
+_PROJECTIONS = ("self_attn.o_proj", "self_attn.qkv_proj", "mlp.shared_mlp.gate_and_up_proj", "mlp.shared_mlp.down_proj")
 
 
 class Attention(nn.Module):
@@ -35,8 +41,8 @@ class Attention(nn.Module):
             rows = [scaled(own, d, 2 * d * own_kv.start), range(rows[0].stop - 2 * d, rows[0].stop)]
         self.qkv_proj = sliced_linear(config.hidden_size, (heads + 2 * kv_heads) * d, 0, *rows)
         self.o_proj = sliced_linear(heads * d, config.hidden_size, 1, scaled(own, d))
-        self.query_layernorm = nn.RMSNorm(d, config.rms_norm_eps)
-        self.key_layernorm = nn.RMSNorm(d, config.rms_norm_eps)
+        self.query_layernorm = RmsNorm(d, config.rms_norm_eps)
+        self.key_layernorm = RmsNorm(d, config.rms_norm_eps)
 
     def forward(self, x: Tensor, cos_sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values."""
@@ -56,9 +62,9 @@ class Layer(nn.Module):
     def __init__(self, config: Config, layer: int, ranks: Ranks) -> None:
         super().__init__()
         self.number = layer
-        self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.input_layernorm = RmsNorm(config.hidden_size, config.rms_norm_eps)
         self.self_attn = Attention(config, ranks)
-        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm = RmsNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = Moe(
             config.hidden_size,
             inner=at_layer(config.moe_intermediate_size, layer),
@@ -103,11 +109,23 @@ class Backbone(nn.Module):
         if reads_tokens:
             self.wte = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, config.hidden_size), freeze=False)
         if writes_tokens:
-            self.ln_f = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+            self.ln_f = RmsNorm(config.hidden_size, config.rms_norm_eps)
 
-    def choose_backends(self, backends: Backends, compiles: bool = False) -> None:
+    def choose_backends(self, backends: Backends, compiles: bool = False, decodes: bool = False) -> None:
         """Call it once the weights are loaded."""
         choose_experts([(layer.mlp.experts, layer.mlp.top_k) for layer in self._layers()], backends)
+        like = next(self.layers.parameters())
+        if len(like) < _LEAST_PACKED_WIDTH:
+            return
+        projections = _PROJECTIONS[:1] if compiles else _PROJECTIONS  # the compiler cannot read packed weights
+        names = [f"{number}.{projection}" for number in range(len(self.layers)) for projection in projections]
+        reorder = decodes or like.dtype == torch.float32  # thousands of bfloat16 rows are faster on the plain layout
+        if pack(self.layers, names, backends, reorder):
+            for layer in self._layers():
+                layer.mlp.set_submodule("experts", PackedExperts(layer.mlp.experts))
+            backends.running["experts"] = backends.running["linear layers"]
+            if not compiles:
+                choose_norms(self.layers, backends)
 
     @torch.inference_mode()
     def compile_layers(self, rotation: Callable[[Tensor], Tensor], backends: Backends) -> None:

@@ -35,4 +35,5 @@ def rotation(positions: Tensor, head_dim: int, theta: float) -> Tensor:
 def rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
     """Rotates each pair of channels j and j + d/2, in float32. x: [tokens, kv heads, heads in the group, d]."""
     cos, sin = cos_sin[:, :, None, None].unbind(1)
-    return (x * cos).addcmul_(x.roll(x.shape[-1] // 2, dims=-1), sin).to(x.dtype)
+    wide = x.float() if x.is_cpu else x  # a CPU would otherwise copy it to float32 for each operation
+    return (wide * cos).addcmul_(wide.roll(x.shape[-1] // 2, dims=-1), sin).to(x.dtype)
