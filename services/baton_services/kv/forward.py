@@ -34,7 +34,7 @@ class Outputs:
 def forward(model: SequenceModel, store: KvStore, spans: Sequence[Span]) -> Outputs:
     """Runs the spans as one batch and advances their rows. If it fails, no row has advanced."""
     outputs = compute(model, store, spans)
-    commit(store, spans)
+    commit(model, store, spans)
     return outputs
 
 
@@ -61,8 +61,10 @@ def compute(model: SequenceModel, store: KvStore, spans: Sequence[Span]) -> Outp
     return outputs
 
 
-def commit(store: KvStore, spans: Sequence[Span]) -> None:
-    """Advances the rows over spans that have been computed."""
+def commit(model: SequenceModel, store: KvStore, spans: Sequence[Span]) -> None:
+    """Advances the rows over the spans of the last pass, unless a rank has failed in it."""
+    model.ranks.check_pass()
+    store.just_saved.clear()
     for span in spans:
         store.commit(span.row, span.stop)
         if span.needs_hidden:

@@ -63,6 +63,8 @@ class KvStore:
         self._shared: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
         self._saving: list[tuple[list[bytes], Download]] = []  # blocks on their way from a GPU to the cache
+        # What this step has read for the cache, so that a hand-off need not gather it from the ranks again.
+        self.just_saved: dict[Row, tuple[list[int], Tensor]] = {}
 
     @property
     def free(self) -> int:
@@ -141,6 +143,7 @@ class KvStore:
     def rewind(self, row: Row, position: int) -> None:
         """Forgets the state from `position` on, and the rest of its block, which other rows may hold."""
         kept = min(position, row.num_computed_tokens) // BLOCK_SIZE
+        self.just_saved.pop(row, None)
         self._drop(row.block_table[kept:])
         del row.block_table[kept:]
         row.num_computed_tokens = kept * BLOCK_SIZE
@@ -154,7 +157,10 @@ class KvStore:
 
     def read(self, row: Row, start: int, stop: int) -> Tensor:
         """Returns a copy of the row's state, as [layers, 2, kv heads, tokens, d]."""
-        return self._read(row, range(start, stop)).transpose(2, 3).contiguous()
+        positions, state = self.just_saved.pop(row, ([], None))
+        if state is None or positions != list(range(start, stop)):
+            state = self._read(row, range(start, stop))
+        return state.transpose(2, 3).contiguous()
 
     def _read(self, row: Row, positions: Iterable[int]) -> Tensor:
         slots = [row.slot(position) for position in positions]
@@ -184,7 +190,10 @@ class KvStore:
             for index in missing:
                 positions += range(index * BLOCK_SIZE, min((index + 1) * BLOCK_SIZE, row.num_computed_tokens))
             with _if_memory_allows():
-                self._saving.append(([keys[index] for index in missing], Download(self._read(row, positions))))
+                state = self._read(row, positions)
+                self._saving.append(([keys[index] for index in missing], Download(state)))
+                if len(positions) == BLOCK_SIZE:  # as in decoding. A prefill's would hold much memory
+                    self.just_saved[row] = positions, state
         self._finish_saving(wait=False)
 
     def _finish_saving(self, wait: bool = True) -> None:

@@ -68,7 +68,6 @@ class Group(Ranks):
         plan = [("all_reduce", like.numel())] * all_reduces if self.tensor > 1 else []
         result = self._lead(function, arguments, [plan] * self.guidance, is_pass=True)
         self._pass_sample = Download(result.flatten()[:1].clone())
-        self.check_pass()
         return result
 
     def check_pass(self) -> None:

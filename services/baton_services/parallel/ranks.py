@@ -57,8 +57,15 @@ class Ranks:
 
         The ranks stay usable after a failure. For that, a pass must say in `all_reduces` how often it calls
         `all_reduce`, with tensors like its first argument. Every value of its result must depend on the last sum.
+        Another rank's failure in a pass is raised later, by `check_pass`.
         """
         return function(*arguments)
+
+    def check_pass(self) -> None:
+        """Raises if another rank has failed in the last pass. Call it before the pass's results are kept.
+
+        It waits for the pass, so it is free once the host has had to wait for the tokens.
+        """
 
     def call_planned(self, plans: Sequence[Sequence[Collective]], function: Callable[..., T], *arguments: Any) -> T:
         """Like `call`, for any collectives in the dtype of the first argument. Each guidance rank has its own list."""

@@ -126,7 +126,7 @@ def _patch_nccl():
 
     def init_over_gloo(backend, *args, device_id=None, **kwargs):
         if backend == "nccl":
-            for name in ("all_reduce", "broadcast", "scatter", "gather"):
+            for name in ("all_reduce", "all_to_all_single", "broadcast", "gather", "reduce", "scatter"):
                 setattr(dist, name, _with_nccl_rules(getattr(dist, name)))
         return init_process_group("gloo", *args, **kwargs)
 
@@ -135,8 +135,8 @@ def _patch_nccl():
 
 def _with_nccl_rules(collective):
     def checked(*args, **kwargs):
-        # Only the default group is NCCL's. Baton's named groups are gloo's on a GPU, too.
-        if not any(isinstance(value, dist.ProcessGroup) for value in (*args, *kwargs.values())):
+        # Baton passes its gloo groups by position, and its NCCL groups by name.
+        if not any(isinstance(value, dist.ProcessGroup) for value in args):
             for tensor in tensors_in(*args, *kwargs.values()):
                 if not (tensor.is_cuda and tensor.is_contiguous()):
                     raise ValueError(f"NCCL's {collective.__name__} takes only contiguous CUDA tensors")

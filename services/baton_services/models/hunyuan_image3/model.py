@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from baton.config.geometry import Geometry
 from baton_services.backends.checked import Backends
+from baton_services.backends.dense_attention import DenseAttention, choose_dense_attention, plain_attention
 from baton_services.backends.lora import Scales, active_loras, use_loras
 from baton_services.models import flow
 from baton_services.models.hunyuan_image3 import rope, step, vision
@@ -75,6 +76,7 @@ class HunyuanImage3(nn.Module):
         self.max_image_tokens = self.context_length
         self.width = width = config.hidden_size
         self.takes_embeddings = True
+        self.dense_attention: DenseAttention = plain_attention
         self.model = Backbone(config, reads_tokens, writes_tokens, ranks)
         if writes_tokens:
             self.lm_head = nn.Linear(width, config.vocab_size, bias=False)
@@ -102,6 +104,12 @@ class HunyuanImage3(nn.Module):
     @property
     def dtype(self) -> torch.dtype:
         return next(self.parameters()).dtype
+
+    def choose_dense_attention(self, backends: Backends) -> None:
+        """For the heads that this rank attends with in a denoise step."""
+        ways, kv = self.ranks.tensor * self.ranks.sequence, self.kv_shape
+        shape = self.config.num_attention_heads // ways, max(1, kv.heads // ways), kv.head_dim
+        self.dense_attention = choose_dense_attention(backends, *shape, self.device, self.dtype)
 
     def compile_blocks(self, backends: Backends) -> None:
         self.model.compile_layers(self.rotation, backends)

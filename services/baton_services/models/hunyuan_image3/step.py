@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from baton_services.backends.dense_attention import plain_attention
 from baton_services.backends.lora import Scales, use_loras
 from baton_services.models.hunyuan_image3 import rope
 from baton_services.models.hunyuan_image3.step_attention import Condition, attention_for
@@ -76,7 +75,7 @@ def _run_rows(hidden: Tensor, model: "HunyuanImage3", conditions: Sequence[Condi
     length = sequence.local_length(ranks, tokens)
     x = sequence.own_tokens(ranks, hidden, length)
     cos_sin = sequence.own_tokens(ranks, torch.stack([condition.cos_sin for condition in conditions]), length)
-    attend_rows = attention_for(conditions, range(start, stop), plain_attention)
+    attend_rows = attention_for(conditions, range(start, stop), model.dense_attention)
 
     def attend(layer: int, *qkv: Tensor) -> Tensor:
         by_heads = sequence.to_heads(ranks, [part.unflatten(0, (len(x), length)) for part in qkv])

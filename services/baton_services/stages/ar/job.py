@@ -123,8 +123,9 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
         for number, row in enumerate(self.rows):
             sent = self._sent[number]
             ready = min(sent + _STATE_TOKENS, row.num_computed_tokens)
-            # Sending a block at a time makes few messages, and leaves little to send at the end.
-            if ready - sent >= BLOCK_SIZE or (not self._script and sent < ready == len(row.ids)):
+            if self._script or ready < len(row.ids):  # whole blocks make few messages, and leave little for the end
+                ready -= ready % BLOCK_SIZE
+            if sent < ready:
                 copy = Download(self._store.read(row, sent, ready))
                 self.outbox.append(NamedTensor("kv", number, sent, to_raw(copy.host), None if copy.done else copy.wait))
                 self._sent[number] = ready

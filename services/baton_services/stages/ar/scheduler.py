@@ -77,7 +77,7 @@ class Scheduler:
         job_of = {job.rows[0]: job for job in jobs}
         requests = [job_of[row].pick_request() for row in outputs.rows]
         picks = dict(zip(outputs.rows, self._sample(outputs.device_logits, requests), strict=True))
-        commit(self._store, own_spans)  # only now, since a batch that fails is run again in halves
+        commit(self._model, self._store, own_spans)  # only now, since a batch that fails is run again in halves
         for job in jobs:
             with job.failing_alone():
                 if job.rows[0] in outputs.hidden:
