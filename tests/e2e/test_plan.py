@@ -82,6 +82,12 @@ def test_a_worker_refuses_before_it_looks_for_weights(capped):
     )
 
 
+def test_a_sequence_degree_must_divide_the_heads_that_a_tensor_rank_has(capped):
+    run = capped("serve", "real", "--dry-run", "--tensor-parallel=8", "--sequence-parallel=8", "--log-level=error")
+    problem = "sequence_parallel: 8 does not divide a rank's 4 heads, which take 1, 2, 4"
+    assert (run.returncode, run.stderr) == (1, f"error: {problem} [FAILED_PRECONDITION]\n")
+
+
 def test_a_degree_that_does_not_divide_is_refused_with_those_that_do(capped):
     run = capped("worker", "dit", "real", "--port=0", "--tensor-parallel=3", "--log-level=error")
     problem = "tensor_parallel: 3 does not divide model 'real', which takes 1, 2, 4, 8, 16, 32"

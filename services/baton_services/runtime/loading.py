@@ -69,7 +69,7 @@ def load_rank(
     use(device)
     build = replace(build_for(checkpoint, settings, device), ranks=processes.connect(device), progress=progress)
     _check_alike(settings, checkpoint, build)
-    estimate = check_fit(checkpoint, settings, build)
+    plan = check_fit(checkpoint, settings, build)
     if settings.compile:  # code is compiled for one number of threads
         torch.set_num_threads(settings.threads or max(1, torch.get_num_threads() // settings.local_ranks))
     loaded = load_model(checkpoint, build, settings.adapters)
@@ -77,12 +77,12 @@ def load_rank(
         torch.compiler.set_stance("eager_on_recompile")
     devices, free = zip(*build.ranks.all_gather(lambda: (str(device), free_memory(device))), strict=True)
     processes.start_heartbeat()
-    return LoadedRank(checkpoint, build, loaded, list(devices), state_budget(settings, device, estimate, min(free)))
+    return LoadedRank(checkpoint, build, loaded, list(devices), state_budget(settings, device, plan, min(free)))
 
 
 def _check_alike(settings: WorkerSettings, checkpoint: Checkpoint, build: BuildConfig) -> None:
     """Refuses ranks whose settings differ. They can under torchrun, where each machine has its own command line."""
-    own = settings.model_dump(include={"kind", "quantize"}) | {"dtype": dtype_name(build.dtype)}
+    own = settings.model_dump(include={"kind", "quantize", "guidance_parallel", "sequence_parallel"}) | {"dtype": dtype_name(build.dtype)}
     first, *others = build.ranks.all_gather(
         lambda: own | {"model": checkpoint.fingerprint, "adapters": sorted(settings.adapters)}
     )
@@ -101,7 +101,7 @@ def load_stage(settings: WorkerSettings, processes: RankProcesses, report: Repor
     mark_progress_in_layers(model, cores)
     cache = None
     if settings.reads_tokens:
-        # With int8 each shard has scales of its own, so the state depends on the number of ranks.
+        # With 8-bit weights each shard has scales of its own, so the state depends on the number of ranks.
         rounding = f" over {settings.tensor_parallel}" if rank.build.quantize else ""
         cache = open_cache(
             settings,

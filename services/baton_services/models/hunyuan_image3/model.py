@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from baton.config.geometry import Geometry
+from baton.errors import unusable
 from baton_services.backends.checked import Backends
 from baton_services.backends.dense_attention import DenseAttention, choose_dense_attention, plain_attention
 from baton_services.backends.lora import Scales, active_loras, use_loras
@@ -44,6 +45,15 @@ def _run_layers(
         return model.model(x, cos_sin, attend, *span)
 
 
+def _check_sequence_degree(config: Config, ranks: Ranks) -> None:
+    """Sequence ranks split a tensor rank's heads further."""
+    heads, kv_heads = (len(ranks.shard_range(n)) for n in (config.num_attention_heads, config.num_key_value_heads))
+    degrees = [n for n in range(1, heads + 1) if not heads % n and not (kv_heads % n and n % kv_heads)]
+    if ranks.sequence not in degrees:
+        listed = ", ".join(map(str, degrees))
+        raise unusable(f"sequence_parallel: {ranks.sequence} does not divide a rank's {heads} heads, which take {listed}")
+
+
 class HunyuanImage3(nn.Module):
     tile = 1024
     solver = "euler"
@@ -54,6 +64,7 @@ class HunyuanImage3(nn.Module):
         self, config: Config, *, reads_tokens: bool, writes_tokens: bool, draws: bool, ranks: Ranks = ALONE
     ) -> None:
         super().__init__()
+        _check_sequence_degree(config, ranks)
         self.config, self.ranks = config, ranks
         self.kv_shape = KvShape(config.num_hidden_layers, config.num_key_value_heads, config.attention_head_dim)
         own_heads = len(ranks.shard_range(config.num_attention_heads))

@@ -15,6 +15,7 @@ from baton.errors import BatonError
 from baton.rpc.tensors import CHUNK_BYTES
 from baton.v1.gateway_pb2 import ImageChunk, Preview
 from baton.v1.stage_pb2 import DitWork
+from baton_services.backends.threads import release_threads
 from baton_services.runtime.device import CoreShare, use
 from baton_services.stages.dit.job import PreviewLatents
 from baton_services.stages.dit.runner import Runner
@@ -76,5 +77,6 @@ class PictureEncoder:
                 return self._runner.decode(result)
             finally:
                 self._cores.release()
+                release_threads()
 
         return await asyncio.get_running_loop().run_in_executor(self._decoder, decode)
