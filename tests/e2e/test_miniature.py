@@ -149,3 +149,11 @@ def test_it_works_installed_outside_the_checkout(tmp_path, source, monkeypatch):
     assert run(python, "-c", "import baton; print(baton.__file__)").startswith(str(environment))
     run(environment / "bin/baton", "generate", "a cat", "-o", "cat.png")
     assert Image.open(tmp_path / "cat.png").size == (64, 64)
+
+
+def test_status_shows_each_workers_back_ends(miniature):
+    table = baton("status", "--target", miniature.address).stdout
+    assert re.search(r"ar .* ready +attention: plain, decode graphs: plain, .*sampling: plain", table)
+    assert re.search(r"dit .* ready +dense attention: plain", table)
+    [ar, _] = json.loads(baton("status", "--target", miniature.address, "--json").stdout)["models"][0]["replicas"]
+    assert ar["backends"]["attention"] == "plain"

@@ -142,6 +142,11 @@ def test_a_request_outlives_its_worker(stack, client, ddpm):
     assert psnr(picture(result), draw_stock(ddpm, 5, 200)) >= 50
 
 
+def test_it_is_refused_more_ranks(folder, ddim):
+    run = baton("serve", folder / "ddim", "--dry-run", "--guidance-parallel=2")
+    assert (run.returncode, "runs a denoise step on one rank" in run.stderr) == (1, True)
+
+
 @pytest.mark.parametrize(
     "flag", ["--quantize=int8", "--compile", "--vae-tile=64", "--cache-backend=sea_cache", "--no-cache"]
 )

@@ -28,6 +28,7 @@ class DiffusersLoader:
     dit: Callable[[Parts], Any]
     lora_files: diffusers_lora.LoraFiles
     compiles = True  # a `Dit` has `compile_blocks`
+    splits_steps = True  # and runs on guidance and sequence ranks
 
     def degrees(self, checkpoint: Checkpoint) -> list[int]:
         return [1]
