@@ -8,7 +8,7 @@ from structlog.testing import capture_logs
 from torch._dynamo.utils import counters
 
 from baton_services.backends.checked import Backends
-from baton_services.models.diffusion import compiling
+from baton_services.backends.compiling import compile_function
 from baton_services.stages.dit.scheduler import Scheduler
 from tests.support.cases import psnr
 from tests.support.in_process import InProcess
@@ -19,7 +19,7 @@ _COMPILE = torch.compile
 
 def compiled_stack(monkeypatch, folder, backend, **keys):
     torch.compiler.reset()
-    compiling._compiled.cache_clear()
+    compile_function.cache_clear()
     monkeypatch.setattr(torch, "compile", partial(_COMPILE, backend=backend))
     stack = InProcess(folder, compile=True, backends=(backends := Backends()), **keys)
     assert stack.dit

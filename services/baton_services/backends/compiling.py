@@ -16,7 +16,7 @@ from baton_services.backends.lora import active_loras
 log = structlog.get_logger()
 
 Method = TypeVar("Method", bound=Callable[..., Any])
-_MAX_VALUES = torch.iinfo(torch.int32).max  # Inductor's GPU code is valid only while int32 can index every tensor
+MAX_VALUES = torch.iinfo(torch.int32).max  # Inductor's GPU code is valid only while int32 can index every tensor
 
 
 def compiled_region(method: Method) -> Method:
@@ -29,13 +29,13 @@ def compiled_region(method: Method) -> Method:
     def run_compiled(module: nn.Module, *tensors: Tensor) -> Any:
         for tensor in tensors:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return _compiled(method)(module, *tensors)
+        return compile_function(method)(module, *tensors)
 
     @wraps(method)
     def run(module: nn.Module, *tensors: Tensor) -> Any:
         if not getattr(module, "compiled", False) or active_loras():  # which adapters apply differs from pass to pass
             return method(module, *tensors)
-        most_tokens = _MAX_VALUES // getattr(module, "widest_row", 1)
+        most_tokens = MAX_VALUES // getattr(module, "widest_row", 1)
         if len(tensors[0]) <= most_tokens:
             return run_compiled(module, *tensors)
         count = -(-len(tensors[0]) // most_tokens)
@@ -49,19 +49,18 @@ def compiled_region(method: Method) -> Method:
 
 
 @cache
-def _compiled(method: Callable[..., Any]) -> Callable[..., Any]:
+def compile_function(method: Callable[..., Any]) -> Callable[..., Any]:
     """A worker never compiles for a request, so arguments that fail every guard run eagerly. It then warns, once."""
     warned = False
 
-    def watched(module: nn.Module, *tensors: Tensor) -> Any:
+    def watched(module: nn.Module, *tensors: Tensor | None) -> Any:
         nonlocal warned
         if not torch.compiler.is_compiling() and not warned:
             warned = True
-            shapes = [list(tensor.shape) for tensor in tensors]
+            shapes = [list(tensor.shape) for tensor in tensors if tensor is not None]
             log.warning("no compiled code fits a pass, so it runs eagerly", part=method.__qualname__, shapes=shapes)
         return method(module, *tensors)
 
-    watched.__code__ = watched.__code__.replace(
-        co_name=method.__qualname__
-    )  # Dynamo limits the graphs of a code object
+    # Dynamo limits the graphs of a code object, so each method gets its own.
+    watched.__code__ = watched.__code__.replace(co_name=method.__qualname__)
     return torch.compile(watched, fullgraph=True)

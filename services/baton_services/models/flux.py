@@ -47,7 +47,7 @@ class _Dit(Dit):
     def ready(self, build: BuildConfig) -> Self:
         super().ready(build)
         for block in self.transformer.single_transformer_blocks:
-            if isinstance(block.proj_mlp, Packed):
+            if isinstance(block.proj_mlp, Packed) and not build.compile:
                 block.act_mlp.forward = block.proj_mlp.take_gelu()
         return self
 

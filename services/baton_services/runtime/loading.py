@@ -82,7 +82,9 @@ def load_rank(
 
 def _check_alike(settings: WorkerSettings, checkpoint: Checkpoint, build: BuildConfig) -> None:
     """Refuses ranks whose settings differ. They can under torchrun, where each machine has its own command line."""
-    own = settings.model_dump(include={"kind", "quantize", "guidance_parallel", "sequence_parallel"}) | {"dtype": dtype_name(build.dtype)}
+    own = settings.model_dump(include={"kind", "quantize", "guidance_parallel", "sequence_parallel"}) | {
+        "dtype": dtype_name(build.dtype)
+    }
     first, *others = build.ranks.all_gather(
         lambda: own | {"model": checkpoint.fingerprint, "adapters": sorted(settings.adapters)}
     )

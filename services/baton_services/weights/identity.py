@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.errors import unusable
+from baton.errors import BatonError, unusable
 from baton_services.weights.slices import Shard
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -40,17 +40,23 @@ def partial_digest(tensor: Tensor, shard: Shard | None) -> Any:
     return [tensor.itemsize, shard.shape[0], None if shard.dim else runs, rows.sum(1, dtype=rows.dtype).tolist()]
 
 
-def merge_digests(partials: Sequence[dict[str, Any]]) -> dict[str, bytes]:
+def merge_digests(partials: Sequence[dict[str, Any]], shards: int | None = None) -> dict[str, bytes]:
     """Returns each whole weight's `digest`, from each rank's `partial_digest`s by name.
 
-    This works because the sums of a row's parts add up to the row's sum.
+    This works because the sums of a row's parts add up to the row's sum. Ranks after the first `shards` hold copies.
     """
+    shards = shards or len(partials)
+    for rank, own in enumerate(partials):
+        for name in own.keys() & partials[rank % shards].keys():
+            if own[name] != partials[rank % shards][name]:
+                raise _different(name)
+    partials = partials[:shards]
     digests = {}
     for name in set().union(*partials):
         parts = [own[name] for own in partials if name in own]
         if isinstance(parts[0], str):
             if len(set(parts)) > 1:
-                raise unusable(f"the ranks have read different values of {name}; give them all the same checkpoint")
+                raise _different(name)
             digests[name] = bytes.fromhex(parts[0])
             continue
         total = np.zeros(parts[0][1], f"i{parts[0][0]}")
@@ -61,3 +67,7 @@ def merge_digests(partials: Sequence[dict[str, Any]]) -> dict[str, bytes]:
                 total[np.concatenate([np.arange(*run) for run in runs])] = sums
         digests[name] = hashlib.sha256(total.tobytes()).digest()
     return digests
+
+
+def _different(name: str) -> BatonError:
+    return unusable(f"the ranks have read different values of {name}; give them all the same checkpoint")

@@ -37,7 +37,7 @@ def load_weights(
     All stages hold the tensors whose names start with `shared`. Some workers of this kind lack the `optional` ones.
     `stem` is what the files' names start with.
     """
-    digests = merge_digests(build.ranks.all_gather(lambda: _fill(model, checkpoint, build, stem)))
+    digests = merge_digests(build.ranks.all_gather(lambda: _fill(model, checkpoint, build, stem)), build.ranks.tensor)
     fp8.choose_products(model, build.backends)
     shared_id = combine({name: value for name, value in digests.items() if name.startswith(shared)})
     stage_id = combine({name: value for name, value in digests.items() if not name.startswith(optional)})

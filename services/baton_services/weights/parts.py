@@ -22,7 +22,7 @@ class Parts:
 
     def __init__(self, checkpoint: Checkpoint, build: BuildConfig, reading: bool) -> None:
         self.checkpoint = checkpoint
-        self._build, self._reading = build, reading
+        self.build, self._reading = build, reading
         self._own: dict[str, nn.Module] = {}  # diffusers' networks, which Baton fills
         self._read: list[nn.Module] = []  # the parts of transformers' that a stage keeps
 
@@ -53,7 +53,7 @@ class Parts:
         """Builds a transformers network, and returns it or its submodule `kept`."""
         kind = self._class_of(folder, transformers)
         if self._reading:
-            network = pretrained.read(kind, self.checkpoint, self._build, subfolder=folder, **options)
+            network = pretrained.read(kind, self.checkpoint, self.build, subfolder=folder, **options)
         else:
             with torch.device("meta"):
                 network = kind(kind.config_class.from_pretrained(**self.checkpoint.source, subfolder=folder))
@@ -64,16 +64,16 @@ class Parts:
         return network
 
     def weight_bytes(self) -> int:
-        own = sum(weight_bytes(network, self._build) for network in self._own.values())
-        return own + sum(pretrained.weight_bytes(network, self._build) for network in self._read)
+        own = sum(weight_bytes(network, self.build) for network in self._own.values())
+        return own + sum(pretrained.weight_bytes(network, self.build) for network in self._read)
 
     def fill(self) -> list[LoadedModel]:
-        loaded = [pretrained.place(network, self._build) for network in self._read]
+        loaded = [pretrained.place(network, self.build) for network in self._read]
         for folder, network in self._own.items():
             loaded.append(
-                load_weights(network, self.checkpoint, self._build, "", stem=f"{folder}/diffusion_pytorch_model")
+                load_weights(network, self.checkpoint, self.build, "", stem=f"{folder}/diffusion_pytorch_model")
             )
-            network.to(self._build.device)  # its buffers
+            network.to(self.build.device)  # its buffers
         return loaded
 
 

@@ -1,13 +1,13 @@
 """`torch.compile` for diffusers' blocks. Those of one class share their code, for any number of rows and tokens."""
 
-from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from baton_services.backends.checked import Backends
+from baton_services.backends.compiling import compile_function
 from baton_services.backends.lora import active_loras
 from baton_services.models.diffusion.attention import attending
 from baton_services.parallel.ranks import ALONE
@@ -48,15 +48,10 @@ def _random_inputs(model: "Dit", rows: int) -> list[Tensor]:
     return [*inputs, torch.stack([angles.cos(), angles.sin()], dim=-1).to(model.device)]
 
 
-@cache
-def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(forward, fullgraph=True)
-
-
 def _forward(model: "Dit", block: nn.Module, *arguments: Tensor | None) -> Any:
     if not model.compiled or active_loras():  # which adapters apply differs from pass to pass
         return type(block).forward(block, *arguments)
-    return _compiled(type(block).forward)(block, *(x if x is None else _with_free_sizes(x) for x in arguments))
+    return compile_function(type(block).forward)(block, *(x if x is None else _with_free_sizes(x) for x in arguments))
 
 
 def _with_free_sizes(x: Tensor) -> Tensor:

@@ -62,7 +62,7 @@ class Dit(nn.Module):
         self.geometry = Geometry((self.channels,), self.scale, self.scale * self.latents_multiple)
         self.width = self.modulation_width = self.block_width()
         self.heads = self.block_heads()
-        self.ranks = parts._build.ranks
+        self.ranks = parts.build.ranks
         self.dense_attention: DenseAttention = plain_attention
         self.compiled = False
         self.reads = self.inputs()
@@ -77,18 +77,19 @@ class Dit(nn.Module):
         self.device, self.dtype = build.device, build.dtype
         shape = self.heads, self.heads, self.width // self.heads
         self.dense_attention = choose_dense_attention(build.backends, *shape, build.device, build.dtype)
-        if not build.compile:  # the compiler cannot read packed weights
-            self._pack(build.backends)
+        self._pack(build)
         return self
 
     def compile_blocks(self, backends: Backends) -> None:
         compiling.compile_blocks(self, backends)
 
-    def _pack(self, backends: Backends) -> None:
+    def _pack(self, build: BuildConfig) -> None:
         inside = {layer for block in self.stack() for layer in block.modules() if type(layer) is nn.Linear}
         names = [name for name, layer in self.transformer.named_modules() if layer in inside]
         del inside  # so that each weight goes as soon as it is packed
-        pack(self.transformer, names, backends)
+        pack(self.transformer, names, build.backends, reorder=not build.compile)  # the compiler needs plain weights
+        if build.compile:
+            return
         for module in self.transformer.modules():
             if isinstance(module, GELU) and module.approximate == "tanh" and isinstance(module.proj, Packed):
                 module.gelu = module.proj.take_gelu()

@@ -22,6 +22,7 @@ from baton_services.weights.peft_files import read_adapter as read_adapter
 from baton_services.weights.slices import shard_of
 
 _FOR_PROMPTS = ("model.wte.", "vae.encoder.", "vision_")  # a DiT worker holds these only with no AR stage
+splits_steps = True  # its DiT runs on guidance and sequence ranks
 
 
 def degrees(checkpoint: Checkpoint) -> list[int]:
@@ -65,6 +66,8 @@ def load(checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
     model = _without_weights(checkpoint, build)
     loaded = load_weights(model, checkpoint, build, "model.layers.", () if build.kind == "ar" else _FOR_PROMPTS)
     model.model.choose_backends(build.backends, build.compile, decodes=build.kind == "ar")
+    if build.kind == "dit":
+        model.choose_dense_attention(build.backends)
     return loaded
 
 

@@ -51,7 +51,9 @@ def _check_sequence_degree(config: Config, ranks: Ranks) -> None:
     degrees = [n for n in range(1, heads + 1) if not heads % n and not (kv_heads % n and n % kv_heads)]
     if ranks.sequence not in degrees:
         listed = ", ".join(map(str, degrees))
-        raise unusable(f"sequence_parallel: {ranks.sequence} does not divide a rank's {heads} heads, which take {listed}")
+        raise unusable(
+            f"sequence_parallel: {ranks.sequence} does not divide a rank's {heads} heads, which take {listed}"
+        )
 
 
 class HunyuanImage3(nn.Module):
