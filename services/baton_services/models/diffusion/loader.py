@@ -27,6 +27,8 @@ class DiffusersLoader:
     first: Callable[[Parts], Any]  # each makes a model with `ready` and `adaptable`
     dit: Callable[[Parts], Any]
     lora_files: diffusers_lora.LoraFiles
+    compiles = True  # a `Dit` has `compile_blocks`
+    splits_steps = True  # and runs on guidance and sequence ranks
 
     def degrees(self, checkpoint: Checkpoint) -> list[int]:
         return [1]

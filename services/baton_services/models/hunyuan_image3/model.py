@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from baton.config.geometry import Geometry
+from baton.errors import unusable
 from baton_services.backends.checked import Backends
+from baton_services.backends.dense_attention import DenseAttention, choose_dense_attention, plain_attention
 from baton_services.backends.lora import Scales, active_loras, use_loras
 from baton_services.models import flow
 from baton_services.models.hunyuan_image3 import rope, step, vision
@@ -43,6 +45,17 @@ def _run_layers(
         return model.model(x, cos_sin, attend, *span)
 
 
+def _check_sequence_degree(config: Config, ranks: Ranks) -> None:
+    """Sequence ranks split a tensor rank's heads further."""
+    heads, kv_heads = (len(ranks.shard_range(n)) for n in (config.num_attention_heads, config.num_key_value_heads))
+    degrees = [n for n in range(1, heads + 1) if not heads % n and not (kv_heads % n and n % kv_heads)]
+    if ranks.sequence not in degrees:
+        listed = ", ".join(map(str, degrees))
+        raise unusable(
+            f"sequence_parallel: {ranks.sequence} does not divide a rank's {heads} heads, which take {listed}"
+        )
+
+
 class HunyuanImage3(nn.Module):
     tile = 1024
     solver = "euler"
@@ -53,6 +66,7 @@ class HunyuanImage3(nn.Module):
         self, config: Config, *, reads_tokens: bool, writes_tokens: bool, draws: bool, ranks: Ranks = ALONE
     ) -> None:
         super().__init__()
+        _check_sequence_degree(config, ranks)
         self.config, self.ranks = config, ranks
         self.kv_shape = KvShape(config.num_hidden_layers, config.num_key_value_heads, config.attention_head_dim)
         own_heads = len(ranks.shard_range(config.num_attention_heads))
@@ -75,6 +89,7 @@ class HunyuanImage3(nn.Module):
         self.max_image_tokens = self.context_length
         self.width = width = config.hidden_size
         self.takes_embeddings = True
+        self.dense_attention: DenseAttention = plain_attention
         self.model = Backbone(config, reads_tokens, writes_tokens, ranks)
         if writes_tokens:
             self.lm_head = nn.Linear(width, config.vocab_size, bias=False)
@@ -102,6 +117,12 @@ class HunyuanImage3(nn.Module):
     @property
     def dtype(self) -> torch.dtype:
         return next(self.parameters()).dtype
+
+    def choose_dense_attention(self, backends: Backends) -> None:
+        """For the heads that this rank attends with in a denoise step."""
+        ways, kv = self.ranks.tensor * self.ranks.sequence, self.kv_shape
+        shape = self.config.num_attention_heads // ways, max(1, kv.heads // ways), kv.head_dim
+        self.dense_attention = choose_dense_attention(backends, *shape, self.device, self.dtype)
 
     def compile_blocks(self, backends: Backends) -> None:
         self.model.compile_layers(self.rotation, backends)
