@@ -26,7 +26,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("kind", "fingerprint", "weights_id", "dtype", "device", "reads_tokens", "max_batch", "max_queue", "running", "waiting", "context_tokens", "stage_weights_id", "vocabulary", "embedding_width", "adapters", "resume_seconds", "instance", "caches", "stage", "dit", "backends")
+    __slots__ = ("kind", "fingerprint", "weights_id", "dtype", "device", "reads_tokens", "max_batch", "max_queue", "running", "waiting", "context_tokens", "stage_weights_id", "vocabulary", "embedding_width", "adapters", "resume_seconds", "instance", "caches", "stage", "dit", "backends", "tokenizers_id")
     class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -62,6 +62,7 @@ class InfoResponse(_message.Message):
     STAGE_FIELD_NUMBER: _ClassVar[int]
     DIT_FIELD_NUMBER: _ClassVar[int]
     BACKENDS_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZERS_ID_FIELD_NUMBER: _ClassVar[int]
     kind: str
     fingerprint: str
     weights_id: str
@@ -83,7 +84,8 @@ class InfoResponse(_message.Message):
     stage: str
     dit: DitInfo
     backends: _containers.ScalarMap[str, str]
-    def __init__(self, kind: _Optional[str] = ..., fingerprint: _Optional[str] = ..., weights_id: _Optional[str] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., reads_tokens: _Optional[bool] = ..., max_batch: _Optional[int] = ..., max_queue: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., context_tokens: _Optional[int] = ..., stage_weights_id: _Optional[str] = ..., vocabulary: _Optional[int] = ..., embedding_width: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ..., resume_seconds: _Optional[float] = ..., instance: _Optional[str] = ..., caches: _Optional[bool] = ..., stage: _Optional[str] = ..., dit: _Optional[_Union[DitInfo, _Mapping]] = ..., backends: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    tokenizers_id: str
+    def __init__(self, kind: _Optional[str] = ..., fingerprint: _Optional[str] = ..., weights_id: _Optional[str] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., reads_tokens: _Optional[bool] = ..., max_batch: _Optional[int] = ..., max_queue: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., context_tokens: _Optional[int] = ..., stage_weights_id: _Optional[str] = ..., vocabulary: _Optional[int] = ..., embedding_width: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ..., resume_seconds: _Optional[float] = ..., instance: _Optional[str] = ..., caches: _Optional[bool] = ..., stage: _Optional[str] = ..., dit: _Optional[_Union[DitInfo, _Mapping]] = ..., backends: _Optional[_Mapping[str, str]] = ..., tokenizers_id: _Optional[str] = ...) -> None: ...
 
 class DitInfo(_message.Message):
     __slots__ = ("geometry", "size", "default_steps", "previews")
@@ -108,7 +110,7 @@ class LatentGeometry(_message.Message):
     def __init__(self, leading: _Optional[_Iterable[int]] = ..., scale: _Optional[int] = ..., size_multiple: _Optional[int] = ...) -> None: ...
 
 class RunRequest(_message.Message):
-    __slots__ = ("stage", "fingerprint", "ar", "dit", "encoder", "upstream", "priority", "adapters", "silence_s", "retry")
+    __slots__ = ("stage", "fingerprint", "ar", "dit", "encoder", "upstream", "priority", "adapters", "silence_s", "retry", "caller", "weight", "adapter_versions")
     class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -116,6 +118,13 @@ class RunRequest(_message.Message):
         key: str
         value: float
         def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class AdapterVersionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     STAGE_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     AR_FIELD_NUMBER: _ClassVar[int]
@@ -126,6 +135,9 @@ class RunRequest(_message.Message):
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     SILENCE_S_FIELD_NUMBER: _ClassVar[int]
     RETRY_FIELD_NUMBER: _ClassVar[int]
+    CALLER_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     stage: str
     fingerprint: str
     ar: ArWork
@@ -136,7 +148,10 @@ class RunRequest(_message.Message):
     adapters: _containers.ScalarMap[str, float]
     silence_s: float
     retry: bool
-    def __init__(self, stage: _Optional[str] = ..., fingerprint: _Optional[str] = ..., ar: _Optional[_Union[ArWork, _Mapping]] = ..., dit: _Optional[_Union[DitWork, _Mapping]] = ..., encoder: _Optional[_Union[EncoderWork, _Mapping]] = ..., upstream: _Optional[_Union[Upstream, _Mapping]] = ..., priority: _Optional[int] = ..., adapters: _Optional[_Mapping[str, float]] = ..., silence_s: _Optional[float] = ..., retry: _Optional[bool] = ...) -> None: ...
+    caller: str
+    weight: float
+    adapter_versions: _containers.ScalarMap[str, str]
+    def __init__(self, stage: _Optional[str] = ..., fingerprint: _Optional[str] = ..., ar: _Optional[_Union[ArWork, _Mapping]] = ..., dit: _Optional[_Union[DitWork, _Mapping]] = ..., encoder: _Optional[_Union[EncoderWork, _Mapping]] = ..., upstream: _Optional[_Union[Upstream, _Mapping]] = ..., priority: _Optional[int] = ..., adapters: _Optional[_Mapping[str, float]] = ..., silence_s: _Optional[float] = ..., retry: _Optional[bool] = ..., caller: _Optional[str] = ..., weight: _Optional[float] = ..., adapter_versions: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Upstream(_message.Message):
     __slots__ = ("address", "plan", "server_name", "tensors", "max_tokens")
