@@ -22,7 +22,9 @@ Schema = TypeVar("Schema", bound=BaseModel)
 
 
 class Checkpoint:
-    def __init__(self, name: str | None, kind: str = "model", config_file: str | None = None) -> None:
+    def __init__(
+        self, name: str | None, kind: str = "model", config_file: str | None = None, revision: str | None = None
+    ) -> None:
         """`name` is a folder, a hub name, or None for the bundled miniature.
 
         `config_file` is a file that it must have.
@@ -31,7 +33,7 @@ class Checkpoint:
         self._title = f"{kind} {self.name!r}"
         self._kind = kind
         self._folder = Path(os.path.expanduser(self.name))
-        self._revision: str | None = None
+        self._revision = revision
         self._on_hub = not self._folder.is_dir()
         if not self.name or (self._on_hub and not _HUB_NAME.fullmatch(self.name)):
             raise BatonError(grpc.StatusCode.NOT_FOUND, f"{self._title}: no such folder")

@@ -25,6 +25,7 @@ Quantization = Literal["int8", "fp8"]
 CacheType = Literal["ram", "disk"]
 ChatImages = Literal["content", "images"]
 File = Annotated[str, Field(min_length=1)]
+Revision = Annotated[str, Field(min_length=1)]  # a branch, a tag or a commit of a hub repo
 Seconds = Annotated[float, Field(ge=0, le=86_400)]
 DNS = "dns:///"  # the prefix of an address whose DNS name resolves to any number of replicas
 _FILE_KEYS = ("cache_dir", "cluster_cert", "cluster_key", "cluster_ca", "tls_cert", "tls_key", "api_keys")
@@ -144,6 +145,7 @@ def _inline_pipeline(value: Any) -> Any:
 
 class ModelSettings(Strict):
     model: str | None = None
+    revision: Revision | None = None
     pipeline: Annotated[str | Pipeline | None, BeforeValidator(_inline_pipeline)] = None
     stages: dict[str, StageSettings] = Field(default_factory=dict)
     cache_backend: str | None = None
@@ -159,7 +161,7 @@ class ModelSettings(Strict):
         return backend, self.cache_config or self.defaults.get("cache_config")
 
     def open(self) -> tuple[Checkpoint, Pipeline]:
-        checkpoint = Checkpoint(self.model)
+        checkpoint = Checkpoint(self.model, revision=self.revision)
         pipeline = resolve_pipeline(self.pipeline, checkpoint)
         ids = [stage.id for stage in pipeline.stages]
         if unknown := [name for name in self.stages if name not in ids]:
@@ -222,6 +224,7 @@ class WorkerSettings(ServiceSettings, EngineSettings, CacheSettings):
     kind: Kind
     stage: str | None = None  # the family's id for it. None is the model's one stage of this kind
     model: str | None = None
+    revision: Revision | None = None
     own_prefix: bool = False
     adapters: Adapters = Field(default_factory=dict)
     metrics_host: str | None = None  # from a launcher, whose workers listen on loopback
