@@ -5,6 +5,9 @@ import unicodedata
 
 from pydantic import BaseModel
 
+_ASKING = {"what", "describe"}
+_POINTING = {"it", "this", "that", "same", "background"}
+
 
 class KnownWords(BaseModel):
     objects: list[str]
@@ -12,13 +15,19 @@ class KnownWords(BaseModel):
     shapes: list[str]
     filler: list[str]
 
-    def hint(self, prompt: str, needs_object: bool = True) -> str | None:
+    def hint(self, prompt: str, needs_object: bool = True, draws: bool = False) -> str | None:
+        """A prompt `needs_object` when no image comes with it."""
         words = dict.fromkeys(re.findall(r"\w+", unicodedata.normalize("NFKC", prompt).lower()))
+        names_object = not words.keys().isdisjoint(self.objects)
+        if draws and not names_object and words.keys() & _ASKING:
+            return "This model draws, and answers no questions. Send the picture to a model with the task describe."
+        if needs_object and not names_object and words.keys() & (_ASKING | _POINTING):
+            return "The prompt speaks of a picture, and none came with it. Send the picture as an input image."
         known = {*self.objects, *self.settings, *self.shapes, *self.filler}
         if unknown := [word[:30] for word in words if word not in known]:
             more = ", ..." if len(unknown) > 8 else ""
             problem = f"This model does not know: {', '.join(unknown[:8])}{more}."
-        elif needs_object and words.keys().isdisjoint(self.objects):
+        elif needs_object and not names_object:
             problem = "The prompt names no object that this model knows."
         else:
             return None
