@@ -1,25 +1,58 @@
-"""The page at /, and its two private routes, which carry gateway.proto's messages as JSON."""
+"""The page at /, its files, and its two private routes, which carry gateway.proto's messages as JSON."""
 
 import asyncio
 import base64
 import hashlib
-import re
+import json
+from collections.abc import AsyncIterator
 from importlib import resources
+from string import Template
+from typing import Any
 
+import grpc
 from fastapi import APIRouter, Response
 from fastapi.responses import HTMLResponse
 from google.protobuf.json_format import MessageToDict, ParseDict, ParseError
 
+from baton.cli import records
+from baton.client.events import EventReader, Result
+from baton.config.limits import MODES
 from baton.config.options import OPTIONS
 from baton.config.step_caches import CONFIGS
+from baton.errors import BatonError
 from baton.v1 import gateway_pb2 as pb
 from baton_gateway.api.http import bodies
-from baton_gateway.api.http.exchange import Current, whole
+from baton_gateway.api.http.exchange import Chunk, Current, Exchange, whole
 from baton_gateway.planning.request import TemplateOptions
 
 router = APIRouter()
 
-_PAGE = resources.files(__package__).joinpath("playground.html").read_text("utf-8")
+_FOLDER = resources.files(__package__)
+_MEDIA_TYPES = {"js": "text/javascript", "css": "text/css"}
+_FILES = {
+    file.name: (file.read_bytes(), media_type)
+    for file in _FOLDER.joinpath("static").iterdir()
+    if (media_type := _MEDIA_TYPES.get(file.name.rpartition(".")[2]))
+}
+# A browser sends no key for a script, and / needs none. So a file is /?file=NAME, and this map leads imports there.
+_IMPORT_MAP = json.dumps({"imports": {f"./{name}": f"./?file={name}" for name in sorted(_FILES)}})
+_PAGE = Template(_FOLDER.joinpath("playground.html").read_text("utf-8")).substitute(imports=_IMPORT_MAP)
+_POLICY = [
+    "default-src 'none'",
+    f"script-src 'self' 'sha256-{base64.b64encode(hashlib.sha256(_IMPORT_MAP.encode()).digest()).decode()}'",
+    "style-src 'self'",
+    "connect-src 'self'",
+    "img-src blob: data:",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+]
+_HEADERS = {
+    "content-security-policy": "; ".join(_POLICY),
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+_MODE_NAMES = {number: name for name, number in MODES.items()}
 # The page makes a control for each.
 _NUMBERS = [
     {
@@ -35,19 +68,14 @@ _NUMBERS = [
 ]
 
 
-def _csp_hash_rule(tag: str) -> str:
-    [inline] = re.findall(rf"<{tag}[^>]*>(.*?)</{tag}>", _PAGE, re.DOTALL)
-    return f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(inline.encode()).digest()).decode()}'"
-
-
-_POLICY = "default-src 'none'; connect-src 'self'; img-src blob: data:; base-uri 'none'; form-action 'none'"
-_POLICY += f"; frame-ancestors 'none'; {_csp_hash_rule('script')}; {_csp_hash_rule('style')}"
-_HEADERS = {"content-security-policy": _POLICY, "cache-control": "no-cache"}
-
-
 @router.api_route("/", methods=["GET", "HEAD"])
-async def page() -> Response:
-    return HTMLResponse(_PAGE, headers=_HEADERS)
+async def page(file: str | None = None) -> Response:
+    if file is None:
+        return HTMLResponse(_PAGE, headers=_HEADERS)
+    if file not in _FILES:
+        raise BatonError(grpc.StatusCode.NOT_FOUND, f"file: the playground has no {file[:80]!r}", "file")
+    content, media_type = _FILES[file]
+    return Response(content, headers=_HEADERS, media_type=media_type)
 
 
 @router.get("/playground/models")
@@ -62,5 +90,42 @@ async def generate(exchange: Current) -> Response:
         message = await asyncio.to_thread(ParseDict, await bodies.read_json(exchange.request), pb.GenerateRequest())
     except ParseError as error:
         raise bodies.bad_body(f"is no GenerateRequest: {error}") from None
-    responses = exchange.responses([message], TemplateOptions())
-    return await exchange.stream(MessageToDict(one, preserving_proto_field_name=True) async for _, one in responses)
+    return await exchange.stream(_chunks(exchange, message))
+
+
+async def _chunks(exchange: Exchange, message: pb.GenerateRequest) -> AsyncIterator[Chunk]:
+    """Passes the responses on. Each image comes whole, just before `done`, since its record needs the result."""
+    reader = EventReader()
+    async for _, response in exchange.responses([message], TemplateOptions()):
+        for event in reader.read(response):
+            if isinstance(event, Result):
+                for image in await asyncio.to_thread(_recorded_images, message, event):
+                    yield {"image": image}
+        yield None if response.HasField("image") else MessageToDict(response, preserving_proto_field_name=True)
+
+
+def _recorded_images(message: pb.GenerateRequest, result: Result) -> list[dict[str, Any]]:
+    """Returns the images' files as `baton generate --target` writes them."""
+    asked = {"prompt": message.prompt, "settings": records.settings_of(_options_of(message)), "served": {}}
+    return [
+        {
+            "data": base64.b64encode(records.with_metadata(image, asked, result, index)).decode(),
+            "mime_type": image.mime_type,
+            "width": image.width,
+            "height": image.height,
+        }
+        for index, image in enumerate(result.images)
+    ]
+
+
+def _options_of(message: pb.GenerateRequest) -> dict[str, Any]:
+    """Returns the options as the Python client takes them."""
+    options = MessageToDict(message, preserving_proto_field_name=True)
+    options.pop("previews", None)  # the page's own choice, which changes no result
+    if message.HasField("seed"):
+        options["seed"] = message.seed  # protobuf's JSON has it as a string
+    if message.mode:
+        options["mode"] = _MODE_NAMES[message.mode]
+    if message.images:
+        options["images"] = [image.data for image in message.images]
+    return options

@@ -1,0 +1,122 @@
+// The form: which controls the chosen model has, and the request that they hold.
+//
+// A request is { prompt, options, compare, images, draws }. `options` have the Python client's names, and the seed is
+// a string, since it has 64 bits. `compare` names a second step cache, or is empty.
+
+import { attachedImages, setAttached } from "./attachments.js";
+import { $, make, setText } from "./dom.js";
+import { does, findModel, gateway } from "./gateway.js";
+
+const MAX_SEED = 2n ** 64n - 1n;
+
+export const chosenModel = () => findModel($("model").value);
+const optionNames = () => ["mode", "size", "cache_backend", ...gateway.numbers.map(({ name }) => name)];
+
+// The list of models gives the stages' ids and not their kinds, so a stage with another id gets the benefit of the
+// doubt. GLM-Image's AR stage writes image tokens, and no text.
+function writesText(model) {
+  if (!does(model, "image")) return true;
+  const hasWriter = (model.replicas ?? []).some(({ stage }) => stage !== "encoder" && stage !== "dit");
+  return hasWriter && model.pipeline !== "glm_image";
+}
+
+// For each control, whether the model has a use for it.
+function controlsOf(model) {
+  const draws = does(model, "image");
+  const prompted = !does(model, "unconditional");
+  const controls = {
+    prompt: prompted,
+    cache_backend: draws && prompted,
+    compare: draws && prompted,
+    mode: draws && writesText(model),
+    size: draws && model.limits.sizes?.length !== 1,
+  };
+  for (const { name, group } of gateway.numbers) {
+    controls[name] = group === "image" ? draws && (prompted || name === "steps") : writesText(model);
+  }
+  return controls;
+}
+
+function numberControl({ name, label, help, range: [min, max], whole }) {
+  const control = make("label", { textContent: `${label} ` });
+  const step = whole ? 1 : "any";
+  control.append(make("input", { id: name, type: "number", min, max, step, title: help, placeholder: "default" }));
+  return control;
+}
+
+// Leaves a list alone when it is unchanged, since the user may have it open, and keeps the choice otherwise.
+function setChoices(list, values) {
+  const present = [...list.options].filter((option) => option.value);
+  if (JSON.stringify(present.map((option) => option.value)) === JSON.stringify(values)) return;
+  const chosen = list.value;
+  for (const option of present) option.remove();
+  list.append(...values.map((value) => new Option(value, value, false, value === chosen)));
+}
+
+export function fitForm() {
+  setChoices($("model"), gateway.models.map(({ alias }) => alias));
+  setChoices($("cache_backend"), gateway.backends);
+  setChoices($("compare"), gateway.backends);
+  $("options").append(...gateway.numbers.filter(({ name }) => !$(name)).map(numberControl));
+  const model = chosenModel();
+  setChoices($("sizes"), model.limits.sizes ?? []);
+  for (const [id, isUsed] of Object.entries(controlsOf(model))) {
+    $(id).disabled = !isUsed;
+    $(id).parentElement.hidden = !isUsed;
+  }
+  $("attaching").hidden = $("attached").hidden = !does(model, "edit", "describe");
+  document.body.classList.toggle("can-edit", gateway.models.some((other) => does(other, "edit")));
+  $("examples").hidden = $("prompt").disabled;
+  const invitation = $("prompt").disabled
+    ? "This model takes no prompt. Press Generate."
+    : "Type a prompt, or try one of these.";
+  setText($("invitation"), invitation);
+}
+
+export function readForm() {
+  const valueOf = (id) => ($(id).disabled ? "" : $(id).value);
+  const seed = BigInt($("seed").value.trim() || Math.floor(Math.random() * 1e6));
+  const options = { model: $("model").value, seed: String(seed) };
+  for (const name of optionNames()) {
+    const value = valueOf(name).trim();
+    if (value) options[name] = $(name).type === "number" ? Number(value) : value;
+  }
+  const draws = does(chosenModel(), "image");
+  return { prompt: valueOf("prompt"), options, compare: valueOf("compare"), images: attachedImages(), draws };
+}
+
+export function chooseModel(alias) {
+  if (!findModel(alias)) return;
+  $("model").value = alias;
+  $("model").dispatchEvent(new Event("change"));
+}
+
+export function fillForm({ prompt, options, compare, images }) {
+  chooseModel(options.model);
+  $("prompt").value = prompt;
+  $("compare").value = compare;
+  for (const name of ["seed", ...optionNames()]) $(name).value = options[name] ?? "";
+  checkSeed();
+  setAttached(images);
+}
+
+// Marks the control that an error names, and no other.
+export function markInvalid(name) {
+  for (const control of $("form").elements) {
+    if (name && control.id === name) control.setAttribute("aria-invalid", "true");
+    else control.removeAttribute("aria-invalid");
+  }
+}
+
+function checkSeed() {
+  const seed = $("seed").value.trim();
+  const isValid = /^\d*$/.test(seed) && BigInt(seed) <= MAX_SEED;
+  $("seed").setCustomValidity(isValid ? "" : `A seed is a whole number from 0 to ${MAX_SEED}.`);
+}
+
+$("seed").oninput = checkSeed;
+$("prompt").onkeydown = (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  $("form").requestSubmit();
+};
