@@ -37,7 +37,9 @@ class Gateway:
         if settings.http_port is not None:
             from baton_gateway.api.http import app, listener  # FastAPI is slow to import
 
-            self._http = listener.Listener(app.create(self._endpoints, self.server, keys.auth), settings)
+            self._http = listener.Listener(
+                app.create(self._endpoints, self.server, keys.auth, settings.chat_images), settings
+            )
 
     async def serve(self, report: Report) -> None:
         fleets = [fleet for model in self._models.values() for fleet in model.fleets]

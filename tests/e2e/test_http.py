@@ -3,16 +3,19 @@
 import base64
 import io
 import json
+import re
 
 import numpy as np
 import openai
 import pytest
+from fastapi.openapi.models import OpenAPI
 from openai.types import ImageEditCompletedEvent, ImageGenCompletedEvent, ImageGenPartialImageEvent, ImagesResponse
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from PIL import Image
 
 from baton import Client
 from tests.support.cases import psnr
+from tests.support.processes import running
 from tests.support.web import openai_client, send
 
 FOX = "a fox in the snow"
@@ -154,6 +157,24 @@ def test_each_choice_has_the_next_seed(api, client):
     assert len(set(expected)) == 3
 
 
+def test_the_choices_of_a_long_prompt_tokenize_it_once(miniature):
+    gateway = miniature.child("gateway")
+
+    def cost(name, **keys):
+        """The status, the gateway's seconds of CPU, and the requests that it has logged."""
+        before = sum(gateway.cpu_times()[:2])
+        body = {"model": "text", "messages": user("a red fox " * 100_000), "max_tokens": 1} | keys
+        status, _ = send(miniature, CHAT, body, {"x-request-id": name})
+        ended = [record for record in miniature.records("request ended") if record.get("request_id") == name]
+        return status, sum(gateway.cpu_times()[:2]) - before, len(ended)
+
+    _, alone, _ = cost("alone")
+    status, seconds, requests = cost("refused", n=64)
+    assert (status, requests, seconds < 4 * alone) == (400, 1, True)
+    status, seconds, _ = cost("truncated", n=64, truncate_prompt_tokens=4)
+    assert (status, seconds < 16 * alone) == (200, True)
+
+
 def test_chat_with_a_model_that_draws_is_as_in_vllm_omni(client, miniature):
     extra = QUICK | {"width": 96, "height": 64, "bot_task": "think"}
     _, answer = send(miniature, CHAT, {"messages": user(FOX), "modalities": ["image"], "extra_body": extra})
@@ -229,6 +250,9 @@ def part(url):
         (CHAT, {"messages": user("a"), "model": "text", "max_completion_tokens": 0}, "max_completion_tokens"),
         (CHAT, {"messages": user("a"), "model": "text", "n": 2, "seed": -1}, "seed"),
         (CHAT, {"messages": user("a"), "modalities": ["text"]}, "modalities"),
+        (CHAT, {"messages": user(None)}, "messages[0].content"),
+        (CHAT, {"messages": user("a"), "continue_final_message": True}, "continue_final_message"),
+        (CHAT, {"messages": user("a"), "model": "text", "add_generation_prompt": False}, "add_generation_prompt"),
         ("/v1/completions", {"prompt": "a"}, "model"),
         ("/v1/completions", {"prompt": [[10**6]], "model": "text"}, "prompt"),
         ("/v1/embeddings", {"input": ["a", ""], "model": "text"}, "input[1]"),
@@ -245,6 +269,60 @@ def test_what_asks_for_nothing_is_accepted(miniature):
     neutral = {"frequency_penalty": 0.0, "tools": [], "stop": None, "top_k": -1, "user": "ann", "max_tokens": 1}
     body = json.dumps({"model": "text", "messages": user("a")} | neutral).encode("utf-8-sig")
     assert send(miniature, CHAT, body)[0] == 200
+
+
+def test_hints_are_served_with_a_notice(api, fox):
+    def named(notices):
+        return [notice.split()[2] for notice in notices if notice.endswith("has no effect on this server.")]
+
+    hints = {"metadata": {"team": "a"}, "parallel_tool_calls": False, "prompt_cache_key": "k", "store": True}
+    messages = [{"role": "user", "content": "a cat", "name": "ann"}, {"role": "assistant", "content": None}, *user("a")]
+    request = {"model": "text", "messages": messages, "max_tokens": 1, "n": 2, "service_tier": "auto", **hints}
+    last_chunk = list(api.chat.completions.create(**request, stream=True))[-1]
+    for choice in (*api.chat.completions.create(**request).choices, *last_chunk.choices):
+        assert named(choice.notices) == sorted([*hints, "name"])
+    drawn = api.images.generate(prompt=FOX, quality="hd", style="vivid", extra_body=QUICK)
+    edited = api.images.edit(image=fox, prompt="make it night", quality="auto", input_fidelity="high", extra_body=QUICK)
+    assert (named(drawn.notices), named(edited.notices)) == (["quality", "style"], ["input_fidelity"])
+
+
+def test_a_continued_message_goes_on_as_the_whole_answer_did(api, client):
+    whole = client.generate("a cat", model="text", temperature=0).text
+    start = whole[: whole.rindex(" ")]
+    messages = [*user("a cat"), {"role": "assistant", "content": start}]
+    extra = {"continue_final_message": True}
+    answer = api.chat.completions.create(model="text", messages=messages, temperature=0, extra_body=extra)
+    assert start + answer.choices[0].message.content == whole
+
+
+def test_the_openapi_document_describes_the_routes_and_their_bodies(miniature):
+    status, document = send(miniature, "/openapi.json")
+    OpenAPI.model_validate(document)
+    schemas = document["components"]["schemas"]
+    assert set(re.findall(r'"#/([^"]+)"', json.dumps(document))) <= {f"components/schemas/{name}" for name in schemas}
+    posts = {path: methods["post"] for path, methods in document["paths"].items() if "post" in methods}
+    assert (status, len(posts), all("requestBody" in post for post in posts.values())) == (200, 5, True)
+    reference = posts[CHAT]["requestBody"]["content"]["application/json"]["schema"]["$ref"]
+    assert {"messages", "num_inference_steps", "metadata"} <= set(schemas[reference.rpartition("/")[2]]["properties"])
+
+
+def test_with_a_setting_a_chat_has_text_as_content_and_pictures_in_images(client):
+    expected = client.generate(FOX, seed=3, steps=4, mode="recaption")
+    request = {"model": "", "messages": user(FOX), "extra_body": QUICK | {"bot_task": "recaption"}}
+    flags = "--chat-images", "images", "--http-port", 0, "--dtype", "float32"
+    with running("serve", *flags) as served, openai_client(served) as api:
+        [whole] = as_documented(ChatCompletion, api.chat.completions.create(**request)).choices
+        with api.chat.completions.stream(**request) as stream:
+            [streamed] = stream.get_final_completion().choices
+        request["messages"] += [whole.message, *user("make it night")]
+        follow_up = api.chat.completions.create(**request)
+    for message in (whole.message, streamed.message):
+        assert message.content == expected.text
+        assert_same(message.images[0]["image_url"]["url"], expected.images[0])
+    assert (
+        follow_up.usage.prompt_tokens
+        > client.generate("make it night", images=expected.images, steps=1).usage.image_tokens
+    )
 
 
 def test_other_refusals_have_the_same_shape(miniature):

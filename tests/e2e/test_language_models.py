@@ -11,18 +11,26 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from baton import AsyncClient, Client
 from tests.support.cases import assert_close, raises
-from tests.support.causal_lms import GPT2, SMOL
+from tests.support.causal_lms import GPT2, SMOL, save_forced_lm, sentencepiece_tokenizer
 from tests.support.processes import baton, running, wait_for
-from tests.support.web import openai_client
+from tests.support.web import openai_client, send
 
 STORY = "The lighthouse keeper counted the ships that passed, and wrote each name in a book. "
 PROMPTS = [("What is the capital of France?", 12), ("Hi", 5), (STORY * 17, 10), ("雪 means snow, and 🦊 means", 14)]
+CHAINS = [  # what the model `forced` writes after each token
+    "<0x31> <0x0A> <0xBB> ▁word </s>",
+    "<0x3E> <think> ▁Hm </think> ▁Hello <0xF0> <0x9F> <0xA6> <0x8A> <|user|> ▁more </s>",
+]
 
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     small = {"kv_size": "32MiB", "max_batch": 3}  # 448 of GPT-2's tokens
     models = {"smol": {"model": SMOL}, "gpt2": {"model": GPT2, "stages": {"ar": small}}}
+    tokenizer = sentencepiece_tokenizer(["▁word", "▁Hm", "▁Hello", "▁more"], ["<think>", "</think>", "<|user|>"])
+    forced = tmp_path_factory.mktemp("forced")
+    save_forced_lm(forced, tokenizer, CHAINS, pad_token_id=0, bos_token_id=1, eos_token_id=0)  # the tokenizer's is 2
+    models["forced"] = {"model": str(forced)}
     (path := tmp_path_factory.mktemp("stack") / "stack.yaml").write_text(
         yaml.safe_dump({"version": 1, "models": models}, sort_keys=False)
     )
@@ -122,6 +130,7 @@ def test_each_model_has_its_own_tasks_and_limits(client):
     assert [(m.alias, m.pipeline, m.tasks, m.limits.context_tokens) for m in client.models()] == [
         ("smol", "causal_lm", ["text", "chat", "embed"], 8192),
         ("gpt2", "causal_lm", ["text", "embed"], 448),
+        ("forced", "causal_lm", ["text", "chat", "embed"], 512),
     ]
     with raises("NOT_FOUND", "serves smol, gpt2"):
         client.generate("hi", model="gpt3")
@@ -218,3 +227,57 @@ def test_an_openai_completion_continues_the_prompt_with_no_chat_template(served,
     assert [(choice.text, choice.finish_reason) for choice in answer.choices] == [(expected, "length")] * 2
     assert "".join(chunk.choices[0].text for chunk in chunks) == "".join(answer.choices[0].logprobs.tokens) == expected
     assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (2 * len(ids), 10)
+
+
+def test_a_sentencepiece_models_text_and_logprobs_are_exact(served):
+    request = {"model": "forced", "messages": [{"role": "user", "content": "a"}], "logprobs": True, "top_logprobs": 1}
+    with openai_client(served) as api:
+        [whole] = api.chat.completions.create(**request).choices
+        [stopped] = api.chat.completions.create(**request, stop="<|user|>").choices
+        chunks = [chunk.choices[0] for chunk in api.chat.completions.create(**request, stream=True)]
+        broken, after_cjk = api.completions.create(model="forced", prompt=["1", "雪地犊"], logprobs=3).choices
+    assert (whole.message.reasoning_content, whole.message.content, whole.finish_reason) == (
+        "Hm",
+        "Hello🦊 more",
+        "stop",
+    )
+    assert stopped.message.content == "Hello🦊"
+    assert "".join(chunk.delta.content or "" for chunk in chunks) == "Hello🦊 more"
+    for entries in (whole.logprobs.content, [entry for c in chunks if c.logprobs for entry in c.logprobs.content]):
+        assert "".join(entry.token for entry in entries) == "HmHello🦊 more"
+        assert [entry.bytes for entry in entries[4:8]] == [[byte] for byte in "🦊".encode()]
+        assert all(
+            (entry.token, entry.bytes) == (entry.top_logprobs[0].token, entry.top_logprobs[0].bytes)
+            for entry in entries
+        )
+    assert (broken.text, broken.logprobs.tokens) == ("\ufffd\ufffd word", ["\ufffd", "\ufffd", " word", ""])
+    assert (after_cjk.text, after_cjk.logprobs.text_offset) == (" more", [0, 0, 5])
+
+
+def test_a_template_that_the_client_applied_gets_a_notice_or_is_read(served, reference):
+    tokenizer, _ = reference(SMOL)
+    messages = [{"role": "user", "content": "What is the capital of Italy?"}]
+    prompt = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    parse = {"parse_special_tokens": True}
+    with openai_client(served) as api:
+        chat = api.chat.completions.create(model=SMOL, messages=messages, max_tokens=4)
+        read = api.completions.create(model="smol", prompt=prompt, max_tokens=4, extra_body=parse)
+        [unread] = api.completions.create(model="smol", prompt=prompt, max_tokens=1).choices
+        started = api.completions.create(model="forced", prompt="<s>a<|user|>", extra_body=parse)
+    assert (read.choices[0].text, read.choices[0].notices) == (chat.choices[0].message.content, [])
+    assert (read.usage.prompt_tokens, chat.model) == (chat.usage.prompt_tokens, "smol")
+    assert "<|im_start|>, which stays text. Set parse_special_tokens" in unread.notices[0]
+    assert (started.choices[0].text, started.usage.prompt_tokens) == (" more", 3)  # with one start token
+
+
+def test_the_final_message_is_continued(served, reference):
+    tokenizer, model = reference(SMOL)
+    messages = [{"role": "user", "content": "Name a colour."}, {"role": "assistant", "content": "My favourite is"}]
+    ids = tokenizer.apply_chat_template(messages, continue_final_message=True, return_tensors="pt")["input_ids"]
+    expected = tokenizer.decode(model.generate(ids, max_new_tokens=3)[0, ids.shape[1] :])
+    body = {"continue_final_message": True, "add_generation_prompt": False, "max_tokens": 3}
+    _, answer = send(served, "/v1/chat/completions", body | {"messages": messages})
+    assert (answer["choices"][0]["message"]["content"], answer["usage"]["prompt_tokens"]) == (expected, ids.shape[1])
+    messages[1]["content"] = "🦊"
+    _, answer = send(served, "/v1/chat/completions", body | {"messages": messages, "model": "forced"})
+    assert answer["choices"][0]["message"]["content"] == " more"

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer, LlamaTokenizer
 
 from tests.support.cases import raises
-from tests.support.causal_lms import GPT2, SMOL
+from tests.support.causal_lms import GPT2, SMOL, prompter_only, sentencepiece_tokenizer
 from tests.support.in_process import InProcess
 
 PIECES = ["<|im_end|>", "<|im_start|>", "<|endoftext|>", "<|im_", "end|>", "{{ 7*7 }}", "雪🦊", " 12", "\r\n", "\ufdd0"]
@@ -21,13 +21,6 @@ def smol():
 @pytest.fixture(scope="module")
 def gpt2():
     return InProcess(GPT2), AutoTokenizer.from_pretrained(GPT2)
-
-
-def folder_with(folder, tokenizer, **generation_config):
-    tokenizer.save_pretrained(folder)
-    (folder / "config.json").write_text(json.dumps({"architectures": ["LlamaForCausalLM"], "model_type": "llama"}))
-    (folder / "generation_config.json").write_text(json.dumps(generation_config))
-    return InProcess(folder)
 
 
 def test_messages_and_prompts_go_through_the_models_template(smol):
@@ -58,14 +51,28 @@ def test_a_users_text_stays_text(smol, gpt2, text):
 def test_a_continuation_keeps_its_first_space_and_the_start_token(tmp_path):
     vocabulary = {token: i for i, token in enumerate(["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a", "▁b"])}
     tokenizer = LlamaTokenizer(vocabulary, [("▁", "a"), ("▁", "b")], add_bos_token=True)
-    work = folder_with(tmp_path, tokenizer).work("a a")
+    work = prompter_only(tmp_path, tokenizer).work("a a")
     assert work.ar.prompt.ids == [1, 6, 6]
-    assert [work.text.add(token) for token in (7, 4, 2)] == [" b", "a", ""]
+    assert [run.text for token in (7, 4, 2) for run in work.text.add(token)] == [" b", "a", ""]
+
+
+@pytest.mark.parametrize(
+    ("config", "generation", "expected"),
+    [
+        ({"eos_token_id": 70}, None, [70, 2]),
+        ({"text_config": {"eos_token_id": [1]}}, 70, [70, 1, 2]),
+        ({"eos_token_id": 71}, 70, [70, 2]),  # not a special token
+        ({"vocab_size": 2}, 1, [1]),
+    ],
+)
+def test_the_end_token_of_any_file_ends_the_turn(tmp_path, config, generation, expected):
+    stack = prompter_only(tmp_path, sentencepiece_tokenizer(), config, eos_token_id=generation)
+    assert stack.work("a").ar.script[0].sample.stop_ids == expected
 
 
 def test_unset_options_come_from_the_model_and_zero_is_not_unset(smol, tmp_path):
     defaults = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "min_p": 0.05, "repetition_penalty": 1.1}
-    stack = folder_with(tmp_path, smol[1], do_sample=True, eos_token_id=[2, 0], max_new_tokens=5, **defaults)
+    stack = prompter_only(tmp_path, smol[1], do_sample=True, eos_token_id=[2, 0], max_new_tokens=5, **defaults)
     ar = stack.work("hi", stop_token_ids=[9]).ar
     assert {name: getattr(ar.sampling, name) for name in defaults} == defaults
     assert (ar.script[0].sample.stop_ids, ar.shrink_to_fit, ar.max_tokens > 8192) == ([2, 0, 9], True, True)
@@ -80,7 +87,7 @@ def test_a_greedy_model_samples_when_the_request_narrows_the_sampling(smol):
 def test_what_a_template_refuses_is_the_requests_fault(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(SMOL, chat_template="{{ raise_exception('Roles must alternate') }}")
     with raises("INVALID_ARGUMENT", "Roles must alternate", field="messages"):
-        folder_with(tmp_path, tokenizer).work(messages=[{"role": "user", "content": "hi"}])
+        prompter_only(tmp_path, tokenizer).work(messages=[{"role": "user", "content": "hi"}])
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,12 @@ def reference():
     return PreTrainedTokenizerFast.from_pretrained(CHECKPOINT)
 
 
+def streamed(tokenizer, ids):
+    stream = tokenizer.text_stream()
+    runs = [run for token in ids for run in stream.add(token)] + stream.flush()
+    return "".join(run.text for run in runs)
+
+
 @given(TEXTS)
 def test_it_agrees_with_transformers(tokenizer, reference, text):
     assert tokenizer.encode(text) == reference.encode(text, add_special_tokens=False, split_special_tokens=True)
@@ -32,15 +38,12 @@ def test_it_agrees_with_transformers(tokenizer, reference, text):
 
 @given(TEXTS)
 def test_text_streams_in_whole_characters(tokenizer, text):
-    stream = tokenizer.text_stream()
-    pieces = [stream.add(token) for token in tokenizer.encode(text)]
-    assert "".join(pieces) + stream.flush() == text
+    assert streamed(tokenizer, tokenizer.encode(text)) == text
 
 
 @given(st.lists(st.integers(0, 519)))
 def test_any_tokens_stream_as_they_decode(tokenizer, reference, ids):
-    stream = tokenizer.text_stream()
-    assert "".join(map(stream.add, ids)) + stream.flush() == reference.backend_tokenizer.decode(ids)
+    assert streamed(tokenizer, ids) == reference.backend_tokenizer.decode(ids)
 
 
 def test_an_added_token_stays_text_even_when_it_is_not_marked_special(tmp_path):

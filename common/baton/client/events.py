@@ -41,6 +41,7 @@ class TokenLogprob:
     text: str
     logprob: float
     top: list["TokenLogprob"]
+    utf8: list[int] = field(default_factory=list)  # its bytes, as numbers so that a result can be written as JSON
 
 
 @dataclass(frozen=True)
@@ -208,7 +209,7 @@ def read_embeddings(response: pb.EmbedResponse) -> Embeddings:
 
 
 def _read_logprobs(entries: Iterable[pb.TokenLogprob]) -> list[TokenLogprob]:
-    return [_copy(TokenLogprob, entry, top=_read_logprobs(entry.top)) for entry in entries]
+    return [_copy(TokenLogprob, entry, top=_read_logprobs(entry.top), utf8=list(entry.utf8)) for entry in entries]
 
 
 class EventReader:

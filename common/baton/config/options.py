@@ -87,6 +87,9 @@ class Options(_Shared, total=False):
         str | None,
         Option("prompt", "Takes the place of the model's system prompt.", max_bytes=MAX_TEXT_BYTES, http=False),
     ]
+    parse_special_tokens: Annotated[
+        bool | None, _per_request("prompt", "Read the special tokens that the prompt spells.", flag=False, http=False)
+    ]
     messages: Annotated[
         Sequence[Mapping[str, Any]] | None,
         _per_request("prompt", "A conversation. Each turn has a role, a content and any images.", max_entries=10_000),

@@ -18,6 +18,7 @@ from baton_gateway.api.call import Call
 from baton_gateway.api.embed import embed
 from baton_gateway.api.generate import generate
 from baton_gateway.api.keys import Keys
+from baton_gateway.api.prepared import SharedPlan
 from baton_gateway.planning.request import TemplateOptions
 from baton_gateway.planning.served_model import ServedModel
 from baton_gateway.routing.failover import Failover, Message
@@ -29,12 +30,16 @@ class Endpoints:
     def __init__(self, settings: GatewaySettings, models: dict[str, ServedModel], keys: Keys, server: Server) -> None:
         self._settings, self._models, self._keys, self._server = settings, models, keys, server
         self._failover = Failover(settings)
+        # Clients of other servers name a model as it was loaded. Of several aliases for it, the first wins.
+        self._by_source = {entry.model: models[alias] for alias, entry in reversed(settings.models.items())}
         self._timeouts: set[asyncio.Timeout] = set()  # of the requests in flight
 
-    async def generate(self, message: pb.GenerateRequest, link: Link, template: TemplateOptions) -> None:
+    async def generate(
+        self, message: pb.GenerateRequest, link: Link, template: TemplateOptions, shared: SharedPlan | None = None
+    ) -> None:
         arrived = time.perf_counter()
         async with self._serving("Generate", message, link, template) as call:
-            await generate(call, message, arrived)
+            await generate(call, message, arrived, shared)
 
     async def embed(self, message: pb.EmbedRequest, link: Link) -> pb.EmbedResponse:
         async with self._serving("Embed", message, link, TemplateOptions()) as call:
@@ -91,7 +96,7 @@ class Endpoints:
         return min(filter(None, limits))
 
     def find(self, alias: str) -> ServedModel:
-        model = self._models.get(alias or next(iter(self._models)))
+        model = self._models.get(alias or next(iter(self._models))) or self._by_source.get(alias)
         if model is None:
             message = f"model: unknown model {alias[:80]!r}; this gateway serves {', '.join(self._models)}"
             raise BatonError(grpc.StatusCode.NOT_FOUND, message, "model")

@@ -3,9 +3,9 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import structlog
@@ -14,13 +14,11 @@ from baton.telemetry import metrics, tracing
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import ArWork
 from baton_gateway.api.call import Call
+from baton_gateway.api.prepared import Prepared, SharedPlan
 from baton_gateway.planning import rewriting
-from baton_gateway.planning.families import Work
-from baton_gateway.planning.plan import Scales
-from baton_gateway.planning.request import Request, TemplateOptions, check_request
+from baton_gateway.planning.request import TemplateOptions, check_request
 from baton_gateway.planning.served_model import ServedModel
 from baton_gateway.routing.failover import Route
-from baton_gateway.routing.fleet import RouteHints
 from baton_gateway.streaming.responses import Responses
 
 log = structlog.get_logger()
@@ -31,26 +29,10 @@ _SHORT_BYTES = 1024  # a request of this size is planned on the event loop
 _MAX_WAITED_S = 600  # caps the wait in the metrics, so that one wrong `arrival_time` cannot swamp them
 
 
-@dataclass(frozen=True)
-class _Prepared:
-    """A request that is ready for one model's stages."""
-
-    model: ServedModel
-    message: pb.GenerateRequest
-    request: Request
-    scales: Scales
-    work: Work
-    hints: RouteHints
-    drawing: pb.GenerateRequest | None = None  # when this one rewrites the prompt: the request that follows it
-
-    def with_notices(self, notices: Iterable[str]) -> "_Prepared":
-        return replace(self, work=replace(self.work, notices=(*notices, *self.work.notices)))
-
-
-async def generate(call: Call, message: pb.GenerateRequest, arrived: float) -> None:
+async def generate(call: Call, message: pb.GenerateRequest, arrived: float, shared: SharedPlan | None) -> None:
     model, written = call.model, None
     waited = max(0, time.time() - message.arrival_time) if message.HasField("arrival_time") else 0
-    prepared = await _prepare(partial(_plan_with_defaults, call), message, arrived)
+    prepared = await _prepare_once(call, message, arrived, shared)
     if (drawing := prepared.drawing) is not None:
         responses = await _run(call, prepared, message, arrived, waited)
         written = responses.done().done
@@ -67,9 +49,7 @@ async def generate(call: Call, message: pb.GenerateRequest, arrived: float) -> N
     await call.caller.write(last)
 
 
-async def _run(
-    call: Call, prepared: _Prepared, message: pb.GenerateRequest, arrived: float, waited: float
-) -> Responses:
+async def _run(call: Call, prepared: Prepared, message: pb.GenerateRequest, arrived: float, waited: float) -> Responses:
     """Sends all the events but the last. `message` is the caller's own, by which failover knows the request."""
     model, request, work, hints = prepared.model, prepared.request, prepared.work, prepared.hints
     log.info("request started", model=model.alias, seed=request.seed, prompt_tokens=work.prompt_tokens)
@@ -98,9 +78,18 @@ async def _run(
     return responses
 
 
+async def _prepare_once(call: Call, message: pb.GenerateRequest, since: float, shared: SharedPlan | None) -> Prepared:
+    plan = partial(_plan_with_defaults, call)
+    if shared is None:
+        return await _prepare(plan, message, since)
+    if not shared.filled.is_set():
+        shared.fill(await _prepare(plan, message, since))
+    return shared.copy_for(message)
+
+
 async def _prepare(
-    plan: Callable[[pb.GenerateRequest], _Prepared], message: pb.GenerateRequest, since: float
-) -> _Prepared:
+    plan: Callable[[pb.GenerateRequest], Prepared], message: pb.GenerateRequest, since: float
+) -> Prepared:
     """Plans a large request in a thread, so that it stalls no other stream. A short one costs less than the switch."""
     loop = asyncio.get_running_loop()
     if message.images or any(turn.images for turn in message.messages):
@@ -113,12 +102,12 @@ async def _prepare(
     return prepared
 
 
-def _plan_with_defaults(call: Call, message: pb.GenerateRequest) -> _Prepared:
+def _plan_with_defaults(call: Call, message: pb.GenerateRequest) -> Prepared:
     prepared, notices = call.model.defaults.plan(message, call.template, partial(_plan_first, call))
     return prepared.with_notices(notices) if notices else prepared
 
 
-def _plan_first(call: Call, message: pb.GenerateRequest) -> _Prepared:
+def _plan_first(call: Call, message: pb.GenerateRequest) -> Prepared:
     """Plans the rewriting stage, if the request has one, and otherwise the model's own stages."""
     model, writer = call.model, call.model.writer
     if not writer or message.mode == pb.MODE_DIRECT:
@@ -129,7 +118,7 @@ def _plan_first(call: Call, message: pb.GenerateRequest) -> _Prepared:
     return replace(prepared, work=rewriting.as_caption(prepared.work, writer, writing), drawing=drawing)
 
 
-def _plan(call: Call, model: ServedModel, message: pb.GenerateRequest, rewritten: bool = False) -> _Prepared:
+def _plan(call: Call, model: ServedModel, message: pb.GenerateRequest, rewritten: bool = False) -> Prepared:
     tenant = call.tenant
     template = call.template if model is call.model else TemplateOptions()  # the rewriting stage has its own
     request = check_request(message, model.pipeline)
@@ -144,4 +133,4 @@ def _plan(call: Call, model: ServedModel, message: pb.GenerateRequest, rewritten
         tenant.check_drawing(work.dit)
     hints = model.route_hints(message, work.prompt, scales)
     hints = replace(hints, prefix=None, holder=request.resume.holder) if request.resume else hints
-    return _Prepared(model, message, request, scales, work, hints)
+    return Prepared(model, message, request, scales, work, hints)

@@ -57,6 +57,7 @@ class TemplateOptions:
     """What the HTTP API can ask of a template, and `GenerateRequest` cannot."""
 
     plain: bool = False  # the tokenizer's special tokens, and no chat template
+    continue_final_message: bool = False  # the last message is left open, and no new turn starts
     system_name: str | None = None  # one of the checkpoint's own system prompts
     lenient: bool = False  # a true_cfg_scale or a prompt that the model has no use for gets a notice, and no error
 
@@ -189,6 +190,8 @@ def _check_against(pipeline: Pipeline, message: pb.GenerateRequest, given: dict[
     elif message.resumable or message.resume:
         problem = f"applies to text, and pipeline {pipeline.name} draws; to go on from a picture, send it in images"
         raise invalid("resume" if message.resume else "resumable", problem)
+    if message.parse_special_tokens and pipeline.draws:
+        raise invalid("parse_special_tokens", f"applies to text, and pipeline {pipeline.name} draws")
     if "ar" not in kinds:
         for name, needs_ar in (
             ("mode", message.mode in (pb.MODE_RECAPTION, pb.MODE_THINK)),
@@ -222,6 +225,8 @@ def _turns(message: pb.GenerateRequest, field: str) -> list[Turn]:
 def _check_template(message: pb.GenerateRequest, field: str, system: str | None) -> None:
     if message.HasField("add_special_tokens") and not message.add_special_tokens and (system or field == "messages"):
         raise invalid("add_special_tokens", "is false, and messages and a system prompt need the model's template")
+    if message.parse_special_tokens and field != "prompt":
+        raise invalid("parse_special_tokens", f"is for prompt, and would do nothing with {field}")
     if message.resume and system is not None:
         raise invalid("system", "cannot go with resume, since the sequence has begun")
 

@@ -18,6 +18,7 @@ from baton_gateway.planning.defaults import Defaults
 from baton_gateway.planning.families import NoTrueCfg, Work, load_prompter
 from baton_gateway.planning.plan import Planner, Scales
 from baton_gateway.planning.request import Request
+from baton_gateway.planning.special_tokens import SpecialTokens
 from baton_gateway.planning.step_caches import StepCaches
 from baton_gateway.routing.failover import Message
 from baton_gateway.routing.fleet import Fleet, RouteHints
@@ -37,6 +38,7 @@ class ServedModel:
         self.defaults = Defaults(settings.models[alias].defaults)
         self.fleet = Fleet(alias, family, self.pipeline, checkpoint.fingerprint, settings)
         self._fingerprint = checkpoint.fingerprint
+        self._special_tokens = SpecialTokens(self.prompter)
         self._step_caches = StepCaches(settings.models[alias], checkpoint) if self.pipeline.draws else None
         if not family.takes_prompt and backend_name(settings.models[alias].step_cache[0]):
             raise unusable("cache_backend: would do nothing, since a stock pipeline has no step caches")
@@ -154,7 +156,8 @@ class ServedModel:
 
     def _work(self, request: Request, scales: Scales) -> Work:
         if self._step_caches is None:
-            return self.prompter.work(request)
+            work = self.prompter.work(self._special_tokens.parse(request))
+            return replace(work, notices=work.notices + self._special_tokens.notices(request))
         self.fleet.check_known()
         request = replace(request, dit_info=self._dit_info)
         if not self._family.takes_prompt:

@@ -1,12 +1,14 @@
 """A tokenizer.json, in which users' text cannot spell a special token."""
 
 import json
+from collections.abc import Sequence
 
 from tokenizers import Tokenizer as Backend
 
 from baton.config.checkpoint import Checkpoint
 from baton.errors import unusable
 from baton_gateway.streaming.detokenizer import TextStream
+from baton_gateway.streaming.vocabulary import Vocabulary
 
 
 class Tokenizer:
@@ -22,6 +24,7 @@ class Tokenizer:
         self.specials = {token.content: id_ for id_, token in self._tagged.get_added_tokens_decoder().items()}
         self.special_ids = frozenset(self.specials.values())
         self.id_limit = max(self._tagged.get_vocab().values()) + 1
+        self._vocabulary = Vocabulary(self._tagged, self.special_ids)
 
     def special(self, text: str) -> int:
         if text not in self.specials:
@@ -33,5 +36,5 @@ class Tokenizer:
         backend = self._tagged if trusted else self._plain
         return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids  # the batch call frees the GIL
 
-    def text_stream(self) -> TextStream:
-        return TextStream(self._tagged, self.special_ids)
+    def text_stream(self, after: Sequence[int] = ()) -> TextStream:
+        return TextStream(self._vocabulary, after)

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import Report, RunResponse, Tokens
@@ -11,7 +11,7 @@ from baton_gateway.planning.request import Request
 from baton_gateway.planning.resume import ResumeToken
 from baton_gateway.routing.failover import Route
 from baton_gateway.streaming.deduplicator import EventDeduplicator
-from baton_gateway.streaming.stop_strings import StopStrings
+from baton_gateway.streaming.deltas import TextDeltas
 
 
 class Responses:
@@ -26,15 +26,11 @@ class Responses:
     ) -> None:
         """`waited` is the request's time before it reached the gateway, at `arrived`."""
         self._work = work
-        self.token_ids: list[int] = []  # those sent so far
+        self.token_ids: list[int] = []  # those received so far
         self.token_ids_by_stage: dict[str, list[int]] = defaultdict(list)
         self._pieces: list[str] = []
         self._deduplicator = EventDeduplicator()
-        self._text = work.text
-        self._stops = StopStrings(request.stop)
-        self._silent_ids = set(request.stop_token_ids)
-        self._part = work.first_part
-        self._part_after = part_after
+        self._deltas = TextDeltas(work.text, request, work, part_after) if work.text else None
         self._notices = work.notices
         self._arrived = arrived - waited
         self._done = pb.Done(request_id=request_id, seed=request.seed, finish_reason=pb.FINISH_REASON_STOP)
@@ -50,12 +46,13 @@ class Responses:
 
     @property
     def text(self) -> str:
+        """What the model wrote, without its thought."""
         return "".join(self._pieces)
 
     @property
     def stopped(self) -> bool:
         """Whether a stop string has been found, after which the stages' events are not wanted."""
-        return self._stops.found
+        return self._deltas is not None and self._deltas.stopped
 
     def translate(self, event: RunResponse) -> Iterator[pb.GenerateResponse]:
         for notice in self._notices:  # not sooner: a proxy can retry only a call that has sent nothing
@@ -66,14 +63,13 @@ class Responses:
                 if event.tokens.HasField("report"):
                     self._early_report = event.tokens.report, self._elapsed()
                     self._done.timings.first_token_s = self._done.timings.first_token_s or self._elapsed()
-                for delta in self._deltas(event.tokens):
-                    self._pieces.append(delta.text)
-                    yield pb.GenerateResponse(text=delta)
+                yield from self._send(self._read_tokens(event.tokens))
             case "report":
-                if rest := self._stops.add(self._text.flush() if self._text else "") + self._stops.flush():
-                    self._pieces.append(rest)
-                    yield pb.GenerateResponse(text=pb.TextDelta(text=rest, part=self._part))
+                yield from self._end_text()
                 self._reports.append(event.report)
+            case "progress":
+                yield from self._end_text()
+                yield from self._deduplicator.filter(event)
             case _:
                 yield from self._deduplicator.filter(event)
 
@@ -105,28 +101,25 @@ class Responses:
         self._done.usage.cached_tokens += report.cached_tokens
         if report.HasField("step_cache"):
             self._done.step_cache.CopyFrom(report.step_cache)
-        if report.truncated and self._text and not self.stopped:  # image tokens always run to their count
+        if report.truncated and self._deltas and not self.stopped:  # image tokens always run to their count
             self._done.finish_reason = pb.FINISH_REASON_LENGTH
 
-    def _deltas(self, tokens: Tokens) -> Iterator[pb.TextDelta]:
-        delta = pb.TextDelta(part=self._part)
-        if tokens.HasField("logprob"):
-            delta.logprobs.append(tokens.logprob)
-            for entry in (delta.logprobs[0], *delta.logprobs[0].top):
-                entry.text = self._text.token_text(entry.token_id) if self._text else ""
+    def _read_tokens(self, tokens: Tokens) -> Iterable[pb.TextDelta]:
+        self.token_ids.extend(tokens.ids)
         self.token_ids_by_stage[tokens.stage].extend(tokens.ids)
-        for token in tokens.ids:
-            delta.token_ids.append(token)
-            self.token_ids.append(token)
-            if self._text and token not in self._silent_ids:
-                delta.text += self._stops.add(self._text.add(token))
-            if token in self._part_after:
-                delta.text += self._stops.flush()
-                yield delta
-                self._part = self._part_after[token]
-                delta = pb.TextDelta(part=self._part)
-        if delta.token_ids:
-            yield delta
+        if self._deltas:
+            return self._deltas.add(tokens)
+        logprobs = [tokens.logprob] if tokens.HasField("logprob") else []
+        return [pb.TextDelta(token_ids=tokens.ids, part=self._work.first_part, logprobs=logprobs)]
+
+    def _end_text(self) -> Iterator[pb.GenerateResponse]:
+        return self._send(self._deltas.flush() if self._deltas else ())
+
+    def _send(self, deltas: Iterable[pb.TextDelta]) -> Iterator[pb.GenerateResponse]:
+        for delta in deltas:
+            if delta.part != pb.TEXT_PART_THOUGHT:
+                self._pieces.append(delta.text)
+            yield pb.GenerateResponse(text=delta)
 
     def _elapsed(self) -> float:
         return time.perf_counter() - self._arrived

@@ -24,6 +24,11 @@ class StopStrings:
         self._held = text[safe:]
         return text[:safe]
 
+    def would_end(self, piece: str) -> bool:
+        """Whether adding this piece would complete a stop string."""
+        text = self._held + piece
+        return any(stop in text for stop in self._stops)
+
     def flush(self) -> str:
         text, self._held = self._held, ""
         return text

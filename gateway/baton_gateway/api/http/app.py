@@ -1,21 +1,23 @@
 """Builds the FastAPI app from all the routes, and defines those for models and health."""
 
 import time
+from functools import cache
 from typing import Any, NoReturn
 
 import grpc
 from fastapi import FastAPI, Request, Response
 
+from baton.config.settings import ChatImages
 from baton.errors import BatonError, unavailable
 from baton.rpc.server import AuthInterceptor, Server
 from baton.v1 import gateway_pb2 as pb
 from baton_gateway.api.endpoints import Endpoints
-from baton_gateway.api.http import chat, completions, embeddings, errors, images, playground
+from baton_gateway.api.http import chat, completions, embeddings, errors, images, openapi, playground
 from baton_gateway.api.http.exchange import whole
 from baton_gateway.api.http.middleware import RequestMiddleware
 
 
-def create(endpoints: Endpoints, server: Server, auth: AuthInterceptor | None) -> FastAPI:
+def create(endpoints: Endpoints, server: Server, auth: AuthInterceptor | None, chat_images: ChatImages) -> FastAPI:
     app = FastAPI(
         openapi_url=None,
         redirect_slashes=False,
@@ -24,9 +26,11 @@ def create(endpoints: Endpoints, server: Server, auth: AuthInterceptor | None) -
     )
     app.add_middleware(RequestMiddleware, endpoints, server, auth)
     for routes in (images, chat, completions, embeddings, playground):
-        app.include_router(routes.router)
+        app.include_router(routes.router, include_in_schema=routes is not playground)
+    app.state.chat_images = chat_images
     app.state.access = lambda: {"grpc_port": server.port, "tls": server.is_secure, "wants_key": bool(auth)}
     started = int(time.time())
+    document = cache(lambda: openapi.describe(app))
 
     def entry(model: pb.Model) -> dict[str, Any]:
         own = {"ready": model.ready, "tasks": list(model.tasks), "adapters": list(model.adapters)}
@@ -40,7 +44,12 @@ def create(endpoints: Endpoints, server: Server, auth: AuthInterceptor | None) -
     async def model(alias: str) -> Response:
         return whole(entry(endpoints.find(alias).describe())) if alias else await models()
 
-    @app.api_route("/health", methods=["GET", "HEAD"])
+    @app.get("/openapi.json", include_in_schema=False)
+    async def schema() -> Response:
+        return whole(document())
+
+    @app.get("/health")
+    @app.head("/health", include_in_schema=False)
     async def health() -> Response:
         if server.ready:
             return whole({"status": "ok"})

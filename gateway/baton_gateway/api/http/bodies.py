@@ -9,16 +9,18 @@ from typing import Annotated, Any, ClassVar, TypeVar
 import grpc
 import structlog
 from fastapi import Request
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 
 from baton.config.limits import MAX_EMBED_INPUTS, MAX_IMAGE_BYTES, MAX_IMAGES
 from baton.config.options import OPTIONS
 from baton.errors import BatonError, invalid
+from baton_gateway.api.http.exchange import Exchange
 
 Entry = TypeVar("Entry")
 ListOf = Annotated[list[Entry], Field(fail_fast=True, max_length=OPTIONS["messages"].max_entries)]  # the longest list
+TextsOrIds = str | list[int] | list[str] | list[list[int]]
 
 _MAX_VALUES = 1 << 22  # above the longest list of token ids. Parsed, each may take 30 times its bytes
 _MAX_FORM_FIELDS = 512
@@ -26,22 +28,35 @@ _FORM_KEY = re.compile(r"(?P<name>.*?)(?P<entry>\[\](?=\[\w))?(?:\[(?P<key>\w+)\
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 
 
+def _add_hints(schema: dict[str, Any], kind: type["Fields"]) -> None:
+    schema["properties"] |= {name: {"description": "Has no effect."} for name in kind.HINTS}
+
+
 class Fields(BaseModel):
     """The base of request bodies.
 
     null means unset. An unknown key is an error, and so is one of OpenAI's that asks for what Baton does not do.
+    A hint, without which the answer is still right, only gets a notice.
     """
 
+    model_config = ConfigDict(json_schema_extra=_add_hints)
+
     NEUTRAL: ClassVar[dict[str, list[Any]]] = {}  # for each unsupported field, the values that have no effect
+    HINTS: ClassVar[dict[str, list[Any]]] = {}  # for each ignored field, the values that need no notice
 
     @model_validator(mode="before")
     @classmethod
-    def _only_what_has_an_effect(cls, given: Any) -> Any:
+    def _only_what_has_an_effect(cls, given: Any, info: ValidationInfo) -> Any:
+        """The validation's context is a set, which gathers the names of the hints."""
         if not isinstance(given, dict):
             return given
         kept, known = {}, cls.model_fields
         for name, value in given.items():
             if value is None or value in cls.NEUTRAL.get(name, ()):
+                continue
+            if name in cls.HINTS:
+                if value not in cls.HINTS[name] and info.context is not None:
+                    info.context.add(name)
                 continue
             if name in cls.NEUTRAL:
                 allowed = "".join(f", or give {json.dumps(value)}" for value in cls.NEUTRAL[name][:1])
@@ -53,6 +68,8 @@ class Fields(BaseModel):
 
 
 class Body(Fields):
+    TAKES_FORMS: ClassVar[bool] = False
+
     user: Annotated[str, Field(max_length=256)] | None = None
     safety_identifier: Annotated[str, Field(max_length=256)] | None = None
 
@@ -60,11 +77,14 @@ class Body(Fields):
 Kind = TypeVar("Kind", bound=Body)
 
 
-async def read(request: Request, kind: type[Kind], or_form: bool = False) -> Kind:
+async def read(exchange: Exchange, kind: type[Kind]) -> Kind:
     """Reads and validates a body. Parsing runs in a thread, like all work that grows with the body's size."""
-    is_form = or_form and request.headers.get("content-type", "").lower().startswith("multipart/")
+    request = exchange.request
+    is_form = kind.TAKES_FORMS and request.headers.get("content-type", "").lower().startswith("multipart/")
     given = await _read_form(request) if is_form else await read_json(request)
-    body = await asyncio.to_thread(_validate, kind, given)
+    hints = set[str]()
+    body = await asyncio.to_thread(_validate, kind, given, hints)
+    exchange.notices += [f"The field {name} has no effect on this server." for name in sorted(hints)]
     if user := body.safety_identifier or body.user:
         structlog.contextvars.bind_contextvars(user=user)
     return body
@@ -124,9 +144,9 @@ def _put(given: dict[str, Any], key: str, value: str | bytes) -> None:
         holder[name] = [value] if in_list else value
 
 
-def _validate(kind: type[Kind], given: dict[str, Any]) -> Kind:
+def _validate(kind: type[Kind], given: dict[str, Any], hints: set[str]) -> Kind:
     try:
-        return kind.model_validate(given)
+        return kind.model_validate(given, context=hints)
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
     path, problem = list(first["loc"]), first["msg"].replace("Input should", "must")

@@ -1,14 +1,16 @@
 """What chat and completions share. Each choice is a request of its own, and they run side by side."""
 
 import asyncio
+import codecs
 import time
 from collections.abc import AsyncIterator, Iterable
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Protocol, Self
 
 from fastapi import Response
 from pydantic import BeforeValidator, Field, model_validator
 
-from baton.client.events import Result, TextDelta
+from baton.client.events import Result, TextDelta, TokenLogprob
 from baton.config.limits import MAX_REQUEST_BYTES
 from baton.errors import invalid
 from baton.v1 import gateway_pb2 as pb
@@ -22,7 +24,7 @@ _MIN_LOGPROB = -9999.0  # OpenAI's stand-in, since JSON has no infinity
 
 
 class _StreamOptions(Fields):
-    NEUTRAL: ClassVar = {"include_obfuscation": [False]}
+    HINTS: ClassVar = {"include_obfuscation": [False]}
 
     include_usage: bool = False
 
@@ -31,7 +33,7 @@ class Choices(Writing):
     NEUTRAL: ClassVar = {"frequency_penalty": [0], "presence_penalty": [0], "logit_bias": [{}]}
 
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    stop: Annotated[ListOf[str], BeforeValidator(listed)] = Field(default_factory=list)
+    stop: Annotated[ListOf[str], BeforeValidator(listed, str | list[str])] = Field(default_factory=list)
     stream_options: _StreamOptions | None = None
 
     @model_validator(mode="after")
@@ -43,19 +45,11 @@ class Choices(Writing):
     def options(self) -> dict[str, Any]:
         return super().options() | {"stop": self.stop}
 
-    def repeated(self, messages: list[pb.GenerateRequest]) -> list[pb.GenerateRequest]:
-        """Returns `n` copies of each message, whose seeds count up."""
+    def checked(self, messages: list[pb.GenerateRequest]) -> list[pb.GenerateRequest]:
+        """Limits the messages' size, since each choice sends its own copy to a worker."""
         if self.n > 1 and self.n * sum(message.ByteSize() for message in messages) > MAX_REQUEST_BYTES:
             raise invalid("n", f"the choices' prompts together have more than the limit of {MAX_REQUEST_BYTES} bytes")
-        copies = []
-        for message in messages:
-            for number in range(self.n):
-                own = pb.GenerateRequest()
-                own.CopyFrom(message)
-                copies.append(own)
-                if self.seed is not None:  # no seed is made up here, since it would hide a request from the quarantine
-                    own.seed = (self.seed + number * max(message.n, 1)) % 2**64  # each image takes one
-        return copies
+        return messages
 
 
 class ChoiceFormatter(Protocol):
@@ -80,11 +74,11 @@ async def answer(
 ) -> Response:
     alias = exchange.endpoints.find(body.model).alias
     head = {"id": f"{formatter.prefix}-{exchange.id}", "created": int(time.time()), "model": alias}
-    events = exchange.events(messages, template)
+    events = exchange.events(messages, template, body.n)
     if body.stream:
         chunks = _chunks(events, body, head | {"object": formatter.chunk_kind}, formatter)
         return await exchange.stream(chunks, "data: [DONE]\n\n")
-    deltas: list[list[TextDelta]] = [[] for _ in messages]
+    deltas: list[list[TextDelta]] = [[] for _ in range(body.n * len(messages))]
     results: dict[int, Result] = {}
     async for index, event in events:
         if isinstance(event, TextDelta):
@@ -132,6 +126,17 @@ def _usage(results: dict[int, Result], n: int) -> dict[str, Any]:
     written = sum(result.usage.completion_tokens for result in results.values())
     totals = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
     return totals | {"prompt_tokens_details": {"cached_tokens": cached}}
+
+
+def as_written(entries: list[TokenLogprob]) -> list[TokenLogprob]:
+    """Gives each sampled token the characters that it completes, so that the tokens join to the text."""
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    last = next((entry for entry in reversed(entries) if entry.utf8), None)
+    written = []
+    for entry in entries:
+        own = replace(entry, text=decoder.decode(bytes(entry.utf8), final=entry is last))
+        written.append(replace(own, top=[own if other.token_id == entry.token_id else other for other in entry.top]))
+    return written
 
 
 def finite(logprob: float) -> float:

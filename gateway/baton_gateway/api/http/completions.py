@@ -13,8 +13,8 @@ from baton.client.events import Result, TextDelta, TokenLogprob
 from baton.errors import invalid
 from baton.v1 import gateway_pb2 as pb
 from baton_gateway.api.http import bodies, choices
-from baton_gateway.api.http.bodies import texts_or_ids
-from baton_gateway.api.http.choices import MAX_CHOICES, Choices, finite
+from baton_gateway.api.http.bodies import Body, TextsOrIds, texts_or_ids
+from baton_gateway.api.http.choices import MAX_CHOICES, Choices, as_written, finite
 from baton_gateway.api.http.exchange import Current
 from baton_gateway.planning.request import TemplateOptions
 
@@ -24,18 +24,19 @@ router = APIRouter()
 class _Completion(Choices):
     NEUTRAL: ClassVar = Choices.NEUTRAL | {"best_of": [1], "echo": [False], "suffix": [""]}
 
-    prompt: Annotated[list[Any], BeforeValidator(texts_or_ids)]
+    prompt: Annotated[list[Any], BeforeValidator(texts_or_ids, TextsOrIds)]
     max_tokens: int | None = 16  # OpenAI's default
     logprobs: int | None = None
+    parse_special_tokens: bool | None = None
 
     def requests(self) -> list[pb.GenerateRequest]:
         if (count := len(self.prompt) * self.n) > MAX_CHOICES:
             raise invalid("prompt", f"makes {count} choices; the limit is {MAX_CHOICES}")
-        return self.repeated(list(map(self._request, self.prompt)))
+        return self.checked(list(map(self._request, self.prompt)))
 
     def _request(self, prompt: str | list[int]) -> pb.GenerateRequest:
         if isinstance(prompt, str):
-            return self.message(prompt, logprobs=self.logprobs)
+            return self.message(prompt, logprobs=self.logprobs, parse_special_tokens=self.parse_special_tokens)
         return self.message("", prompt_token_ids=prompt, add_special_tokens=False, logprobs=self.logprobs)
 
 
@@ -56,22 +57,37 @@ class _CompletionFormatter:
             yield {"text": "", "logprobs": None}
         elif event.text or event.logprobs:
             yield {"text": event.text, "logprobs": self._report(event.logprobs, self._offsets[index])}
-            self._offsets[index] += sum(len(entry.text) for entry in event.logprobs)
+            self._offsets[index] += len(event.text)
 
     def _report(self, entries: list[TokenLogprob], offset: int) -> dict[str, Any] | None:
         if not self._logprobs:
             return None
+        entries = as_written(entries)
         return {
             "tokens": [entry.text for entry in entries],
             "token_logprobs": [finite(entry.logprob) for entry in entries],
-            "top_logprobs": [{one.text: finite(one.logprob) for one in (*entry.top, entry)} for entry in entries],
+            "top_logprobs": list(map(_alternatives, entries)),
             "text_offset": list(accumulate((len(entry.text) for entry in entries), initial=offset))[:-1],
         }
 
 
+def _alternatives(entry: TokenLogprob) -> dict[str, float]:
+    """The likeliest tokens, and the sampled one. Part of a character is named by its bytes, as OpenAI names it."""
+    by_name: dict[str, float] = {}
+    for other in entry.top:
+        name = other.text
+        if other.token_id != entry.token_id and other.utf8 and other.utf8 != list(name.encode()):
+            name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in other.utf8)
+        by_name.setdefault(name, finite(other.logprob))
+    return by_name | {entry.text: finite(entry.logprob)}
+
+
+BODIES: dict[str, type[Body]] = {"/v1/completions": _Completion}
+
+
 @router.post("/v1/completions")
 async def completions(exchange: Current) -> Response:
-    body = await bodies.read(exchange.request, _Completion)
+    body = await bodies.read(exchange, _Completion)
     exchange.params = {"prompt_token_ids": "prompt"}
     exchange.endpoints.find(body.model).check_task("text", "model")
     messages = await asyncio.to_thread(body.requests)

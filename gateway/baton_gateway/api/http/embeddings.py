@@ -12,7 +12,7 @@ from baton.client.requests import build_embed_request
 from baton.config.options import EmbedOptions
 from baton.v1 import gateway_pb2 as pb
 from baton_gateway.api.http import bodies
-from baton_gateway.api.http.bodies import texts_or_ids
+from baton_gateway.api.http.bodies import Body, TextsOrIds, texts_or_ids
 from baton_gateway.api.http.exchange import Current, whole
 from baton_gateway.api.http.options import Common
 
@@ -22,7 +22,7 @@ router = APIRouter()
 class _Embedding(Common):
     NEUTRAL: ClassVar = {"dimensions": []}
 
-    input: Annotated[list[Any], BeforeValidator(texts_or_ids)]
+    input: Annotated[list[Any], BeforeValidator(texts_or_ids, TextsOrIds)]
     encoding_format: Literal["float", "base64"] = "float"
     pooling: str | None = None
     normalize: bool = True  # OpenAI's vectors have length 1
@@ -42,9 +42,12 @@ class _Embedding(Common):
         return whole({"object": "list", "model": alias, "data": data, "usage": usage})
 
 
+BODIES: dict[str, type[Body]] = {"/v1/embeddings": _Embedding}
+
+
 @router.post("/v1/embeddings")
 async def embeddings(exchange: Current) -> Response:
-    body = await bodies.read(exchange.request, _Embedding)
+    body = await bodies.read(exchange, _Embedding)
     exchange.params = {"inputs": "input"}
     response = await exchange.embed(await asyncio.to_thread(body.message))
     return await asyncio.to_thread(body.answer, response, exchange.endpoints.find(body.model).alias)

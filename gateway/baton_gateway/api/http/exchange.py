@@ -1,6 +1,7 @@
 """One HTTP request's calls to the gateway's endpoints, and its answer: whole, or as server-sent events."""
 
 import asyncio
+import copy
 import json
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -11,16 +12,17 @@ from fastapi import Depends, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic_core import to_json
 
-from baton.client.events import Event, EventReader
+from baton.client.events import Event, EventReader, Result
 from baton.errors import BatonError
 from baton.v1 import gateway_pb2 as pb
 from baton_gateway.api.endpoints import Endpoints
 from baton_gateway.api.http import errors
+from baton_gateway.api.prepared import SharedPlan
 from baton_gateway.planning.request import TemplateOptions
 
 Chunk = dict[str, Any] | None  # None stands for an event that this API does not report
 _Item = tuple[int, pb.GenerateResponse] | BatonError | None  # None ends one call
-Events = AsyncIterator[tuple[int, Event | None]]  # with their message's index. None is a keep-alive
+Events = AsyncIterator[tuple[int, Event | None]]  # with their choice's index. None is a keep-alive
 _KEEPALIVE_S = 10  # a proxy would drop a stream that is silent for long
 _UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
@@ -47,6 +49,7 @@ class Exchange:
         self.request = request
         self.id = headers["x-request-id"]
         self.params: dict[str, str] = {}  # the caller's names for the messages' fields
+        self.notices: list[str] = []  # about the body, for every choice
         self.dispatched = False
         self._headers = headers
         self._outbox = asyncio.Queue[_Item](1)  # so a slow reader holds up its stages, as over gRPC
@@ -61,22 +64,31 @@ class Exchange:
         return await self.endpoints.embed(message, _Link(self._headers, self._outbox))
 
     async def responses(
-        self, messages: Sequence[pb.GenerateRequest], template: TemplateOptions
+        self, messages: Sequence[pb.GenerateRequest], template: TemplateOptions, n: int = 1
     ) -> AsyncIterator[tuple[int, pb.GenerateResponse]]:
-        """Runs the messages concurrently until the first failure. A long silence yields an empty response."""
+        """Runs `n` choices of each message, until the first failure. A long silence yields an empty response."""
         slots = asyncio.Semaphore(self.endpoints.max_concurrency(messages[0].model, self._headers.items()))
 
-        async def call(index: int) -> None:
+        async def call(index: int, plan: SharedPlan) -> None:
             try:
                 async with slots:
-                    await self.endpoints.generate(messages[index], _Link(self._headers, self._outbox, index), template)
+                    message = _choice(messages[index // n], index % n)
+                    await self.endpoints.generate(message, _Link(self._headers, self._outbox, index), template, plan)
                 await self._outbox.put(None)
             except BatonError as error:
                 await self._outbox.put(error)
 
+        async def start_calls() -> None:
+            """Plans one prompt at a time, and each once. So a refused prompt is the last one that costs anything."""
+            for first in range(0, n * len(messages), n):
+                plan = SharedPlan()
+                for index in range(first, first + n):
+                    self._calls.append(asyncio.create_task(call(index, plan)))
+                    await plan.filled.wait()
+
         self.dispatched = True
-        self._calls = [asyncio.create_task(call(index)) for index in range(len(messages))]
-        for _ in messages:
+        self._calls.append(asyncio.create_task(start_calls()))
+        for _ in range(n * len(messages)):
             while item := await self._next():
                 if isinstance(item, BatonError):
                     raise item
@@ -89,11 +101,13 @@ class Exchange:
         except TimeoutError:
             return 0, pb.GenerateResponse()
 
-    async def events(self, messages: Sequence[pb.GenerateRequest], template: TemplateOptions) -> Events:
-        readers = [EventReader() for _ in messages]
-        async for index, response in self.responses(messages, template):
+    async def events(self, messages: Sequence[pb.GenerateRequest], template: TemplateOptions, n: int = 1) -> Events:
+        readers = [EventReader() for _ in range(n * len(messages))]
+        async for index, response in self.responses(messages, template, n):
             events: list[Event | None] = [*readers[index].read(response)]
             for event in events or [None]:
+                if isinstance(event, Result):
+                    event.notices.extend(self.notices)
                 yield index, event
 
     async def stream(self, chunks: AsyncIterator[Chunk], ending: str = "") -> Response:
@@ -113,6 +127,15 @@ class Exchange:
                 yield _frame(errors.describe(error, self.params))
 
         return StreamingResponse(frames(), media_type="text/event-stream", headers=_UNBUFFERED)
+
+
+def _choice(message: pb.GenerateRequest, number: int) -> pb.GenerateRequest:
+    """The seeds count up. None is made up here, since that would hide a request from the quarantine."""
+    if not (number and message.HasField("seed")):
+        return message
+    own = copy.copy(message)
+    own.seed = (message.seed + number * max(message.n, 1)) % 2**64  # each image takes one
+    return own
 
 
 def _frame(chunk: Chunk) -> str:

@@ -13,7 +13,7 @@ from baton.client.events import Event, Image, Preview, Result, TextDelta
 from baton.config.limits import parse_format
 from baton.errors import invalid
 from baton_gateway.api.http import bodies
-from baton_gateway.api.http.bodies import Fields, ListOf, image_bytes, listed
+from baton_gateway.api.http.bodies import Body, Fields, ListOf, image_bytes, listed
 from baton_gateway.api.http.exchange import Chunk, Current, Events, Exchange, whole
 from baton_gateway.api.http.options import PARAMS, Drawing
 
@@ -21,16 +21,15 @@ router = APIRouter(prefix="/v1/images")
 
 _PARAMS = PARAMS | {"format": "output_format", "quality": "output_compression", "previews": "partial_images"}
 _File = Annotated[bytes, BeforeValidator(image_bytes)]
+_Files = Annotated[ListOf[_File], BeforeValidator(listed, bytes | list[bytes])]
 
 
 class _Generation(Drawing):
     NEUTRAL: ClassVar = {
         "response_format": ["b64_json"],  # a URL would need storage, which the gateway does not have
-        "quality": ["auto", "standard"],
         "background": ["auto", "opaque"],
-        "moderation": ["auto"],
-        "style": [],
     }
+    HINTS: ClassVar = {"quality": ["auto", "standard"], "moderation": ["auto"], "style": [], "complexity": []}
 
     prompt: str = ""
     n: int | None = None
@@ -58,10 +57,12 @@ class _Reference(Fields):
 
 
 class _Edit(_Generation):
-    NEUTRAL: ClassVar = _Generation.NEUTRAL | {"mask": [], "input_fidelity": []}
+    NEUTRAL: ClassVar = _Generation.NEUTRAL | {"mask": []}
+    HINTS: ClassVar = _Generation.HINTS | {"input_fidelity": [], "store": [False, "false"]}
+    TAKES_FORMS: ClassVar = True
 
-    image: Annotated[ListOf[_File], BeforeValidator(listed)] = Field(default_factory=list)
-    url: Annotated[ListOf[_File], BeforeValidator(listed)] = Field(default_factory=list)  # vLLM-Omni's
+    image: _Files = Field(default_factory=list)
+    url: _Files = Field(default_factory=list)  # vLLM-Omni's
     images: ListOf[_Reference] = Field(default_factory=list)  # OpenAI's, in JSON
 
     @model_validator(mode="before")
@@ -78,14 +79,17 @@ class _Edit(_Generation):
         return super().options() | {"images": files}
 
 
+BODIES: dict[str, type[Body]] = {"/v1/images/generations": _Generation, "/v1/images/edits": _Edit}
+
+
 @router.post("/generations")
 async def generations(exchange: Current) -> Response:
-    return await _draw(exchange, await bodies.read(exchange.request, _Generation), "image_generation", {})
+    return await _draw(exchange, await bodies.read(exchange, _Generation), "image_generation", {})
 
 
 @router.post("/edits")
 async def edits(exchange: Current) -> Response:
-    body = await bodies.read(exchange.request, _Edit, or_form=True)
+    body = await bodies.read(exchange, _Edit)
     return await _draw(exchange, body, "image_edit", {} if body.images else {"images": "url" if body.url else "image"})
 
 

@@ -1,5 +1,6 @@
 """One module for each model family. Its `Prompter` turns a request into each stage's work, in token ids."""
 
+import copy
 import pkgutil
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from baton.v1.gateway_pb2 import TEXT_PART_UNSPECIFIED, TextPart
 from baton.v1.stage_pb2 import ArWork, DitWork, EncoderWork, NamedValues, Prompt
 from baton_gateway.planning.request import Request
 from baton_gateway.streaming.detokenizer import TextStream
+from baton_gateway.streaming.thoughts import Thoughts
 
 StageWork = ArWork | EncoderWork | DitWork
 Kind = TypeVar("Kind", ArWork, EncoderWork, DitWork)
@@ -32,6 +34,7 @@ class Work:
     prompt_tokens: int
     text: TextStream | None = None  # decodes the generated tokens, if they have text
     first_part: TextPart = TEXT_PART_UNSPECIFIED  # what the first generated tokens belong to
+    thoughts: Thoughts | None = None  # tells which of them are a thought instead
     notices: tuple[str, ...] = ()
     unpadded_negative: int | None = None  # the unconditional row's length, when its ids include padding
 
@@ -56,6 +59,15 @@ class Work:
     def negative_tokens(self) -> int:
         return len(self.prompt.unconditional_ids) if self.unpadded_negative is None else self.unpadded_negative
 
+    def copy_with_seed(self, seed: int) -> "Work":
+        work = copy.deepcopy(self)
+        for stage in work.stages.values():
+            if isinstance(stage, ArWork):
+                stage.sampling.seed = seed
+            elif isinstance(stage, DitWork):
+                stage.seed = seed
+        return work
+
     def _last(self, kind: type[Kind]) -> Kind | None:
         """The work of the last stage of this kind."""
         return next((work for work in reversed(self.stages.values()) if isinstance(work, kind)), None)
@@ -79,10 +91,15 @@ class BasePrompter:
     part_after: Mapping[int, TextPart] = MappingProxyType({})  # the tags that change what the next text belongs to
     system_names: Sequence[str] = ()  # the checkpoint's own system prompts
     bos_eos_ids: tuple[list[int], list[int]] = ([], [])  # the tokenizer's special tokens, before and after a text
+    special_tokens: Sequence[str] = ()  # the spellings that `encode_special` reads
 
     def encode(self, text: str) -> list[int]:
         """Tokenizes a user's text, with no special tokens. Only the task "embed" needs it."""
         raise NotImplementedError
+
+    def encode_special(self, text: str) -> list[int]:
+        """Tokenizes a text, and reads the special tokens that it spells."""
+        return self.encode(text)
 
     def work(self, request: Request) -> Work:
         """With `request.resume`, the prompt has only the new tokens, and `prompt_tokens` counts the held ones too."""

@@ -2,8 +2,10 @@
 
 import secrets
 
+from pydantic import BaseModel
+
 from baton.config.checkpoint import Checkpoint
-from baton.config.limits import MAX_INT, NO_ID
+from baton.config.limits import MAX_INT
 from baton.config.topology import Pipeline
 from baton.errors import invalid, summary
 from baton.v1 import gateway_pb2 as pb
@@ -14,10 +16,24 @@ from baton_gateway.planning.families.sequence import Sequence, truncated
 from baton_gateway.planning.request import Request, Turn
 from baton_gateway.planning.sampling import SamplingDefaults
 from baton_gateway.streaming.detokenizer import TextStream
+from baton_gateway.streaming.thoughts import Thoughts
+from baton_gateway.streaming.vocabulary import Vocabulary
 
 
-class _Defaults(SamplingDefaults):
+class _Ending(BaseModel):
     eos_token_id: int | list[int] | None = None
+
+    @property
+    def eos_ids(self) -> list[int]:
+        return [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id or []
+
+
+class _Config(_Ending):
+    vocab_size: int = MAX_INT
+    text_config: "_Config | None" = None
+
+
+class _Defaults(SamplingDefaults, _Ending):
     suppress_tokens: tuple[int, ...] = ()
 
 
@@ -26,17 +42,29 @@ class Prompter(BasePrompter):
         self._pipeline = pipeline
         self._tokenizer = load_tokenizer(checkpoint)
         self._escaper = Escaper(self._tokenizer)
-        self._backend = self._tokenizer.backend_tokenizer
         file = "generation_config.json" if checkpoint.find("generation_config.json") else "config.json"
         self._defaults = checkpoint.parse(file, _Defaults)
-        ends = self._tokenizer.eos_token_id if self._defaults.eos_token_id is None else self._defaults.eos_token_id
-        self._stop_ids = [ends] if isinstance(ends, int) else ends or []
+        self._stop_ids = self._eos_ids(checkpoint.parse("config.json", _Config))
+        self._vocabulary = Vocabulary(self._tokenizer.backend_tokenizer, {*self._escaper.special_ids, *self._stop_ids})
         self.tasks = ["text", "chat", "embed"] if self._tokenizer.chat_template else ["text", "embed"]
         self._options = {"enable_thinking": False} if pipeline.stages[0].model else {}  # when it rewrites prompts
         self.bos_eos_ids = self._escaper.bos_eos_ids
+        self.special_tokens = self._escaper.special_tokens
+
+    def _eos_ids(self, config: _Config) -> list[int]:
+        """The tokens that end a turn. A fine-tune often names its own in only one of its files."""
+        inner = config.text_config or config
+        configured = config.eos_ids + inner.eos_ids
+        if self._defaults.eos_ids:  # the config's may then be just its class's default, which is some word's id
+            configured = [id_ for id_ in configured if id_ in self._escaper.special_ids]
+        ids = [*self._defaults.eos_ids, *configured, self._tokenizer.eos_token_id]
+        return [id_ for id_ in dict.fromkeys(ids) if id_ is not None and 0 <= id_ < inner.vocab_size]
 
     def encode(self, text: str) -> list[int]:
         return self._escaper.encode(self._escaper.escape(text))
+
+    def encode_special(self, text: str) -> list[int]:
+        return self._escaper.encode(text)
 
     def work(self, request: Request) -> Work:
         is_text = request.field in ("prompt", "messages")
@@ -52,13 +80,14 @@ class Prompter(BasePrompter):
             max_tokens=request.max_tokens or MAX_INT,
             shrink_to_fit=request.max_tokens is None,
         )
-        continued = None
-        if not chats:
-            continued = [id_ for id_ in sequence.ids[-8:] if id_ != NO_ID] or self.encode("a")
-        text = TextStream(self._backend, {*self._escaper.special_ids, *self._stop_ids}, continued)
-        stages = by_stage(self._pipeline, [ar])
-        length = request.session_tokens + len(sequence)
-        return Work(stages=stages, prompt_tokens=length, text=text, first_part=pb.TEXT_PART_ANSWER)
+        starts_turn = chats and not request.template.continue_final_message
+        return Work(
+            stages=by_stage(self._pipeline, [ar]),
+            prompt_tokens=request.session_tokens + len(sequence),
+            text=TextStream(self._vocabulary, after=() if starts_turn else sequence.ids),
+            first_part=pb.TEXT_PART_ANSWER,
+            thoughts=None if request.template.plain else Thoughts(self._vocabulary, sequence.ids),
+        )
 
     def _plain(self, request: Request, turn: Turn, add_special: bool) -> Sequence:
         if request.system and "chat" in self.tasks:
@@ -84,9 +113,14 @@ class Prompter(BasePrompter):
             pairs += [("user", "a"), ("assistant", held)]
         pairs += [(t.role, self._escaper.escape(t.content) if isinstance(t.content, str) else given) for t in turns]
         messages = [{"role": role, "content": content} for role, content in pairs]
+        continues = request.template.continue_final_message
         try:
             text = self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, **self._options
+                messages,
+                tokenize=False,
+                add_generation_prompt=not continues,
+                continue_final_message=continues,
+                **self._options,
             )
         except Exception as error:  # a template may raise anything
             field = "system" if request.field == "prompt" and request.system is not None else request.field

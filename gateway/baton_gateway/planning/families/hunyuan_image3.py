@@ -98,6 +98,7 @@ class Prompter(BasePrompter):
             self.tasks.append("edit" if draws else "describe")
         if not draws:
             self.tasks.append("embed")
+        self.special_tokens = [] if draws else list(tokenizer.specials)
         self.sizes = [(size.width, size.height) for size in self._sizes] if draws else []
         after_thought = pb.TEXT_PART_CAPTION if draws else pb.TEXT_PART_ANSWER
         parts = {"<think>": pb.TEXT_PART_THOUGHT, "</think>": after_thought, "<recaption>": pb.TEXT_PART_CAPTION}
@@ -107,6 +108,9 @@ class Prompter(BasePrompter):
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text)
+
+    def encode_special(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, trusted=True)
 
     def work(self, request: Request) -> Work:
         pictures = self._template.pictures(request)
@@ -121,7 +125,7 @@ class Prompter(BasePrompter):
         sample = self._sample(request, "<|endoftext|>", also_allowed=("<think>", "</think>", "<answer>", "</answer>"))
         ar = self._ar(request, sequence.prompt(request.cache_salt), [Instruction(sample=sample)])
         ar.max_tokens = self._token_budget(request, length, reserved=0, samples=True)
-        text, hint = self.tokenizer.text_stream(), self._hint(request)
+        text, hint = self.tokenizer.text_stream(sequence.ids), self._hint(request)
         return Work(
             stages=by_stage(self._pipeline, [ar]),
             prompt_tokens=length,

@@ -75,10 +75,13 @@ class Template:
             sequence.add([self._tag("<|startoftext|>"), *system])
             if chats and system:
                 sequence.add(self._encode("\n\n"))
-        for turn in self._truncated(request):
+        turns = self._truncated(request)
+        for turn in turns:
             before, after = self._role_affixes(turn.role) if chats else ([], [])
             sequence.add(before)
             self._add_turn(sequence, turn, [pictures[field] for field in turn.images])
+            if turn is turns[-1] and request.template.continue_final_message:
+                return sequence
             sequence.add(after)
         if chats:
             sequence.add(self._encode("Assistant: "))

@@ -54,7 +54,8 @@ class Escaper:
         definition = json.loads(backend.to_str())
         specials = [token for token in definition["added_tokens"] if token["special"]]
         self.special_ids = frozenset(token["id"] for token in specials)
-        spellings = "|".join(re.escape(token["content"]) for token in specials)
+        self.special_tokens: list[str] = [token["content"] for token in specials]
+        spellings = "|".join(map(re.escape, self.special_tokens))
         self._starts = re.compile(f"(?={spellings or '(?!)'}).", re.DOTALL)  # a lookahead, since two may overlap
         for token in specials:
             token["normalized"] = False

@@ -1,0 +1,50 @@
+"""A request that has been planned, and the plan that the choices of one prompt share."""
+
+import asyncio
+import copy
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from baton.v1 import gateway_pb2 as pb
+from baton_gateway.planning.families import Work
+from baton_gateway.planning.plan import Scales
+from baton_gateway.planning.request import Request, random_seed
+from baton_gateway.planning.served_model import ServedModel
+from baton_gateway.routing.fleet import RouteHints
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A request that is ready for one model's stages."""
+
+    model: ServedModel
+    message: pb.GenerateRequest
+    request: Request
+    scales: Scales
+    work: Work
+    hints: RouteHints
+    drawing: pb.GenerateRequest | None = None  # when this one rewrites the prompt: the request that follows it
+
+    def with_notices(self, notices: Iterable[str]) -> "Prepared":
+        return replace(self, work=replace(self.work, notices=(*notices, *self.work.notices)))
+
+
+class SharedPlan:
+    """For requests that differ only in their seeds. The first fills it, so the prompt is tokenized once."""
+
+    def __init__(self) -> None:
+        self.filled = asyncio.Event()
+
+    def fill(self, prepared: Prepared) -> None:
+        self._prepared = prepared
+        self.filled.set()
+
+    def copy_for(self, message: pb.GenerateRequest) -> Prepared:
+        """Copies all that running a request changes."""
+        shared = self._prepared
+        seed = message.seed if message.HasField("seed") else random_seed()
+        drawing = copy.copy(shared.drawing)
+        if drawing is not None:
+            drawing.seed = seed
+        request = replace(shared.request, seed=seed)
+        return replace(shared, request=request, work=shared.work.copy_with_seed(seed), drawing=drawing)
