@@ -41,7 +41,7 @@ class Model:
 
     def stream(self, ids, plain=False, **options):
         """The deltas of a request whose stage writes `ids`."""
-        message = build_request("" if "prompt_token_ids" in options else "a", options)
+        message = build_request("" if "prompt_token_ids" in options else "a", {"logprobs": 0} | options)
         request = replace(check_request(message, self.stack.pipeline), template=TemplateOptions(plain=plain))
         responses, reader = Responses(request, self.stack.prompter.work(request), {}, "", 0, 0), EventReader()
         responses.begin_attempt(None)
@@ -106,6 +106,9 @@ def test_random_ids_stream_as_they_decode_and_their_logprobs_join_to_that(model)
         assert text_of(deltas) == model.decode(ids), ids
         assert [entry.token_id for entry in logprobs_of(deltas)] == ids
         assert_logprobs_join(deltas)
+        deltas = model.stream(ids, logprobs=None)
+        assert text_of(deltas) == model.decode(ids), ids
+        assert [delta.token_ids for delta in deltas[: len(ids)]] == [[token] for token in ids]
 
 
 def test_random_ids_end_before_a_random_stop_string(model):

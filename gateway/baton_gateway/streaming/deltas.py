@@ -1,7 +1,7 @@
 """Turns a stage's tokens into text deltas.
 
-A token is sent together with its text and its logprob. So it waits while it ends inside a character, or while its text
-may start a stop string. The logprobs' bytes then join to exactly the text that is sent.
+Text waits while it ends inside a character, or while it may start a stop string. When the request asks for logprobs,
+the tokens wait with their text, so that the logprobs' bytes join to exactly the text that is sent.
 """
 
 from collections import deque
@@ -24,7 +24,8 @@ class TextDeltas:
         self._silent_ids = set(request.stop_token_ids)
         self._stop_strings = request.stop
         self._stops = StopStrings(request.stop)
-        self._logprobs = deque[pb.TokenLogprob | None]()  # one for each token that has not been sent
+        self._has_logprobs = "logprobs" in request.sampling
+        self._unsent = deque[tuple[int, pb.TokenLogprob | None]]()
         self._waiting = deque[tuple[Run, int]]()  # runs that may start a stop string, with their lengths in its search
         self._cleared = 0  # how many of their characters come before any stop string
         self._ready: list[Run] = []
@@ -37,9 +38,11 @@ class TextDeltas:
 
     def add(self, tokens: Tokens) -> Iterator[pb.TextDelta]:
         for index, token in enumerate(tokens.ids):
-            self._logprobs.append(tokens.logprob if index == 0 and tokens.HasField("logprob") else None)
+            is_sampled = index == 0 and tokens.HasField("logprob")
+            self._unsent.append((token, tokens.logprob if is_sampled else None))
             self._add_token(token)
-            if (part := self._next_part(token)) != self._part:
+            part = self._next_part(token)
+            if part != self._part or token in self._part_after:
                 yield from self.flush()
                 self._text.restart()
                 self._part = part
@@ -98,16 +101,19 @@ class TextDeltas:
 
     def _take_ready(self) -> Iterator[pb.TextDelta]:
         runs, self._ready = self._ready, []
-        if not runs:
-            return
-        text = "".join(run.text for run in runs)
-        pieces = [piece for run in runs for piece in run.pieces]
-        delta = pb.TextDelta(text=text, token_ids=[piece.token for piece in pieces], part=self._part)
-        for piece in pieces:
-            if (logprob := self._logprobs.popleft()) is not None:
-                delta.logprobs.append(logprob)
-                self._describe(delta.logprobs[-1], piece)
-        yield delta
+        delta = pb.TextDelta(text="".join(run.text for run in runs), part=self._part)
+        if self._has_logprobs:
+            for piece in (piece for run in runs for piece in run.pieces):
+                token, logprob = self._unsent.popleft()
+                delta.token_ids.append(token)
+                if logprob is not None:
+                    delta.logprobs.append(logprob)
+                    self._describe(delta.logprobs[-1], piece)
+        else:
+            delta.token_ids.extend(token for token, _ in self._unsent)
+            self._unsent.clear()
+        if delta.token_ids or delta.text:
+            yield delta
 
     def _describe(self, entry: pb.TokenLogprob, piece: Piece) -> None:
         vocabulary = self._text.vocabulary
