@@ -7,8 +7,9 @@ import pytest
 from PIL import Image
 
 from baton import Client
+from tests.support.adapters import HUNYUAN_LAYERS, linear_layers, with_adapter
 from tests.support.cases import psnr
-from tests.support.processes import BATON, baton, started, wait_for, wait_for_replicas
+from tests.support.processes import BATON, baton, running, started, wait_for, wait_for_replicas
 from tests.support.stand_in import text_fleet
 
 
@@ -125,3 +126,15 @@ def test_a_spreadsheets_rows_are_drawn_and_named_by_a_column(miniature, tmp_path
     assert records(out) == [fox, fox | {"metadata": {"SKU": "../Fox 1", "Price": "12"}}, cat]
     refused = baton("generate", "--prompts", sheet, *flags, "--name-by=ean")
     assert "line 2: --name-by: the line has no ean; it has sku, price" in refused.stderr
+
+
+def test_a_targets_retrained_adapter_is_drawn_again(endless, tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text("a cat")
+    command = "generate", "--prompts", prompts, "-o", (out := tmp_path / "out"), "--steps=1", "--size=64x64", "--json"
+    for seed in (0, 1):
+        with_adapter(linear_layers(endless), tmp_path / "ink", seed, target_modules=HUNYUAN_LAYERS)
+        with running("serve", endless, "--pipeline=hunyuan_image3_dit", f"--adapter=ink={tmp_path}/ink") as served:
+            runs = [baton(*command, "--adapter=ink", "--target", served.address) for _ in range(2)]
+        assert [json.loads(run.stdout)["done"] for run in runs] == [1, 0]
+    first, second = (record["served"]["adapter_weights"]["ink"] for record in records(out))
+    assert first != second

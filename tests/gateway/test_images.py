@@ -129,7 +129,8 @@ def test_a_colour_profile_applies(kind, primaries):
 def test_profiles_of_grey_of_inks_and_beside_transparency():
     assert psnr(decode("image", saved(profiles.in_grey_gamma(GREY, 1.75))), GREY.convert("RGB")) > 45
     cyan = saved(Image.new("CMYK", (4, 4), (255, 0, 0, 0)), "tiff", icc_profile=profiles.neutral_inks())
-    assert min(decode("image", cyan).getpixel((0, 0))) > 250
+    for sent in (cyan, image_file(Image.open(io.BytesIO(cyan)))):
+        assert min(decode("image", sent).getpixel((0, 0))) > 250
     clear, wanted = profiles.in_space(CLEAN, profiles.ADOBE_RGB), Image.new("RGB", CLEAN.size, "white")
     clear.putalpha(GREY)
     wanted.paste(CLEAN, mask=GREY)

@@ -185,6 +185,7 @@ class Model:
     limits: Limits
     identity: str
     adapters: list[str]
+    adapter_weights: dict[str, str] = field(default_factory=dict)
 
 
 Event = Notice | TextDelta | Progress | Preview | Result
@@ -200,7 +201,15 @@ def _copy(kind: type[Record], message: Any, **given: Any) -> Record:
 def read_model(model: pb.Model) -> Model:
     replicas = [_copy(Replica, replica, backends=dict(replica.backends)) for replica in model.replicas]
     limits = _copy(Limits, model.limits, sizes=list(model.limits.sizes))
-    return _copy(Model, model, replicas=replicas, tasks=list(model.tasks), limits=limits, adapters=list(model.adapters))
+    return _copy(
+        Model,
+        model,
+        replicas=replicas,
+        tasks=list(model.tasks),
+        limits=limits,
+        adapters=list(model.adapters),
+        adapter_weights=dict(model.adapter_weights),
+    )
 
 
 def read_embeddings(response: pb.EmbedResponse) -> Embeddings:

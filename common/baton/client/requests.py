@@ -12,6 +12,7 @@ import PIL.Image
 from google.protobuf.message import DecodeError
 from google.protobuf.struct_pb2 import ListValue
 
+from baton.client.colour import to_srgb
 from baton.client.events import Image
 from baton.client.orientation import upright
 from baton.config.limits import MAX_IMAGE_BYTES, MODES
@@ -111,8 +112,8 @@ def _information(key: str, value: Any) -> pb.Information:
 def _as_png(image: PIL.Image.Image) -> bytes:
     try:
         picture = upright(image)
-        if picture.mode in ("CMYK", "YCbCr", "HSV"):
-            picture = picture.convert("RGB")
+        if picture.mode in ("CMYK", "YCbCr", "HSV", "LAB"):  # which a PNG cannot hold
+            picture = to_srgb(picture)
         file = io.BytesIO()
         picture.save(file, "png", compress_level=1)
     except OSError as error:

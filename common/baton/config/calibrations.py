@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ValidationError, model_validator
 
+from baton.client.files import write_file
 from baton.config.checkpoint import Checkpoint
 from baton.config.step_caches import CONFIGS, lacking, parse_config
 from baton.errors import BatonError, explain, unusable
@@ -42,9 +43,9 @@ class Calibration(BaseModel):
         return self
 
     def write(self, folder: Path) -> Path:
-        path, unfinished = folder / f"{self.backend}.json", folder / f"{self.backend}.part"
-        unfinished.write_text(self.model_dump_json(indent=1) + "\n")
-        return unfinished.replace(path)
+        path = folder / f"{self.backend}.json"
+        write_file(path, self.model_dump_json(indent=1).encode() + b"\n")
+        return path
 
 
 def user_folder() -> Path:

@@ -84,7 +84,6 @@ class Request:
     stop: list[str]
     cache_salt: str
     negative_prompt: str  # empty for one that is only white space
-    given_negative: str
     output: dict[str, Any]  # the fields of `DitWork` that pass through as they are
     latents_shape: tuple[int, ...] | None  # of the given initial latents, with or without an axis for the images
     cache_backend: str
@@ -154,7 +153,6 @@ def check_request(message: pb.GenerateRequest, pipeline: Pipeline) -> Request:
         steps=_steps(message, given.get("steps")),
         guidance=given.get("guidance"),
         true_cfg_scale=given.get("true_cfg_scale"),
-        given_negative=message.negative_prompt,
         sampling={name: given[name] for name in SAMPLING if name in given},
         max_tokens=given.get("max_tokens"),
         stop_token_ids=list(message.stop_token_ids),

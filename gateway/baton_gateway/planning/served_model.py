@@ -79,6 +79,13 @@ class ServedModel:
         return {stage: set.intersection(*names or [set()]) for stage, names in held.items()}
 
     @property
+    def _adapter_weights(self) -> dict[str, str]:
+        """For each adapter, its hashes at all the ready workers."""
+        names = set().union(*self._adapters.values())
+        hashes = {name: {info.adapters[name] for info in self._infos if name in info.adapters} for name in names}
+        return {name: "+".join(sorted(found)) for name, found in hashes.items()}
+
+    @property
     def min_capacity(self) -> int:
         """How many requests the smallest worker takes at once, running and waiting."""
         return min(map(capacity_of, self._infos), default=1)
@@ -193,6 +200,7 @@ class ServedModel:
             identity=self._identity,
             tasks=self.tasks,
             adapters=sorted(set().union(*self._adapters.values())),
+            adapter_weights=self._adapter_weights,
             limits=pb.Limits(
                 context_tokens=self.context_tokens,
                 text_bytes=MAX_TEXT_BYTES if self._family.takes_prompt else 0,

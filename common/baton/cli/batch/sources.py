@@ -46,7 +46,8 @@ def find_sources(context: typer.Context, default_alias: str) -> dict[str, Source
 
 def _remote_source(model: Model) -> Source:
     served = {"model": model.alias, "pipeline": model.pipeline, "weights": model.identity}
-    return Source(model.identity and f"{model.identity} {model.pipeline}", served)
+    name = model.identity and f"{model.identity} {model.pipeline}"
+    return Source(name, served, adapter_weights=model.adapter_weights)
 
 
 def _local_source(flags: dict[str, Any]) -> Source:
