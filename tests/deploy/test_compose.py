@@ -143,6 +143,8 @@ def test_the_files_that_the_dockerfile_copies_make_a_whole_wheel(tmp_path):
     assert files >= {
         "baton/miniature/config.json",
         "baton_gateway/api/http/playground.html",
+        "baton_gateway/api/http/static/main.js",
+        "baton_gateway/api/http/static/styles.css",
         "baton_services/runtime/worker.py",
     }
     assert int(*instructions("USER")) > 0

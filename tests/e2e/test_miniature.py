@@ -15,6 +15,7 @@ from PIL import Image
 
 from baton import Client
 from baton.cli.sample_prompts import prompt_for as bench_prompt
+from baton.config.checkpoint import MINIATURE
 from miniature import language, scenes
 from miniature.score import MODES, edit_and_ask, prompt_for, recognise
 from tests.support.cases import ROOT, psnr
@@ -157,3 +158,20 @@ def test_status_shows_each_workers_back_ends(miniature):
     assert re.search(r"dit .* ready +dense attention: plain", table)
     [ar, _] = json.loads(baton("status", "--target", miniature.address, "--json").stdout)["models"][0]["replicas"]
     assert ar["backends"]["attention"] == "plain"
+
+
+@pytest.mark.parametrize("change", [{"steps": 10}, {"guidance": 1.5}, {"shift": 1.5}], ids=str)
+def test_a_calibration_gives_way_to_the_backends_defaults_where_it_does_not_hold(miniature, change):
+    request = {"prompt": "a fox in the snow", "mode": "direct", "size": "64x64", "seed": 1} | change
+    with Client(miniature.address) as client:
+        chosen = client.generate(**request, cache_backend="cache_dit")
+        defaults = client.generate(**request, cache_backend="cache_dit", cache_config={"Fn_compute_blocks": 1})
+    assert "so it has its defaults here" in chosen.notices[0]
+    assert (chosen.step_cache.computed, chosen.images) == (defaults.step_cache.computed, defaults.images)
+
+
+def test_a_calibration_holds_when_a_request_spells_the_default_guidance(miniature):
+    guidance = json.loads((MINIATURE / "generation_config.json").read_text())["diff_guidance_scale"]
+    with Client(miniature.address) as client:
+        result = client.generate("a fox in the snow", mode="direct", guidance=guidance, cache_backend="sea_cache")
+    assert (result.notices, result.steps.computed < 15) == ([], True)

@@ -69,7 +69,7 @@ def z_image(width=32, layers=2, text=32):
     for filler in (transformer.x_pad_token, transformer.cap_pad_token):
         torch.nn.init.normal_(filler)
     return d.ZImagePipeline(
-        scheduler=d.FlowMatchEulerDiscreteScheduler(shift=3),
+        scheduler=d.FlowMatchEulerDiscreteScheduler(shift=6),
         vae=_vae(),
         text_encoder=t.Qwen3Model(t.Qwen3Config(**_language(text, layers=3), head_dim=16)),
         tokenizer=_tokenizer(chat_template=CHAT),

@@ -33,6 +33,8 @@ def build_request(prompt: str, options: Options) -> pb.GenerateRequest:
         if backend_name(named := options.get("cache_backend") or config.backend) != config.backend:
             raise invalid("cache_config", f"is for {config.backend}, and cache_backend is {named}")
         fields |= {"cache_backend": config.backend, "cache_config": config.model_dump(exclude_unset=True)}
+    if isinstance(negative := options.get("negative_prompt"), str) and not negative:
+        fields["empty_negative_prompt"] = True  # the field itself has no presence
     return _fill(pb.GenerateRequest(), fields, Options)
 
 

@@ -24,6 +24,7 @@ class Calibration(BaseModel):
     backend: str
     model: str  # `Model.identity`
     steps: int
+    guidance: float | None = None  # None is the server's default
     target_psnr: float
     fitted: dict[str, Any]
     recommended: dict[str, Any]

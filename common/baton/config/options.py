@@ -129,6 +129,10 @@ class Options(_Shared, total=False):
         float | None,
         Option("image", "For FLUX.1 with a negative prompt: the real guidance beside its built-in one.", (0, 100)),
     ]
+    shift: Annotated[
+        float | None, Option("image", "A fixed shift of the noise levels, in place of the model's own.", (0.01, 100))
+    ]
+    empty_negative_prompt: Annotated[bool | None, _api_only("image", 'The same as a negative_prompt of "".')]
     negative_prompt: Annotated[str | None, Option("image", "What guidance steers away from.", max_bytes=MAX_TEXT_BYTES)]
     n: Annotated[
         int | None, Option("image", "How many images to draw from the one text.", (1, 16), flag="-n", http=False)

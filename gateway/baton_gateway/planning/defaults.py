@@ -62,6 +62,12 @@ def _settled(message: GenerateRequest, template: TemplateOptions) -> set[str]:
     settled = set()
     if "sigmas" in message.additional_information or "num_inference_steps" in message.cache_config:
         settled.add("steps")
+    if "sigmas" in message.additional_information:
+        settled.add("shift")
+    if message.empty_negative_prompt:
+        settled.add("negative_prompt")
+    if message.negative_prompt:
+        settled.add("empty_negative_prompt")
     if "latents" in message.additional_information:
         settled.update(["size", "n"])
     has_system_turn = bool(message.messages) and message.messages[0].role == "system"

@@ -131,6 +131,8 @@ def random_seed() -> int:
 def check_request(message: pb.GenerateRequest, pipeline: Pipeline) -> Request:
     given = {field.name: value for field, value in message.ListFields()}
     check_limits(message)
+    if given.pop("empty_negative_prompt", False) and pipeline.draws:
+        given.setdefault("negative_prompt", "")
     _check_against(pipeline, message, given)
     field = next((name for name in PROMPT_FIELDS if name in given), "prompt")
     turns, system = _turns(message, field), given.get("system")
@@ -234,6 +236,8 @@ def _steps(message: pb.GenerateRequest, steps: int | None) -> int | None:
     sigmas = information.sigmas_of(message.additional_information)
     if not sigmas:
         return steps
+    if message.HasField("shift"):
+        raise invalid("shift", "would do nothing, since the sigmas are given")
     if steps not in (None, len(sigmas) - 1):
         raise invalid("steps", f"is {steps}, and the sigmas make {len(sigmas) - 1}")
     return len(sigmas) - 1

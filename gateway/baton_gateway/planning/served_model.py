@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from baton.config.calibrations import Calibration
 from baton.config.checkpoint import Checkpoint
 from baton.config.families import detect_family
 from baton.config.limits import MAX_TEXT_BYTES
@@ -19,7 +20,7 @@ from baton_gateway.planning.families import NoTrueCfg, Work, load_prompter
 from baton_gateway.planning.plan import Planner, Scales
 from baton_gateway.planning.request import Request
 from baton_gateway.planning.special_tokens import SpecialTokens
-from baton_gateway.planning.step_caches import StepCaches
+from baton_gateway.planning.step_caches import StepCaches, difference_from
 from baton_gateway.routing.failover import Message
 from baton_gateway.routing.fleet import Fleet, RouteHints
 from baton_gateway.routing.replicas import capacity_of
@@ -37,6 +38,7 @@ class ServedModel:
         self.planner = Planner(family, self.pipeline, checkpoint.fingerprint, settings.worker_timeout)
         self.defaults = Defaults(settings.models[alias].defaults)
         self.fleet = Fleet(alias, family, self.pipeline, checkpoint.fingerprint, settings)
+        self._default_guidance = settings.models[alias].defaults.get("guidance")
         self._fingerprint = checkpoint.fingerprint
         self._special_tokens = SpecialTokens(self.prompter)
         self._step_caches = StepCaches(settings.models[alias], checkpoint) if self.pipeline.draws else None
@@ -173,15 +175,21 @@ class ServedModel:
         steps = request.steps or (choice.config.num_inference_steps if choice.config else None)
         work = self.prompter.work(replace(request, steps=steps))
         if choice.config and work.dit:
-            work.dit.cache_backend = choice.config.backend
-            work.dit.cache_config.update(choice.config.model_dump(exclude_unset=True))
-            changed_by = ""
-            if any(scales.values()):
-                changed_by = "adapters"
-            elif "sigmas" in work.dit.additional_information:
-                changed_by = "these sigmas"
-            work = replace(work, notices=work.notices + choice.notices(work.dit.steps, changed_by))
+            difference = ""
+            if choice.calibration:
+                same = self._has_guidance_of(choice.calibration, request)
+                difference = difference_from(choice.calibration, work.dit, request, same)
+            config, notices = choice.within(difference, any(scales.values()))
+            assert config
+            work.dit.cache_backend = config.backend
+            work.dit.cache_config.update(config.model_dump(exclude_unset=True))
+            work = replace(work, notices=work.notices + notices)
         return work
+
+    def _has_guidance_of(self, calibration: Calibration, request: Request) -> bool:
+        guidance = self._default_guidance if calibration.guidance is None else calibration.guidance
+        calibrated = replace(request, options={}, guidance=guidance, true_cfg_scale=None, negative_prompt="")
+        return self.prompter.guidance_scales(calibrated) == self.prompter.guidance_scales(request)
 
     def route_hints(self, message: Message, prompt: Prompt, scales: Scales) -> RouteHints:
         prefix = self.fleet.prefix(prompt, scales[self.pipeline.chain[0].id])

@@ -11,6 +11,7 @@ from baton.config.checkpoint import Checkpoint
 from baton.config.settings import ModelSettings
 from baton.config.step_caches import CacheConfig, backend_name, lacking, parse_config
 from baton.errors import BatonError
+from baton.v1.stage_pb2 import DitWork
 from baton_gateway.planning.request import Request
 
 log = structlog.get_logger()
@@ -25,19 +26,34 @@ class Choice:
     config: CacheConfig | None
     calibration: Calibration | None = None  # when some of its numbers are in use
     untuned: bool = False  # it has neither settings nor a calibration
+    is_recommended: bool = False  # its settings are those that the calibration chose
 
-    def notices(self, steps: int, changed_by: str = "") -> tuple[str, ...]:
-        """Warns when the quality is unknown. `changed_by` names what makes the request unlike the calibration's."""
+    def within(self, difference: str, has_adapters: bool) -> tuple[CacheConfig | None, tuple[str, ...]]:
+        """The settings that hold for a request, and notices. `difference` is from `difference_from`."""
         if self.config and self.untuned:
             backend = self.config.backend
-            return (
-                f"{backend} is not calibrated for this model, so it has its defaults; to tune it, {_advice(backend)}.",
-            )
-        if (used := self.calibration) and used.steps != steps:
-            return (f"{used.backend} was calibrated at {used.steps} steps, so its quality at {steps} is not known.",)
-        if used and changed_by:
-            return (f"{used.backend} was calibrated without {changed_by}, so its quality here is not known.",)
-        return ()
+            untuned = f"{backend} is not calibrated for this model, so it has its defaults"
+            return self.config, (f"{untuned}; to tune it, {_advice(backend)}.",)
+        if not (used := self.calibration):
+            return self.config, ()
+        if difference and self.is_recommended:  # a threshold that suits 50 steps can ruin a picture of 10
+            notice = f"{used.backend} was calibrated {difference}, so it has its defaults here."
+            return parse_config(used.backend, used.fitted), (notice,)
+        if difference or has_adapters:
+            notice = f"{used.backend} was calibrated {difference or 'without adapters'}"
+            return self.config, (f"{notice}, so its quality here is not known.",)
+        return self.config, ()
+
+
+def difference_from(calibration: Calibration, dit: DitWork, request: Request, same_guidance: bool) -> str:
+    """Says how the calibration's schedule or guidance differs from the request's, or nothing if neither does."""
+    if calibration.steps != dit.steps:
+        return f"at {calibration.steps} steps"
+    if "sigmas" in dit.additional_information:
+        return "without these sigmas"
+    if "shift" in request.options:
+        return "without a shift"
+    return "" if same_guidance else "at another guidance"
 
 
 class StepCaches:
@@ -65,7 +81,7 @@ class StepCaches:
         if config is None or (keys and not lacking(config)):
             return Choice(config)
         if own := next((found for found in self._of(backend) if found.model == identity), None):
-            return Choice(parse_config(backend, (keys or own.recommended) | own.fitted), own)
+            return Choice(parse_config(backend, (keys or own.recommended) | own.fitted), own, is_recommended=not keys)
         if lacking(config):
             cause = "its calibration is another model's" if self._of(backend) else "it has no calibration"
             problem = f"{backend} needs {lacking(config)} for this model, and {cause}; {_advice(backend)}"

@@ -108,7 +108,7 @@ class _Dit(Dit):
     def modulated(self, image: Tensor, modulation: Tensor) -> Tensor:
         return self.transformer.transformer_blocks[0].norm1(image, image[:, :1], modulation)[0]
 
-    def schedule(self, steps: int, grid: Grid, shift: float) -> list[float]:
+    def own_schedule(self, steps: int, grid: Grid) -> list[float]:
         config = self.scheduler.config
         mu = config.base_shift + config.max_shift * (self.image_tokens(grid) / config.base_image_seq_len) ** 0.5
         return self.shifted(self._even_times(steps) / config.num_train_timesteps, mu)

@@ -39,6 +39,7 @@ class Trials:
     ) -> None:
         self._client = client
         self._report = report
+        self._guidance = options.get("guidance")
         shared = options | {"cache_backend": "none"}
         self._requests = [(prompt, shared | {"seed": seed}) for seed, prompt in enumerate(prompts)]
         self._references = self._draw({})
@@ -84,6 +85,7 @@ class Trials:
             backend=backend,
             model=model,
             steps=self.steps,
+            guidance=self._guidance,
             target_psnr=target,
             fitted=fitted,
             recommended=min(good, key=lambda trial: (trial.computed, -trial.psnr)).config,

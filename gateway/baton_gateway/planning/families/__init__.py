@@ -101,6 +101,10 @@ class BasePrompter:
         """Tokenizes a text, and reads the special tokens that it spells."""
         return self.encode(text)
 
+    def guidance_scales(self, request: Request) -> tuple[float | None, ...]:
+        """The request's scales of guidance, with the model's defaults filled in. They only need to compare equal."""
+        return request.guidance, request.true_cfg_scale
+
     def work(self, request: Request) -> Work:
         """With `request.resume`, the prompt has only the new tokens, and `prompt_tokens` counts the held ones too."""
         raise NotImplementedError

@@ -1,4 +1,7 @@
-"""What the prompters of the families in diffusers' layout share. Their defaults are those of diffusers' pipelines."""
+"""What the prompters of the families in diffusers' layout share.
+
+Their defaults are those of diffusers' pipelines, or the publisher's for a checkpoint that is known to be distilled.
+"""
 
 from dataclasses import dataclass
 
@@ -20,6 +23,7 @@ class Guidance:
     scale: float  # 1 is none
     negative: str | None = None  # the unconditional row's text. None when there is one row
     embedded: float = 0
+    notices: tuple[str, ...] = ()
 
 
 class Prompter(BasePrompter):
@@ -38,6 +42,10 @@ class Prompter(BasePrompter):
 
     def guidance(self, request: Request) -> Guidance:
         raise NotImplementedError
+
+    def guidance_scales(self, request: Request) -> tuple[float, float]:
+        guidance = self.guidance(request)
+        return guidance.scale, guidance.embedded
 
     def row(self, text: str) -> list[int]:
         """Returns the encoder's token ids for a user's text, before truncation."""
@@ -70,7 +78,7 @@ class Prompter(BasePrompter):
         return Work(
             stages=by_stage(self.pipeline, [encoder, dit]),
             prompt_tokens=tokens,
-            notices=notices + size_notices(request, dit),
+            notices=notices + guidance.notices + size_notices(request, dit),
             unpadded_negative=negative_tokens,
         )
 
@@ -99,6 +107,7 @@ class Prompter(BasePrompter):
             sizes=[SizeChoice(width=width, height=height)],
             steps=request.steps or self.steps,
             guidance=guidance.scale,
+            flow_shift=request.options.get("shift"),
             seed=request.seed,
             **request.output,
         )
@@ -117,6 +126,12 @@ class Prompter(BasePrompter):
                 "size", f"needs sides of {unit} or more and at most {_MAX_PIXELS} pixels, got {wanted[0]}x{wanted[1]}"
             )
         return width, height
+
+
+def fixed_shift(checkpoint: Checkpoint) -> float | None:
+    """The scheduler's shift, unless that changes with the picture's size. It tells some distilled checkpoints apart."""
+    config = checkpoint.json("scheduler/scheduler_config.json")
+    return None if config.get("use_dynamic_shifting") else config.get("shift", 1)
 
 
 def size_notices(request: Request, dit: DitWork) -> tuple[str, ...]:

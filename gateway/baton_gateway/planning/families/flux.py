@@ -2,12 +2,17 @@
 
 from dataclasses import replace
 
+import structlog
+
 from baton.config.checkpoint import Checkpoint
 from baton.config.topology import Pipeline
 from baton_gateway.planning.families import Work, diffusion, named_values
 from baton_gateway.planning.families.pretrained import Escaper, load_tokenizer
 from baton_gateway.planning.request import Request
 
+log = structlog.get_logger()
+
+_SCHNELL_STEPS = 4
 _NO_GUIDANCE = "This FLUX.1 has no built-in guidance, so guidance has no effect. true_cfg_scale gives real guidance."
 
 
@@ -26,10 +31,13 @@ class Prompter(diffusion.Prompter):
         super().__init__(checkpoint, pipeline)
         self._clip = load_tokenizer(checkpoint, "tokenizer")
         self._clip_escaper = Escaper(self._clip)
-        self._distilled = checkpoint.json("transformer/config.json").get("guidance_embeds", False)
+        self._embeds_guidance = checkpoint.json("transformer/config.json").get("guidance_embeds", False)
+        if not self._embeds_guidance and diffusion.fixed_shift(checkpoint) == 1:
+            self.steps = _SCHNELL_STEPS
+            log.info("the checkpoint is configured as FLUX.1-schnell is, so it has that recipe", steps=self.steps)
 
     def guidance(self, request: Request) -> diffusion.Guidance:
-        if not self._distilled and request.negative_prompt and request.true_cfg_scale is None:
+        if not self._embeds_guidance and request.negative_prompt and request.true_cfg_scale is None:
             return diffusion.Guidance(
                 request.guidance or 1, diffusion.unconditional_text(request, request.guidance or 1)
             )
@@ -47,7 +55,7 @@ class Prompter(diffusion.Prompter):
         work = super().work(request)
         guidance = self.guidance(request)
         negative = guidance.negative
-        if not self._distilled and (request.guidance or 0) > 1 and request.guidance != guidance.scale:
+        if not self._embeds_guidance and (request.guidance or 0) > 1 and request.guidance != guidance.scale:
             work = replace(work, notices=(*work.notices, _NO_GUIDANCE))
         assert work.encoder and work.dit
         texts = [self.text(request)] if negative is None else [self.text(request), negative]

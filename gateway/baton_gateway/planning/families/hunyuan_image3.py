@@ -134,6 +134,9 @@ class Prompter(BasePrompter):
             notices=hint,
         )
 
+    def guidance_scales(self, request: Request) -> tuple[float]:
+        return (self._defaults.diff_guidance_scale if request.guidance is None else request.guidance,)
+
     def _image(self, request: Request, pictures: dict[str, Picture]) -> Work:
         config, defaults = self._config, self._defaults
         refuse_true_cfg_scale(request)
@@ -141,7 +144,7 @@ class Prompter(BasePrompter):
             raise invalid("size", f"this value needs an AR stage, and pipeline {self._pipeline.name} has none")
         mode = request.mode or (_MODE_OF_TASK[defaults.bot_task] if "ar" in self._kinds else "direct")
         tags = _TAGS_OF_MODE[mode]
-        guidance = defaults.diff_guidance_scale if request.guidance is None else request.guidance
+        [guidance] = self.guidance_scales(request)
         sequence = self._opening(request, pictures, mode)
         tag_tokens = 2 * len(tags) + len(self._head) + 1
         min_sampled = 1 if tags else 0
@@ -161,7 +164,7 @@ class Prompter(BasePrompter):
             sizes=sizes,
             steps=steps,
             guidance=guidance,
-            flow_shift=defaults.flow_shift,
+            flow_shift=request.options.get("shift", defaults.flow_shift),
             seed=request.seed,
             **request.output,
         )
@@ -282,5 +285,5 @@ class Prompter(BasePrompter):
         text = request.turns[-1].content
         if not (words and isinstance(text, str)):
             return ()
-        hint = words.hint(text, needs_object=not request.has_images)
+        hint = words.hint(text, needs_object=not request.has_images, draws="dit" in self._kinds)
         return (hint,) if hint else ()

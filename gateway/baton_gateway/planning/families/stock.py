@@ -44,7 +44,7 @@ def _check_options(request: Request) -> list[str]:
             continue
         if name == "cache_backend" and not backend_name(value):
             continue
-        if name == "prompt" and not value.strip():
+        if name in ("prompt", "negative_prompt") and not value.strip():
             continue
         if name == "prompt" and request.template.lenient:  # OpenAI's clients must send one
             notices.append("This model takes no prompt, so the prompt has no effect.")

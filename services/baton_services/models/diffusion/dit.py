@@ -149,6 +149,9 @@ class Dit(nn.Module):
         return self.vae.decode((latents / config.scaling_factor + config.shift_factor).to(self.dtype)).sample.float()
 
     def schedule(self, steps: int, grid: Grid, shift: float) -> list[float]:
+        return flow.schedule(steps, shift) if shift else self.own_schedule(steps, grid)
+
+    def own_schedule(self, steps: int, grid: Grid) -> list[float]:
         """The noise levels. Their shift grows with the image's tokens, along a line through two reference sizes."""
         config = self.scheduler.config
         span = config.max_image_seq_len - config.base_image_seq_len
