@@ -25,8 +25,6 @@ from types import SimpleNamespace
 import psutil
 import setproctitle
 
-from tests.support import simulated_cuda
-
 _PR_SET_CHILD_SUBREAPER = 36
 _MAX_REQUEST_BYTES = 1 << 17
 _READ_AT_RUN_TIME = ("BATON_", "GLOO_", "OTEL_", "XDG_", "PYTEST_", "no_proxy")  # others may act on an import
@@ -193,8 +191,6 @@ def _import_everything():
                 importlib.import_module(module.name)
     for name in _LIBRARIES:
         importlib.import_module(name)
-    if simulated_cuda.is_installed():
-        importlib.import_module("tests.support.expert_stand_ins").install()
 
 
 def _serve():
