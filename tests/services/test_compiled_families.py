@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from structlog.testing import capture_logs
 from torch._dynamo.utils import counters
 
@@ -61,6 +62,17 @@ def test_an_adapter_applies_to_a_compiled_model(monkeypatch, tmp_path):
     tuned, case = save_lora("z_image", tmp_path), cases_for("z_image")[1]
     stack, _ = compiled_stack(monkeypatch, tmp_path / "base", "eager", adapters={"ink": str(tmp_path / "lora")})
     assert psnr(stack.draw(stack.dit_job(stack.work(**case), scales={"ink": 1.0})), draw(tuned, **case)) >= 60
+
+
+def test_an_adapter_of_one_block_leaves_the_others_compiled(monkeypatch, pipelines, tmp_path):
+    (pipeline, folder), case = pipelines("qwen_image"), cases_for("qwen_image")[1]
+    layer = "transformer.transformer_blocks.1.attn.to_q"
+    factors = {f"{layer}.lora_A.weight": torch.ones(2, 32), f"{layer}.lora_B.weight": torch.eye(32, 2)}
+    save_file(factors, tmp_path / "ink.safetensors")
+    stack, _ = compiled_stack(monkeypatch, folder, "eager", adapters={"ink": str(tmp_path / "ink.safetensors")})
+    with torch.compiler.set_stance("fail_on_recompile"):
+        plain, inked = (stack.draw(stack.dit_job(stack.work(**case), scales=own)) for own in (None, {"ink": 1.0}))
+    assert psnr(plain, draw(pipeline, **case)) >= 60 > psnr(plain, inked)
 
 
 def wrong(graph, inputs):

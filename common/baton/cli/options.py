@@ -104,6 +104,7 @@ CACHE_FLAGS = {
 ENGINE_FLAGS = {
     **_BUILD_FLAGS,
     "compile": flag(bool, "Run torch.compile on the blocks at start-up. Default: off.", envvar="BATON_COMPILE"),
+    "plain_backends": flag(bool, "Try no fast back end. Default: off.", envvar="BATON_PLAIN_BACKENDS"),
     "threads": flag(int, "A worker's threads. Default: a share of the cores.", envvar="BATON_THREADS"),
     "max_batch": flag(int, "A batch's size. Default: 64 requests for ar, or else 8.", envvar="BATON_MAX_BATCH"),
     "max_queue": flag(int, "Requests that may wait beside those. Default: 256.", envvar="BATON_MAX_QUEUE"),

@@ -82,6 +82,7 @@ class EngineSettings(Strict):
     sequence_parallel: Annotated[int, Field(ge=1, le=128)] = 1
     quantize: Quantization | None = None
     compile: bool = False
+    plain_backends: bool = False
     threads: PositiveInt | None = None
     max_batch: PositiveInt | None = None
     max_queue: Annotated[int, Field(ge=0)] = 256
@@ -246,6 +247,8 @@ class WorkerSettings(ServiceSettings, EngineSettings, CacheSettings):
         for key, kind in STAGE_KINDS.items():
             if getattr(self, key) != EngineSettings.model_fields[key].default and self.kind != kind:
                 raise ValueError(f"{key} is for a stage of kind {kind}")
+        if self.compile and self.plain_backends:
+            raise ValueError("compile would do nothing with plain_backends")
         if (gpus := listed_gpus(self.device)) and not len(gpus) == len(set(gpus)) == self.local_ranks:
             raise ValueError(f"device: {self.device} must list a GPU of its own for each of {self.local_ranks} ranks")
         return self

@@ -1,6 +1,6 @@
 """Chooses between a fast back end and the plain one beside it, by running both on this worker's own device."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import structlog
@@ -20,7 +20,8 @@ _TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 class Backends:
     """The back ends of one rank."""
 
-    def __init__(self) -> None:
+    def __init__(self, only_plain: bool = False) -> None:
+        self._only_plain = only_plain
         self.running: dict[str, str] = {}  # by job, such as {"experts": "triton"}
 
     @torch.inference_mode()
@@ -31,6 +32,7 @@ class Backends:
 
         `dtype` is the narrowest that a trial computes in, if not that of its result. Integers must be equal.
         """
+        fast = {} if self._only_plain else fast
         wanted = trial(plain) if fast else torch.empty(0)
         for name, candidate in fast.items():
             try:
@@ -43,6 +45,11 @@ class Backends:
             log.warning("a fast back end failed its check, and is not used", job=job, backend=name, problem=problem)
         self.running[job] = PLAIN
         return plain
+
+
+def merge_running(by_rank: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    """Each job's back end. Where the ranks differ, it lists them all, such as "triton/plain"."""
+    return {job: "/".join(dict.fromkeys(own.get(job, PLAIN) for own in by_rank)) for job in by_rank[0]}
 
 
 def _mismatch(got: Tensor, wanted: Tensor, dtype: torch.dtype) -> str:

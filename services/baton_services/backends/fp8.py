@@ -119,6 +119,11 @@ def has_products(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
+def narrowest_dtype(network: nn.Module, dtype: torch.dtype) -> torch.dtype:
+    """The dtype whose rounding to expect of the network. fp8 products turn a last bit into an error like bfloat16's."""
+    return torch.bfloat16 if any(getattr(weight, "native", False) for weight in network.parameters()) else dtype
+
+
 def choose_products(network: nn.Module, backends: Backends) -> None:
     """Makes the products of the network's fp8 weights native, if their device can and passes the check."""
     weights = [weight for weight in network.parameters() if isinstance(weight, Fp8Weight)]

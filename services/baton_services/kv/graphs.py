@@ -57,7 +57,8 @@ class DecodeGraphs:
         tokens.sort(key=lambda token: not token.needs_logits)  # a layer writes all its keys before it reads any
         rows = [token.row for token in tokens if token.needs_logits]
         bucket = next(bucket for bucket in self._buckets if bucket >= len(tokens))
-        logits = self._model.ranks.call(_replay, *self._arguments(tokens, bucket), all_reduces=self._all_reduces)
+        arguments = self._arguments(tokens, bucket)
+        logits = self._model.ranks.call(_replay, *arguments, all_reduces=self._all_reduces, replays=True)
         return rows, logits[: len(rows)].clone()  # the next replay overwrites them
 
     def _is_plain(self, span: Span) -> bool:

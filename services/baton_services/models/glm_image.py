@@ -32,7 +32,7 @@ class _Prior:
         self.context_length: int = text.max_position_embeddings
 
     def ready(self, build: BuildConfig) -> CausalLm:
-        model: Any = adapt(self._network)
+        model: Any = adapt(self._network, build.backends)
         model.takes_embeddings, model.adaptable = False, {}
         return model
 

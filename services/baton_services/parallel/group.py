@@ -61,12 +61,12 @@ class Group(Ranks):
             return None
         return dist.new_subgroups_by_enumeration(grid.flatten(0, 1).tolist())[0]
 
-    def call(self, function: Callable[..., T], *arguments: Any, all_reduces: int = 0) -> T:
+    def call(self, function: Callable[..., T], *arguments: Any, all_reduces: int = 0, replays: bool = False) -> T:
         if not all_reduces:
             return self._lead(function, arguments)
         like = arguments[0]
         plan = [("all_reduce", like.numel())] * all_reduces if self.tensor > 1 else []
-        result = self._lead(function, arguments, [plan] * self.guidance, is_pass=True)
+        result = self._lead(function, arguments, [plan] * self.guidance, is_pass=True, replays=replays)
         self._pass_sample = Download(result.flatten()[:1].clone())
         return result
 
@@ -240,6 +240,10 @@ class Group(Ranks):
             yield
             if self._expected:
                 raise RuntimeError(f"the call has left out {len(self._expected)} collectives of its plan")
+        except Exception as error:
+            if self._expected and header.get("replays"):
+                self._lost(error)
+            raise
         finally:
             while self._expected:
                 kind, numel = self._expected[0]

@@ -8,18 +8,19 @@ import torch
 import torch.distributed as dist
 
 _LENGTHS = struct.Struct("<2Q")  # of the JSON, and of the bytes
+_MIN_FRAME = 4096
 _MAX_FRAME = 1 << 19  # holds the block tables of a full batch at the longest context
 
 
 class Messages:
     """A receiver must know a message's size, so each is sent in a frame whose size all the ranks know.
 
-    What does not fit follows in a second broadcast, and the frame then grows, so that this is rare.
+    What does not fit follows in a second broadcast, which is rare, since the frame grows at once and shrinks slowly.
     """
 
     def __init__(self, host: Any) -> None:
         self._host = host  # a gloo group
-        self._frame = 4096
+        self._frame = _MIN_FRAME
 
     def broadcast(self, value: Any, source: int, data: bytes = b"") -> tuple[Any, bytearray]:
         wire = bytearray(self._frame)
@@ -33,5 +34,5 @@ class Messages:
         if end > self._frame:
             wire = wire.ljust(end)
             dist.broadcast(torch.frombuffer(wire, dtype=torch.uint8, offset=self._frame), source, self._host)
-            self._frame = min(_MAX_FRAME, 2 * end)
+        self._frame = min(_MAX_FRAME, max(_MIN_FRAME, 2 * end, self._frame * 63 // 64))
         return json.loads(wire[_LENGTHS.size : text_end]), wire[text_end:end]

@@ -52,12 +52,15 @@ class Ranks:
         start = (self.rank if rank is None else rank) % self.tensor * count // self.tensor
         return range(start, start + max(1, count // self.tensor))
 
-    def call(self, function: Callable[..., T], *arguments: Any, all_reduces: int = 0) -> T:
+    def call(self, function: Callable[..., T], *arguments: Any, all_reduces: int = 0, replays: bool = False) -> T:
         """Runs the function on every rank, and returns the leader's result. A failure on any rank raises here.
 
         The ranks stay usable after a failure. For that, a pass must say in `all_reduces` how often it calls
         `all_reduce`, with tensors like its first argument. Every value of its result must depend on the last sum.
         Another rank's failure in a pass is raised later, by `check_pass`.
+
+        If the function `replays` a CUDA graph, a failure before that ends the worker: NCCL does not let some ranks make
+        a collective from a graph and others outside it.
         """
         return function(*arguments)
 

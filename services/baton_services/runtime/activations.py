@@ -48,10 +48,16 @@ class Activations:
     prefill: int = 0
     encode: int = 0  # an input image, or an encoder's batch
     decode: int = 0
+    batch: int = 1  # the pictures in `denoise`, or the requests in an encoder's `encode`
 
     @property
     def peak(self) -> int:
         return max(self.denoise, self.prefill, self.encode) + self.decode
+
+    @property
+    def least_peak(self) -> int:
+        """With one picture or request at a time, and tiles of a quarter of the side."""
+        return max(self.denoise // self.batch, self.prefill, self.encode // self.batch) + self.decode // 16
 
     def of_rank(self, rank: int) -> "Activations":
         """Every rank has an equal share of the blocks, and only rank 0 has the autoencoder."""
@@ -83,10 +89,10 @@ def count_activations(checkpoint: Checkpoint, settings: WorkerSettings, build: B
 def _count(model: Any, estimate: MemoryEstimate, settings: WorkerSettings, device: torch.device) -> Activations:
     batch = settings.batch_size
     if isinstance(model, StockModel):
-        return Activations(denoise=peak_of(partial(_denoise_stock, model, batch)))
+        return Activations(denoise=peak_of(partial(_denoise_stock, model, batch)), batch=batch)
     if settings.kind == "encoder":
         texts = _GUIDANCE_ROWS * (batch if device.type == "cuda" else 1)
-        return Activations(encode=peak_of(partial(encode_texts, model, texts)))
+        return Activations(encode=peak_of(partial(encode_texts, model, texts)), batch=texts // _GUIDANCE_ROWS)
     counted = Activations()
     if settings.reads_tokens:
         counted = _count_prompt(model, estimate, CHUNK_TOKENS[device.type], batch if settings.kind == "ar" else 0)
@@ -101,6 +107,7 @@ def _count(model: Any, estimate: MemoryEstimate, settings: WorkerSettings, devic
         counted,
         denoise=peak_of(partial(denoise, model, shape, sample_rows(model, shape, rows))),
         decode=peak_of(partial(decode, model, side)),
+        batch=rows // _GUIDANCE_ROWS,
     )
 
 

@@ -101,7 +101,8 @@ def _breakdown(worker: _Worker) -> str:
     alias, stage, _ = worker.name
     if not worker.activations:
         return f"{alias}: {stage}: its activations cannot be counted, so no room is kept for them."
-    parts = [f"{format_bytes(size)} to {work}" for work, size in vars(worker.activations).items() if size]
+    sizes = {work: size for work, size in vars(worker.activations).items() if work != "batch"}
+    parts = [f"{format_bytes(size)} to {work}" for work, size in sizes.items() if size]
     if allowance := worker.demands[0].allowance:
         parts.append(f"{format_bytes(allowance)} for CUDA's overhead")
     return f"{alias}: {stage}: {', '.join(parts)}."
@@ -116,6 +117,8 @@ def _verdict(workers: list[_Worker], loads: dict[str, DeviceLoad]) -> list[str]:
         f"{device} has {format_bytes(load.free)} free, and needs {load.describe()}."
         for device, load in too_small.items()
     ]
+    if all(load.fits_tightly for load in too_small.values()):
+        lines.append("It would start, and run passes in halves or decodes in tiles when memory runs out.")
     remedies = {}  # for one replica of each stage
     for worker in workers:
         own = next((demand for demand in worker.demands if demand.device in too_small), None)

@@ -14,6 +14,7 @@ from baton.errors import unusable
 from baton.launch.process import Report
 from baton.rpc.stage_calls import Cluster
 from baton.v1.stage_pb2 import InfoResponse
+from baton_services.backends.checked import merge_running
 from baton_services.kv.store import PromptCache
 from baton_services.models import load_model
 from baton_services.models.interfaces import StockModel
@@ -76,15 +77,15 @@ def load_rank(
     if settings.compile:  # from here on, no request waits for the compiler
         torch.compiler.set_stance("eager_on_recompile")
     devices, free = zip(*build.ranks.all_gather(lambda: (str(device), free_memory(device))), strict=True)
+    build.backends.running = merge_running(build.ranks.all_gather(lambda: build.backends.running))
     processes.start_heartbeat()
     return LoadedRank(checkpoint, build, loaded, list(devices), state_budget(settings, device, plan, min(free)))
 
 
 def _check_alike(settings: WorkerSettings, checkpoint: Checkpoint, build: BuildConfig) -> None:
     """Refuses ranks whose settings differ. They can under torchrun, where each machine has its own command line."""
-    own = settings.model_dump(include={"kind", "quantize", "guidance_parallel", "sequence_parallel"}) | {
-        "dtype": dtype_name(build.dtype)
-    }
+    keys = {"kind", "quantize", "guidance_parallel", "sequence_parallel"}
+    own = settings.model_dump(include=keys) | {"dtype": dtype_name(build.dtype)}
     first, *others = build.ranks.all_gather(
         lambda: own | {"model": checkpoint.fingerprint, "adapters": sorted(settings.adapters)}
     )
@@ -105,6 +106,8 @@ def load_stage(settings: WorkerSettings, processes: RankProcesses, report: Repor
     if settings.reads_tokens:
         # With 8-bit weights each shard has scales of its own, so the state depends on the number of ranks.
         rounding = f" over {settings.tensor_parallel}" if rank.build.quantize else ""
+        if products := rank.build.backends.running.get("fp8 products"):  # real ones round the activations too
+            rounding += f" by {products}"
         cache = open_cache(
             settings,
             CacheLayout.of(model) if settings.kind == "encoder" else model,

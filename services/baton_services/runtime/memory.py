@@ -48,7 +48,7 @@ def state_budget(settings: WorkerSettings, device: torch.device, plan: MemoryPla
     `free` is what its device has now, which is less than planned only if another program has taken some since.
     """
     estimate, on_gpu = plan.estimate, device.type == "cuda"
-    planned = min(plan.default_state, free)
+    planned = min(plan.default_state, free // 2)
     if settings.kind == "encoder":
         return 0
     if settings.kind == "dit":

@@ -10,6 +10,7 @@ from baton.config.checkpoint import Checkpoint
 from baton.config.families import detect_family, find_stage
 from baton.config.settings import WorkerSettings
 from baton.errors import unusable
+from baton_services.backends.checked import Backends
 from baton_services.models import loader_of
 from baton_services.parallel.ranks import ranks_for
 from baton_services.runtime import memory_table
@@ -36,6 +37,7 @@ def build_for(checkpoint: Checkpoint, settings: WorkerSettings, device: torch.de
         compile=settings.compile,
         ranks=ranks_for(settings, settings.place.rank),
         stage=stage,
+        backends=Backends(settings.plain_backends),
     )
 
 
@@ -43,8 +45,9 @@ def demand_of(
     settings: WorkerSettings, build: BuildConfig, estimate: MemoryEstimate, activations: Activations | None, free: int
 ) -> Demand:
     """What the rank that `build` is for asks of its device. On a CPU, state takes no memory until it is used."""
-    peak = activations.of_rank(build.ranks.rank).peak if activations else 0
-    demand = Demand(str(build.device), free, estimate.weight_bytes, peak)
+    own = (activations or Activations()).of_rank(build.ranks.rank)
+    demand = Demand(str(build.device), free, estimate.weight_bytes, own.peak, least_activations=own.least_peak)
+    demand = replace(demand, is_lone=build.ranks.size == 1 and settings.kind != "ar")
     if build.device.type != "cuda" or settings.kind == "encoder":
         return demand
     given = settings.kv_size or settings.request_memory
@@ -74,6 +77,9 @@ def check_fit(checkpoint: Checkpoint, settings: WorkerSettings, build: BuildConf
 
     def default_state() -> int:
         if load.fits:
+            return load.default_state
+        if load.fits_tightly:
+            log.warning("memory is tight, so passes may run in halves and decodes in tiles", needs=load.describe())
             return load.default_state
         others = len(load.demands) - sum(fields["device"] == own.device for fields in local)
         who = f"the {build.kind} worker and {others} more need" if others else f"the {build.kind} worker needs"

@@ -59,7 +59,7 @@ def load(checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
     with _refusing(checkpoint, build):
         network = pretrained.read(AutoModelForCausalLM, checkpoint, build, attn_implementation="eager")
         loaded = pretrained.place(network, build)
-        return replace(loaded, model=adapt(network))
+        return replace(loaded, model=adapt(network, build.backends))
 
 
 @contextmanager

@@ -8,6 +8,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 
 from baton.config.limits import NO_ID
 from baton.errors import summary
+from baton_services.backends.checked import Backends
+from baton_services.backends.fp8 import narrowest_dtype
 from baton_services.backends.packing import packing_called_layers
 from baton_services.kv.features import Feature, Placeholder
 from baton_services.kv.forward import Span, forward
@@ -38,24 +40,25 @@ def check_config(config: PreTrainedConfig) -> None:
         raise Unservable("its weights are quantized")
 
 
-def adapt(network: PreTrainedModel) -> CausalLm:
+def adapt(network: PreTrainedModel, backends: Backends | None = None) -> CausalLm:
     """Switches the network from transformers' eager attention to Baton's, and checks that its logits still agree."""
     generator, tokens = torch.Generator().manual_seed(0), network.config.get_text_config().vocab_size
     texts = [torch.randint(tokens, (length,), generator=generator).to(network.device) for length in _LENGTHS]
     try:
-        with packing_called_layers(network):
+        with packing_called_layers(network, backends):
             expected = torch.cat([network(input_ids=ids[None], use_cache=False).logits[0, -2:] for ids in texts])
         kv_shape, attention_params = _survey(network, texts[0])
         model = CausalLm(network, kv_shape, attention_params, context_length(network.config.get_text_config()))
         network.set_attn_implementation(ATTENTION)
+        tolerance = _TOLERANCES[narrowest_dtype(network, network.dtype)]
         error = _error(_in_pieces(model, texts), expected)
         # Some models look a token's id up again in every layer, so its embedding cannot stand in for it.
-        model.takes_embeddings = _error(_from_embeddings(model, texts[0]), expected[1]) <= _TOLERANCES[network.dtype]
+        model.takes_embeddings = _error(_from_embeddings(model, texts[0]), expected[1]) <= tolerance
     except Unservable:
         raise
     except Exception as failure:
         raise Unservable(f"it does not run on a flat batch ({summary(failure)})") from failure
-    if not error <= _TOLERANCES[network.dtype]:
+    if not error <= tolerance:
         raise Unservable(f"in a batch, its logits differ from transformers' own by {error:.1%}")
     return model
 

@@ -1,5 +1,6 @@
 """`torch.compile` for diffusers' blocks. Those of one class share their code, for any number of rows and tokens."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +9,8 @@ from torch import Tensor, nn
 
 from baton_services.backends.checked import Backends
 from baton_services.backends.compiling import compile_function
-from baton_services.backends.lora import active_loras
+from baton_services.backends.fp8 import narrowest_dtype
+from baton_services.backends.lora import LoraStack, active_loras
 from baton_services.models.diffusion.attention import attending
 from baton_services.parallel.ranks import ALONE
 
@@ -18,14 +20,16 @@ if TYPE_CHECKING:
 _WARM_UP_TOKENS = {"cpu": (40, 256), "cuda": (136, 4096)}  # of text and image. The code is tuned for these
 
 
+@torch.inference_mode()
 def compile_blocks(model: "Dit", backends: Backends) -> None:
     """Compiles the blocks, warms them up and checks them. Each rank does so alone, with no collectives."""
     stack = model.stack()
+    _attach_alike(stack)
     for block in stack:
         block.forward = partial(_forward, model, block)
     first_of_class = {type(block): index for index, block in reversed(list(enumerate(stack)))}
 
-    def trial(compiled: bool) -> Tensor:
+    def run(compiled: bool) -> list[Tensor]:
         model.compiled = compiled
         outputs = []
         for rows in (2, 1):  # the compiler takes an axis of one for another shape
@@ -33,9 +37,23 @@ def compile_blocks(model: "Dit", backends: Backends) -> None:
             with attending(ALONE, model.dense_attention, [None] * rows):
                 for index in first_of_class.values():
                     outputs += [output.flatten() for output in model.run([index], *inputs)]
-        return torch.cat(outputs)
+        return outputs
 
-    model.compiled = backends.choose("blocks", trial, False, {"compiled": True})
+    largest = [output.abs().max() for output in run(False)]  # so that one stream's outliers hide nothing in another
+
+    def trial(compiled: bool) -> Tensor:
+        return torch.cat([output / scale for output, scale in zip(run(compiled), largest, strict=True)])
+
+    model.compiled = backends.choose("blocks", trial, False, {"compiled": True}, narrowest_dtype(model, model.dtype))
+
+
+def _attach_alike(blocks: Sequence[nn.Module]) -> None:
+    """Gives a layer an empty stack of adapters if another block's has one. Otherwise they could not share code."""
+    layers = [(name, layer) for block in blocks for name, layer in block.named_modules() if hasattr(layer, "weight")]
+    adapted = {name for name, layer in layers if "forward" in vars(layer)}
+    for name, layer in layers:
+        if name in adapted and "forward" not in vars(layer):
+            LoraStack({"": (torch.empty(0, 0), torch.empty(0, 0))}).attach(layer)
 
 
 def _random_inputs(model: "Dit", rows: int) -> list[Tensor]:
