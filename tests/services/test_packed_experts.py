@@ -19,7 +19,7 @@ from tests.support.cases import CHECKPOINT
 CHOSEN = {"linear layers": "onednn", "experts": "onednn", "norms": "three-pass"}
 
 
-def load(monkeypatch, packed, kind="ar", dtype=torch.float32, ranks=ALONE, adapters=None, **keys):
+def load(monkeypatch, packed, kind="dit", dtype=torch.float32, ranks=ALONE, adapters=None, **keys):
     monkeypatch.setattr(backbone, "_LEAST_PACKED_WIDTH", 64 if packed else 65)
     build = BuildConfig(kind, False, torch.device("cpu"), dtype, ranks=ranks, **keys)
     return load_model(Checkpoint(str(CHECKPOINT)), build, adapters).model, build.backends.running

@@ -117,6 +117,8 @@ class Backbone(nn.Module):
         like = next(self.layers.parameters())
         if len(like) < _LEAST_PACKED_WIDTH:
             return
+        if decodes and like.dtype == torch.float32:  # torch's own product is faster for a single float32 row
+            return
         projections = _PROJECTIONS[:1] if compiles else _PROJECTIONS  # the compiler cannot read packed weights
         names = [f"{number}.{projection}" for number in range(len(self.layers)) for projection in projections]
         reorder = decodes or like.dtype == torch.float32  # thousands of bfloat16 rows are faster on the plain layout
