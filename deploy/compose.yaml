@@ -7,12 +7,14 @@ x-service: &service
   stop_grace_period: 40s # longer than the 30 s of draining
   read_only: true
   tmpfs: ["/tmp:exec"] # Docker's default is noexec, and compilers load what they build
-  volumes: ["cache:/home/baton/.cache"]
+  volumes: ["cache:/home/baton/.cache"] # with the hub's downloads
   cap_drop: [ALL]
 
 x-environment: &environment # an empty variable counts as unset
   BATON_MODEL: ${BATON_MODEL:-}
+  BATON_REVISION: ${BATON_REVISION:-}
   BATON_CLUSTER_TOKEN: ${BATON_CLUSTER_TOKEN:-}
+  HF_TOKEN: ${HF_TOKEN:-} # for a gated or private model
 
 services:
   gateway:

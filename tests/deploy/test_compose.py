@@ -124,6 +124,14 @@ def test_the_gpu_override_gives_each_worker_a_gpu_and_cuda():
     assert "deploy" not in services["gateway"]
 
 
+def test_every_service_gets_the_hubs_token_and_the_revision():
+    for service in config("compose.yaml", HF_TOKEN="hf_abc", BATON_REVISION="v2").values():
+        assert (service["environment"]["HF_TOKEN"], service["environment"]["BATON_REVISION"]) == ("hf_abc", "v2")
+        assert [(volume["type"], volume["target"]) for volume in service["volumes"]] == [
+            ("volume", "/home/baton/.cache")
+        ]
+
+
 def test_compilers_can_write_and_load_their_code():
     services = config("compose.yaml", "compose.gpu.yaml")
     for worker in (services["ar"], services["dit"]):

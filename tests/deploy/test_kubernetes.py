@@ -47,7 +47,7 @@ def apply(tmp_path_factory):
         yield lambda items: run(items, "--dry-run=server", "--validate=strict")
 
 
-@pytest.mark.parametrize("name", ["base", "istio", "one-machine", "two-machines"])
+@pytest.mark.parametrize("name", ["base", "hub", "istio", "one-machine", "two-machines"])
 def test_the_api_server_takes_them_under_the_restricted_pod_standard(apply, name):
     items = [item for item in render(name) if "istio.io" not in item["apiVersion"]]  # Istio's own kinds are not there
     run = apply(items)
@@ -69,7 +69,7 @@ def test_their_parts_fit_together(name, scheme):
         )
         [container], labels = pod["spec"]["containers"], pod["metadata"]["labels"].items()
         env = {entry["name"]: entry.get("value") for entry in container["env"]}
-        assert known >= set(env) >= {"BATON_CLUSTER_TOKEN"}
+        assert known | {"HF_TOKEN"} >= set(env) >= {"BATON_CLUSTER_TOKEN", "HF_TOKEN"}
         assert (
             f"BATON_HEALTH_PORT={container['livenessProbe']['grpc']['port']}"
             in (ROOT / "deploy/Dockerfile").read_text()
@@ -94,7 +94,9 @@ def test_the_real_models_workers_take_every_gpu_and_one_for_each_rank(name, gpus
         deployment = items["Deployment", f"baton-{role}"]["spec"]
         [container] = deployment["template"]["spec"]["containers"]
         env = {entry["name"]: entry.get("value") for entry in container["env"]}
-        assert set(env) <= {f"BATON_{flag.upper()}" for flag in (*SERVICE_FLAGS, *ENGINE_FLAGS, *CACHE_FLAGS)}
+        assert set(env) - {"HF_TOKEN"} <= {
+            f"BATON_{flag.upper()}" for flag in (*SERVICE_FLAGS, *ENGINE_FLAGS, *CACHE_FLAGS)
+        }
         assert int(env["BATON_TENSOR_PARALLEL"]) == container["resources"]["limits"]["nvidia.com/gpu"]
         assert ("HorizontalPodAutoscaler", f"baton-{role}") not in items
         taken += deployment["replicas"] * int(env["BATON_TENSOR_PARALLEL"])
@@ -111,3 +113,17 @@ def test_a_gpu_worker_has_room_for_nccl_and_a_place_for_compiled_code(role):
     writable = [path for path, empty_dir in mounted.items() if empty_dir is not None]
     for folder in compiler_folders():
         assert any(folder.is_relative_to(path) for path in writable)
+
+
+def test_every_pod_may_have_the_hubs_token_and_shares_its_downloads():
+    items = render("hub")
+    [claim] = [item for item in items if item["kind"] == "PersistentVolumeClaim"]
+    pods = [item["spec"]["template"]["spec"] for item in items if item["kind"] == "Deployment"]
+    assert (len(pods), claim["spec"]["accessModes"]) == (3, ["ReadWriteMany"])
+    for pod in pods:
+        [container] = pod["containers"]
+        [token] = [entry for entry in container["env"] if entry["name"] == "HF_TOKEN"]
+        assert token["valueFrom"]["secretKeyRef"]["optional"]
+        claims = {volume["name"]: volume.get("persistentVolumeClaim") for volume in pod["volumes"]}
+        mounted = {mount["mountPath"]: claims[mount["name"]] for mount in container["volumeMounts"]}
+        assert mounted["/home/baton/.cache/huggingface"] == {"claimName": claim["metadata"]["name"]}

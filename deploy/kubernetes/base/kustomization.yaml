@@ -10,6 +10,6 @@ images:
   - {name: baton, newName: baton, newTag: latest} # the image that you built and pushed
 configMapGenerator:
   - name: baton
-    literals: # every pod's environment; add BATON_MODEL here
+    literals: # every pod's environment; add BATON_MODEL and BATON_REVISION here
       - BATON_DRAIN_SECONDS=120
       - BATON_DTYPE=float32 # bfloat16 on GPUs. `auto` would differ between kinds of node

@@ -19,6 +19,7 @@ spec:
           envFrom: [{configMapRef: {name: baton}}]
           env:
             - {name: BATON_CLUSTER_TOKEN, valueFrom: {secretKeyRef: {name: baton, key: cluster-token}}}
+            - {name: HF_TOKEN, valueFrom: {secretKeyRef: {name: baton, key: hf-token, optional: true}}}
           ports: [{name: metrics, containerPort: 9464}]
           # A worker is live, and not ready, for as long as its model takes to load.
           startupProbe: {grpc: {port: 8086, service: liveness}, periodSeconds: 2, failureThreshold: 150}
