@@ -22,6 +22,7 @@ def test_the_encoder_matches_the_reference():
         checkpoint,
         BuildConfig("ar", False, torch.device("cpu"), torch.float32),
         "",
+        is_spare=lambda name: not name.startswith("vae.encoder."),
     )
     picture = Image.open(CASES_FOLDER / "input-wide.png").convert("RGB").resize((320, 192), Image.Resampling.LANCZOS)
     pixels = torch.from_numpy(np.array(picture)).permute(2, 0, 1) / 127.5 - 1

@@ -1,9 +1,6 @@
-import hashlib
 import os
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
@@ -13,6 +10,7 @@ from baton_services.models import load_model
 from baton_services.weights.build import BuildConfig
 from baton_services.weights.identity import digest
 from tests.support.cases import CHECKPOINT, checkpoint_copy, raises
+from tests.support.hub import mock_hub
 
 FIRST_SHARD = "model-0001-of-0005.safetensors"
 
@@ -96,41 +94,18 @@ def test_sizes_that_make_no_model_are_refused(tmp_path):
 
 
 def test_a_hub_name_fetches_only_the_shards_that_the_stage_needs(tmp_path):
-    fetched = []
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            path = CHECKPOINT / self.path.rpartition("/")[2]
-            found = self.path.startswith("/lab/tiny/resolve/") and path.is_file()
-            self.body = path.read_bytes() if found else b""
-            self.send_response(200 if found else 404)
-            self.send_header("X-Repo-Commit", "c" * 40)
-            self.send_header("ETag", hashlib.sha256(self.body).hexdigest())
-            self.send_header("Content-Length", str(len(self.body)))
-            self.end_headers()
-
-        def do_GET(self):
-            self.do_HEAD()
-            fetched.append(self.path.rpartition("/")[2])
-            self.wfile.write(self.body)
-
     program = """import torch; from baton.config.checkpoint import Checkpoint
 from baton_services.models import load_model; from baton_services.weights.build import BuildConfig
 print(load_model(Checkpoint("lab/tiny"), BuildConfig("ar", False, torch.device("cpu"), torch.float32)).shared_id)"""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        env = os.environ | {
-            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
-            "HF_HUB_CACHE": str(tmp_path),
-            "HF_HUB_OFFLINE": "0",
-        }
-        printed = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
-        hub.shutdown()
+    with mock_hub({"lab/tiny": {"main": CHECKPOINT}}, tmp_path) as hub:
+        printed = subprocess.run(
+            [sys.executable, "-c", program], env=os.environ | hub.env, capture_output=True, text=True
+        )
     loaded = load(CHECKPOINT, "ar")
     model, weights_id = loaded.model, loaded.shared_id
     assert printed.stdout.strip() == weights_id, printed.stderr
     index = Checkpoint(str(CHECKPOINT)).json("model.safetensors.index.json")["weight_map"]
-    shards = {name for name in fetched if name.endswith(".safetensors")}
+    shards = {name for name in hub.fetched if name.endswith(".safetensors")}
     assert shards == {index[name] for name in model.state_dict()} < set(index.values())
 
 

@@ -30,6 +30,9 @@ Command = TypeVar("Command", bound=Callable[..., None])
 LOCAL_ADAPTER, _MINIATURE = "adapter", "miniature"
 _MODEL_HELP = "A folder or a hub name. Default: the bundled miniature."
 ModelArgument = Annotated[str | None, Argument(envvar="BATON_MODEL", help=_MODEL_HELP, show_default=False)]
+Revision = Annotated[
+    str | None, Option(envvar="BATON_REVISION", help="A hub model's branch, tag or commit. Default: main.")
+]
 Pipeline = Annotated[str | None, Option(envvar="BATON_PIPELINE", help="Default: the model's own.")]
 Config = Annotated[Path | None, Option(envvar="BATON_CONFIG", help="A stack file (YAML), in place of MODEL.")]
 Dtype = Annotated[settings.Dtype | None, Option(envvar="BATON_DTYPE", help="Default: what is fast on the device.")]
@@ -93,7 +96,7 @@ _BUILD_FLAGS = {
     ),
     "quantize": flag(settings.Quantization, "Keep the blocks' weights in 8 bits.", envvar="BATON_QUANTIZE"),
 }
-_LOCAL_FLAGS = {"pipeline": Pipeline, **_BUILD_FLAGS, "log_level": LogLevel}
+_LOCAL_FLAGS = {"revision": Revision, "pipeline": Pipeline, **_BUILD_FLAGS, "log_level": LogLevel}
 CLIENT_FLAGS = {"target": Target, **ACCESS_FLAGS, **_LOCAL_FLAGS}
 CACHE_FLAGS = {
     "cache": flag(bool, "Reuse the state of earlier prompts. Default: on.", "--cache/--no-cache", envvar="BATON_CACHE"),
@@ -190,13 +193,17 @@ def build_stack(
     step_cache: dict[str, Any] | None = None,
     adapters: dict[str, str] | None = None,
     defaults: dict[str, Any] | None = None,
+    revision: str | None = None,
 ) -> Stack:
     """Returns the stack file's stack, or a stack of one model, with the flags overriding its settings."""
     if config and adapters:
         raise invalid("--adapter", "belongs to one model, so with --config it goes under that model's `adapters`")
+    if config and revision:
+        raise invalid("--revision", "belongs to one model, so with --config it goes under that model's `revision`")
     if config is None:
         alias = _MINIATURE if model is None else _short_name(model)
-        stack = Stack(version=1, models={alias: ModelSettings(model=model, pipeline=pipeline, adapters=adapters or {})})
+        entry = ModelSettings(model=model, revision=revision, pipeline=pipeline, adapters=adapters or {})
+        stack = Stack(version=1, models={alias: entry})
     elif model or pipeline:
         raise invalid("--config", "names its own models and pipelines, so it cannot go with MODEL or --pipeline")
     else:
@@ -256,7 +263,7 @@ def request_options(flags: dict[str, Any]) -> Options:
 
 def check_local_prompt(flags: dict[str, Any], prompt: str | None) -> None:
     """Refuses a missing or empty prompt early, since loading a model is slow."""
-    takes_prompt = detect_family(Checkpoint(flags["model"])).takes_prompt
+    takes_prompt = detect_family(Checkpoint(flags["model"], revision=flags["revision"])).takes_prompt
     if takes_prompt and prompt is None:
         raise invalid("PROMPT", "is missing; give one, or --prompts FILE")
     if takes_prompt and not (prompt and prompt.strip()):
@@ -271,7 +278,9 @@ def served(flags: dict[str, Any]) -> dict[str, str]:
     if flags["target"]:
         return {}
     sources = {name: _short_name(source) for name in ("model", "adapter") if (source := flags[name])}
-    return {"model": _MINIATURE} | sources | given(**{name: flags[name] for name in ("pipeline", "quantize")})
+    return (
+        {"model": _MINIATURE} | sources | given(**{name: flags[name] for name in ("revision", "pipeline", "quantize")})
+    )
 
 
 def _short_name(source: str) -> str:
@@ -298,7 +307,9 @@ def gateway_access(context: typer.Context) -> Iterator[dict[str, Any]]:
     server = {"port": 0, "log_level": flags["log_level"] or "warning"}
     engine = given_flags(_BUILD_FLAGS, flags)
     adapters = given(**{LOCAL_ADAPTER: flags.get("adapter")})
-    stack = build_stack(flags["model"], flags["pipeline"], None, server, engine, {}, adapters=adapters)
+    stack = build_stack(
+        flags["model"], flags["pipeline"], None, server, engine, {}, adapters=adapters, revision=flags["revision"]
+    )
     logs.configure("launcher", stack.log_level)
     with launch(stack) as local:
         yield {"target": local.address}

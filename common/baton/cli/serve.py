@@ -34,6 +34,7 @@ _WORKER_PORTS = {"ar": DEFAULT_PORT + 1, "dit": DEFAULT_PORT + 2, "encoder": DEF
 @with_flags(SERVICE_FLAGS, GATEWAY_FLAGS, STEP_CACHE_FLAGS, ENGINE_FLAGS, CACHE_FLAGS)
 def serve(
     model: options.ModelArgument = None,
+    revision: options.Revision = None,
     pipeline: options.Pipeline = None,
     config: options.Config = None,
     replicas: Annotated[list[str] | None, Option(envvar="BATON_REPLICAS", help="STAGE=N; repeatable.")] = None,
@@ -49,7 +50,7 @@ def serve(
     step_cache = given_flags(STEP_CACHE_FLAGS, flags)
     adapters = named_adapters(adapter)
     defaults = parse_defaults(default)
-    stack = build_stack(model, pipeline, config, server, engine, counts, step_cache, adapters, defaults)
+    stack = build_stack(model, pipeline, config, server, engine, counts, step_cache, adapters, defaults, revision)
     logs.configure("launcher", stack.log_level)
     if dry_run:  # only this needs the workers' code here
         return importlib.import_module("baton_services.runtime.dry_run").print_plan(local_workers(stack))
@@ -60,6 +61,7 @@ def serve(
 @with_flags(SERVICE_FLAGS, GATEWAY_FLAGS, STEP_CACHE_FLAGS)
 def gateway(
     model: options.ModelArgument = None,
+    revision: options.Revision = None,
     worker: Annotated[
         list[str] | None, Option(envvar="BATON_WORKERS", help="STAGE=[dns:///]HOST:PORT; repeatable.")
     ] = None,
@@ -79,7 +81,7 @@ def gateway(
     server = given_flags(SERVICE_FLAGS | GATEWAY_FLAGS, flags)
     step_cache = given_flags(STEP_CACHE_FLAGS, flags)
     defaults = parse_defaults(default)
-    stack = build_stack(model, pipeline, config, server, {}, by_stage, step_cache, defaults=defaults)
+    stack = build_stack(model, pipeline, config, server, {}, by_stage, step_cache, defaults=defaults, revision=revision)
     run_service(GatewaySettings.model_validate(stack.model_dump(exclude_unset=True)))
 
 
@@ -87,6 +89,7 @@ def gateway(
 def worker(
     kind: Annotated[Kind, Argument(help="The kind of stage.")],
     model: options.ModelArgument = None,
+    revision: options.Revision = None,
     stage: Annotated[
         str | None, Option(envvar="BATON_STAGE", help="The stage's id, for a model with several of this kind.")
     ] = None,
@@ -109,6 +112,7 @@ def worker(
         kind=kind,
         stage=stage,
         model=model,
+        revision=revision,
         own_prefix=own_prefix,
         adapters=named_adapters(adapter),
         **_under_torchrun(given_flags(ENGINE_FLAGS, flags)),

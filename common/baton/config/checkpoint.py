@@ -5,6 +5,7 @@ import json
 import os
 import re
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,13 +13,23 @@ from typing import Any, TypeVar
 import grpc
 from pydantic import BaseModel, ValidationError
 
-from baton.errors import BatonError, explain, summary, unusable
+from baton.config.hub import HubRepo, is_offline
+from baton.errors import BatonError, explain, unusable
 
 MINIATURE = Path(__file__).parents[1] / "miniature"
 INDEX = "model_index.json"  # marks diffusers' layout, which has a folder for each part
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_VOCABULARIES = ("vocab.json", "merges.txt", "spiece.model", "tokenizer.model")  # read when there is no tokenizer.json
 
 Schema = TypeVar("Schema", bound=BaseModel)
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with suppress(OSError), path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise unusable(f"{path} is a Git LFS pointer, and not the file itself; run `git lfs pull` in its clone")
 
 
 class Checkpoint:
@@ -27,74 +38,75 @@ class Checkpoint:
     ) -> None:
         """`name` is a folder, a hub name, or None for the bundled miniature.
 
-        `config_file` is a file that it must have.
+        `config_file` is a file that it must have. `revision` is a branch, a tag or a commit on the hub.
         """
         self.name = str(MINIATURE) if name is None else name
         self._title = f"{kind} {self.name!r}"
-        self._kind = kind
         self._folder = Path(os.path.expanduser(self.name))
-        self._revision = revision
-        self._on_hub = not self._folder.is_dir()
-        if not self.name or (self._on_hub and not _HUB_NAME.fullmatch(self.name)):
+        self._is_local = self._folder.is_dir()
+        self._repo: HubRepo | None = None  # None when all the files are in `_folder`
+        if not self.name or not (self._is_local or HUB_NAME.fullmatch(self.name)):
             raise BatonError(grpc.StatusCode.NOT_FOUND, f"{self._title}: no such folder")
+        if self._is_local:
+            if revision:
+                raise unusable(f"revision: would do nothing, since {self._title} is a folder and not a hub name")
+        elif is_offline():  # the libraries then fail on a hub name whenever an optional file is absent
+            self._folder = HubRepo(self.name, kind, revision).cached_folder()
+            self._title += ", as the hub's cache holds it with HF_HUB_OFFLINE set,"
+        else:
+            self._repo = HubRepo(self.name, kind, revision)
         config = self.file(config_file) if config_file else self._model_config()
         self.has_parts = config.name == INDEX
-        if self._on_hub:
+        if self._repo:
             snapshot = config.parents[(config_file or "").count("/")]
-            self._revision = snapshot.name  # the commit, so that all the files belong together
+            self._repo = replace(self._repo, revision=snapshot.name)  # the commit, so that the files belong together
 
     def _model_config(self) -> Path:
         """Finds config.json or else model_index.json.
 
-        Both are tried whatever the error: offline, the hub's client cannot tell a file that does not exist from one
-        that was never fetched.
+        Both are tried whatever the error: with no connection, the hub's client cannot tell a file that does not exist
+        from one that was never fetched.
         """
         config, failure = None, None
         try:
-            config = self.file("config.json")
-            if b'"architectures"' in config.read_bytes():
+            config = self.find("config.json")
+            if config and b'"architectures"' in config.read_bytes():
                 return config
         except BatonError as error:
             failure = error
-        with suppress(BatonError):
-            config = self.file(INDEX)
+        try:
+            config = self.find(INDEX) or config
+        except BatonError as error:
+            failure = failure or error
         if config is None:
-            raise failure or AssertionError
+            raise failure or self.missing("config.json")
         return config
 
     @property
     def folder(self) -> Path | None:
-        return None if self._on_hub else self._folder
+        return self._folder if self._is_local else None
 
     @property
     def source(self) -> dict[str, Any]:
         """The arguments with which a `from_pretrained` reads these same files, and runs no code of the model's."""
-        path = self.name if self._on_hub else str(self._folder)
-        return {"pretrained_model_name_or_path": path, "revision": self._revision, "trust_remote_code": False}
+        path, revision = (self.name, self._repo.revision) if self._repo else (str(self._folder), None)
+        return {"pretrained_model_name_or_path": path, "revision": revision, "trust_remote_code": False}
 
     def find(self, filename: str) -> Path | None:
-        if not self._on_hub:
-            return self._folder / filename if (self._folder / filename).is_file() else None
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache  # slow to import
-
-        try:
-            return Path(hf_hub_download(self.name, filename, revision=self._revision))
-        except errors.RemoteEntryNotFoundError:
+        path = self._repo.download(filename) if self._repo else self._folder / filename
+        if path is None or not path.is_file():
             return None
-        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-            message = f"{self._title}: no such folder, and the hub has no such {self._kind} or does not let you read it"
-            raise BatonError(grpc.StatusCode.NOT_FOUND, message) from error
-        except Exception as error:  # the HTTP client's errors have no common base with the library's
-            if not isinstance(try_to_load_from_cache(self.name, filename, revision=self._revision), str | None):
-                return None  # the hub's cache records that it does not exist
-            message = f"{self._title}: no such folder, and fetching {filename} from the hub failed: {summary(error)}"
-            raise BatonError(grpc.StatusCode.UNAVAILABLE, message) from error
+        refuse_lfs_pointer(path)
+        return path
 
     def file(self, filename: str) -> Path:
         path = self.find(filename)
         if path is None:
-            raise BatonError(grpc.StatusCode.NOT_FOUND, f"{self._title} has no {filename}")
+            raise self.missing(filename)
         return path
+
+    def missing(self, what: str) -> BatonError:
+        return BatonError(grpc.StatusCode.NOT_FOUND, f"{self._title} has no {what}")
 
     def json(self, filename: str) -> Any:
         path = self.file(filename)
@@ -142,4 +154,34 @@ class Checkpoint:
             ]
         else:
             content = [self.json("config.json"), self.find("tokenizer.json") and self.json("tokenizer.json")]
-        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+        return _hash(content)
+
+    @cached_property
+    def tokenizers_id(self) -> str:
+        """A hash of the tokenizers in diffusers' layout, which `fingerprint` leaves out. Empty if one is not here."""
+        parts = self.components if self.has_parts else {}
+        folders = [name for name in parts if name.startswith("tokenizer") or name == "processor"]
+        try:
+            content = {folder: self._tokenizer_files(folder) for folder in folders}
+        except BatonError as error:
+            if error.code != grpc.StatusCode.UNAVAILABLE:
+                raise
+            return ""  # with the hub out of reach, the files that are in its cache may still do
+        return _hash(content) if content and all(content.values()) else ""
+
+    def _tokenizer_files(self, folder: str) -> dict[str, Any]:
+        """Their contents, in a form that indentation and line ends do not change."""
+        vocabulary = ("tokenizer.json",) if self.find(f"{folder}/tokenizer.json") else _VOCABULARIES
+        content = {}
+        for name in (*vocabulary, *_TOKENIZER_SETTINGS):
+            if not (path := self.find(f"{folder}/{name}")):
+                continue
+            if name.endswith(".json"):
+                content[name] = self.json(f"{folder}/{name}")
+            else:
+                content[name] = hashlib.sha256(b"\n".join(path.read_bytes().splitlines())).hexdigest()
+        return content
+
+
+def _hash(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]

@@ -131,7 +131,9 @@ def local_workers(stack: Stack) -> list[tuple[str, str, WorkerSettings]]:
             settings = model.stages.get(stage.id, StageSettings())
             own: dict[str, object] = {"kind": stage.kind, "stage": family_ids.get(stage.id)}
             own["own_prefix"] = stage.kind == "dit" and stage.reads_prompt and family.takes_prompt
-            own |= {"model": stage.model} if stage.model else model.model_dump(include={"model", "adapters"})
+            own |= (
+                {"model": stage.model} if stage.model else model.model_dump(include={"model", "revision", "adapters"})
+            )
             own |= settings.model_dump(include=set(EngineSettings.model_fields))
             if stage.model:  # a prompt rewriter's texts are short, so it leaves a shared GPU to the others
                 own["kv_size"] = settings.kv_size or _WRITERS_KV_BYTES

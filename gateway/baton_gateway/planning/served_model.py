@@ -34,12 +34,12 @@ class ServedModel:
         if writing:
             self.writer = ServedModel(alias, settings, Checkpoint(writing.stages[0].model), writing)
         self._family = family = detect_family(checkpoint)
-        self.prompter = load_prompter(checkpoint, self.pipeline)
         self.planner = Planner(family, self.pipeline, checkpoint.fingerprint, settings.worker_timeout)
         self.defaults = Defaults(settings.models[alias].defaults)
-        self.fleet = Fleet(alias, family, self.pipeline, checkpoint.fingerprint, settings)
+        self.fleet = Fleet(alias, family, self.pipeline, checkpoint, settings)
         self._default_guidance = settings.models[alias].defaults.get("guidance")
         self._fingerprint = checkpoint.fingerprint
+        self.prompter = load_prompter(checkpoint, self.pipeline)  # after the hashes, which name a Git LFS pointer
         self._special_tokens = SpecialTokens(self.prompter)
         self._step_caches = StepCaches(settings.models[alias], checkpoint) if self.pipeline.draws else None
         if not family.takes_prompt and backend_name(settings.models[alias].step_cache[0]):

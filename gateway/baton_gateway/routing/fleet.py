@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import grpc
 
+from baton.config.checkpoint import Checkpoint
 from baton.config.families import FamilySpec
 from baton.config.settings import GatewaySettings
 from baton.config.topology import Pipeline
@@ -33,7 +34,7 @@ class RouteHints:
 
 class Fleet:
     def __init__(
-        self, alias: str, family: FamilySpec, pipeline: Pipeline, fingerprint: str, settings: GatewaySettings
+        self, alias: str, family: FamilySpec, pipeline: Pipeline, checkpoint: Checkpoint, settings: GatewaySettings
     ) -> None:
         self.alias = alias
         self.pools: list[Pool] = []  # upstream first
@@ -41,7 +42,8 @@ class Fleet:
         self._admitted = 0
         self._takes_prompt = family.takes_prompt
         self._family_ids = family.own_stage_ids(pipeline)
-        self._fingerprint, self._timeout = fingerprint, settings.worker_timeout
+        self._fingerprint, self._tokenizers_id = checkpoint.fingerprint, checkpoint.tokenizers_id
+        self._timeout = settings.worker_timeout
         stages, cluster = settings.models[alias].stages, Cluster(settings)
         for stage in pipeline.chain:
             if stage.id not in stages or not stages[stage.id].addresses:
@@ -100,6 +102,8 @@ class Fleet:
             return unusable(
                 f"{name} holds another model: its fingerprint is {info.fingerprint}, not {self._fingerprint}"
             )
+        if info.tokenizers_id and self._tokenizers_id and info.tokenizers_id != self._tokenizers_id:
+            return unusable(f"{name} has a worker whose tokenizer differs from the gateway's; give both the same files")
         if info.stage != self._family_ids[stage.id]:
             return unusable(
                 f"{name} needs a worker with --stage {self._family_ids[stage.id]}, and its has {info.stage}"

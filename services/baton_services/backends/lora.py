@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from baton_services.backends.lora_variants import Delta, Variant
 from baton_services.transfer.copies import upload_small
 
 Scales = Mapping[str, float]  # by adapter
 Factors = tuple[Tensor, Tensor]  # down [rank, in] and up [rank, out]
+Update = Factors | Variant
 _Layout = tuple[tuple[str, int], ...]  # the adapters of a stack, and their ranks
 
 
@@ -39,6 +41,14 @@ class _Selection:
                     self._parts[layout].append((slice(start, start + len(names)), by_token))
                 start += len(names)
         return self._parts[layout]
+
+    def per_token(self, scales: Tensor, count: int, tokens: Tensor | None) -> Tensor:
+        """Fits the scales from `parts` to the `count` tokens that a layer gets."""
+        if self.by_row:
+            return scales[:, None].expand(-1, count // len(scales), -1).flatten(0, 1)
+        if tokens is not None or count != len(scales):
+            return scales[self.output_indices if tokens is None else tokens]
+        return scales
 
 
 _selection: ContextVar[_Selection | None] = ContextVar("adapters", default=None)
@@ -73,9 +83,11 @@ def active_loras() -> list[tuple[Scales, int]]:
 class LoraStack:
     """All the adapters of one weight, stacked, so that any number of adjacent ones take only two products."""
 
-    def __init__(self, factors: Mapping[str, Factors]) -> None:
+    def __init__(self, factors: Mapping[str, Factors], variants: Mapping[str, Delta] | None = None) -> None:
+        self._variants = variants or {}  # these cannot be stacked
         self._layout = tuple((name, len(down)) for name, (down, _) in factors.items())
-        self._down, self._up = (torch.cat(parts) for parts in zip(*factors.values(), strict=True))
+        if factors:
+            self._down, self._up = (torch.cat(parts) for parts in zip(*factors.values(), strict=True))
         self._views: dict[tuple[int, int], Factors] = {}
 
     def add_to(self, y: Tensor, x: Tensor, tokens: Tensor | None = None) -> Tensor:
@@ -86,15 +98,18 @@ class LoraStack:
         if torch.compiler.is_compiling() or (selection := _selection.get()) is None:
             return y
         flat_x, flat_y = x.reshape(-1, x.shape[-1]), y.view(-1, y.shape[-1])
+        changes = [  # all from the layer's own output, before anything is added to it
+            delta(flat_x, flat_y, selection.per_token(scales, len(flat_x), tokens))
+            for name, delta in self._variants.items()
+            for _, scales in selection.parts(((name, 1),), x)
+        ]
+        for change in changes:
+            flat_y.add_(change)
         for ranks, scales in selection.parts(self._layout, x):
-            if selection.by_row:
-                scales = scales[:, None].expand(-1, len(flat_x) // len(scales), -1).flatten(0, 1)
-            elif tokens is not None or len(flat_x) != len(scales):
-                scales = scales[selection.output_indices if tokens is None else tokens]
             if (key := (ranks.start, ranks.stop)) not in self._views:
                 self._views[key] = self._down[ranks].T, self._up[ranks]
             down, up = self._views[key]
-            flat_y.addmm_(flat_x.mm(down).mul_(scales), up)
+            flat_y.addmm_(flat_x.mm(down).mul_(selection.per_token(scales, len(flat_x), tokens)), up)
         return y
 
     def attach(self, layer: nn.Module) -> None:

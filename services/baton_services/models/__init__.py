@@ -9,7 +9,7 @@ import structlog
 
 from baton.config.checkpoint import Checkpoint
 from baton.config.families import detect_family
-from baton_services.backends.lora import Factors
+from baton_services.backends.lora import Update
 from baton_services.weights.build import BuildConfig, LoadedModel, MemoryEstimate
 from baton_services.weights.peft_files import Target, install_adapters
 
@@ -29,16 +29,30 @@ class Loader(Protocol):
 
     def adapter_targets(self, model: Any) -> dict[str, Target]: ...
 
-    def read_adapter(self, source: str, targets: Mapping[str, Target]) -> tuple[dict[str, Factors], str]: ...
+    def read_adapter(self, source: str, targets: Mapping[str, Target]) -> tuple[Mapping[str, Update], str]: ...
 
 
 def loader_of(checkpoint: Checkpoint) -> Loader:
     return pkgutil.resolve_name(detect_family(checkpoint).loader)
 
 
+def check_adapters(checkpoint: Checkpoint, build: BuildConfig, adapters: Mapping[str, str]) -> None:
+    """Refuses an adapter that does not fit this stage, with none of the model's weights read.
+
+    It takes a loader's optional `meta_adapter_targets`, which gives `adapter_targets` from the configuration alone.
+    """
+    loader = loader_of(checkpoint)
+    if adapters and (meta_targets := getattr(loader, "meta_adapter_targets", None)):
+        targets = meta_targets(checkpoint, build)
+        for source in adapters.values():
+            loader.read_adapter(source, targets)
+
+
 def load_model(checkpoint: Checkpoint, build: BuildConfig, adapters: Mapping[str, str] | None = None) -> LoadedModel:
     """Loads the model and its adapters, and compiles it if that is asked for. Every rank calls it."""
     loader = loader_of(checkpoint)
+    if adapters:
+        build.ranks.all_gather(lambda: check_adapters(checkpoint, build, adapters))
     loaded = loader.load(checkpoint, build)
     build.ranks.register(loaded.model)
     if adapters:

@@ -26,7 +26,7 @@ class _Encoder(Encoder):
         self.clip = parts.encoder("text_encoder")
         self.reads = {"clip_ids": TensorSpec((None,), upper_bound=self.clip.config.vocab_size)}
         self.writes["pooled"] = TensorSpec((self.clip.config.hidden_size,))
-        self.adaptable = {"text_encoder": self.clip}
+        self.adaptable = {"text_encoder": self.clip, "text_encoder_2": t5}
 
     def hidden_states(self, ids: Tensor) -> Tensor:
         return self.network(input_ids=ids).last_hidden_state
@@ -96,6 +96,5 @@ class _Dit(Dit):
         return self.transformer.transformer_blocks[0].norm1(image, emb=modulation)[0]
 
 
-LOADER = DiffusersLoader(
-    _Encoder, _Dit, LoraFiles("FluxLoraLoaderMixin", ("transformer", "text_encoder"), separate_alphas=True)
-)
+_NETWORKS = ("transformer", "text_encoder", "text_encoder_2")
+LOADER = DiffusersLoader(_Encoder, _Dit, LoraFiles("FluxLoraLoaderMixin", _NETWORKS, ("text_encoder.text_projection",)))

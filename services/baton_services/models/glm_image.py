@@ -30,10 +30,11 @@ class _Prior:
         head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         self.kv_shape = KvShape(text.num_hidden_layers, text.num_key_value_heads, head_dim)
         self.context_length: int = text.max_position_embeddings
+        self.adaptable: dict[str, nn.Module] = {}
 
     def ready(self, build: BuildConfig) -> CausalLm:
         model: Any = adapt(self._network, build.backends)
-        model.takes_embeddings, model.adaptable = False, {}
+        model.takes_embeddings, model.adaptable = False, self.adaptable
         return model
 
 
@@ -53,7 +54,7 @@ class _Dit(Dit):
     def __init__(self, parts: Parts) -> None:
         self._glyph_vocabulary: int = parts.checkpoint.json("text_encoder/config.json")["vocab_size"]
         super().__init__(parts)
-        self.glyph_encoder = parts.encoder("text_encoder")
+        self.glyph_encoder = self.adaptable["text_encoder"] = parts.encoder("text_encoder")
         self.modulation_width = self.transformer.config.time_embed_dim
 
     def block_width(self) -> int:
@@ -124,4 +125,4 @@ class _Dit(Dit):
         return self.vae.decode(denormalized(latents, self.vae.config).to(self.dtype)).sample.float()
 
 
-LOADER = DiffusersLoader(_Prior, _Dit, LoraFiles())
+LOADER = DiffusersLoader(_Prior, _Dit, LoraFiles(networks=("transformer", "text_encoder")))

@@ -98,4 +98,4 @@ class _Dit(Dit):
         return self.vae.decode(frames).sample[:, :, 0].float()
 
 
-LOADER = DiffusersLoader(_encoder, _Dit, LoraFiles("QwenImageLoraLoaderMixin"))
+LOADER = DiffusersLoader(_encoder, _Dit, LoraFiles(networks=("transformer", "text_encoder")))

@@ -37,8 +37,7 @@ def estimate(checkpoint: Checkpoint, build: BuildConfig) -> MemoryEstimate:
         _pipeline_class(checkpoint)
         name = _denoiser_name(checkpoint)
         config = checkpoint.json(checkpoint.component_file(name, "config.json"))
-        if config.get("quantization_config"):
-            raise pretrained.Unservable(f"the weights of its {name} are quantized")
+        pretrained.refuse_quantized(config, name)
         with torch.device("meta"):
             denoiser = _component_class(checkpoint, name, diffusers.ModelMixin).from_config(config)
 
@@ -65,6 +64,10 @@ def load(checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
         pipeline = _pipeline_class(checkpoint)(**{name: denoiser.to(build.dtype)}, scheduler=scheduler)
     pipeline.set_progress_bar_config(disable=True)
     return replace(loaded, model=StockModel(pipeline, denoiser, name, build.device, build.dtype))
+
+
+def meta_adapter_targets(checkpoint: Checkpoint, build: BuildConfig) -> NoReturn:
+    raise unusable("adapters: a stock pipeline takes none")
 
 
 def adapter_targets(model: StockModel) -> NoReturn:

@@ -105,4 +105,4 @@ class _Dit(Dit):
         return -self.image_tokens(grid) % _MULTIPLE
 
 
-LOADER = DiffusersLoader(_Encoder, _Dit, LoraFiles("ZImageLoraLoaderMixin"))
+LOADER = DiffusersLoader(_Encoder, _Dit, LoraFiles("ZImageLoraLoaderMixin", ("transformer", "text_encoder")))

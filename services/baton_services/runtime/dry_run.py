@@ -1,4 +1,4 @@
-"""`baton serve --dry-run`: each rank's device and memory. It reads the models' configurations, and no weights."""
+"""`baton serve --dry-run`: each rank's device and memory. It reads configurations and adapters, and no weights."""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -8,7 +8,7 @@ import torch
 from baton.config.checkpoint import Checkpoint
 from baton.config.settings import WorkerSettings
 from baton.telemetry.logs import printable
-from baton_services.models import loader_of
+from baton_services.models import check_adapters, loader_of
 from baton_services.parallel.degrees import check_degrees
 from baton_services.parallel.ranks import ranks_for
 from baton_services.runtime.activations import Activations, count_activations
@@ -65,12 +65,14 @@ def print_plan(wanted: list[tuple[str, str, WorkerSettings]]) -> None:
 
 def _plan(name: tuple[str, str, int], settings: WorkerSettings, devices: list[tuple[torch.device, int]]) -> _Worker:
     """`devices` has each rank's device, and its free bytes."""
-    checkpoint = Checkpoint(settings.model)
+    checkpoint = Checkpoint(settings.model, revision=settings.revision)
     check_degrees(checkpoint, settings)
     builds = [
         replace(build_for(checkpoint, settings, device), ranks=ranks_for(settings, rank))
         for rank, (device, _) in enumerate(devices)
     ]
+    if name[2] == 0:  # the replicas have the same ones
+        check_adapters(checkpoint, builds[0], settings.adapters)
     # All the followers are alike, so rank 1's estimate stands for the later ones.
     estimates = [loader_of(checkpoint).estimate(checkpoint, build) for build in builds[:2]]
     activations = count_activations(checkpoint, settings, builds[0])

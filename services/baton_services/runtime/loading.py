@@ -10,7 +10,7 @@ import torch
 
 from baton.config.checkpoint import Checkpoint
 from baton.config.settings import WorkerSettings
-from baton.errors import unusable
+from baton.errors import BatonError, unusable
 from baton.launch.process import Report
 from baton.rpc.stage_calls import Cluster
 from baton.v1.stage_pb2 import InfoResponse
@@ -64,7 +64,7 @@ class LoadedStage:
 def load_rank(
     settings: WorkerSettings, processes: RankProcesses, progress: Callable[[float], None] = lambda _: None
 ) -> LoadedRank:
-    checkpoint = Checkpoint(settings.model)
+    checkpoint = Checkpoint(settings.model, revision=settings.revision)
     check_degrees(checkpoint, settings)
     device = pick_device(settings)
     use(device)
@@ -149,6 +149,7 @@ def _describe(settings: WorkerSettings, rank: LoadedRank) -> InfoResponse:
         kind=settings.kind,
         stage=rank.build.stage,
         fingerprint=rank.checkpoint.fingerprint,
+        tokenizers_id=_tokenizers_id(rank.checkpoint),
         weights_id=loaded.shared_id,
         stage_weights_id=loaded.stage_id,
         adapters=loaded.adapters,
@@ -160,6 +161,14 @@ def _describe(settings: WorkerSettings, rank: LoadedRank) -> InfoResponse:
         max_batch=settings.batch_size,
         max_queue=settings.max_queue,
     )
+
+
+def _tokenizers_id(checkpoint: Checkpoint) -> str:
+    try:
+        return checkpoint.tokenizers_id
+    except BatonError as error:  # only the gateway needs the tokenizers
+        log.warning("the gateway cannot compare its tokenizers with this worker's", problem=str(error))
+        return ""
 
 
 def _reporting(report: Report) -> Callable[[float], None]:

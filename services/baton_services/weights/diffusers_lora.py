@@ -1,91 +1,112 @@
-"""LoRA files as diffusers loads them. One file serves all the stages, and each takes its own networks' part."""
+"""Adapters for models in diffusers' layout. One file serves all the stages, and each takes its own networks' part.
+
+diffusers' converters drop what they do not know, so they are asked about one layer at a time, and only for its name.
+"""
 
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import diffusers.loaders
+import torch
 from pydantic import ValidationError
+from torch import Tensor
 
-from baton.config.checkpoint import Checkpoint
-from baton.errors import explain, summary, unusable
-from baton_services.backends.lora import Factors
+from baton.errors import explain, unusable
+from baton_services.backends.lora import Update
 from baton_services.weights.identity import combine, digest
-from baton_services.weights.peft_files import LoraConfig, Target, fit_factors, read_safetensors
-
-_FILE = "pytorch_lora_weights.safetensors"
+from baton_services.weights.lora_keys import StoredLayer, flat_name, group_by_layer
+from baton_services.weights.lora_sources import find_lora
+from baton_services.weights.lora_updates import are_copies, stored_update
+from baton_services.weights.peft_files import LoraConfig, Target, read_safetensors
 
 
 @dataclass(frozen=True)
 class LoraFiles:
     """What a family's files may hold."""
 
-    converter: str | None = None  # diffusers' class that knows other trainers' files
+    converter: str | None = None  # diffusers' class that knows the publisher's own names for the transformer's layers
     networks: tuple[str, ...] = ("transformer",)  # of all the stages, as in their `adaptable`
-    separate_alphas: bool = False  # the converter does not work the alphas into the factors
+    unused: tuple[str, ...] = ()  # layers that trainers save, and that the pipeline never runs
 
 
-def read(source: str, targets: Mapping[str, Target], files: LoraFiles) -> tuple[dict[str, Factors], str]:
-    path = _find(source)
+def read(source: str, targets: Mapping[str, Target], files: LoraFiles) -> tuple[dict[str, Update], str]:
+    path, config_path = find_lora(source)
     tensors, metadata = read_safetensors(path)
-    described = metadata.get("lora_adapter_metadata", "{}")
-    identity = combine(
-        {key: key.encode() + digest(tensor) for key, tensor in tensors.items()} | {"": described.encode()}
-    )
+    described = config_path.read_bytes() if config_path else metadata.get("lora_adapter_metadata", "{}").encode()
+    layers = group_by_layer(tensors, path)
+    if not layers:
+        raise unusable(f"{path} has no LoRA tensors")
+    for layer in layers:
+        if layer.network not in files.networks:
+            raise unusable(f"{path}: {layer.key} is for none of this model's networks: {', '.join(files.networks)}")
+    updates: dict[str, Update] = {}
+    for network in {name.partition(".")[0] for name in targets}:
+        own = [layer for layer in layers if layer.network == network and f"{network}.{layer.name}" not in files.unused]
+        config = _config_of(network, described, config_path or path)
+        updates |= _fit(network, own, config, targets, files, path)
+    return updates, combine({key: key.encode() + digest(tensor) for key, tensor in tensors.items()} | {"": described})
+
+
+def _config_of(network: str, described: bytes, path: Path) -> LoraConfig:
+    """PEFT's settings. A pipeline saves them under each network's prefix, and a lone network under none."""
     try:
-        tensors, settings = _converted(tensors, files), json.loads(described)
-    except Exception as error:  # the converters raise many kinds
-        raise unusable(f"{path} is no LoRA that diffusers loads for this model: {summary(error)}") from error
-    known = tuple(f"{network}." for network in files.networks)
-    strays = [key for key in tensors if not key.startswith(known)] if tensors else ["nothing"]
-    if strays:
-        raise unusable(f"{path}: {strays[0]} is for none of this model's networks: {', '.join(known)}")
-    factors: dict[str, Factors] = {}
-    for prefix in {name.partition(".")[0] + "." for name in targets}:
-        own = {_as_in_peft(key): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
-        keys = {key.removeprefix(prefix): value for key, value in settings.items() if key.startswith(prefix)}
-        alphas = {key.removesuffix(".alpha"): float(own.pop(key)) for key in list(own) if key.endswith(".alpha")}
-        try:
-            config = LoraConfig.model_validate(
-                {"lora_alpha": None, "alpha_pattern": alphas} | keys | {"peft_type": "LORA"}
-            )
-        except ValidationError as error:
-            raise explain(path, error) from error
-        factors |= fit_factors(own, config, targets, path)
-    return factors, identity
+        keys = {key.removeprefix(f"{network}."): value for key, value in json.loads(described).items()}
+        config = LoraConfig.model_validate({"lora_alpha": None} | keys | {"peft_type": "LORA"})
+    except ValidationError as error:
+        raise explain(path, error) from error
+    except (ValueError, AttributeError) as error:
+        raise unusable(f"{path}: the adapter's settings are not a JSON object") from error
+    config.refuse_variants(path)
+    return config
 
 
-def _as_in_peft(key: str) -> str:
-    """Renames a key from diffusers' older spellings, which its converters still write, to PEFT's."""
-    key = re.sub(r"\.to_(q|k|v|out)_lora\.", r".\1_proj.lora.", key.replace(".text_model.", "."))
-    letters = {"down": "A", "up": "B"}
-    return re.sub(r"\.lora(_linear_layer)?\.(down|up)\.", lambda match: f".lora_{letters[match[2]]}.", key)
+def _fit(
+    network: str,
+    layers: list[StoredLayer],
+    config: LoraConfig,
+    targets: Mapping[str, Target],
+    files: LoraFiles,
+    path: Path,
+) -> dict[str, Update]:
+    names = {flat_name(name.partition(".")[2]): name for name in targets if name.startswith(f"{network}.")}
+    updates: dict[str, Update] = {}
+    for layer in sorted(layers, key=lambda layer: flat_name(layer.name) not in names):  # originals before copies
+        stored = stored_update(layer, config, path)
+        width_out, width_in = stored.shape
+        parts = {flat_name(layer.name): torch.arange(width_out)}
+        if flat_name(layer.name) not in names and network == "transformer" and files.converter:
+            parts = _converted(layer.name, width_out, files.converter) or parts
+        if not names.keys() >= parts.keys():
+            if stored.is_zero:
+                continue
+            raise unusable(f"{path}: {layer.key} is for no linear layer of this model's {network}")
+        for part, rows in parts.items():
+            name, update = names[part], stored.take(rows)
+            if (shape := (len(rows), width_in)) != targets[name].shape:
+                wanted = list(targets[name].shape)
+                raise unusable(f"{path}: {layer.key} updates a weight of {list(shape)}, and {name} has {wanted}")
+            if name in updates and not are_copies(updates[name], update):
+                raise unusable(f"{path}: {layer.key} updates {name}, and so does another of the file's layers")
+            updates.setdefault(name, update)
+    return updates
 
 
-def _converted(tensors: dict[str, Any], files: LoraFiles) -> dict[str, Any]:
-    if any("dora_scale" in key for key in tensors):  # diffusers would leave them out
-        raise ValueError("it is a DoRA")
-    if not files.converter:
-        return tensors
-    convert = getattr(diffusers.loaders, files.converter).lora_state_dict
-    if not files.separate_alphas:
-        return convert(tensors)
-    tensors, alphas = convert(tensors, return_alphas=True)
-    return tensors | (alphas or {})
+def _converted(name: str, width_out: int, converter: str) -> dict[str, Tensor]:
+    """Returns the flat names of diffusers' layers for a publisher's layer, and which of its rows each one has.
 
-
-def _find(source: str) -> Path:
-    """Finds the weights of a source: a file, a folder, or on the hub OWNER/NAME or OWNER/NAME/FILE."""
-    local = Path(source).expanduser()
-    if local.is_file():
-        return local
-    if local.is_dir() and len(found := list(local.glob("*.safetensors"))) == 1:
-        return found[0]
-    name, filename = source, _FILE
-    if source.endswith(".safetensors") and source.count("/") > 1 and not source.startswith(("/", ".")):
-        owner, repository, filename = source.split("/", 2)
-        name = f"{owner}/{repository}"
-    return Checkpoint(name, "adapter", filename).file(filename)
+    The converter gets a LoRA of rank 1 whose values are the rows' numbers, so its answer holds for any kind of update.
+    """
+    stem = f"{name}." if ".processor." in name else f"lora_unet_{flat_name(name)}.lora_"  # XLabs' spelling, or Kohya's
+    probe = {f"{stem}down.weight": torch.ones(1, 1), f"{stem}up.weight": torch.arange(width_out).float()[:, None]}
+    try:
+        converted = getattr(diffusers.loaders, converter).lora_state_dict(probe)
+    except Exception:  # the converters raise many kinds for a layer that they do not know
+        return {}
+    parts = {
+        flat_name(key.removeprefix("transformer.").removesuffix(".lora_B.weight")): rows.flatten().long()
+        for key, rows in converted.items()
+        if key.endswith(".lora_B.weight")
+    }
+    return parts if sum(map(len, parts.values())) == width_out else {}

@@ -1,27 +1,20 @@
 """Fills a model from safetensors shards, one tensor at a time."""
 
-import posixpath
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from pydantic import BaseModel
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from baton.config.checkpoint import Checkpoint
-from baton.errors import BatonError, summary, unusable
+from baton.errors import summary, unusable
 from baton_services.backends import fp8
 from baton_services.weights.build import BuildConfig, LoadedModel
+from baton_services.weights.files import check_float, find_weights, open_safetensors, read_dtypes, refuse_unknown
 from baton_services.weights.identity import combine, merge_digests, partial_digest
 from baton_services.weights.slices import Shard, shard_of
-
-
-class _Index(BaseModel):
-    weight_map: dict[str, str]
 
 
 def load_weights(
@@ -31,13 +24,15 @@ def load_weights(
     shared: str,
     optional: tuple[str, ...] = (),
     stem: str = "model",
+    is_spare: Callable[[str], bool] = lambda name: False,
 ) -> LoadedModel:
     """Fills a model that was built on the meta device, from only the shards that hold its tensors.
 
     All stages hold the tensors whose names start with `shared`. Some workers of this kind lack the `optional` ones.
-    `stem` is what the files' names start with.
+    `stem` is what the files' names start with. A tensor that the model lacks is refused, unless `is_spare` takes it.
     """
-    digests = merge_digests(build.ranks.all_gather(lambda: _fill(model, checkpoint, build, stem)), build.ranks.tensor)
+    partials = build.ranks.all_gather(lambda: _fill(model, _locate(model, checkpoint, stem, is_spare), build))
+    digests = merge_digests(partials, build.ranks.tensor)
     fp8.choose_products(model, build.backends)
     shared_id = combine({name: value for name, value in digests.items() if name.startswith(shared)})
     stage_id = combine({name: value for name, value in digests.items() if not name.startswith(optional)})
@@ -64,18 +59,41 @@ def weight_bytes(model: nn.Module, build: BuildConfig) -> int:
     return size
 
 
-def _fill(model: nn.Module, checkpoint: Checkpoint, build: BuildConfig, stem: str) -> dict[str, Any]:
-    shards = {f"{name}.weight": shard for name, layer in model.named_modules() if (shard := shard_of(layer))}
-    shapes = {name: shards[name].shape if name in shards else own.shape for name, own in model.state_dict().items()}
-    files = _locate(checkpoint, list(shapes), stem)
-    for path, names in files.items():  # a fault in the last file should not wait for all the others to load
-        with _open(path) as file:
-            for name in names:
-                stored = file.get_slice(name).get_shape()
-                wanted = list(shapes[name])
-                if stored != wanted:
-                    raise unusable(f"{path}: {name} has the shape {stored}, and config.json calls for {wanted}")
+def _shards(model: nn.Module) -> dict[str, Shard]:
+    return {f"{name}.weight": shard for name, layer in model.named_modules() if (shard := shard_of(layer))}
 
+
+def _locate(
+    model: nn.Module, checkpoint: Checkpoint, stem: str, is_spare: Callable[[str], bool]
+) -> dict[Path, list[str]]:
+    """Returns the model's tensors by file. It checks every header, so that a fault in the last does not wait."""
+    wanted, shards, stored = model.state_dict(), _shards(model), find_weights(checkpoint, stem)
+    if stored is None:
+        raise checkpoint.missing(
+            f"{stem}.safetensors.index.json or {stem}.safetensors, and Baton reads no other format"
+        )
+    by_filename = defaultdict(list)
+    for name in wanted:
+        if name not in stored.filenames:
+            raise unusable(f"{stored.listing} lists no tensor {name}")
+        by_filename[stored.filenames[name]].append(name)
+    refuse_unknown(stored.listing, (name for name in stored.filenames if name not in wanted and not is_spare(name)))
+    files = {checkpoint.file(filename): names for filename, names in by_filename.items()}
+    for path, names in files.items():
+        refuse_unknown(path, (name for name in read_dtypes(path) if name not in wanted and not is_spare(name)))
+        with open_safetensors(path) as file:
+            for name in names:
+                header = file.get_slice(name)
+                if wanted[name].is_floating_point():
+                    check_float(path, name, header.get_dtype())
+                found, shape = header.get_shape(), list(shards[name].shape if name in shards else wanted[name].shape)
+                if found != shape:
+                    raise unusable(f"{path}: {name} has the shape {found}, and config.json calls for {shape}")
+    return files
+
+
+def _fill(model: nn.Module, files: dict[Path, list[str]], build: BuildConfig) -> dict[str, Any]:
+    shards = _shards(model)
     with torch.inference_mode(bool(build.quantize)):  # torchao's views of a tensor need the mode in which it was made
         _allocate(model, build)
         targets = model.state_dict()
@@ -83,7 +101,7 @@ def _fill(model: nn.Module, checkpoint: Checkpoint, build: BuildConfig, stem: st
         partials = {}
         done = 0
         for path, names in files.items():
-            with _open(path) as file:
+            with open_safetensors(path) as file:
                 for name in names:
                     tensor = _read_slice(path, name, shards[name]) if name in shards else file.get_tensor(name)
                     _put(targets[name], tensor, build)
@@ -94,7 +112,7 @@ def _fill(model: nn.Module, checkpoint: Checkpoint, build: BuildConfig, stem: st
 
 
 def _read_slice(path: Path, name: str, shard: Shard) -> Tensor:
-    with _open(path, "mmap") as file:  # `pread` would read all of the tensor
+    with open_safetensors(path, "mmap") as file:  # `pread` would read all of the tensor
         return shard.take(file.get_slice(name))
 
 
@@ -103,32 +121,6 @@ def _put(target: Tensor, tensor: Tensor, build: BuildConfig) -> None:
         target.copy_(tensor)
     else:
         quantizer(build).fill(target, tensor)
-
-
-def _locate(checkpoint: Checkpoint, names: list[str], stem: str) -> dict[Path, list[str]]:
-    listing = f"{stem}.safetensors.index.json"
-    listed = None
-    with suppress(BatonError):  # offline, where the single file may be in the cache
-        listed = checkpoint.find(listing)
-    if not listed and (single := checkpoint.find(f"{stem}.safetensors")):
-        return {single: names}
-    index = checkpoint.parse(listing, _Index).weight_map
-    files = defaultdict(list)
-    for name in names:
-        if name not in index:
-            raise unusable(f"{checkpoint.file(listing)} lists no tensor {name}")
-        files[posixpath.join(posixpath.dirname(stem), index[name])].append(name)
-    return {checkpoint.file(filename): members for filename, members in files.items()}
-
-
-@contextmanager
-def _open(path: Path, backend: Literal["pread", "mmap"] = "pread") -> Iterator[Any]:
-    """Opens a safetensors file. The default is `pread`, since a mapped file counts as resident memory while open."""
-    try:
-        with safe_open(path, "pt", backend=backend) as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise unusable(f"{path} is truncated or damaged: {error}") from error
 
 
 def _weights(

@@ -43,8 +43,9 @@ class Parts:
     def network(self, folder: str) -> Any:
         """Builds a diffusers network. Only its parameters start on the meta device: its position tables are real."""
         config = self.checkpoint.json(f"{folder}/config.json")
-        if config.get("quantization_config"):
-            raise pretrained.Unservable(f"the weights of its {folder} are quantized")
+        pretrained.refuse_quantized(config, folder)
+        if "temporal_downsample" in config:  # diffusers knows only its own misspelling, and would take the default
+            config.setdefault("temperal_downsample", config.pop("temporal_downsample"))
         with nn.modules.module.register_module_parameter_registration_hook(_to_meta):
             self._own[folder] = self._class_of(folder, diffusers).from_config(config).eval()
         return self._own[folder]
@@ -52,6 +53,7 @@ class Parts:
     def encoder(self, folder: str, kept: str = "", without: tuple[str, ...] = (), **options: Any) -> Any:
         """Builds a transformers network, and returns it or its submodule `kept`."""
         kind = self._class_of(folder, transformers)
+        pretrained.refuse_quantized(self.checkpoint.json(f"{folder}/config.json"), folder)
         if self._reading:
             network = pretrained.read(kind, self.checkpoint, self.build, subfolder=folder, **options)
         else:

@@ -9,18 +9,19 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from pydantic import BaseModel, ConfigDict
-from safetensors import SafetensorError, safe_open
+from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from baton.config.checkpoint import Checkpoint
 from baton.errors import unusable
-from baton_services.backends.lora import Factors, LoraStack
+from baton_services.backends.lora import Factors, LoraStack, Update
+from baton_services.backends.lora_variants import Delta
+from baton_services.weights.files import open_safetensors
 from baton_services.weights.identity import combine, digest
 from baton_services.weights.slices import Shard
 
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 # Each changes what the factors mean. A variant that has tensors of its own is refused by their names.
-_VARIANTS = ("alora_invocation_tokens", "layer_replication", "use_qalora", "use_bdlora", "arrow_config", "use_dora")
+_VARIANTS = ("alora_invocation_tokens", "layer_replication", "use_qalora", "use_bdlora", "arrow_config")
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
@@ -32,6 +33,7 @@ class Target:
     dtype: torch.dtype
     attach: Callable[[LoraStack], None] | None  # None when another rank has the weight
     shard: Shard | None = None
+    layer: torch.nn.Module | None = None  # for DoRA, which reads the weight
 
 
 class LoraConfig(BaseModel):
@@ -41,36 +43,65 @@ class LoraConfig(BaseModel):
     lora_alpha: float | None = 8  # None is the rank
     alpha_pattern: dict[str, float] | None = None
     use_rslora: bool = False
+    use_dora: bool = False
     init_lora_weights: Any = True
+    # A LoKr's scale cannot be told from its tensors' shapes.
+    alpha: float | None = None
+    r: PositiveInt = 8
+    rank_pattern: dict[str, PositiveInt] | None = None
 
-    def scaling(self, layer: str, rank: int) -> float:
-        patterns = (self.alpha_pattern or {}).items()
-        alpha = next((value for key, value in patterns if re.fullmatch(rf"(.*\.)?({key})", layer)), self.lora_alpha)
+    def scaling(self, layer: str, rank: int, stored_alpha: float | None = None) -> float:
+        alpha = _for_layer(self.alpha_pattern, layer, self.lora_alpha) if stored_alpha is None else stored_alpha
         return (rank if alpha is None else alpha) / (math.sqrt(rank) if self.use_rslora else rank)
 
+    def lokr_scaling(self, layer: str) -> float:
+        if self.alpha is None:
+            return 1
+        return _for_layer(self.alpha_pattern, layer, self.alpha) / _for_layer(self.rank_pattern, layer, self.r)
 
-Reader = Callable[[str, Mapping[str, Target]], tuple[dict[str, Factors], str]]  # returns the factors and their hash
+    def refuse_variants(self, path: Path) -> None:
+        if variant := next((key for key in _VARIANTS if getattr(self, key, None)), None):
+            raise unusable(f"adapter {path} sets {variant}, which Baton does not serve")
+        if str(self.init_lora_weights).lower().startswith(_CHANGES_THE_BASE):
+            raise unusable(f"adapter {path} belongs to weights that {self.init_lora_weights} changed; convert it")
+
+
+def _for_layer(patterns: Mapping[str, Any] | None, layer: str, default: Any) -> Any:
+    return next((value for key, value in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({key})", layer)), default)
+
+
+Reader = Callable[[str, Mapping[str, Target]], tuple[Mapping[str, Update], str]]  # returns the updates and their hash
 
 
 def install_adapters(
     sources: Mapping[str, str], read: Reader, targets: Mapping[str, Target], device: torch.device
 ) -> dict[str, str]:
     """Reads the adapters and attaches them to their layers. Returns each adapter's hash."""
-    stacks: dict[str, dict[str, Factors]] = defaultdict(dict)
+    stacks: dict[str, tuple[dict[str, Factors], dict[str, Delta]]] = defaultdict(lambda: ({}, {}))
     identities = {}
     for name, source in sources.items():
-        factors, identities[name] = read(source, targets)
-        for layer, (down, up) in factors.items():
+        updates, identities[name] = read(source, targets)
+        for layer, update in updates.items():
             target = targets[layer]
-            if shard := target.shard:
-                down, up = (shard.take(down, 1), up) if shard.dim else (down, shard.take(up, 1))
-            if target.attach:
-                stacks[layer][name] = down.to(device, target.dtype), up.to(device, target.dtype)
+            if not target.attach:
+                continue
+            factors, variants = stacks[layer]
+            if isinstance(update, tuple):
+                factors[name] = _placed(update, target, device)
+            else:
+                variants[name] = update.bind(target.layer, device, target.dtype)
     while stacks:
-        layer, factors = stacks.popitem()
+        layer, (factors, variants) = stacks.popitem()
         if attach := targets[layer].attach:
-            attach(LoraStack(factors))
+            attach(LoraStack(factors, variants))
     return identities
+
+
+def _placed(factors: Factors, target: Target, device: torch.device) -> Factors:
+    down, up = factors
+    if shard := target.shard:
+        down, up = (shard.take(down, 1), up) if shard.dim else (down, shard.take(up, 1))
+    return down.to(device, target.dtype), up.to(device, target.dtype)
 
 
 def read_adapter(source: str, targets: Mapping[str, Target]) -> tuple[dict[str, Factors], str]:
@@ -86,25 +117,25 @@ def read_adapter(source: str, targets: Mapping[str, Target]) -> tuple[dict[str, 
 
 def read_safetensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     """Returns the file's tensors and its metadata."""
-    try:
-        with safe_open(path, "pt") as file:
-            return {key: file.get_tensor(key) for key in file.keys()}, file.metadata() or {}  # noqa: SIM118
-    except (SafetensorError, OSError) as error:
-        raise unusable(f"{path} is truncated or damaged: {error}") from error
+    with open_safetensors(path) as file:
+        return {key: file.get_tensor(key) for key in file.keys()}, file.metadata() or {}  # noqa: SIM118
 
 
 def fit_factors(
     tensors: Mapping[str, torch.Tensor], config: LoraConfig, targets: Mapping[str, Target], path: Path
 ) -> dict[str, Factors]:
-    if variant := next((key for key in _VARIANTS if getattr(config, key, None)), None):
-        raise unusable(f"adapter {path} sets {variant}; Baton serves plain LoRA")
-    if str(config.init_lora_weights).lower().startswith(_CHANGES_THE_BASE):
-        raise unusable(f"adapter {path} belongs to weights that {config.init_lora_weights} changed; convert it")
+    config.refuse_variants(path)
+    if config.use_dora:
+        raise unusable(f"adapter {path} sets use_dora; Baton serves DoRA only on models in diffusers' layout")
     pairs: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
         if not (match := _FACTOR.fullmatch(key)) or match[1] not in targets:
             raise unusable(f"{path}: {key} is not a LoRA factor of a linear layer that Baton can adapt in this model")
-        if not tensor.isfinite().all():
+        if not tensor.is_floating_point():
+            raise unusable(f"{path}: {key} is stored as {tensor.dtype}, and must be floats")
+        if match[2] in pairs[match[1]]:
+            raise unusable(f"{path}: {key} is in the file twice, in two spellings")
+        if not tensor.float().isfinite().all():
             raise unusable(f"{path}: {key} is not finite")
         pairs[match[1]][match[2]] = tensor.float()
     factors = {}

@@ -2,8 +2,11 @@
 
 import logging
 import pkgutil
+import posixpath
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -14,8 +17,19 @@ from baton.config.families import architectures_of, detect_family
 from baton.errors import BatonError, summary, unusable
 from baton_services.backends import fp8
 from baton_services.weights.build import BuildConfig, LoadedModel
+from baton_services.weights.files import check_float, find_weights, read_dtypes, refuse_scales, refuse_unknown
 from baton_services.weights.identity import combine, digest
 from baton_services.weights.loader import quantizer
+
+# Published checkpoints carry these, and they cannot change what the network computes.
+_SAVED_BUFFERS = re.compile(
+    r"(^|\.)(position_ids|inv_freq|(cos|sin)_cached|embed_positions(\.weights)?|masked_bias|causal_mask"
+    r"|(attn|attention)\.bias|(self_attn|[kv]_proj)\.[kv]_scale)$"  # a mask, and the scales of an 8-bit KV cache
+)
+_OTHER_PARTS = re.compile(  # heads for other tasks, towers for other inputs, and layers that draft tokens
+    r"(model\.)?(\w*_head|score|classifier|pooler|logit_scale|text_projection|\w*(vision|visual|audio|projector)\w*|mtp\w*)"
+    r"(\.|$)"
+)
 
 
 class Unservable(Exception):
@@ -45,14 +59,51 @@ def _can_compile(checkpoint: Checkpoint) -> bool:
     return getattr(pkgutil.resolve_name(detect_family(checkpoint).loader), "compiles", False)
 
 
-def read(kind: Any, checkpoint: Checkpoint, build: BuildConfig, **options: Any) -> Any:
-    """Loads a network into the host's memory."""
+def refuse_quantized(config: dict[str, Any], network: str) -> None:
+    if config.get("quantization_config"):
+        raise Unservable(f"the weights of its {network} are quantized, as its quantization_config says")
+
+
+def read(kind: Any, checkpoint: Checkpoint, build: BuildConfig, subfolder: str = "", **options: Any) -> Any:
+    """Loads a network into the host's memory. The libraries would cast any dtype, and skip any unknown tensor."""
+    of_transformers = kind.__module__.startswith("transformers.")
+    stem = posixpath.join(subfolder, "model" if of_transformers else "diffusion_pytorch_model")
+    stored = find_weights(checkpoint, stem, index_first=not of_transformers)  # in the library's own order
+    if stored is None:
+        raise unusable(f"model {checkpoint.name!r} has no {stem}.safetensors, and Baton reads no other format")
+    headers = {path: read_dtypes(path) for path in map(checkpoint.file, sorted(set(stored.filenames.values())))}
+    for path, dtypes in headers.items():
+        refuse_scales(path, dtypes)
+    _check_floats(headers, {"weight", "bias"})
+    options |= {"subfolder": subfolder, "variant": stored.variant, "dtype": build.dtype}
     network, report = kind.from_pretrained(
-        **checkpoint.source, dtype=build.dtype, use_safetensors=True, output_loading_info=True, **options
+        **checkpoint.source, use_safetensors=True, output_loading_info=True, **options
     )
     if report["missing_keys"]:  # transformers would fill them with noise
         raise unusable(f"model {checkpoint.name!r} has no tensor {min(report['missing_keys'])}")
+    refuse_unknown(stored.listing, (name for name in report["unexpected_keys"] if not _is_spare(name, network)))
+    floats = [name for name, weight in network.named_parameters() if weight.is_floating_point()]
+    _check_floats(headers, {name.rpartition(".")[2] for name in floats})
     return network.requires_grad_(False)
+
+
+def _check_floats(headers: dict[Path, dict[str, str]], endings: set[str]) -> None:
+    """Checks the tensors whose names end so. The libraries rename the rest of a name as they load."""
+    for path, dtypes in headers.items():
+        for name, dtype in dtypes.items():
+            if name.rpartition(".")[2] in endings and not _SAVED_BUFFERS.search(name):
+                check_float(path, name, dtype)
+
+
+def _is_spare(name: str, network: Any) -> bool:
+    if name.startswith("lm_head.") and hasattr(network, "lm_head"):
+        return False
+    if _SAVED_BUFFERS.search(name) or _OTHER_PARTS.match(name):
+        return True
+    # Layers that draft further tokens may be numbered on from the model's own.
+    config = network.config
+    drafting = range(getattr(config, "num_nextn_predict_layers", None) or 0)
+    return any(f"layers.{config.num_hidden_layers + extra}." in name for extra in drafting)
 
 
 def place(network: nn.Module, build: BuildConfig) -> LoadedModel:

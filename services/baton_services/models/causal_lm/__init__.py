@@ -74,6 +74,18 @@ def _refusing(checkpoint: Checkpoint, build: BuildConfig) -> Iterator[Any]:
         yield config
 
 
+def meta_adapter_targets(checkpoint: Checkpoint, build: BuildConfig) -> dict[str, Target]:
+    """All the linear layers but the output head. Only a pass can tell which of them `adapter_targets` leaves out."""
+    with _refusing(checkpoint, build) as config, torch.device("meta"):
+        network = AutoModelForCausalLM.from_config(config)
+    targets = {}
+    for name, layer in network.named_modules():
+        if type(layer) in (nn.Linear, Conv1D) and layer is not network.get_output_embeddings():
+            weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+            targets[name] = Target((weight.shape[0], weight.shape[1]), build.dtype, None)
+    return targets
+
+
 @torch.inference_mode()
 def adapter_targets(model: CausalLm) -> dict[str, Target]:
     """The linear layers that a pass calls with all its tokens. An update of any other would go unnoticed."""

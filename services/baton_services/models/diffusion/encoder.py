@@ -19,7 +19,7 @@ class Encoder(nn.Module):
         self.vocab_size: int = network.config.vocab_size
         self.reads: dict[str, TensorSpec] = {}
         self.writes = {"hidden_states": TensorSpec((None, width))}
-        self.adaptable: dict[str, nn.Module] = {}  # by the prefix in a LoRA file
+        self.adaptable: dict[str, nn.Module] = {"text_encoder": network}  # by the prefix in a LoRA file
 
     def ready(self, build: BuildConfig) -> Self:
         self.device, self.dtype = build.device, build.dtype

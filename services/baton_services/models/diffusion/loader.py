@@ -10,7 +10,7 @@ from torch import nn
 
 from baton.config.checkpoint import Checkpoint
 from baton_services.backends.checked import Backends
-from baton_services.backends.lora import Factors, LoraStack
+from baton_services.backends.lora import LoraStack, Update
 from baton_services.backends.packing import Packed
 from baton_services.models import causal_lm
 from baton_services.weights import diffusers_lora, pretrained
@@ -51,16 +51,21 @@ class DiffusersLoader:
             # The stages have no weights in common.
             return LoadedModel(model.ready(build), sum(part.weights for part in filled), "", weights_id, weights_id)
 
+    def meta_adapter_targets(self, checkpoint: Checkpoint, build: BuildConfig) -> dict[str, Target]:
+        with pretrained.loading(checkpoint, build):
+            return self.adapter_targets(self._maker(build)(Parts(checkpoint, build, reading=False)))
+
     def adapter_targets(self, model: Any) -> dict[str, Target]:
         targets = {}
         for prefix, network in model.adaptable.items():
             for name, layer in network.named_modules(prefix=prefix):
                 if isinstance(layer, nn.Linear | Packed):
                     shape = layer.weight.shape[0], layer.weight.shape[1]
-                    targets[name] = Target(shape, layer.weight.dtype, partial(LoraStack.attach, layer=layer))
+                    attach = partial(LoraStack.attach, layer=layer)
+                    targets[name] = Target(shape, layer.weight.dtype, attach, layer=layer)
         return targets
 
-    def read_adapter(self, source: str, targets: Mapping[str, Target]) -> tuple[dict[str, Factors], str]:
+    def read_adapter(self, source: str, targets: Mapping[str, Target]) -> tuple[dict[str, Update], str]:
         return diffusers_lora.read(source, targets, self.lora_files)
 
     def _meta_model(self, checkpoint: Checkpoint, build: BuildConfig) -> Any:

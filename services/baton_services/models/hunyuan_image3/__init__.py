@@ -1,6 +1,7 @@
 """HunyuanImage-3: one mixture-of-experts transformer that writes text and denoises images."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -22,6 +23,13 @@ from baton_services.weights.peft_files import read_adapter as read_adapter
 from baton_services.weights.slices import shard_of
 
 _FOR_PROMPTS = ("model.wte.", "vae.encoder.", "vision_")  # a DiT worker holds these only with no AR stage
+# A stage, a rank or a configuration holds each of these whole, or not at all.
+_PARTS = (
+    *("model.wte.", "model.ln_f.", "lm_head.", "vae.encoder.", "vae.decoder.", "vision_aligner."),
+    *("vision_model.", "vision_model.head."),  # the publisher's code never reads the pooling head's output
+    *("patch_embed.", "final_layer.", "time_embed.", "time_embed_2."),
+    *("timestep_emb.", "guidance_emb.", "timestep_r_emb."),
+)
 splits_steps = True  # its DiT runs on guidance and sequence ranks
 
 
@@ -64,11 +72,20 @@ def _meta_model(checkpoint: Checkpoint, build: BuildConfig) -> HunyuanImage3:
 
 def load(checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
     model = _without_weights(checkpoint, build)
-    loaded = load_weights(model, checkpoint, build, "model.layers.", () if build.kind == "ar" else _FOR_PROMPTS)
+    optional = () if build.kind == "ar" else _FOR_PROMPTS
+    loaded = load_weights(model, checkpoint, build, "model.layers.", optional, is_spare=_spare_tensors(model))
     model.model.choose_backends(build.backends, build.compile, decodes=build.kind == "ar")
     if build.kind == "dit":
         model.choose_dense_attention(build.backends)
     return loaded
+
+
+def _spare_tensors(model: HunyuanImage3) -> Callable[[str], bool]:
+    """Tells the tensors of the parts that this model lacks, and of other ranks' experts."""
+    held = list(model.state_dict())
+    absent = tuple(part for part in _PARTS if not any(name.startswith(part) for name in held))
+    matrices = {f"{name}.weight" for name in adapter_targets(model)}  # with every rank's experts
+    return lambda name: name.startswith(absent) or name in matrices
 
 
 def _without_weights(checkpoint: Checkpoint, build: BuildConfig) -> HunyuanImage3:
@@ -84,6 +101,10 @@ def _without_weights(checkpoint: Checkpoint, build: BuildConfig) -> HunyuanImage
             ).eval()
     except ValueError as error:
         raise unusable(f"the sizes in {checkpoint.file('config.json')} do not make a model: {error}") from error
+
+
+def meta_adapter_targets(checkpoint: Checkpoint, build: BuildConfig) -> dict[str, Target]:
+    return adapter_targets(_without_weights(checkpoint, build))
 
 
 def adapter_targets(model: HunyuanImage3) -> dict[str, Target]:

@@ -1,0 +1,93 @@
+"""A network's safetensors files: where they are, and whether Baton can account for what they hold."""
+
+import posixpath
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import grpc
+from pydantic import BaseModel
+from safetensors import SafetensorError, safe_open
+
+from baton.config.checkpoint import Checkpoint, refuse_lfs_pointer
+from baton.errors import BatonError, unusable
+
+_VARIANTS = (None, "fp16", "bf16")
+# A float8 tensor is its own value unless a scale stands beside it, and a scale is refused by its name.
+_FLOATS = ("F64", "F32", "F16", "BF16", "F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
+_QUANTIZATION = re.compile(r"(^|\.)(weight_scale\w*|scale_weight|input_scale|scaled_fp8|qweight|qzeros|SCB)$")
+_NO_QUANTIZED = "Baton loads no quantized checkpoints; serve the original, with --quantize if it must be small"
+
+
+class _Index(BaseModel):
+    weight_map: dict[str, str]
+
+
+@dataclass(frozen=True)
+class WeightFiles:
+    listing: Path  # the index, or the only file
+    variant: str | None
+    filenames: dict[str, str]  # by tensor
+
+
+def find_weights(checkpoint: Checkpoint, stem: str, index_first: bool = True) -> WeightFiles | None:
+    """Finds the index or the single file whose name starts with `stem`. The plain name goes before a variant's."""
+    unreachable = None
+    for variant in _VARIANTS:
+        infix = f".{variant}" if variant else ""
+        index, single = f"{stem}.safetensors.index{infix}.json", f"{stem}{infix}.safetensors"
+        for filename in (index, single) if index_first else (single, index):
+            try:
+                path = checkpoint.find(filename)
+            except BatonError as error:
+                if error.code != grpc.StatusCode.UNAVAILABLE:
+                    raise
+                unreachable = error  # the other name may be in the hub's cache
+                continue
+            if path and filename == single:
+                return WeightFiles(path, variant, dict.fromkeys(read_dtypes(path), single))
+            if path:
+                shards = checkpoint.parse(index, _Index).weight_map
+                folder = posixpath.dirname(stem)
+                return WeightFiles(path, variant, {name: posixpath.join(folder, own) for name, own in shards.items()})
+        if unreachable:  # a variant in the cache must not stand in for weights that the hub may have
+            raise unreachable
+    return None
+
+
+@contextmanager
+def open_safetensors(path: Path, backend: Literal["pread", "mmap"] = "pread") -> Iterator[Any]:
+    """The default is `pread`, since a mapped file counts as resident memory while open."""
+    try:
+        with safe_open(path, "pt", backend=backend) as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        refuse_lfs_pointer(path)
+        raise unusable(f"{path} is truncated or damaged: {error}") from error
+
+
+def read_dtypes(path: Path) -> dict[str, str]:
+    """Returns safetensors' name for each tensor's dtype. It reads only the header."""
+    with open_safetensors(path) as file:
+        return {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+
+
+def check_float(path: Path, name: str, dtype: str) -> None:
+    if dtype not in _FLOATS:
+        raise unusable(f"{path}: {name} is stored as {dtype}, and the model needs floats. {_NO_QUANTIZED}")
+
+
+def refuse_scales(source: object, names: Iterable[str]) -> None:
+    if scale := min(filter(_QUANTIZATION.search, names), default=None):
+        raise unusable(f"{source}: {scale} belongs to quantized weights. {_NO_QUANTIZED}")
+
+
+def refuse_unknown(source: object, names: Iterable[str]) -> None:
+    """Refuses tensors that the model has no place for, since it might compute something else without them."""
+    if unknown := sorted(names):
+        refuse_scales(source, unknown)
+        others = f" or for {len(unknown) - 1} more" if len(unknown) > 1 else ""
+        raise unusable(f"{source}: the model that config.json describes has no place for {unknown[0]}{others}")
