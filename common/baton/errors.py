@@ -43,6 +43,10 @@ def unavailable(message: str) -> BatonError:
     return BatonError(grpc.StatusCode.UNAVAILABLE, message)
 
 
+def not_found(message: str) -> BatonError:
+    return BatonError(grpc.StatusCode.NOT_FOUND, message)
+
+
 def overloaded(message: str) -> BatonError:
     return BatonError(grpc.StatusCode.RESOURCE_EXHAUSTED, f"{message}; try again later")
 

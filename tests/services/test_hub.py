@@ -8,6 +8,7 @@ from huggingface_hub import constants, hf_api
 from safetensors.torch import save_file
 
 from baton.config.checkpoint import Checkpoint
+from baton_services.weights.files import find_weights
 from baton_services.weights.lora_sources import find_lora
 from tests.support.cases import CHECKPOINT, checkpoint_copy, psnr, raises
 from tests.support.hub import TOKEN, commit_of, mock_hub
@@ -60,6 +61,16 @@ def test_glm_image_draws_offline_from_a_downloaded_snapshot(hub, pipelines, tmp_
     stacks = InProcess("lab/glm"), InProcess(folder)
     assert psnr(*(own.draw(own.dit_job(own.work("a cat", seed=1, size="64x64", steps=1))) for own in stacks)) >= 70
     assert stacks[0].checkpoint.tokenizers_id == stacks[1].checkpoint.tokenizers_id != ""
+
+
+def test_cached_weights_load_with_the_hub_out_of_reach(hub, pipelines, monkeypatch):
+    hub.repos["lab/z"], file = {"main": pipelines("z_image")[1]}, "vae/diffusion_pytorch_model"
+    checkpoint = Checkpoint("lab/z")
+    cached = checkpoint.file(f"{file}.safetensors")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)  # too late for the checkpoint to know
+    assert (find_weights(checkpoint, file).listing, checkpoint.tokenizers_id) == (cached, "")
+    with raises("UNAVAILABLE", "fetching transformer/"):
+        find_weights(checkpoint, "transformer/diffusion_pytorch_model")
 
 
 def test_an_adapters_one_file_may_have_any_name(hub, tmp_path, monkeypatch):

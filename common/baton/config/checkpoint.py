@@ -10,11 +10,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-import grpc
 from pydantic import BaseModel, ValidationError
 
-from baton.config.hub import HubRepo, is_offline
-from baton.errors import BatonError, explain, unusable
+from baton.config.hub import HubRepo, HubUnreachable, is_offline
+from baton.errors import BatonError, explain, not_found, unusable
 
 MINIATURE = Path(__file__).parents[1] / "miniature"
 INDEX = "model_index.json"  # marks diffusers' layout, which has a folder for each part
@@ -46,7 +45,7 @@ class Checkpoint:
         self._is_local = self._folder.is_dir()
         self._repo: HubRepo | None = None  # None when all the files are in `_folder`
         if not self.name or not (self._is_local or HUB_NAME.fullmatch(self.name)):
-            raise BatonError(grpc.StatusCode.NOT_FOUND, f"{self._title}: no such folder")
+            raise not_found(f"{self._title}: no such folder")
         if self._is_local:
             if revision:
                 raise unusable(f"revision: would do nothing, since {self._title} is a folder and not a hub name")
@@ -106,7 +105,7 @@ class Checkpoint:
         return path
 
     def missing(self, what: str) -> BatonError:
-        return BatonError(grpc.StatusCode.NOT_FOUND, f"{self._title} has no {what}")
+        return not_found(f"{self._title} has no {what}")
 
     def json(self, filename: str) -> Any:
         path = self.file(filename)
@@ -163,9 +162,7 @@ class Checkpoint:
         folders = [name for name in parts if name.startswith("tokenizer") or name == "processor"]
         try:
             content = {folder: self._tokenizer_files(folder) for folder in folders}
-        except BatonError as error:
-            if error.code != grpc.StatusCode.UNAVAILABLE:
-                raise
+        except HubUnreachable:
             return ""  # with the hub out of reach, the files that are in its cache may still do
         return _hash(content) if content and all(content.values()) else ""
 

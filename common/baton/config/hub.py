@@ -5,7 +5,11 @@ from pathlib import Path
 
 import grpc
 
-from baton.errors import BatonError, summary, unavailable
+from baton.errors import BatonError, not_found, summary
+
+
+class HubUnreachable(BatonError):
+    """The hub gave no answer, so a file may or may not exist."""
 
 
 def is_offline() -> bool:
@@ -55,7 +59,7 @@ class HubRepo:
         except (OSError, errors.HFValidationError) as error:
             missing = f"revision {self.revision!r} of it" if self.revision else "it"
             problem = f"no such folder, HF_HUB_OFFLINE is set, and the hub's cache does not have {missing}"
-            raise BatonError(grpc.StatusCode.NOT_FOUND, f"{self._title}: {problem}") from error
+            raise not_found(f"{self._title}: {problem}") from error
         return Path(folder)
 
     @property
@@ -69,14 +73,13 @@ class HubRepo:
             advice = "accept its terms on its page on the hub, and set HF_TOKEN to a token of that account"
             return BatonError(grpc.StatusCode.PERMISSION_DENIED, f"{self._title} is gated: {advice}")
         if isinstance(error, errors.RevisionNotFoundError):
-            return BatonError(grpc.StatusCode.NOT_FOUND, f"{self._title} has no revision {self.revision!r}")
+            return not_found(f"{self._title} has no revision {self.revision!r}")
         if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
             problem = f"no such folder, and the hub has no such {self.kind}, or it is private and needs HF_TOKEN"
-            return BatonError(grpc.StatusCode.NOT_FOUND, f"{self._title}: {problem}")
+            return not_found(f"{self._title}: {problem}")
         for cause in (error, error.__cause__):
             if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code in (401, 403):
                 problem = f"the hub refuses {wanted}; set HF_TOKEN to a token that may read it"
                 return BatonError(grpc.StatusCode.PERMISSION_DENIED, f"{self._title}: {problem}")
-        return unavailable(
-            f"{self._title}: no such folder, and fetching {wanted} from the hub failed: {summary(error)}"
-        )
+        problem = f"no such folder, and fetching {wanted} from the hub failed: {summary(error)}"
+        return HubUnreachable(grpc.StatusCode.UNAVAILABLE, f"{self._title}: {problem}")

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import grpc
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 
 from baton.config.checkpoint import Checkpoint, refuse_lfs_pointer
-from baton.errors import BatonError, unusable
+from baton.config.hub import HubUnreachable
+from baton.errors import unusable
 
 _VARIANTS = (None, "fp16", "bf16")
 # A float8 tensor is its own value unless a scale stands beside it, and a scale is refused by its name.
@@ -42,9 +42,7 @@ def find_weights(checkpoint: Checkpoint, stem: str, index_first: bool = True) ->
         for filename in (index, single) if index_first else (single, index):
             try:
                 path = checkpoint.find(filename)
-            except BatonError as error:
-                if error.code != grpc.StatusCode.UNAVAILABLE:
-                    raise
+            except HubUnreachable as error:
                 unreachable = error  # the other name may be in the hub's cache
                 continue
             if path and filename == single:

@@ -2,11 +2,9 @@
 
 from pathlib import Path
 
-import grpc
-
 from baton.config.checkpoint import HUB_NAME, Checkpoint
-from baton.config.hub import HubRepo
-from baton.errors import BatonError, unusable
+from baton.config.hub import HubRepo, HubUnreachable
+from baton.errors import not_found, unusable
 
 _USUAL, _PEFT = "pytorch_lora_weights.safetensors", "adapter_model.safetensors"
 _PEFT_CONFIG = "adapter_config.json"
@@ -34,15 +32,13 @@ def _split(source: str) -> tuple[str, str]:
     *repo, filename = source.split("/", 2)
     if len(repo) == 2 and HUB_NAME.fullmatch("/".join(repo)) and filename.endswith(".safetensors"):
         return "/".join(repo), filename
-    raise BatonError(grpc.StatusCode.NOT_FOUND, f"adapter {source!r}: no such file or folder")
+    raise not_found(f"adapter {source!r}: no such file or folder")
 
 
 def _choose_on_hub(name: str) -> str:
     try:
         return _choose(name, HubRepo(name, "adapter").filenames())
-    except BatonError as error:
-        if error.code != grpc.StatusCode.UNAVAILABLE:
-            raise
+    except HubUnreachable:
         return _USUAL  # the hub's cache may have it
 
 
@@ -53,7 +49,7 @@ def _choose(source: str, filenames: list[str]) -> str:
         if usual in found:
             return usual
     if not found:
-        raise BatonError(grpc.StatusCode.NOT_FOUND, f"adapter {source!r} has no .safetensors file")
+        raise not_found(f"adapter {source!r} has no .safetensors file")
     if len(found) > 1:
         raise unusable(f"adapter {source!r} has {len(found)} files, so name one, as in {source}/{found[0]}")
     return found[0]
