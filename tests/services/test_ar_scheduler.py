@@ -1,12 +1,14 @@
 """Batching, pre-emption and reuse, step by step on the reference model."""
 
 import itertools
+import random
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from baton.fairness.share import Share
 from baton.v1.stage_pb2 import HIDDEN_ALL, ArWork, Instruction, Prompt, Sample, Sampling
 from baton_services.backends.checked import Backends
 from baton_services.backends.sampling import sample_on_host
@@ -57,7 +59,7 @@ REQUEST = st.fixed_dictionaries(
     st.randoms(use_true_random=True),
 )
 def test_a_request_gives_the_same_tokens_and_state_whatever_happens_around_it(
-    forgetful, requests, blocks, cached_blocks, max_batch, random
+    forgetful, requests, blocks, cached_blocks, max_batch, chance
 ):
     bench, jobs = Bench(forgetful.ar, blocks, cached_blocks, max_batch), {}
     works = [forgetful.work(**options, max_tokens=20, temperature=5) for options, _, _ in requests]
@@ -65,7 +67,7 @@ def test_a_request_gives_the_same_tokens_and_state_whatever_happens_around_it(
         for number, (_, arrival, priority) in enumerate(requests):
             if arrival == now:
                 jobs[number] = bench.add(works[number].ar, priority)
-        assert len(bench.step(stalled=[job for job in bench.jobs if random.random() < 0.15])) <= max_batch
+        assert len(bench.step(stalled=[job for job in bench.jobs if chance.random() < 0.15])) <= max_batch
         if now >= 20 and not bench.jobs:
             break
     assert bench.store.free == blocks
@@ -91,6 +93,35 @@ def test_when_memory_runs_out_the_lowest_is_preempted_and_ends_with_the_same_tok
     assert [tokens_of(job) for job in jobs] == [tokens_of(Bench(tiny.ar).run(work)[0]) for work in works]
     assert [job.rows[0].num_cached_tokens for job in jobs] == [0, 0, 0]
     assert (sum(bench.passes) == 3 * (20 + 59)) == bool(cached_blocks)  # the cache spares it all recomputing
+
+
+def test_a_flood_that_fills_the_batch_and_the_memory_does_not_hold_up_another_key(tiny):
+    bench = Bench(tiny.ar, blocks=12, max_batch=6, fair=True)
+    for first in range(20):
+        bench.add(text(tokens(20, first), 100), priority=1000, share=Share("flood"))
+    for _ in range(10):
+        bench.step()
+    bench.passes.clear()
+    small = bench.add(work := text(tokens(40, 99), 8), share=Share("other"))
+    while not small.finished:
+        bench.step()
+    assert sum(bench.passes) <= 2.2 * (40 + 7)
+    assert tokens_of(small) == tokens_of(Bench(tiny.ar).run(work)[0])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_keys_that_compete_for_memory_all_finish_and_do_not_keep_preempting_each_other(tiny, seed):
+    choose = random.Random(seed)
+    works = [text(tokens(choose.choice([3, 20, 60]), first), choose.choice([2, 30])) for first in range(8)]
+    shares = [Share("a"), Share("b", 3), Share("c")]
+    bench, jobs = Bench(tiny.ar, blocks=7, cached_blocks=0, max_batch=4, fair=True), []
+    for work in works:
+        jobs.append(bench.add(work, choose.randrange(2), share=choose.choice(shares)))
+        bench.step()
+    bench.run()
+    roomy = Bench(tiny.ar, cached_blocks=0)
+    assert list(map(tokens_of, jobs)) == list(map(tokens_of, roomy.run(*works)))
+    assert sum(bench.passes) < 2 * sum(roomy.passes)
 
 
 def test_a_stalled_job_gives_up_its_place_and_its_memory_whatever_its_rank(tiny):

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from structlog.testing import capture_logs
 
 from baton_services.runtime.device import CPU, CoreShare
-from baton_services.runtime.engine import HEAD_START_S, OUTBOX_EVENTS, Engine, Job, run_bisecting
+from baton_services.runtime.engine import OUTBOX_EVENTS, Engine, Job, run_bisecting
+from baton_services.runtime.fair_queue import HEAD_START_S
 from tests.support.cases import raises
 from tests.support.processes import wait_for
 
@@ -37,7 +38,7 @@ def count(jobs):
 def started(step, max_batch):
     def batch(ready, stalled):
         step(ready[:max_batch])
-        return ready[:max_batch]
+        return dict.fromkeys(ready[:max_batch], 1)
 
     engine = Engine(batch, CoreShare(1, None, 0, followers=0), CPU)
     thread = threading.Thread(target=engine.run)

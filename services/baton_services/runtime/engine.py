@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
@@ -19,35 +19,39 @@ import structlog
 import torch
 
 from baton.errors import BatonError
+from baton.fairness.share import ANYONE, Share
 from baton.telemetry import metrics, tracing
 from baton.v1.gateway_pb2 import StageTiming
 from baton_services.runtime.device import CoreShare
+from baton_services.runtime.fair_queue import FairQueue, sort_key_for
 from baton_services.runtime.faults import check_device, is_out_of_memory, out_of_memory
 
 OUTBOX_EVENTS = 8  # a job with this many unread events is left out of steps
-HEAD_START_S = 10  # for each point of priority. It is finite, so a job that has waited long enough beats any newcomer
 
 Event = TypeVar("Event")
-
-
-def sort_key_for(priority: int) -> float:
-    """The queue position of a request that arrives now. Lower goes first."""
-    return time.perf_counter() - priority * HEAD_START_S
 
 
 class Job(Generic[Event]):
     """All that one request owns in a worker."""
 
     def __init__(self, priority: int) -> None:
+        self.share = ANYONE
+        self.priority = priority
         self.sort_key = sort_key_for(priority)
+        self.lane: Hashable = None  # see `FairQueue`
         self.log = structlog.get_logger().bind(**structlog.contextvars.get_contextvars())
         self.outbox: deque[Event] = deque()
         self.finished = False
         self.error: BatonError | None = None
         self.steps_run = 0
-        self._created_at = time.perf_counter()
+        self.created_at = time.perf_counter()
         self._started_at = 0.0
         self._ended_at = 0.0
+
+    @property
+    def width(self) -> int:
+        """What it could add to the next pass, in the stage's own unit."""
+        return 1
 
     def start(self) -> None:
         self._started_at = self._started_at or time.perf_counter()
@@ -76,12 +80,12 @@ class Job(Generic[Event]):
 
     def timing(self, stage: str) -> StageTiming:
         run_s = (self._ended_at or time.perf_counter()) - self._started_at
-        return StageTiming(stage=stage, queue_s=self._started_at - self._created_at, run_s=run_s)
+        return StageTiming(stage=stage, queue_s=self._started_at - self.created_at, run_s=run_s)
 
     def trace(self, work: str) -> None:
         """Records the job's spans. The RPC handler calls it when it is done with the job."""
         if self._started_at:
-            tracing.phase("queue", self._created_at, self._started_at)
+            tracing.phase("queue", self.created_at, self._started_at)
             tracing.phase(work, self._started_at, self._ended_at or time.perf_counter())
 
 
@@ -119,13 +123,16 @@ def _wake(handles: list[_JobHandle[J]]) -> None:
 
 
 class Engine(Generic[J]):
-    def __init__(self, step: Callable[[list[J], list[J]], list[J]], cores: CoreShare, device: torch.device) -> None:
-        """`step` gets the runnable jobs and those whose outboxes are full, each in queue order.
+    def __init__(
+        self, step: Callable[[list[J], list[J]], Mapping[J, int]], cores: CoreShare, device: torch.device
+    ) -> None:
+        """`step` gets the runnable jobs in the fair queue's order, and those whose outboxes are full.
 
-        It returns its batch.
+        It returns its batch, with each job's part in it.
         """
         self.running = 0
         self._step = step
+        self._queue = FairQueue()
         self._cores = cores
         self._device = device
         self._changed = threading.Condition()  # guards `_handles`
@@ -133,8 +140,9 @@ class Engine(Generic[J]):
         self._stopped = False
 
     @contextmanager
-    def submit(self, job: J) -> Iterator[AsyncIterator[Any]]:
+    def submit(self, job: J, share: Share = ANYONE) -> Iterator[AsyncIterator[Any]]:
         """Queues the job and yields its events. Leaving the block early ends the job before the next step."""
+        job.share = share
         handle = _JobHandle(job)
         with self._changed:
             bisect.insort(self._handles, handle, key=lambda handle: handle.job.sort_key)
@@ -189,19 +197,26 @@ class Engine(Generic[J]):
                 self._cores.release()
                 self._changed.wait_for(lambda: self._stopped or any(map(self._needs_attention, self._handles)))
                 return
+        self._run_step([handle.job for handle in ready], [handle.job for handle in stalled])
+        if updated := [handle for handle in ready if handle.job.outbox or handle.job.finished]:
+            updated[0].loop.call_soon_threadsafe(_wake, updated)
+
+    def _run_step(self, ready: list[J], stalled: list[J]) -> None:
         self._cores.claim()
         started = time.perf_counter()
         try:
-            self.running = len(self._step([handle.job for handle in ready], [handle.job for handle in stalled]))
+            batch = self._step(self._queue.order(ready), stalled)
         except Exception:
-            for handle in ready:
-                handle.job.fail()
-        if any(handle.job.error for handle in ready):
+            batch = {}
+            for job in ready:
+                job.fail()
+        if any(job.error for job in ready):
             check_device(self._device)  # before the handlers hear, so that failover takes the requests
-        metrics.STEP_TIME.observe(time.perf_counter() - started)
+        seconds = time.perf_counter() - started
+        self._queue.charge(batch, seconds)
+        self.running = len(batch)
+        metrics.STEP_TIME.observe(seconds)
         metrics.BATCH_SIZE.observe(self.running)
-        if updated := [handle for handle in ready if handle.job.outbox or handle.job.finished]:
-            updated[0].loop.call_soon_threadsafe(_wake, updated)
 
     @staticmethod
     def _needs_attention(handle: _JobHandle[J]) -> bool:

@@ -11,7 +11,8 @@ import structlog
 
 from baton.config.limits import MAX_REQUEST_BYTES
 from baton.config.settings import WorkerSettings
-from baton.errors import BatonError, invalid, overloaded, unavailable, unusable
+from baton.errors import BatonError, invalid, unavailable, unusable
+from baton.fairness.places import Places
 from baton.launch.process import Report
 from baton.rpc import credentials
 from baton.rpc.server import AuthInterceptor, Caller, Context, Server, as_status
@@ -21,6 +22,7 @@ from baton.v1.stage_pb2 import InfoRequest, InfoResponse, RunRequest
 from baton_services.backends.threads import use_one_thread
 from baton_services.parallel.processes import RankProcesses
 from baton_services.runtime.device import use
+from baton_services.runtime.fair_queue import share_of
 from baton_services.runtime.faults import is_out_of_memory, out_of_memory
 from baton_services.runtime.loading import LoadedStage, load_stage
 from baton_services.runtime.watchdog import stall_ratios
@@ -43,7 +45,7 @@ class Worker:
         self._instance = secrets.token_hex(4)
         self._loaded: LoadedStage | None = None
         self._stuck = False
-        self._admitted = 0
+        self._places = Places()
         tls = credentials.serving(settings.cluster_cert, settings.cluster_key, settings.cluster_ca)
         guard = None
         if settings.cluster_token:
@@ -58,11 +60,11 @@ class Worker:
             "Run": grpc.unary_stream_rpc_method_handler(self.Run, RunRequest.FromString, wire.serialize),
         }
         self.server.grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, handlers)])
-        metrics.QUEUE_DEPTH.set_function(lambda: self._admitted - self._running)
+        metrics.QUEUE_DEPTH.set_function(lambda: self._places.taken - self._running)
 
     @property
     def _running(self) -> int:
-        return min(self._admitted, self._loaded.stage.engine.running) if self._loaded else 0
+        return min(self._places.taken, self._loaded.stage.engine.running) if self._loaded else 0
 
     async def serve(self, report: Report) -> None:
         """Listens before it loads the model, so that health checks are answered meanwhile."""
@@ -109,31 +111,37 @@ class Worker:
         async with as_status(context):
             facts = self._check_ready().info
         info = InfoResponse(instance=self._instance, running=self._running)
-        info.waiting = self._admitted - info.running
+        info.waiting = self._places.taken - info.running
         info.MergeFrom(facts)
         return info
 
     async def Run(self, plan: RunRequest, context: Context) -> None:
         async with as_status(context), self.server.request("Run", context) as caller:
-            loaded = self._admit(plan)
+            loaded = self._check_plan(plan)
             tracing.describe(stage=plan.stage)
-            self._admitted += 1
-            heartbeats = (
-                asyncio.create_task(self._send_heartbeats(caller, plan.silence_s)) if plan.silence_s > 0 else None
-            )
-            try:
-                if heartbeats:  # before any work, so that the caller knows who had the request if it is fatal
-                    await caller.write(HEARTBEAT)
-                await loaded.stage.run(plan, select_loras(plan.adapters, loaded.info.adapters), caller)
-            except (RuntimeError, MemoryError) as error:  # outside the engine: a copy of the state, or the decoder
-                if not is_out_of_memory(error):
-                    raise
-                log.exception("out of memory")
-                raise out_of_memory() from None
-            finally:
-                self._admitted -= 1
-                if heartbeats:
-                    heartbeats.cancel()
+            capacity = loaded.info.max_batch + loaded.info.max_queue
+            if plan.retry:
+                capacity *= 2
+            with self._places.take(
+                share_of(plan), capacity, f"{self._name} is full, with {self._places.taken} requests"
+            ):
+                await self._run_plan(loaded, plan, caller)
+
+    async def _run_plan(self, loaded: LoadedStage, plan: RunRequest, caller: Caller) -> None:
+        loras = select_loras(plan.adapters, loaded.info.adapters)
+        heartbeats = asyncio.create_task(self._send_heartbeats(caller, plan.silence_s)) if plan.silence_s > 0 else None
+        try:
+            if heartbeats:  # before any work, so that the caller knows who had the request if it is fatal
+                await caller.write(HEARTBEAT)
+            await loaded.stage.run(plan, loras, caller)
+        except (RuntimeError, MemoryError) as error:  # outside the engine: a copy of the state, or the decoder
+            if not is_out_of_memory(error):
+                raise
+            log.exception("out of memory")
+            raise out_of_memory() from None
+        finally:
+            if heartbeats:
+                heartbeats.cancel()
 
     async def _send_heartbeats(self, caller: Caller, silence_s: float) -> None:
         with suppress(grpc.aio.BaseError, asyncio.InvalidStateError):  # the caller has gone
@@ -149,16 +157,11 @@ class Worker:
             raise unavailable(f"{self._name} is {'stuck' if self._stuck else 'shutting down'}")
         return self._loaded
 
-    def _admit(self, plan: RunRequest) -> LoadedStage:
+    def _check_plan(self, plan: RunRequest) -> LoadedStage:
         loaded = self._check_ready()
         info = loaded.info
         if plan.WhichOneof("work") != info.kind:
             raise invalid("work", f"this worker is of kind {info.kind}, and the plan is for {plan.WhichOneof('work')}")
         if plan.fingerprint != info.fingerprint:
             raise unusable(f"{self._name} holds another model: its fingerprint is {info.fingerprint}")
-        limit = info.max_batch + info.max_queue
-        if plan.retry:
-            limit *= 2
-        if self._admitted >= limit:
-            raise overloaded(f"{self._name} is full, with {self._admitted} requests")
         return loaded

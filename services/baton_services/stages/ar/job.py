@@ -13,6 +13,7 @@ from baton_services.kv.row import BLOCK_SIZE, LoraSelection, Row
 from baton_services.kv.store import KvStore
 from baton_services.models.interfaces import SequenceModel
 from baton_services.runtime.engine import Job
+from baton_services.runtime.fair_queue import size_class
 from baton_services.stages.ar.checks import token_budget
 from baton_services.stages.ar.sessions import SessionStore
 from baton_services.stages.prompt import rows_of
@@ -48,6 +49,7 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
             self.rows = rows_of(work.prompt, model, loras)
         if work.hidden:
             self.rows[0].hidden_from = len(self.rows[0].ids) - 1 if work.hidden == HIDDEN_LAST else work.resume.length
+        self.lane = (size_class(len(work.prompt.ids)), size_class(self._budget))
         self._hidden_sum: Tensor | float = 0.0
         self.resident = False  # it has been given room, and not been pre-empted since
         self.truncated = False
@@ -65,6 +67,10 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
         self._run_known_instructions()
         if work.hold_as:
             self._sessions.open(work.hold_as, self.rows[0], self._budget)
+
+    @property
+    def width(self) -> int:
+        return max(1, self.rows[0].pending)
 
     def _continued(self, work: ArWork, model: SequenceModel, loras: LoraSelection) -> list[Row]:
         previous, length = self._sessions.find(work.resume), work.resume.length

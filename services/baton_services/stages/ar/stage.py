@@ -11,6 +11,7 @@ from baton_services.kv.store import KvStore
 from baton_services.models.interfaces import SequenceModel
 from baton_services.runtime.device import CoreShare
 from baton_services.runtime.engine import Engine
+from baton_services.runtime.fair_queue import share_of
 from baton_services.stages.ar.backends import choose_backends
 from baton_services.stages.ar.checks import context_tokens
 from baton_services.stages.ar.job import ArJob
@@ -50,7 +51,7 @@ class ArStage:
         job = ArJob(plan.ar, self._model, self._store, plan.priority, loras, self._sessions)
         reported = False
         try:
-            with self.engine.submit(job) as events:
+            with self.engine.submit(job, share_of(plan)) as events:
                 async for event in events:
                     if isinstance(event, Tokens) and not reported:
                         event.report.CopyFrom(_report(job, plan))

@@ -16,6 +16,7 @@ from baton.v1.gateway_pb2 import Progress, StepCacheReport, Steps
 from baton.v1.stage_pb2 import DitWork, Report
 from baton_services.kv.row import LoraSelection
 from baton_services.runtime.engine import Job
+from baton_services.runtime.fair_queue import size_class
 from baton_services.stages.dit.own_prefix import OwnPrefix
 from baton_services.stages.dit.runner import ImageState, Runner
 from baton_services.transfer.handoff import Handoff
@@ -30,6 +31,10 @@ class PreviewLatents:
     index: int
     step: int
     latents: Tensor
+
+
+def length_class(work: DitWork) -> int:
+    return size_class(work.n * work.steps)
 
 
 class DitJob(Job[Progress | PreviewLatents]):
@@ -51,8 +56,8 @@ class DitJob(Job[Progress | PreviewLatents]):
             raise invalid("sizes", f"none stands for the upstream's last token, {last_token}")
         handoff.add_values(work.values)
         self.size = sizes[0]
-        self.priority = priority
         self.batch_key = runner.batch_key(self.size)
+        self.lane = (self.batch_key, length_class(work))
         self.own_prefix = own_prefix
         self.states: Sequence[ImageState] = []  # empty until `begin`
         self.denoising_from = 0.0  # the start of its first denoise step
@@ -64,6 +69,10 @@ class DitJob(Job[Progress | PreviewLatents]):
         self._scales = loras.scales
         self._reported_at = -math.inf
         self._preview_steps = {max(1, work.steps * (i + 1) // (work.previews + 1)) for i in range(work.previews)}
+
+    @property
+    def width(self) -> int:
+        return self._work.n
 
     def begin(self, own_kv: Sequence[Tensor] = ()) -> None:
         """Makes the images. `own_kv` is each row's state from `own_prefix`."""

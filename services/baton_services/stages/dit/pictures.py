@@ -3,7 +3,7 @@
 import asyncio
 import io
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import grpc
@@ -12,6 +12,8 @@ from torch import Tensor
 
 from baton.config.limits import parse_format
 from baton.errors import BatonError
+from baton.fairness.executor import FairExecutor
+from baton.fairness.share import Share
 from baton.rpc.tensors import CHUNK_BYTES
 from baton.v1.gateway_pb2 import ImageChunk, Preview
 from baton.v1.stage_pb2 import DitWork
@@ -52,17 +54,17 @@ class PictureEncoder:
         self._runner = runner
         self._cores = cores
         # One thread, since the decoder's activations are large.
-        self._decoder = ThreadPoolExecutor(1, "decoder", use, (runner.model.device,))
+        self._decoder = FairExecutor(1, "decoder", partial(use, runner.model.device))
 
-    async def file(self, result: Any, work: DitWork) -> ImageChunk:
+    async def file(self, result: Any, work: DitWork, share: Share) -> ImageChunk:
         """Returns the whole file, which may be too large for one message."""
-        picture = await self._picture(result)
+        picture = await self._picture(result, share)
         kind = parse_format(work.format)
         data = await asyncio.to_thread(encode, picture, kind, work.quality)
         return ImageChunk(data=data, mime_type=f"image/{kind}", width=picture.width, height=picture.height)
 
-    async def preview(self, preview: PreviewLatents) -> Preview:
-        picture = await self._picture(preview.latents)
+    async def preview(self, preview: PreviewLatents, share: Share) -> Preview:
+        picture = await self._picture(preview.latents, share)
         await asyncio.to_thread(picture.thumbnail, (_PREVIEW_SIDE, _PREVIEW_SIDE))
         data = await asyncio.to_thread(encode, picture, "jpeg", _PREVIEW_QUALITY)
         width, height = picture.size
@@ -70,7 +72,7 @@ class PictureEncoder:
             data=data, mime_type="image/jpeg", width=width, height=height, index=preview.index, step=preview.step
         )
 
-    async def _picture(self, result: Any) -> PIL.Image.Image:
+    async def _picture(self, result: Any, share: Share) -> PIL.Image.Image:
         def decode() -> PIL.Image.Image:
             self._cores.claim()
             try:
@@ -79,4 +81,4 @@ class PictureEncoder:
                 self._cores.release()
                 release_threads()
 
-        return await asyncio.get_running_loop().run_in_executor(self._decoder, decode)
+        return await self._decoder.run(share, decode)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import cast
 
 from baton.errors import unusable
+from baton.fairness.share import Share
 from baton.rpc.server import Caller
 from baton.telemetry import metrics, tracing
 from baton.v1.gateway_pb2 import Progress
@@ -14,10 +15,11 @@ from baton_services.kv.row import LoraSelection
 from baton_services.kv.store import PromptCache
 from baton_services.models.interfaces import SequenceModel
 from baton_services.runtime.device import CoreShare
-from baton_services.runtime.engine import Engine, sort_key_for
+from baton_services.runtime.engine import Engine
+from baton_services.runtime.fair_queue import share_of, sort_key_for
 from baton_services.stages.dit.admission import MemoryBudget
 from baton_services.stages.dit.checks import check_work, longest_prefixes, memory_needed
-from baton_services.stages.dit.job import DitJob, PreviewLatents
+from baton_services.stages.dit.job import DitJob, PreviewLatents, length_class
 from baton_services.stages.dit.own_prefix import OwnPrefix
 from baton_services.stages.dit.pictures import PictureEncoder, image_chunks
 from baton_services.stages.dit.runner import Runner
@@ -54,12 +56,13 @@ class DitStage:
             raise unusable(f"stage {plan.stage!r} has no upstream, so its worker must be started with --own-prefix")
         arrived, sort_key = time.perf_counter(), sort_key_for(plan.priority)
         max_bytes = memory_needed(plan.dit, longest_prefixes(plan, self._runner), plan.dit.sizes, self._runner)
-        async with self._memory.reserve(max_bytes, sort_key) as shrink_to:
+        share = share_of(plan)
+        async with self._memory.reserve(max_bytes, sort_key, share, length_class(plan.dit)) as shrink_to:
             waited = time.perf_counter() - arrived
             tracing.phase("admission", arrived, arrived + waited)
             job = await self._denoise(plan, loras, caller, sort_key, shrink_to)
             denoised = time.perf_counter()
-            files = [await self._pictures.file(result, plan.dit) for result in job.results]
+            files = [await self._pictures.file(result, plan.dit, share) for result in job.results]
             tracing.phase("decode", denoised, time.perf_counter())
             wanted = job.results if plan.dit.emit_latents else []
             outputs = [response for latents in wanted for response in output_messages("latents", latents[None])]
@@ -87,7 +90,7 @@ class DitStage:
         job = DitJob(plan.dit, handoff, self._runner, plan.priority, loras, prefix)
         job.sort_key = sort_key
         shrink_to(memory_needed(plan.dit, (prefix or handoff).lengths, [job.size], self._runner))
-        await self._run_job(job, caller)
+        await self._run_job(job, share_of(plan), caller)
         job.report.cached_tokens = prefix.rows[0].num_cached_tokens if prefix else 0
         job.trace("denoise")
         if plan.HasField("upstream"):
@@ -96,17 +99,18 @@ class DitStage:
             tracing.phase("handoff", handoff.started_at, job.denoising_from)
         return job
 
-    async def _run_job(self, job: DitJob, caller: Caller) -> None:
+    async def _run_job(self, job: DitJob, share: Share, caller: Caller) -> None:
         """Runs the job and sends its events. Previews are made beside it, from each image's newest latents."""
         pending: dict[int, PreviewLatents] = {}
 
         async def send_previews() -> None:
             while pending:
-                await caller.write(RunResponse(preview=await self._pictures.preview(pending.pop(next(iter(pending))))))
+                preview = await self._pictures.preview(pending.pop(next(iter(pending))), share)
+                await caller.write(RunResponse(preview=preview))
 
         previews = asyncio.create_task(send_previews())
         try:
-            with self.engine.submit(job) as events:
+            with self.engine.submit(job, share) as events:
                 async for event in events:
                     if isinstance(event, Progress):
                         await caller.write(RunResponse(progress=event))

@@ -11,6 +11,7 @@ from baton_services.kv.row import LoraSelection
 from baton_services.kv.store import PromptCache
 from baton_services.models.interfaces import EncoderModel, Tensors
 from baton_services.runtime.engine import Job, run_bisecting
+from baton_services.runtime.fair_queue import size_class
 from baton_services.stages.encoder.cache import CachedOutputs, key_of
 from baton_services.stages.prompt import check_ids
 from baton_services.transfer.copies import Download
@@ -57,6 +58,7 @@ class EncoderJob(Job[NamedTensor]):
             check_ids("prompt", ids, model.vocab_size)
             key = None if has_upstream else key_of(ids, inputs, work.drop, work.prompt.cache_salt, loras.identity)
             self.texts.append(_Text(ids, inputs, work.drop, loras.scales, key))
+        self.lane = size_class(sum(map(len, prompts)))
 
     def release(self) -> None:
         self.texts = []
@@ -68,7 +70,7 @@ class Scheduler:
         self._max_batch = max_batch
         self._cache = cache
 
-    def step(self, ready: list[EncoderJob], stalled: list[EncoderJob]) -> list[EncoderJob]:
+    def step(self, ready: list[EncoderJob], stalled: list[EncoderJob]) -> dict[EncoderJob, int]:
         """Encodes the first jobs in the queue.
 
         On a CPU it takes one, since a batch is no faster there and would keep its first request from the DiT stage.
@@ -77,7 +79,7 @@ class Scheduler:
         for job in batch:
             job.start()
         run_bisecting(batch, self._run)
-        return batch
+        return {job: len(job.texts) for job in batch}
 
     def _run(self, jobs: list[EncoderJob]) -> None:
         distinct = {text.key or text: text for job in jobs for text in job.texts}

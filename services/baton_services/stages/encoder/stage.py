@@ -8,6 +8,7 @@ from baton_services.kv.store import PromptCache
 from baton_services.models.interfaces import EncoderModel
 from baton_services.runtime.device import CoreShare
 from baton_services.runtime.engine import Engine
+from baton_services.runtime.fair_queue import share_of
 from baton_services.stages.encoder.job import EncoderJob, Scheduler
 from baton_services.transfer import wire
 from baton_services.transfer.upstreams import Upstreams
@@ -25,7 +26,7 @@ class EncoderStage:
     async def run(self, plan: RunRequest, loras: LoraSelection, caller: Caller) -> None:
         handoff = await self._upstreams.receive(plan, self._model, caller)
         job = EncoderJob(plan.encoder, handoff, self._model, plan.priority, loras)
-        with self.engine.submit(job) as outputs:
+        with self.engine.submit(job, share_of(plan)) as outputs:
             async for named in outputs:
                 await wire.send(named, caller)
         job.trace("encode")
