@@ -13,6 +13,8 @@ from tests.benchmarks.common import serve_miniature
 from tests.chaos import Finding
 from tests.support.processes import serving
 
+LAST_REFUSAL_S = 3.6
+
 
 async def burst(address, count):
     async def one(seed):
@@ -45,15 +47,13 @@ def measure():
             outcomes = asyncio.run(burst(served.address, 10 * replicas[-1].capacity))
         finally:
             stop.set()
-        ends = [record for record in served.records("request ended") if record["service"] == "gateway"]
-        inside = max(record["seconds"] for record in ends if record["code"] == "RESOURCE_EXHAUSTED")
         healthy, seconds = zip(*probing.result(), strict=True)
     kinds = [kind for kind, _ in outcomes]
     others = [kind for kind in kinds if kind not in ("result", "refusal")]
     slowest = max(seconds for kind, seconds in outcomes if kind == "refusal")
-    figure = f"{kinds.count('result')} results; {kinds.count('refusal')} refusals, the last after {slowest:.1f} s"
-    figure += f", and none in the gateway's hands for over {inside * 1e3:.0f} ms"
+    figure = f"{kinds.count('result')} results; {kinds.count('refusal')} refusals"
     figure += f"; {len(others)} others {set(others)}" if others else ""
     yield Finding(f"{len(kinds):,} calls at once", figure, "No other outcome", not others)
+    yield Finding("The last refusal", f"{slowest:.1f} s", f"≤ {LAST_REFUSAL_S} s", slowest <= LAST_REFUSAL_S)
     figure = f"{sum(healthy)} of {len(healthy)} served, the slowest in {max(seconds):.1f} s"
     yield Finding("Health checks meanwhile", figure, "All, within the probes' 5 s", all(healthy) and max(seconds) < 5)

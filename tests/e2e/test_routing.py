@@ -1,6 +1,7 @@
 """A real gateway in front of stand-in workers, which die and start faster than real ones."""
 
 import json
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -93,6 +94,23 @@ def test_a_request_that_has_ended_a_whole_stage_is_not_invited_back():
         for problem in ("2 workers of stage 'ar' were lost", "refused for 300 s"):
             with raises("ABORTED", problem):
                 client.generate("a cat", seed=FATAL_SEED, max_tokens=5)
+
+
+def test_requests_that_lose_a_whole_stage_together_run_when_they_are_sent_again():
+    with text_fleet(2, "--failover-wait=0.3") as (gateway, workers), Client(gateway.address) as client:
+        wait_for_replicas(client, 2)
+        port = workers[0].address.rpartition(":")[2]
+        with ThreadPoolExecutor(4) as threads:
+            calls = [threads.submit(client.generate, "a cat", seed=seed, max_tokens=2000) for seed in range(4)]
+            for worker, loads in zip(workers, ([2, 2], [0, 4]), strict=True):
+                wait_for(lambda loads=loads: [replica.running for replica in client.models()[0].replicas] == loads)
+                time.sleep(0.1)  # until the gateway has heard that they were accepted
+                worker.process.kill()
+        assert [call.exception().code.name for call in calls] == ["UNAVAILABLE"] * 4
+        with stand_in(port=port):
+            wait_for_replicas(client, 1)
+            for seed in range(4):
+                assert next(client.stream("a cat", seed=seed, max_tokens=2000))
 
 
 def test_embed_goes_on_at_another_replica_and_has_one_budget_of_retries():

@@ -11,7 +11,8 @@ import numpy as np
 
 from baton.config.checkpoint import Checkpoint
 from baton.config.settings import ServiceSettings
-from baton.errors import overloaded
+from baton.fairness.places import Places
+from baton.fairness.share import Share
 from baton.rpc.server import Server, as_status
 from baton.rpc.stage_calls import HEARTBEAT, Cluster, Peer
 from baton.rpc.tensors import RawTensor, write_chunk
@@ -33,7 +34,7 @@ class StandIn:
     """An AR one sleeps before each token, and a DiT one before its image."""
 
     def __init__(self, options):
-        self.options, self.slots, self.admitted, self.upstreams = options, asyncio.Semaphore(options.slots), 0, {}
+        self.options, self.slots, self.places, self.upstreams = options, asyncio.Semaphore(options.slots), Places(), {}
         self.info = InfoResponse(
             kind=options.kind, stage=options.kind, fingerprint=Checkpoint(None).fingerprint, weights_id=options.weights
         )
@@ -50,20 +51,16 @@ class StandIn:
         add_StageServiceServicer_to_server(self, self.server.grpc)
 
     async def Info(self, message, context):
-        self.info.running = self.admitted
+        self.info.running = self.places.taken
         return self.info
 
     async def Run(self, plan, context):
         async with as_status(context), self.server.request("Run", context) as caller:
-            if self.admitted >= self.options.slots + self.options.queue:
-                raise overloaded("the stand-in is full")
-            self.admitted += 1
-            try:
+            share, capacity = Share(plan.caller, plan.weight), self.options.slots + self.options.queue
+            with self.places.take(share, capacity, "the stand-in is full"):
                 await caller.write(HEARTBEAT)
                 await (self.write if self.options.kind == "ar" else self.draw)(plan, caller)
                 await caller.write(RunResponse(report=Report(timing=StageTiming(stage=plan.stage))))
-            finally:
-                self.admitted -= 1
 
     async def write(self, plan, caller):
         async with self.slots:

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import socket
 from urllib.parse import urlsplit
 
 import openai
@@ -14,6 +15,13 @@ def openai_client(served, key="unused", **transport):
 
 def connect(served):
     return http.client.HTTPConnection(urlsplit(served.url).netloc, timeout=60)
+
+
+def open_socket(served, first_bytes):
+    parts = urlsplit(served.url)
+    connection = socket.create_connection((parts.hostname, parts.port), timeout=60)
+    connection.sendall(first_bytes)
+    return connection
 
 
 def send(served, path, body=None, headers=None):

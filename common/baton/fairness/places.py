@@ -20,6 +20,9 @@ class Places:
         self.taken = 0
         self._held = Counter[Share]()
 
+    def held_by(self, share: Share) -> int:
+        return self._held[share]
+
     def has_room(self, share: Share, capacity: float) -> bool:
         held = self._held[share]
         if self.taken < capacity or not held:
@@ -27,10 +30,13 @@ class Places:
         own_capacity = capacity * share.weight / sum(holder.weight for holder in self._held)
         return held + 1 <= own_capacity and self.taken < _MAX_OVERDRAFT * capacity
 
-    @contextmanager
-    def take(self, share: Share, capacity: float, when_full: str) -> Iterator[None]:
+    def check_room(self, share: Share, capacity: float, when_full: str) -> None:
         if not self.has_room(share, capacity):
             raise overloaded(when_full)
+
+    @contextmanager
+    def take(self, share: Share, capacity: float, when_full: str) -> Iterator[None]:
+        self.check_room(share, capacity, when_full)
         self.taken += 1
         self._held[share] += 1
         try:

@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Container, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import lru_cache
 from typing import Any, Protocol
 
 import grpc
@@ -29,6 +30,7 @@ _OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", 5000),  # below our channels' interval
     ("grpc.keepalive_time_ms", 60_000),  # frees the requests of a caller that is frozen or cut off
     ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.server_handshake_timeout_ms", 15_000),  # closes a connection that never speaks
     # Past these, gRPC cancels the calls of a burst by itself, with no hint and health checks among them.
     ("grpc.server.max_pending_requests", 100_000),
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
@@ -62,13 +64,20 @@ class Caller:
             await self.link.write(message)
 
 
+@lru_cache(64)
+def _refusal_status(message: str, retry_after: float | None) -> grpc.Status:
+    """Cached, since an overload repeats one status thousands of times."""
+    return to_status(BatonError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, retry_after=retry_after))
+
+
 @asynccontextmanager
 async def as_status(context: Context) -> AsyncIterator[None]:
     try:
         yield
         return
     except BatonError as error:
-        status = to_status(error)
+        is_refusal = type(error) is BatonError and error.code == grpc.StatusCode.RESOURCE_EXHAUSTED and not error.field
+        status = _refusal_status(str(error), error.retry_after) if is_refusal else to_status(error)
     await context.abort_with_status(
         status
     )  # outside `except`, so that its exception does not keep the request's frames
@@ -187,8 +196,8 @@ class Server:
                 yield Caller(request_id, trace_headers, link)
                 code = grpc.StatusCode.OK
             except BatonError as error:
-                if (code := error.code) in (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE):
-                    error.retry_after = round(min(max(self._request_s / 4, 0.5), 30), 2)  # by then, some have ended
+                code = error.code
+                self.add_retry_hint(error)
                 raise
             except (grpc.aio.InternalError, asyncio.InvalidStateError):  # a write found that the caller has gone
                 pass
@@ -198,6 +207,10 @@ class Server:
             finally:
                 self.in_flight -= 1
                 self._record(code, time.perf_counter() - started)
+
+    def add_retry_hint(self, error: BatonError) -> None:
+        if error.code in (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE):
+            error.retry_after = round(min(max(self._request_s / 4, 0.5), 30), 2)  # by then, some have ended
 
     def _record(self, code: grpc.StatusCode, seconds: float) -> None:
         log.info("request ended", code=code.name, seconds=round(seconds, 4))

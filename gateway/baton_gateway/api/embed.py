@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from baton.errors import invalid
 from baton.rpc import tensors
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import HIDDEN_LAST, HIDDEN_MEAN, ArWork, Prompt
-from baton_gateway.api.call import Call
+from baton_gateway.api.call import TOKENIZERS, Call
 from baton_gateway.api.keys import Tenant
 from baton_gateway.planning.request import Truncation
 from baton_gateway.planning.served_model import ServedModel
@@ -23,7 +24,8 @@ _IN_FLIGHT = 32  # enough to fill a batch, and few enough to leave the worker's 
 async def embed(call: Call, message: pb.EmbedRequest) -> pb.EmbedResponse:
     model = call.model
     model.check_task("embed", "model")
-    left = dict(enumerate(await asyncio.to_thread(_works, model, message, call.tenant)))
+    works = await TOKENIZERS.run(call.tenant.share, partial(_works, model, message, call.tenant))
+    left = dict(enumerate(works))
     scales = model.scales(message.adapters)
     response = pb.EmbedResponse()
     response.embeddings.extend(pb.Embedding() for _ in message.inputs)

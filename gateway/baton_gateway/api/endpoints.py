@@ -2,22 +2,23 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 
 import grpc
 import structlog
 
 from baton.config.settings import GatewaySettings
-from baton.errors import BatonError, invalid, overloaded, unavailable
+from baton.errors import BatonError, invalid, unavailable
+from baton.fairness.places import Places
 from baton.rpc.credentials import Headers
 from baton.rpc.server import Link, Server
-from baton.telemetry import tracing
+from baton.telemetry import metrics, tracing
 from baton.v1 import gateway_pb2 as pb
 from baton_gateway.api.call import Call
 from baton_gateway.api.embed import embed
 from baton_gateway.api.generate import generate
-from baton_gateway.api.keys import Keys
+from baton_gateway.api.keys import Keys, Tenant
 from baton_gateway.api.prepared import SharedPlan
 from baton_gateway.planning.request import TemplateOptions
 from baton_gateway.planning.served_model import ServedModel
@@ -32,16 +33,20 @@ class Endpoints:
         self._failover = Failover(settings)
         # Clients of other servers name a model as it was loaded. Of several aliases for it, the first wins.
         self._by_source = {entry.model: models[alias] for alias, entry in reversed(settings.models.items())}
+        self._places = Places()
+        self._places_of = {model: Places() for model in models.values()}
         self._timeouts: set[asyncio.Timeout] = set()  # of the requests in flight
 
     async def generate(
         self, message: pb.GenerateRequest, link: Link, template: TemplateOptions, shared: SharedPlan | None = None
     ) -> None:
         arrived = time.perf_counter()
+        self._shed_burst(message, link)
         async with self._serving("Generate", message, link, template) as call:
             await generate(call, message, arrived, shared)
 
     async def embed(self, message: pb.EmbedRequest, link: Link) -> pb.EmbedResponse:
+        self._shed_burst(message, link)
         async with self._serving("Embed", message, link, TemplateOptions()) as call:
             return await embed(call, message)
 
@@ -55,15 +60,15 @@ class Endpoints:
     ) -> AsyncIterator[Call]:
         """Admits a request. Every refusal here comes before any work on the prompt."""
         async with self._server.request(method, link, message.request_id) as caller, self._until_stopped():
-            tenant = self._keys.tenant(link.invocation_metadata())
+            tenant = self.tenant(link.invocation_metadata())
             if tenant.name:
                 structlog.contextvars.bind_contextvars(key_name=tenant.name)
             model = self.find(message.model)
             tracing.describe(model=model.alias)
-            with tenant.admit(message), model.fleet.admit():
-                if self._server.in_flight > self._settings.max_requests:
-                    raise overloaded(f"the gateway is full, with {self._settings.max_requests} requests")
-                await self._failover.check_quarantine(message)
+            with tenant.admit(message), self._take_places(tenant, model):
+                if self._must_queue(tenant, model):
+                    await tenant.burst.passed()
+                await self._failover.quarantine.check(message)
                 self._check_mesh(message)
                 if self._settings.log_prompts:
                     log.info("prompt", **_texts(message))
@@ -71,6 +76,44 @@ class Endpoints:
                     if fleet.problem:
                         await fleet.refresh()
                 yield Call(model, tenant, caller, self._failover, template)
+
+    def _shed_burst(self, message: Message, link: Link) -> None:
+        """During a burst, refuses a call that has no place before it gets an id, a span or a line in the log."""
+        tenant = self.tenant(link.invocation_metadata())
+        tenant.burst.note_arrival()
+        model = self._model_named(message.model)
+        if not model or self._server.draining:
+            return
+        try:
+            tenant.check_room()
+            for places, capacity, when_full in self._limits(model):
+                places.check_room(tenant.share, capacity, when_full)
+        except BatonError as refusal:
+            tenant.burst.note_refusal()
+            if not tenant.burst.is_on:
+                return  # it is refused in the usual way
+            tenant.burst.refused += 1
+            metrics.REQUESTS.labels(refusal.code.name).inc()
+            self._server.add_retry_hint(refusal)
+            raise
+
+    def _limits(self, model: ServedModel) -> Iterator[tuple[Places, float, str]]:
+        last, max_requests = model.fleet.pools[-1], self._settings.max_requests
+        yield self._places_of[model], last.capacity, f"every worker of stage {last.stage.id!r} is full"
+        yield self._places, max_requests, f"the gateway is full, with {max_requests} requests"
+
+    @contextmanager
+    def _take_places(self, tenant: Tenant, model: ServedModel) -> Iterator[None]:
+        """Counts a request from before it is planned, so the excess of a burst costs no work."""
+        with ExitStack() as stack:
+            for places, capacity, when_full in self._limits(model):
+                stack.enter_context(places.take(tenant.share, capacity, when_full))
+            yield
+
+    def _must_queue(self, tenant: Tenant, model: ServedModel) -> bool:
+        """Whether the key's other requests fill the last stage's batches. Behind a proxy that is unknown."""
+        batches = sum(info.max_batch for info in model.fleet.pools[-1].infos)
+        return not self._settings.mesh and self._places_of[model].held_by(tenant.share) > batches
 
     @asynccontextmanager
     async def _until_stopped(self) -> AsyncIterator[None]:
@@ -90,17 +133,23 @@ class Endpoints:
         for timeout in self._timeouts:
             timeout.reschedule(0)
 
+    def tenant(self, headers: Headers | None) -> Tenant:
+        return self._keys.tenant(headers)
+
     def max_concurrency(self, alias: str, headers: Headers) -> int:
         """How many requests this caller can have in flight at an idle gateway."""
-        limits = (self._keys.tenant(headers).max_requests, self._settings.max_requests, self.find(alias).min_capacity)
+        limits = (self.tenant(headers).max_requests, self._settings.max_requests, self.find(alias).min_capacity)
         return min(filter(None, limits))
 
     def find(self, alias: str) -> ServedModel:
-        model = self._models.get(alias or next(iter(self._models))) or self._by_source.get(alias)
+        model = self._model_named(alias)
         if model is None:
             message = f"model: unknown model {alias[:80]!r}; this gateway serves {', '.join(self._models)}"
             raise BatonError(grpc.StatusCode.NOT_FOUND, message, "model")
         return model
+
+    def _model_named(self, alias: str) -> ServedModel | None:
+        return self._models.get(alias or next(iter(self._models))) or self._by_source.get(alias)
 
     def _check_mesh(self, message: Message) -> None:
         for field, _ in message.ListFields() if self._settings.mesh else ():

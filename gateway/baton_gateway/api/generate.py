@@ -1,19 +1,18 @@
 """`Generate`: a request is checked, planned, and sent to its pipeline's last stage."""
 
-import asyncio
 import secrets
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
 import structlog
 
+from baton.fairness.executor import FairExecutor
 from baton.telemetry import metrics, tracing
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import ArWork
-from baton_gateway.api.call import Call
+from baton_gateway.api.call import TOKENIZERS, Call
 from baton_gateway.api.prepared import Prepared, SharedPlan
 from baton_gateway.planning import rewriting
 from baton_gateway.planning.request import TemplateOptions, check_request
@@ -24,7 +23,7 @@ from baton_gateway.streaming.responses import Responses
 log = structlog.get_logger()
 
 # Requests with images wait for one of these threads, which bounds the memory of decoded pictures.
-_DECODERS = ThreadPoolExecutor(2, "images")
+_DECODERS = FairExecutor(2, "images")
 _SHORT_BYTES = 1024  # a request of this size is planned on the event loop
 _MAX_WAITED_S = 600  # caps the wait in the metrics, so that one wrong `arrival_time` cannot swamp them
 
@@ -37,7 +36,7 @@ async def generate(call: Call, message: pb.GenerateRequest, arrived: float, shar
         responses = await _run(call, prepared, message, arrived, waited)
         written = responses.done().done
         notices = rewriting.set_prompt(drawing, prepared.message, responses.text, prepared.model)
-        prepared = await _prepare(partial(_plan, call, model, rewritten=True), drawing, time.perf_counter())
+        prepared = await _prepare(call, partial(_plan, call, model, rewritten=True), drawing, time.perf_counter())
         prepared = prepared.with_notices(notices)
     last = (await _run(call, prepared, message, arrived, waited)).done()
     if written:
@@ -81,21 +80,20 @@ async def _run(call: Call, prepared: Prepared, message: pb.GenerateRequest, arri
 async def _prepare_once(call: Call, message: pb.GenerateRequest, since: float, shared: SharedPlan | None) -> Prepared:
     plan = partial(_plan_with_defaults, call)
     if shared is None:
-        return await _prepare(plan, message, since)
+        return await _prepare(call, plan, message, since)
     if not shared.filled.is_set():
-        shared.fill(await _prepare(plan, message, since))
+        shared.fill(await _prepare(call, plan, message, since))
     return shared.copy_for(message)
 
 
 async def _prepare(
-    plan: Callable[[pb.GenerateRequest], Prepared], message: pb.GenerateRequest, since: float
+    call: Call, plan: Callable[[pb.GenerateRequest], Prepared], message: pb.GenerateRequest, since: float
 ) -> Prepared:
     """Plans a large request in a thread, so that it stalls no other stream. A short one costs less than the switch."""
-    loop = asyncio.get_running_loop()
     if message.images or any(turn.images for turn in message.messages):
-        prepared = await loop.run_in_executor(_DECODERS, plan, message)
+        prepared = await _DECODERS.run(call.tenant.share, partial(plan, message))
     elif message.HasField("prompt_embeds") or message.additional_information or message.ByteSize() > _SHORT_BYTES:
-        prepared = await loop.run_in_executor(None, plan, message)
+        prepared = await TOKENIZERS.run(call.tenant.share, partial(plan, message))
     else:
         prepared = plan(message)
     tracing.phase("prepare", since, time.perf_counter())

@@ -7,16 +7,18 @@ from typing import Annotated, Any, Literal
 
 import grpc
 import structlog
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from baton.config.settings import GatewaySettings, Secret, Size
 from baton.config.strict import Strict
 from baton.config.yaml_files import read_yaml
 from baton.errors import BatonError, invalid, overloaded, unusable
+from baton.fairness.share import Share
 from baton.rpc.credentials import Headers, bearer_digest, digest
 from baton.rpc.server import AuthInterceptor
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import DitWork
+from baton_gateway.api.bursts import Burst
 from baton_gateway.planning.image_files import count_pixels
 from baton_gateway.planning.request import Request
 
@@ -30,6 +32,8 @@ class Allowance(Strict):
     max_input_pixels: PositiveInt | None = None
     max_pixels: PositiveInt | None = None
     max_steps: PositiveInt | None = None
+    max_priority: NonNegativeInt | None = None
+    weight: Annotated[float, Field(ge=0.001, le=1000)] = 1
 
 
 class _Entry(Allowance):
@@ -55,8 +59,12 @@ class Tenant:
 
     def __init__(self, name: str, allowance: Allowance) -> None:
         self.name, self.max_requests = name, allowance.max_requests
+        self.max_request_bytes = allowance.max_request_bytes
+        self.share = Share(name, allowance.weight)
+        self.burst = Burst(name)
         self._allowance = allowance
         self._in_flight = 0
+        self._uploads = 0
         self._request_ids: set[str] = set()  # the ids that it gave to requests in flight
 
     def salt(self, own: str) -> str:
@@ -70,14 +78,15 @@ class Tenant:
         The `request_id` field must be unique among the requests in flight. The header need not be: a mesh gives the
         same one to all the calls that a user's action causes.
         """
-        if self._allowance.max_request_bytes:
-            self._check("request", message.ByteSize(), "bytes", self._allowance.max_request_bytes)
+        if self.max_request_bytes:
+            self._check("request", message.ByteSize(), "bytes", self.max_request_bytes)
+        if (highest := self._allowance.max_priority) is not None and message.priority > highest:
+            raise invalid("priority", f"is {message.priority}; this key's limit is {highest}")
         if (name := message.request_id) in self._request_ids:
             raise BatonError(
                 grpc.StatusCode.ALREADY_EXISTS, f"request_id: a request named {name} is in flight", "request_id"
             )
-        if self._in_flight == self.max_requests:
-            raise overloaded(f"this key has {self._in_flight} requests in flight, which is its limit")
+        self.check_room()
         self._in_flight += 1
         if name:
             self._request_ids.add(name)
@@ -86,6 +95,21 @@ class Tenant:
         finally:
             self._in_flight -= 1
             self._request_ids.discard(name)
+
+    @contextmanager
+    def upload(self) -> Iterator[None]:
+        """Counts an HTTP request against `max_requests` while its body is read, before it can be admitted."""
+        self.check_room(self._uploads)
+        self._uploads += 1
+        try:
+            yield
+        finally:
+            self._uploads -= 1
+
+    def check_room(self, uploads: int = 0) -> None:
+        requests = self._in_flight + uploads
+        if self.max_requests and requests >= self.max_requests:
+            raise overloaded(f"this key has {requests} requests in flight, which is its limit")
 
     def check_images(self, request: Request) -> None:
         """Checks the input images' pixels against the key's limit, before any is decoded."""

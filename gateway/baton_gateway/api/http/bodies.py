@@ -4,6 +4,9 @@ import asyncio
 import base64
 import json
 import re
+import time
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import grpc
@@ -16,14 +19,20 @@ from starlette.exceptions import HTTPException
 from baton.config.limits import MAX_EMBED_INPUTS, MAX_IMAGE_BYTES, MAX_IMAGES
 from baton.config.options import OPTIONS
 from baton.errors import BatonError, invalid
+from baton.fairness.executor import FairExecutor
 from baton_gateway.api.http.exchange import Exchange
 
 Entry = TypeVar("Entry")
+Result = TypeVar("Result")
 ListOf = Annotated[list[Entry], Field(fail_fast=True, max_length=OPTIONS["messages"].max_entries)]  # the longest list
 TextsOrIds = str | list[int] | list[str] | list[list[int]]
 
 _MAX_VALUES = 1 << 22  # above the longest list of token ids. Parsed, each may take 30 times its bytes
 _MAX_FORM_FIELDS = 512
+_MAX_URL_CHARACTERS = MAX_IMAGE_BYTES * 3 // 2  # base64 takes 4/3, and may have line breaks
+_LARGE_BYTES = 1 << 20
+_LARGE_BODIES = FairExecutor(1, "bodies")  # more threads would only hold the interpreter's lock for longer
+_YIELD_S = 0.02
 _FORM_KEY = re.compile(r"(?P<name>.*?)(?P<entry>\[\](?=\[\w))?(?:\[(?P<key>\w+)\])?(?P<listed>\[\])?", re.DOTALL)
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 
@@ -83,7 +92,7 @@ async def read(exchange: Exchange, kind: type[Kind]) -> Kind:
     is_form = kind.TAKES_FORMS and request.headers.get("content-type", "").lower().startswith("multipart/")
     given = await _read_form(request) if is_form else await read_json(request)
     hints = set[str]()
-    body = await asyncio.to_thread(_validate, kind, given, hints)
+    body = await _in_thread(request, partial(_validate, kind, given, hints))
     exchange.notices += [f"The field {name} has no effect on this server." for name in sorted(hints)]
     if user := body.safety_identifier or body.user:
         structlog.contextvars.bind_contextvars(user=user)
@@ -91,17 +100,36 @@ async def read(exchange: Exchange, kind: type[Kind]) -> Kind:
 
 
 async def read_json(request: Request) -> dict[str, Any]:
-    pieces = [piece async for piece in request.stream()]  # `body()` would keep them until the answer ends
-    return await asyncio.to_thread(lambda: _parse(b"".join(pieces)))
+    pieces, values = [], 0
+    async for piece in request.stream():  # `body()` would keep them until the answer ends
+        values += sum(map(piece.count, (b",", b"[", b"{")))
+        if values > _MAX_VALUES:
+            raise BatonError(grpc.StatusCode.OUT_OF_RANGE, f"the body has more than the limit of {_MAX_VALUES} values")
+        pieces.append(piece)
+    return await _in_thread(request, partial(_parse, pieces))
 
 
-def _parse(data: bytes) -> dict[str, Any]:
-    if sum(map(data.count, (b",", b"[", b"{"))) > _MAX_VALUES:
-        raise BatonError(grpc.StatusCode.OUT_OF_RANGE, f"the body has more than the limit of {_MAX_VALUES} values")
+async def _in_thread(request: Request, call: Callable[[], Result]) -> Result:
+    if request.state.body.size < _LARGE_BYTES:
+        return await asyncio.to_thread(call)
+    return await _LARGE_BODIES.run(request.state.exchange.tenant.share, call)
+
+
+def _yield_to_loop(size: int) -> None:
+    """Lets the event loop catch up between calls that each hold the interpreter's lock for all of these bytes."""
+    if size >= _LARGE_BYTES:
+        time.sleep(_YIELD_S)
+
+
+def _parse(pieces: list[bytes]) -> dict[str, Any]:
+    data = b"".join(pieces)
+    pieces.clear()
+    _yield_to_loop(len(data))
     try:
         given = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise bad_body(f"is not JSON: {error}") from None
+    _yield_to_loop(len(data))
     if not isinstance(given, dict):
         raise bad_body("must be a JSON object")
     return given
@@ -172,6 +200,9 @@ def image_bytes(image: Any) -> bytes:
         return image
     if not (isinstance(image, str) and (start := _DATA_URL.match(image))):
         raise ValueError("must be an upload or a data URL, such as data:image/png;base64,…; the server fetches no URL")
+    if len(image) > _MAX_URL_CHARACTERS:
+        raise ValueError(f"has more than the limit of {MAX_IMAGE_BYTES} bytes")
+    _yield_to_loop(len(image))
     try:
         return base64.b64decode(image[start.end() :] + "==")  # spare padding is ignored
     except ValueError:

@@ -5,6 +5,7 @@ import copy
 import json
 import time
 from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -17,6 +18,7 @@ from baton.errors import BatonError
 from baton.v1 import gateway_pb2 as pb
 from baton_gateway.api.endpoints import Endpoints
 from baton_gateway.api.http import errors
+from baton_gateway.api.keys import Tenant
 from baton_gateway.api.prepared import SharedPlan
 from baton_gateway.planning.request import TemplateOptions
 
@@ -51,16 +53,26 @@ class Exchange:
         self.params: dict[str, str] = {}  # the caller's names for the messages' fields
         self.notices: list[str] = []  # about the body, for every choice
         self.dispatched = False
+        self.upload = ExitStack()  # holds its place under its key's limit until the endpoints count it
         self._headers = headers
         self._outbox = asyncio.Queue[_Item](1)  # so a slow reader holds up its stages, as over gRPC
         self._calls: list[asyncio.Task[None]] = []
+
+    @property
+    def tenant(self) -> Tenant:
+        """Read it only once the key has been checked."""
+        return self.endpoints.tenant(self._headers.items())
+
+    def _dispatch(self) -> None:
+        self.dispatched = True
+        self.upload.close()
 
     def cancel(self) -> None:
         for call in self._calls:
             call.cancel()
 
     async def embed(self, message: pb.EmbedRequest) -> pb.EmbedResponse:
-        self.dispatched = True
+        self._dispatch()
         return await self.endpoints.embed(message, _Link(self._headers, self._outbox))
 
     async def responses(
@@ -86,7 +98,7 @@ class Exchange:
                     self._calls.append(asyncio.create_task(call(index, plan)))
                     await plan.filled.wait()
 
-        self.dispatched = True
+        self._dispatch()
         self._calls.append(asyncio.create_task(start_calls()))
         for _ in range(n * len(messages)):
             while item := await self._next():

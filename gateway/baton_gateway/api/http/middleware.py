@@ -9,7 +9,6 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from baton.config.limits import MAX_REQUEST_BYTES
 from baton.errors import BatonError
 from baton.rpc.channels import HEADER_VALUE, TRACE_HEADERS
 from baton.rpc.server import REQUEST_ID, AuthInterceptor, Server, crashed
@@ -17,31 +16,9 @@ from baton.telemetry import metrics
 from baton_gateway.api.endpoints import Endpoints
 from baton_gateway.api.http import errors
 from baton_gateway.api.http.exchange import Exchange
+from baton_gateway.api.http.uploads import BodyReader
 
 _OPEN = ("/", "/health")
-
-
-class _BodyReader:
-    """The only reader of a connection. It reads the body up to the size limit, and then waits for a disconnect."""
-
-    def __init__(self, receive: Receive) -> None:
-        self._receive = receive
-        self._bytes = 0
-        self._read = asyncio.Event()
-
-    async def __call__(self) -> Message:
-        if self._read.is_set():
-            await asyncio.Future()  # the middleware cancels this when the caller leaves
-        message = await self._receive()
-        self._bytes += len(message.get("body", b""))
-        _check_size(self._bytes)
-        if not message.get("more_body"):
-            self._read.set()
-        return message
-
-    async def closed(self) -> None:
-        await self._read.wait()
-        await self._receive()
 
 
 class RequestMiddleware:
@@ -49,17 +26,18 @@ class RequestMiddleware:
         self._app, self._endpoints, self._server, self._auth = app, endpoints, server, auth
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reader = _BodyReader(receive)
+        reader = BodyReader(receive)
         exchange = Exchange(self._endpoints, Request(scope, reader), _forwarded(Headers(scope=scope)))
-        tasks = [asyncio.create_task(self._answer(exchange, send)), asyncio.create_task(reader.closed())]
+        tasks = [asyncio.create_task(self._answer(exchange, reader, send)), asyncio.create_task(reader.closed())]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
             for task in tasks:
                 task.cancel()
             exchange.cancel()
+            reader.close()
 
-    async def _answer(self, exchange: Exchange, send: Send) -> None:
+    async def _answer(self, exchange: Exchange, reader: BodyReader, send: Send) -> None:
         async def with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 MutableHeaders(scope=message)["x-request-id"] = exchange.id
@@ -69,9 +47,13 @@ class RequestMiddleware:
 
         request = exchange.request
         request.state.exchange = exchange
+        request.state.body = reader
         try:
-            self._check(request)
-            return await self._app(request.scope, request.receive, with_id)
+            with exchange.upload:
+                if request.scope["path"] not in _OPEN:
+                    self._check_caller(request)
+                    self._admit_body(exchange, reader)
+                return await self._app(request.scope, request.receive, with_id)
         except ClientDisconnect:
             return
         except BatonError as error:
@@ -80,19 +62,23 @@ class RequestMiddleware:
             failure = crashed(exchange.id)
         if not exchange.dispatched:  # `Server.request` counts those that reached the endpoints
             metrics.REQUESTS.labels(failure.code.name).inc()
+            self._server.add_retry_hint(failure)
         await errors.response(failure, exchange.params)(request.scope, request.receive, with_id)
 
-    def _check(self, request: Request) -> None:
-        """Checks the key, the origin and the declared size, before the body is read."""
-        if request.scope["path"] in _OPEN:
-            return
+    def _admit_body(self, exchange: Exchange, reader: BodyReader) -> None:
+        """Applies the key's limits before the body is read."""
+        if exchange.request.method == "POST":
+            reader.key_limit = exchange.tenant.max_request_bytes
+            reader.check_size(int(exchange.request.headers.get("content-length", 0)))
+            exchange.upload.enter_context(exchange.tenant.upload())
+
+    def _check_caller(self, request: Request) -> None:
         if self._auth and (refusal := self._auth.refusal(request.headers.items())):
             raise refusal
         # Any page that a user opens may post a form to this machine. It cannot add a key.
         if not self._auth and _from_another_site(request.headers):
             problem = "a page from another site may call only a gateway that has API keys"
             raise BatonError(grpc.StatusCode.PERMISSION_DENIED, problem)
-        _check_size(int(request.headers.get("content-length", 0)))
 
 
 def _from_another_site(headers: Headers) -> bool:
@@ -105,11 +91,6 @@ def _from_another_site(headers: Headers) -> bool:
     return "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host")
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_REQUEST_BYTES:
-        raise BatonError(grpc.StatusCode.OUT_OF_RANGE, f"the body has more than the limit of {MAX_REQUEST_BYTES} bytes")
-
-
 def _forwarded(headers: Headers) -> dict[str, str]:
     """Returns the headers that a gRPC call would bring as metadata.
 
@@ -118,4 +99,4 @@ def _forwarded(headers: Headers) -> dict[str, str]:
     kept = {name: headers[name] for name in TRACE_HEADERS if HEADER_VALUE.fullmatch(headers.get(name, "\n"))}
     given = headers.get("x-request-id", "")
     kept["x-request-id"] = given if REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
-    return kept | {"authorization": dict(headers.items()).get("authorization", "")}  # as `_check` reads it
+    return kept | {"authorization": dict(headers.items()).get("authorization", "")}  # as `_check_caller` reads it
