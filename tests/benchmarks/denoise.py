@@ -2,7 +2,7 @@
 
 import torch
 
-from baton_services.backends.packing import Packed
+from baton_services.backends.packing import Packed, keep_freed_memory
 from baton_services.runtime.device import cpu_has_bfloat16
 from baton_services.stages.dit.scheduler import Scheduler
 from baton_services.transfer.tensors import dtype_name
@@ -62,6 +62,7 @@ def efficiency(dtype):
 
 
 def measure():
+    keep_freed_memory()  # as a DiT worker does
     yield efficiency(torch.float32)
     if cpu_has_bfloat16():
         yield efficiency(torch.bfloat16)

@@ -172,20 +172,7 @@ def other_kernels():
     yield "baton_services.backends.kernels.fp8:quantize_kernel", quantize, sizes, {"num_warps": 8}
 
 
-# A launch tells the compiler which pointers are aligned. Without that it pipelines no loads, and uses little memory.
-ALIGN_POINTERS = """
-import triton.compiler
-
-def aligned_source(kernel, types, constants, source=triton.compiler.ASTSource):
-    pointers = [kernel.arg_names.index(name) for name, kind in types.items() if kind.startswith("*")]
-    return source(kernel, types, constants, {(index,): [["tt.divisibility", 16]] for index in pointers})
-
-triton.compiler.ASTSource = aligned_source
-"""
-
-
-def test_the_kernels_compile_for_hopper(tmp_path, monkeypatch):
-    monkeypatch.setattr(hopper, "_COMPILE", ALIGN_POINTERS + hopper._COMPILE)
+def test_the_kernels_compile_for_hopper(tmp_path):
     shapes = [(True, kernels.WIDE), (False, kernels.WIDE), (False, kernels.MEDIUM), (True, kernels.NARROW)]
     cases = [(*shape, kind, kind) for shape in shapes for kind in ("bf16", "fp8e4nv")]
     cases.append((True, kernels.WIDE, "bf16", "i8"))

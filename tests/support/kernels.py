@@ -15,7 +15,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 for name, types, constants, options in json.load(sys.stdin):
-    source = ASTSource(pkgutil.resolve_name(name), types | dict.fromkeys(constants, "constexpr"), constants)
+    function = pkgutil.resolve_name(name)
+    pointers = [function.arg_names.index(argument) for argument, kind in types.items() if kind.startswith("*")]
+    aligned = {(index,): [["tt.divisibility", 16]] for index in pointers}  # as a launch finds them
+    source = ASTSource(function, types | dict.fromkeys(constants, "constexpr"), constants, aligned)
     kernel = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
     print(json.dumps({"ptx": kernel.asm["ptx"], "shared_bytes": kernel.metadata.shared}))
 """

@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from baton_services.backends.checked import Backends
 from baton_services.backends.lora import active_loras
 
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _TYPICAL_ROWS = 16
 _TRIAL_OUTPUTS = 1024  # the check copies this many rows of a weight
 _KERNELS_KEPT = "128"  # each batch size has its own, and the default 1,024 would take some 200 MiB
@@ -84,6 +85,14 @@ def pack(network: nn.Module, names: Iterable[str], backends: Backends | None = N
         network.set_submodule(name, packed)
     release_freed_memory()
     return True
+
+
+def keep_freed_memory() -> None:
+    """Has glibc keep a pass's activations for the next pass, which otherwise faults in every page of them again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
+        mallopt(_M_TOP_PAD, 64 << 20)  # or a thread's arena would unmap its heaps of this size
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
 def release_freed_memory() -> None:

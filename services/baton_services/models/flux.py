@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from baton_services.backends.norms import RmsNorm, choose_norms
 from baton_services.backends.packing import Packed
 from baton_services.models.diffusion import attention
 from baton_services.models.diffusion.dit import Dit, Streams, patches, token_grid
@@ -46,6 +47,11 @@ def _attention(layer: Any, hidden_states: Tensor, image_rotary_emb: Tensor, enco
 class _Dit(Dit):
     def ready(self, build: BuildConfig) -> Self:
         super().ready(build)
+        if build.device.type == "cpu" and build.dtype == torch.float32 and not build.compile:
+            for norm in self.transformer.modules():
+                if type(norm) is nn.RMSNorm:
+                    norm.__class__ = RmsNorm
+            choose_norms(self.transformer, build.backends)
         for block in self.transformer.single_transformer_blocks:
             if isinstance(block.proj_mlp, Packed) and not build.compile:
                 block.act_mlp.forward = block.proj_mlp.take_gelu()

@@ -15,6 +15,7 @@ from baton.launch.process import Report
 from baton.rpc.stage_calls import Cluster
 from baton.v1.stage_pb2 import InfoResponse
 from baton_services.backends.checked import merge_running
+from baton_services.backends.packing import keep_freed_memory
 from baton_services.kv.store import PromptCache
 from baton_services.models import load_model
 from baton_services.models.interfaces import StockModel
@@ -78,6 +79,8 @@ def load_rank(
         torch.compiler.set_stance("eager_on_recompile")
     devices, free = zip(*build.ranks.all_gather(lambda: (str(device), free_memory(device))), strict=True)
     build.backends.running = merge_running(build.ranks.all_gather(lambda: build.backends.running))
+    if device.type == "cpu" and settings.kind == "dit":
+        keep_freed_memory()
     processes.start_heartbeat()
     return LoadedRank(checkpoint, build, loaded, list(devices), state_budget(settings, device, plan, min(free)))
 

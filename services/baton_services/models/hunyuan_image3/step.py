@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from baton_services.backends.lora import Scales, use_loras
+from baton_services.backends.threads import run_rows_in_parallel
 from baton_services.models.hunyuan_image3 import rope
 from baton_services.models.hunyuan_image3.step_attention import Condition, attention_for
 from baton_services.models.interfaces import Grid
@@ -57,6 +58,8 @@ def _run_share(
     hidden: Tensor, model: "HunyuanImage3", conditions: Sequence[Condition], start: int, stop: int
 ) -> Tensor:
     ranks = model.ranks
+    if ranks.size == 1 and hidden.is_cpu and not model.model.layers[0].compiled:
+        return _run_on_threads(hidden, model, conditions, start, stop)
     if ranks.size == ranks.tensor:
         return _run_rows(hidden, model, conditions, start, stop)
     rows = ranks.rows_of(len(hidden))
@@ -67,6 +70,19 @@ def _run_share(
         if ranks.tensor_rank == 0:  # the other tensor ranks have the same values
             sequence.put_tokens(ranks, whole[own], output)
     return ranks.assemble(whole)
+
+
+def _run_on_threads(
+    hidden: Tensor, model: "HunyuanImage3", conditions: Sequence[Condition], start: int, stop: int
+) -> Tensor:
+    outputs = {}
+
+    def run(rows: list[int]) -> None:
+        own = slice(rows[0], rows[-1] + 1)
+        outputs[own.start] = _run_rows(hidden[own], model, conditions[own], start, stop)
+
+    run_rows_in_parallel(run, list(range(len(hidden))), hidden.device)
+    return torch.cat([outputs[first] for first in sorted(outputs)]) if len(outputs) > 1 else outputs[0]
 
 
 def _run_rows(hidden: Tensor, model: "HunyuanImage3", conditions: Sequence[Condition], start: int, stop: int) -> Tensor:

@@ -1,5 +1,6 @@
 """Python imports this as it starts, before Baton, when this folder is on PYTHONPATH."""
 
-from tests.support.simulated_cuda.patches import install
+from importlib import import_module
 
-install()
+import_module("tests.support.simulated_cuda.patches").install()
+import_module("tests.support.simulated_cuda.expert_stand_ins").install()  # it imports Baton, so it comes second
