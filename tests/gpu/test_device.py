@@ -50,9 +50,11 @@ def test_case(name, tmp_path):
     expected, work = CASES[name]["expected"], stack.work(**cases.options_for(name))
     if "prompt_ids" in expected:
         logits, wanted = [], cases.tensors_of(name)["first_logits"]
-        store = stack.store  # first, since its graphs cannot hold the hook
+        store, graphs = stack.store, stack.store.graphs
+        store.graphs = None  # a replay would not call the hook
         stack.ar.lm_head.register_forward_hook(lambda module, inputs, output: logits.extend(output.float().cpu()))
         stack.write(work, store)
+        store.graphs = graphs
         assert (logits[0] - wanted).std() <= MOST_LOGIT_ERROR * wanted.std()
         work.ar.replay[:] = expected["appended_ids"]
     if "width" in expected:

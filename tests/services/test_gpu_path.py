@@ -75,9 +75,9 @@ def test_the_host_waits_no_more_for_three_layers_than_for_one(monkeypatch):
 @pytest.fixture
 def compile_with(monkeypatch):
     """Chooses what becomes of a traced graph. Generating kernels takes minutes, so `make test-gpu` does that."""
-    compiling._compiled.cache_clear()
+    compiling.compile_function.cache_clear()
     yield lambda backend: monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
-    compiling._compiled.cache_clear()
+    compiling.compile_function.cache_clear()
     torch.compiler.reset()
 
 
