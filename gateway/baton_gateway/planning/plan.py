@@ -45,6 +45,8 @@ class Planner:
             inner.silence_s = self._silence_s
             inner.retry = route.retries > 0
             inner.adapters.update(scales[stage.id])
+            held = route.replicas[stage.id].info.adapters  # the fleet keeps only replicas that agree on these
+            inner.adapter_versions.update({name: held.get(name, "") for name in scales[stage.id]})
             getattr(inner, stage.kind).CopyFrom(works[stage.id])
         return plan
 

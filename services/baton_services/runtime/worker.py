@@ -26,7 +26,7 @@ from baton_services.runtime.fair_queue import share_of
 from baton_services.runtime.faults import is_out_of_memory, out_of_memory
 from baton_services.runtime.loading import LoadedStage, load_stage
 from baton_services.runtime.watchdog import stall_ratios
-from baton_services.stages.prompt import select_loras
+from baton_services.stages.prompt import check_adapter_versions, select_loras
 from baton_services.transfer import wire
 
 log = structlog.get_logger()
@@ -128,6 +128,7 @@ class Worker:
                 await self._run_plan(loaded, plan, caller)
 
     async def _run_plan(self, loaded: LoadedStage, plan: RunRequest, caller: Caller) -> None:
+        check_adapter_versions(plan.adapter_versions, loaded.info.adapters)
         loras = select_loras(plan.adapters, loaded.info.adapters)
         heartbeats = asyncio.create_task(self._send_heartbeats(caller, plan.silence_s)) if plan.silence_s > 0 else None
         try:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Mapping
 
 from baton.config.limits import NO_ID
-from baton.errors import check_range, invalid
+from baton.errors import check_range, invalid, unavailable
 from baton.rpc.tensors import from_message
 from baton.v1.stage_pb2 import Prompt, PromptFeature
 from baton_services.kv.features import Feature, Placeholder
@@ -20,13 +20,26 @@ def check_ids(field: str, ids: Iterable[int], vocab_size: int) -> None:
         check_range(field, extreme, 0, vocab_size - 1)
 
 
+def check_adapter_versions(wanted: Mapping[str, str], loaded: Mapping[str, str]) -> None:
+    """Behind a proxy, or after a restart, this may not be the worker that the gateway has heard from."""
+    for name, version in wanted.items():
+        if loaded.get(name) != version:
+            raise unavailable(f"this worker does not have the version of adapter {name[:80]!r} that the plan is for")
+
+
+def _cache_name(version: str, loaded: Mapping[str, str]) -> str:
+    """The first part of an `adapter_version`, as stored entries have it, unless another adapter shares that."""
+    identity = version.partition("-")[0]
+    return version if any(other != version and other.startswith(identity) for other in loaded.values()) else identity
+
+
 def select_loras(scales: Mapping[str, float], loaded: Mapping[str, str]) -> LoraSelection:
     """Checks a plan's adapters against the worker's. `loaded` maps each adapter's name to its hash."""
     if unknown := [name for name in scales if name not in loaded]:
         raise invalid("adapters", f"this worker has no adapter {unknown[0][:80]!r}")
     if not scales:
         return NO_LORAS
-    described = json.dumps(sorted((loaded[name], scale.hex()) for name, scale in scales.items()))
+    described = json.dumps(sorted((_cache_name(loaded[name], loaded), scale.hex()) for name, scale in scales.items()))
     return LoraSelection(dict(scales), hashlib.sha256(described.encode()).digest())
 
 

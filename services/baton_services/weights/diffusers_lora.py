@@ -15,7 +15,7 @@ from torch import Tensor
 
 from baton.errors import explain, unusable
 from baton_services.backends.lora import Update
-from baton_services.weights.identity import combine, digest
+from baton_services.weights.identity import adapter_version, combine, digest
 from baton_services.weights.lora_keys import StoredLayer, flat_name, group_by_layer
 from baton_services.weights.lora_sources import find_lora
 from baton_services.weights.lora_updates import are_copies, stored_update
@@ -46,7 +46,8 @@ def read(source: str, targets: Mapping[str, Target], files: LoraFiles) -> tuple[
         own = [layer for layer in layers if layer.network == network and f"{network}.{layer.name}" not in files.unused]
         config = _config_of(network, described, config_path or path)
         updates |= _fit(network, own, config, targets, files, path)
-    return updates, combine({key: key.encode() + digest(tensor) for key, tensor in tensors.items()} | {"": described})
+    identity = combine({key: key.encode() + digest(tensor) for key, tensor in tensors.items()} | {"": described})
+    return updates, adapter_version(identity, (tensors[key] for key in sorted(tensors)))
 
 
 def _config_of(network: str, described: bytes, path: Path) -> LoraConfig:

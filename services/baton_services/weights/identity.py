@@ -4,7 +4,7 @@ The disk cache's keys and calibration files depend on them.
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,17 @@ def digest(tensor: Tensor) -> bytes:
 
 def combine(digests: dict[str, bytes]) -> str:
     return hashlib.sha256(b"".join(digests[name] for name in sorted(digests))).hexdigest()[:16]
+
+
+def adapter_version(identity: str, tensors: Iterable[Tensor]) -> str:
+    """Joins an adapter's identity, which the cache's keys have, to a hash of all its bytes.
+
+    `digest` sums a row's bits, so it cannot tell a factor from its negative.
+    """
+    exact = hashlib.sha256()
+    for tensor in tensors:
+        exact.update(_rows(tensor.contiguous()).numpy().data)
+    return f"{identity}-{exact.hexdigest()[:16]}"
 
 
 def partial_digest(tensor: Tensor, shard: Shard | None) -> Any:

@@ -16,7 +16,7 @@ from baton.errors import unusable
 from baton_services.backends.lora import Factors, LoraStack, Update
 from baton_services.backends.lora_variants import Delta
 from baton_services.weights.files import open_safetensors
-from baton_services.weights.identity import combine, digest
+from baton_services.weights.identity import adapter_version, combine, digest
 from baton_services.weights.slices import Shard
 
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
@@ -112,7 +112,7 @@ def read_adapter(source: str, targets: Mapping[str, Target]) -> tuple[dict[str, 
     if not factors:
         raise unusable(f"{path} has no tensors")
     digests = {layer: layer.encode() + digest(down) + digest(up) for layer, (down, up) in factors.items()}
-    return factors, combine(digests)
+    return factors, adapter_version(combine(digests), (part for layer in sorted(factors) for part in factors[layer]))
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
