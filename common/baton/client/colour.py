@@ -7,8 +7,8 @@ import numpy as np
 from PIL import Image, ImageCms
 
 
-def to_srgb(picture: Image.Image) -> Image.Image:
-    """Returns the picture as 8-bit sRGB. What is transparent becomes white."""
+def to_srgb(picture: Image.Image, background: str = "white") -> Image.Image:
+    """Returns the picture as 8-bit sRGB. What is transparent gets the background."""
     profile = picture.info.get("icc_profile")
     alpha = None
     if picture.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
@@ -23,7 +23,7 @@ def to_srgb(picture: Image.Image) -> Image.Image:
     picture = _converted(picture, "RGB")
     if alpha is None:
         return picture
-    flat = Image.new("RGB", picture.size, "white")
+    flat = Image.new("RGB", picture.size, background)
     flat.paste(picture, mask=alpha)
     return flat
 

@@ -111,7 +111,7 @@ def _information(key: str, value: Any) -> pb.Information:
     return pb.Information(tensor=_tensor(field, value))
 
 
-def _as_png(image: PIL.Image.Image) -> bytes:
+def _as_png(image: PIL.Image.Image, field: str) -> bytes:
     try:
         picture = upright(image)
         if picture.mode in ("CMYK", "YCbCr", "HSV", "LAB"):  # which a PNG cannot hold
@@ -119,28 +119,32 @@ def _as_png(image: PIL.Image.Image) -> bytes:
         file = io.BytesIO()
         picture.save(file, "png", compress_level=1)
     except OSError as error:
-        raise invalid("images", f"a Pillow image cannot be written as PNG: {error}") from error
+        raise invalid(field, f"a Pillow image cannot be written as PNG: {error}") from error
     return file.getvalue()
 
 
-def image_file(image: ImageData) -> bytes:
+def image_file(image: ImageData, field: str = "images") -> bytes:
     if isinstance(image, PIL.Image.Image):
-        return _as_png(image)
+        return _as_png(image, field)
     if not isinstance(image, str | os.PathLike):
         return image.data if isinstance(image, Image) else image
     try:
         with Path(image).open("rb") as opened:
             data = opened.read(MAX_IMAGE_BYTES + 1)
     except OSError as error:
-        raise invalid("images", f"cannot read {os.fspath(image)[:200]}: {error.strerror}") from error
+        raise invalid(field, f"cannot read {os.fspath(image)[:200]}: {error.strerror}") from error
     if len(data) > MAX_IMAGE_BYTES:
-        raise invalid("images", f"{image} has more than the limit of {MAX_IMAGE_BYTES} bytes")
+        raise invalid(field, f"{image} has more than the limit of {MAX_IMAGE_BYTES} bytes")
     return data
 
 
+def _image(image: Any, field: str) -> dict[str, Any]:
+    entry = dict(image) if isinstance(image, Mapping) else {"data": image}
+    return entry | {"data": image_file(entry.get("data") or b"", field)}
+
+
 def _images(images: Any) -> list[dict[str, Any]]:
-    entries = (dict(image) if isinstance(image, Mapping) else {"data": image} for image in _listed(images))
-    return [entry | {"data": image_file(entry.get("data") or b"")} for entry in entries]
+    return [_image(image, "images") for image in _listed(images)]
 
 
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
@@ -149,6 +153,9 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "outputs": _listed,
     "cache_config": dict,
     "images": _images,
+    "mask": lambda mask: _image(mask, "mask"),
+    "control": lambda pictures: {name: _image(picture, "control") for name, picture in pictures.items()},
+    "options": dict,
     "messages": lambda messages: [{**turn, "images": _images(turn.get("images") or [])} for turn in messages],
     "prompt_token_ids": _ids,
     "prompt_embeds": lambda value: _tensor("prompt_embeds", value),

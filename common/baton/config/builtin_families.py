@@ -1,14 +1,14 @@
 """Baton's own families. pyproject.toml has an entry point for each."""
 
+from dataclasses import replace
+
 from baton.config.checkpoint import Checkpoint
-from baton.config.families import FamilySpec, architectures_of, installed_families
-from baton.config.topology import Stage, chain_of
-from baton.errors import unusable
+from baton.config.families import FamilySpec
+from baton.config.topology import STOCK_PIPELINES, Stage, chain_of
 
 _PROMPTERS, _MODELS = "baton_gateway.planning.families", "baton_services.models"
 _AR = Stage(id="ar", kind="ar")
 _ENCODER = Stage(id="encoder", kind="encoder")
-DENOISERS = ("unet", "transformer")
 
 
 def _dit(bridge: str | None = None) -> Stage:
@@ -16,32 +16,35 @@ def _dit(bridge: str | None = None) -> Stage:
 
 
 def _with_encoder(name: str, architecture: str, *tensors: str) -> FamilySpec:
-    return FamilySpec(
+    family: FamilySpec = FamilySpec(
         name=name,
         architectures=(architecture,),
         pipelines=(chain_of(name, _ENCODER, _dit("hidden2diffusion")),),
         bridges={"hidden2diffusion": tensors},
         prompter=f"{_PROMPTERS}.{name}:Prompter",
         loader=f"{_MODELS}.{name}:LOADER",
+        for_checkpoint=lambda checkpoint: family if _has_euler(checkpoint) else _stock_for(checkpoint),
     )
+    return family
 
 
-def _check_stock(checkpoint: Checkpoint) -> None:
-    """Refuses a stock pipeline unless it is exactly one of diffusers' denoisers and one of its schedulers."""
-    components = checkpoint.components
-    others = [name for name in components if name not in (*DENOISERS, "scheduler")]
-    foreign = [name for name, (library, _) in components.items() if library != "diffusers"]
-    if others:
-        reason = f"it has {', '.join(others)}, and a stock pipeline may have only a denoiser and a scheduler"
-    elif len(components) != 2 or "scheduler" not in components:
-        reason = "it must have a scheduler, and either a unet or a transformer"
-    elif foreign:
-        reason = f"its {foreign[0]} is not one of diffusers' own classes, and Baton runs no code from a checkpoint"
-    else:
-        return
-    patterns = (pattern for family in installed_families() for pattern in family.architectures)
-    written = ", ".join(sorted(pattern for pattern in patterns if pattern.endswith("Pipeline") and "*" not in pattern))
-    raise unusable(f"{architectures_of(checkpoint)[0]} cannot be served: {reason}. Baton also serves {written}")
+def _has_euler(checkpoint: Checkpoint) -> bool:
+    """The hand-written families know this one scheduler. With another, a checkpoint runs as a stock pipeline."""
+    if checkpoint.components.get("scheduler", ("", ""))[1] != "FlowMatchEulerDiscreteScheduler":
+        return False
+    config = checkpoint.json("scheduler/scheduler_config.json")
+    return not (config.get("stochastic_sampling") or config.get("invert_sigmas"))
+
+
+def _stock_for(checkpoint: Checkpoint) -> FamilySpec:
+    """A pipeline with a tokenizer takes a prompt, and one that also has an encoder gets a stage for that."""
+    names = checkpoint.components
+    if not any("tokenizer" in name or name in ("processor", "text_processor") for name in names):
+        return STOCK
+    alone = chain_of(STOCK_PIPELINES[1], _dit())
+    staged = chain_of(STOCK_PIPELINES[0], _ENCODER, _dit("record2diffusion"))
+    pipelines = (staged, alone) if any("encoder" in name for name in names) else STOCK.pipelines
+    return replace(STOCK, pipelines=pipelines, takes_prompt=True, auto_dtype="auto")
 
 
 HUNYUAN_IMAGE3 = FamilySpec(
@@ -56,13 +59,14 @@ HUNYUAN_IMAGE3 = FamilySpec(
     prompter=f"{_PROMPTERS}.hunyuan_image3:Prompter",
     loader=f"{_MODELS}.hunyuan_image3",
 )
-GLM_IMAGE = FamilySpec(
+GLM_IMAGE: FamilySpec = FamilySpec(
     name="glm_image",
     architectures=("GlmImagePipeline",),
     pipelines=(chain_of("glm_image", _AR, _dit("tokens2diffusion")),),
     bridges={"tokens2diffusion": ("token_ids",)},
     prompter=f"{_PROMPTERS}.glm_image:Prompter",
     loader=f"{_MODELS}.glm_image:LOADER",
+    for_checkpoint=lambda checkpoint: GLM_IMAGE if _has_euler(checkpoint) else _stock_for(checkpoint),
 )
 QWEN_IMAGE = _with_encoder("qwen_image", "QwenImagePipeline", "hidden_states")
 Z_IMAGE = _with_encoder("z_image", "ZImagePipeline", "hidden_states")
@@ -79,10 +83,11 @@ CAUSAL_LM = FamilySpec(
 STOCK = FamilySpec(
     name="stock",
     architectures=("*Pipeline",),
-    pipelines=(chain_of("stock", _dit()),),
+    pipelines=(chain_of(STOCK_PIPELINES[0], _dit()),),
+    bridges={"record2diffusion": ("record",)},
     prompter=f"{_PROMPTERS}.stock:Prompter",
     loader=f"{_MODELS}.stock",
     takes_prompt=False,
     auto_dtype="float32",  # as in diffusers, so that a seed draws the same picture here as there
-    check=_check_stock,
+    for_checkpoint=_stock_for,
 )

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import posixpath
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -17,6 +18,7 @@ from baton.errors import BatonError, explain, not_found, unusable
 
 MINIATURE = Path(__file__).parents[1] / "miniature"
 INDEX = "model_index.json"  # marks diffusers' layout, which has a folder for each part
+MODULAR_INDEX = "modular_model_index.json"  # the same for a Modular pipeline, whose parts may be in other repos
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
@@ -55,15 +57,17 @@ class Checkpoint:
         else:
             self._repo = HubRepo(self.name, kind, revision)
         config = self.file(config_file) if config_file else self._model_config()
-        self.has_parts = config.name == INDEX
+        self.index_file = config.name
+        self.has_parts = config.name in (INDEX, MODULAR_INDEX)
+        self.family: str | None = None  # the name of the family that is to serve it. None is the one that fits best
         if self._repo:
             snapshot = config.parents[(config_file or "").count("/")]
             self._repo = replace(self._repo, revision=snapshot.name)  # the commit, so that the files belong together
 
     def _model_config(self) -> Path:
-        """Finds config.json or else model_index.json.
+        """Finds config.json or else one of diffusers' indexes.
 
-        Both are tried whatever the error: with no connection, the hub's client cannot tell a file that does not exist
+        All are tried whatever the error: with no connection, the hub's client cannot tell a file that does not exist
         from one that was never fetched.
         """
         config, failure = None, None
@@ -73,10 +77,12 @@ class Checkpoint:
                 return config
         except BatonError as error:
             failure = error
-        try:
-            config = self.find(INDEX) or config
-        except BatonError as error:
-            failure = failure or error
+        for index in (INDEX, MODULAR_INDEX):
+            try:
+                if found := self.find(index):
+                    return found
+            except BatonError as error:
+                failure = failure or error
         if config is None:
             raise failure or self.missing("config.json")
         return config
@@ -123,8 +129,27 @@ class Checkpoint:
     @cached_property
     def components(self) -> dict[str, tuple[str, str]]:
         """The library and the class of each part of a checkpoint in diffusers' layout."""
-        pairs = {name: entry for name, entry in self.json(INDEX).items() if isinstance(entry, list) and name[0] != "_"}
-        return {name: (entry[0], entry[1]) for name, entry in pairs.items() if len(entry) > 1 and all(entry[:2])}
+        found = {}
+        for name, entry in self.json(self.index_file).items():
+            if not isinstance(entry, list) or name.startswith("_"):
+                continue
+            if _source_of(entry).get("pretrained_model_name_or_path") and not all(entry[:2]):
+                entry = entry[2].get("type_hint") or []  # the pipeline was saved before its parts were loaded
+            if len(entry) > 1 and all(isinstance(word, str) and word for word in entry[:2]):
+                found[name] = entry[0], entry[1]
+        return found
+
+    def locate(self, component: str) -> tuple["Checkpoint", str]:
+        """Returns the checkpoint and the subfolder that hold a component. A Modular index may name another repo."""
+        source = _source_of(self.json(self.index_file)[component])
+        repo, folder = source.get("pretrained_model_name_or_path"), source.get("subfolder") or ""
+        if not repo or (self._is_local and (self._folder / component).is_dir()):
+            return self, component
+        if repo == self.name:
+            return self, folder
+        return Checkpoint(
+            repo, component, config_file=_config_in(component, folder), revision=source.get("revision")
+        ), folder
 
     def component_file(self, component: str, filename: str) -> str:
         """Returns the name of a component's file.
@@ -144,13 +169,14 @@ class Checkpoint:
     def fingerprint(self) -> str:
         """A hash that is equal in two processes when they agree on the network's shape and on the token ids."""
         if self.has_parts:
-            index = self.json(INDEX)
             networks = [name for name in sorted(self.components) if re.search("encoder|transformer|unet|vae", name)]
-            content = [
-                index,
-                self.json(self.component_file("scheduler", "scheduler_config.json")),
-                *(self.json(self.component_file(name, "config.json")) for name in networks),
+            parts = [
+                name
+                for name in ("scheduler", *networks)
+                if name in self.components and self.locate(name) == (self, name)
             ]
+            configs = (self.component_file(name, _config_in(name, "")) for name in parts)
+            content = [self.json(self.index_file), *map(self.json, configs)]
         else:
             content = [self.json("config.json"), self.find("tokenizer.json") and self.json("tokenizer.json")]
         return _hash(content)
@@ -178,6 +204,22 @@ class Checkpoint:
             else:
                 content[name] = hashlib.sha256(b"\n".join(path.read_bytes().splitlines())).hexdigest()
         return content
+
+
+def _source_of(entry: list[Any]) -> dict[str, Any]:
+    """Where a Modular index says that a component is."""
+    source = entry[2] if len(entry) > 2 and isinstance(entry[2], dict) else {}
+    return {"pretrained_model_name_or_path": source.get("repo")} | source
+
+
+def _config_in(component: str, folder: str) -> str:
+    """A file that every component of this kind has."""
+    kinds = {
+        "scheduler": "scheduler_config.json",
+        "tokenizer": "tokenizer_config.json",
+        "processor": "tokenizer_config.json",
+    }
+    return posixpath.join(folder, next((file for kind, file in kinds.items() if kind in component), "config.json"))
 
 
 def _hash(content: Any) -> str:

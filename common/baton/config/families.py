@@ -14,7 +14,7 @@ from typing import Literal
 import grpc
 from pydantic import BaseModel, Field
 
-from baton.config.checkpoint import INDEX, Checkpoint
+from baton.config.checkpoint import Checkpoint
 from baton.config.topology import REWRITE, Kind, Pipeline
 from baton.errors import BatonError, summary, unusable
 
@@ -38,8 +38,8 @@ class FamilySpec:
     bridges: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the tensors that cross each
     takes_prompt: bool = True
     auto_dtype: Literal["auto", "float32"] = "auto"  # what `--dtype auto` means. "auto" is the fastest on the device
-    # Raises for a checkpoint that cannot be served, before its weights are fetched.
-    check: Callable[[Checkpoint], None] = lambda checkpoint: None
+    # Returns the family as it is for one checkpoint, or raises if that cannot be served. No weights have been fetched.
+    for_checkpoint: Callable[[Checkpoint], "FamilySpec"] | None = None
 
     def own_stage_ids(self, pipeline: Pipeline) -> dict[str, str]:
         """Maps the pipeline's stage ids, which a stack file may choose, to the family's own, which workers use."""
@@ -78,7 +78,7 @@ class _Index(BaseModel):
 
 def architectures_of(checkpoint: Checkpoint) -> list[str]:
     if checkpoint.has_parts:
-        return [checkpoint.parse(INDEX, _Index).name]
+        return [checkpoint.parse(checkpoint.index_file, _Index).name]
     return checkpoint.parse("config.json", _Config).architectures
 
 
@@ -89,8 +89,12 @@ def detect_family(checkpoint: Checkpoint) -> FamilySpec:
         (len(pattern.replace("*", "")), family)
         for family in installed_families()
         for pattern in family.architectures
-        if any(fnmatchcase(name, pattern) for name in named)
+        if any(fnmatchcase(name, pattern) for name in named) and checkpoint.family in (None, family.name)
     ]
+    if not matches and checkpoint.family:
+        raise unusable(
+            f"model {checkpoint.name!r} has the architectures {named}, which {checkpoint.family} does not serve"
+        )
     if not matches:
         supported = ", ".join(pattern for family in installed_families() for pattern in family.architectures)
         raise unusable(f"model {checkpoint.name!r} has the architectures {named}; Baton serves {supported}")
@@ -99,8 +103,7 @@ def detect_family(checkpoint: Checkpoint) -> FamilySpec:
     if len(best) > 1:
         raise unusable(f"the families {' and '.join(sorted(best))} both serve {named}; uninstall one")
     [family] = best.values()
-    family.check(checkpoint)
-    return family
+    return family.for_checkpoint(checkpoint) if family.for_checkpoint else family
 
 
 def find_stage(checkpoint: Checkpoint, kind: Kind, stage_id: str | None, own_prefix: bool) -> str:

@@ -134,6 +134,22 @@ class Options(_Shared, total=False):
     ]
     empty_negative_prompt: Annotated[bool | None, _api_only("image", 'The same as a negative_prompt of "".')]
     negative_prompt: Annotated[str | None, Option("image", "What guidance steers away from.", max_bytes=MAX_TEXT_BYTES)]
+    strength: Annotated[
+        float | None,
+        _per_request("image", "How much of the input picture is drawn again, up to 1.", range=(0, 1), label="Strength"),
+    ]
+    mask: Annotated[
+        ImageData | Mapping[str, Any] | None, _per_request("image", "The part of the picture to draw again, in white.")
+    ]
+    keep_unmasked: Annotated[
+        bool | None, _per_request("image", "Keep the pixels outside the mask exactly as they are. Default: on.")
+    ]
+    control: Annotated[
+        Mapping[str, ImageData | Mapping[str, Any]] | None,
+        _per_request("image", "A picture for each ControlNet, by its name.", max_entries=4),
+    ]
+    control_scale: Annotated[float | None, _per_request("image", "How strongly the ControlNets steer.", range=(0, 10))]
+    options: Annotated[Mapping[str, Any] | None, Option("image", "Other arguments of a stock pipeline.")]
     n: Annotated[
         int | None, Option("image", "How many images to draw from the one text.", (1, 16), flag="-n", http=False)
     ]

@@ -20,7 +20,7 @@ from baton.errors import check_range, invalid
 from baton.v1 import gateway_pb2 as pb
 
 _MAX_EMBED_BYTES = 16 << 20
-_MAX_CACHE_CONFIG_BYTES = 64 << 10
+_MAX_STRUCT_BYTES = 64 << 10
 _MAX_STOP_CHARACTERS = 256
 _CLOCK_SKEW_S = 3600
 _ROLE = re.compile(r"[a-z_]{1,32}")  # a template writes it into the prompt as it is
@@ -89,7 +89,24 @@ def check_limits(message: pb.GenerateRequest) -> None:
         raise invalid("quality", "is for the formats jpeg and webp; png loses nothing")
     if message.cache_backend:
         backend_name(message.cache_backend)
-    _check_bytes("cache_config", message.cache_config.ByteSize(), _MAX_CACHE_CONFIG_BYTES)
+    _check_bytes("cache_config", message.cache_config.ByteSize(), _MAX_STRUCT_BYTES)
+    _check_bytes("options", message.options.ByteSize(), _MAX_STRUCT_BYTES)
+    _check_editing(message)
+
+
+def _check_editing(request: pb.GenerateRequest) -> None:
+    images = len(request.images) + sum(len(message.images) for message in request.messages)
+    for name in ("mask", "strength"):
+        if request.HasField(name) and images != 1:
+            raise invalid("images", f"{f'has {images} pictures' if images else 'is missing'}, and {name} needs one")
+    if request.HasField("strength") and not request.strength:
+        raise invalid("strength", "must be above 0, which would leave the picture as it is")
+    if request.HasField("keep_unmasked") and not request.HasField("mask"):
+        raise invalid("keep_unmasked", "would do nothing without mask")
+    if request.HasField("control_scale") and not request.control:
+        raise invalid("control_scale", "would do nothing without control")
+    for name, image in [("mask", request.mask), *(("control", image) for image in request.control.values())]:
+        _check_bytes(f"{name}.uuid", len(image.uuid.encode()), MAX_NAME_BYTES)
 
 
 def _check_images(request: pb.GenerateRequest) -> None:

@@ -11,7 +11,7 @@ from baton.config.checkpoint import Checkpoint
 from baton.config.defaults import check_defaults
 from baton.config.families import detect_family, resolve_pipeline
 from baton.config.strict import Strict
-from baton.config.topology import Kind, Pipeline
+from baton.config.topology import STOCK_PIPELINES, Kind, Pipeline
 from baton.config.yaml_files import read_yaml
 from baton.errors import unusable
 from baton.rpc.channels import DEFAULT_PORT, check_secret
@@ -144,6 +144,13 @@ def _inline_pipeline(value: Any) -> Any:
     return Pipeline.model_validate(value) if isinstance(value, dict) else value
 
 
+def _stock_family(checkpoint: Checkpoint, key: str) -> str:
+    """Only diffusers' own pipelines run ControlNets, so those turn a hand-written family's model into a stock one."""
+    if not checkpoint.has_parts:
+        raise unusable(f"{key}: this is for a pipeline of diffusers, and model {checkpoint.name!r} is none")
+    return "stock"
+
+
 class ModelSettings(Strict):
     model: str | None = None
     revision: Revision | None = None
@@ -153,6 +160,7 @@ class ModelSettings(Strict):
     cache_config: dict[str, Any] | None = None
     calibration: Annotated[str, Field(min_length=1)] | None = None  # a folder
     adapters: Adapters = Field(default_factory=dict)
+    controlnets: Adapters = Field(default_factory=dict)
     defaults: Annotated[dict[str, Any], AfterValidator(check_defaults)] = Field(default_factory=dict)
 
     @property
@@ -163,6 +171,9 @@ class ModelSettings(Strict):
 
     def open(self) -> tuple[Checkpoint, Pipeline]:
         checkpoint = Checkpoint(self.model, revision=self.revision)
+        bridges = [stage.bridge for stage in self.pipeline.stages] if isinstance(self.pipeline, Pipeline) else []
+        if self.pipeline in STOCK_PIPELINES or "record2diffusion" in bridges or self.controlnets:
+            checkpoint.family = _stock_family(checkpoint, "controlnets" if self.controlnets else "pipeline")
         pipeline = resolve_pipeline(self.pipeline, checkpoint)
         ids = [stage.id for stage in pipeline.stages]
         if unknown := [name for name in self.stages if name not in ids]:
@@ -227,12 +238,20 @@ class WorkerSettings(ServiceSettings, EngineSettings, CacheSettings):
     model: str | None = None
     revision: Revision | None = None
     own_prefix: bool = False
+    stock: bool = False  # runs diffusers' own pipeline, even where a hand-written family fits
     adapters: Adapters = Field(default_factory=dict)
+    controlnets: Adapters = Field(default_factory=dict)
     metrics_host: str | None = None  # from a launcher, whose workers listen on loopback
     cores: tuple[int, int] | None = None  # from a launcher: the file descriptor of its busy table, and a slot in it
     memory_table: SharedTable | None = None  # from a launcher; see `baton_services.runtime.memory_table`
     first_gpu: int = 0  # from a launcher, which assigns the GPUs
     place: Place = Place()
+
+    def open(self) -> Checkpoint:
+        checkpoint = Checkpoint(self.model, revision=self.revision)
+        if self.stock or self.controlnets:
+            checkpoint.family = _stock_family(checkpoint, "controlnets" if self.controlnets else "stock")
+        return checkpoint
 
     @property
     def batch_size(self) -> int:
@@ -269,8 +288,9 @@ def read_stack(path: Path) -> Stack:
 
     for alias, entry in stack.models.items():
         folders: dict[str, Any] = {"model": folder_or_hub_name(entry.model)} if entry.model else {}
-        if entry.adapters:
-            folders["adapters"] = {name: folder_or_hub_name(source) for name, source in entry.adapters.items()}
+        for key in ("adapters", "controlnets"):
+            if sources := getattr(entry, key):
+                folders[key] = {name: folder_or_hub_name(source) for name, source in sources.items()}
         if isinstance(entry.pipeline, Pipeline):
             stages = [
                 stage.model_copy(update={"model": folder_or_hub_name(stage.model)}) if stage.model else stage

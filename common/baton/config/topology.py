@@ -11,6 +11,7 @@ from baton.config.strict import Strict
 Kind = Literal["ar", "encoder", "dit"]
 
 REWRITE = "text2prompt"  # the gateway itself turns the upstream's text into the prompt of the stages after it
+STOCK_PIPELINES = ("stock", "stock_dit")  # diffusers' own pipeline, in stages or in one worker
 _FINAL_OUTPUTS = {"ar": "text", "dit": "image"}
 
 

@@ -125,15 +125,17 @@ def local_workers(stack: Stack) -> list[tuple[str, str, WorkerSettings]]:
         family = detect_family(checkpoint)
         _, own_stages = pipeline.split()
         family_ids = family.own_stage_ids(own_stages)
-        if model.adapters and all(model.stages.get(stage.id, StageSettings()).addresses for stage in own_stages.chain):
-            raise unusable(f"adapters: would do nothing, since no worker of model {alias!r} is started here")
+        is_remote = all(model.stages.get(stage.id, StageSettings()).addresses for stage in own_stages.chain)
+        for key in ("adapters", "controlnets"):
+            if is_remote and getattr(model, key):
+                raise unusable(f"{key}: would do nothing, since no worker of model {alias!r} is started here")
+        of_model = model.model_dump(include={"model", "revision", "adapters", "controlnets"})
+        of_model["stock"] = checkpoint.family == "stock"
         for stage in pipeline.chain:
             settings = model.stages.get(stage.id, StageSettings())
             own: dict[str, object] = {"kind": stage.kind, "stage": family_ids.get(stage.id)}
             own["own_prefix"] = stage.kind == "dit" and stage.reads_prompt and family.takes_prompt
-            own |= (
-                {"model": stage.model} if stage.model else model.model_dump(include={"model", "revision", "adapters"})
-            )
+            own |= {"model": stage.model} if stage.model else of_model
             own |= settings.model_dump(include=set(EngineSettings.model_fields))
             if stage.model:  # a prompt rewriter's texts are short, so it leaves a shared GPU to the others
                 own["kv_size"] = settings.kv_size or _WRITERS_KV_BYTES

@@ -43,7 +43,7 @@ FINISH_REASON_STOP: FinishReason
 FINISH_REASON_LENGTH: FinishReason
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompt", "model", "system", "mode", "seed", "size", "steps", "guidance", "temperature", "max_tokens", "messages", "top_k", "top_p", "min_p", "repetition_penalty", "stop_token_ids", "stop", "logprobs", "priority", "cache_salt", "n", "negative_prompt", "format", "quality", "previews", "cache_backend", "cache_config", "images", "prompt_token_ids", "prompt_embeds", "truncate_prompt_tokens", "truncation_side", "add_special_tokens", "additional_information", "outputs", "adapters", "request_id", "arrival_time", "data_parallel_rank", "resumable", "resume", "true_cfg_scale", "parse_special_tokens", "shift", "empty_negative_prompt")
+    __slots__ = ("prompt", "model", "system", "mode", "seed", "size", "steps", "guidance", "temperature", "max_tokens", "messages", "top_k", "top_p", "min_p", "repetition_penalty", "stop_token_ids", "stop", "logprobs", "priority", "cache_salt", "n", "negative_prompt", "format", "quality", "previews", "cache_backend", "cache_config", "images", "prompt_token_ids", "prompt_embeds", "truncate_prompt_tokens", "truncation_side", "add_special_tokens", "additional_information", "outputs", "adapters", "request_id", "arrival_time", "data_parallel_rank", "resumable", "resume", "true_cfg_scale", "parse_special_tokens", "shift", "empty_negative_prompt", "mask", "strength", "control", "control_scale", "options", "keep_unmasked")
     class AdditionalInformationEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -51,6 +51,13 @@ class GenerateRequest(_message.Message):
         key: str
         value: Information
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Information, _Mapping]] = ...) -> None: ...
+    class ControlEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: InputImage
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[InputImage, _Mapping]] = ...) -> None: ...
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SYSTEM_FIELD_NUMBER: _ClassVar[int]
@@ -96,6 +103,12 @@ class GenerateRequest(_message.Message):
     PARSE_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SHIFT_FIELD_NUMBER: _ClassVar[int]
     EMPTY_NEGATIVE_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    MASK_FIELD_NUMBER: _ClassVar[int]
+    STRENGTH_FIELD_NUMBER: _ClassVar[int]
+    CONTROL_FIELD_NUMBER: _ClassVar[int]
+    CONTROL_SCALE_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    KEEP_UNMASKED_FIELD_NUMBER: _ClassVar[int]
     prompt: str
     model: str
     system: str
@@ -141,7 +154,13 @@ class GenerateRequest(_message.Message):
     parse_special_tokens: bool
     shift: float
     empty_negative_prompt: bool
-    def __init__(self, prompt: _Optional[str] = ..., model: _Optional[str] = ..., system: _Optional[str] = ..., mode: _Optional[_Union[Mode, str]] = ..., seed: _Optional[int] = ..., size: _Optional[str] = ..., steps: _Optional[int] = ..., guidance: _Optional[float] = ..., temperature: _Optional[float] = ..., max_tokens: _Optional[int] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., stop: _Optional[_Iterable[str]] = ..., logprobs: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., n: _Optional[int] = ..., negative_prompt: _Optional[str] = ..., format: _Optional[str] = ..., quality: _Optional[int] = ..., previews: _Optional[int] = ..., cache_backend: _Optional[str] = ..., cache_config: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., images: _Optional[_Iterable[_Union[InputImage, _Mapping]]] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., prompt_embeds: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., truncate_prompt_tokens: _Optional[int] = ..., truncation_side: _Optional[str] = ..., add_special_tokens: _Optional[bool] = ..., additional_information: _Optional[_Mapping[str, Information]] = ..., outputs: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[_Union[AdapterChoice, _Mapping]]] = ..., request_id: _Optional[str] = ..., arrival_time: _Optional[float] = ..., data_parallel_rank: _Optional[int] = ..., resumable: _Optional[bool] = ..., resume: _Optional[str] = ..., true_cfg_scale: _Optional[float] = ..., parse_special_tokens: _Optional[bool] = ..., shift: _Optional[float] = ..., empty_negative_prompt: _Optional[bool] = ...) -> None: ...
+    mask: InputImage
+    strength: float
+    control: _containers.MessageMap[str, InputImage]
+    control_scale: float
+    options: _struct_pb2.Struct
+    keep_unmasked: bool
+    def __init__(self, prompt: _Optional[str] = ..., model: _Optional[str] = ..., system: _Optional[str] = ..., mode: _Optional[_Union[Mode, str]] = ..., seed: _Optional[int] = ..., size: _Optional[str] = ..., steps: _Optional[int] = ..., guidance: _Optional[float] = ..., temperature: _Optional[float] = ..., max_tokens: _Optional[int] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., stop: _Optional[_Iterable[str]] = ..., logprobs: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., n: _Optional[int] = ..., negative_prompt: _Optional[str] = ..., format: _Optional[str] = ..., quality: _Optional[int] = ..., previews: _Optional[int] = ..., cache_backend: _Optional[str] = ..., cache_config: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., images: _Optional[_Iterable[_Union[InputImage, _Mapping]]] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., prompt_embeds: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., truncate_prompt_tokens: _Optional[int] = ..., truncation_side: _Optional[str] = ..., add_special_tokens: _Optional[bool] = ..., additional_information: _Optional[_Mapping[str, Information]] = ..., outputs: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[_Union[AdapterChoice, _Mapping]]] = ..., request_id: _Optional[str] = ..., arrival_time: _Optional[float] = ..., data_parallel_rank: _Optional[int] = ..., resumable: _Optional[bool] = ..., resume: _Optional[str] = ..., true_cfg_scale: _Optional[float] = ..., parse_special_tokens: _Optional[bool] = ..., shift: _Optional[float] = ..., empty_negative_prompt: _Optional[bool] = ..., mask: _Optional[_Union[InputImage, _Mapping]] = ..., strength: _Optional[float] = ..., control: _Optional[_Mapping[str, InputImage]] = ..., control_scale: _Optional[float] = ..., options: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., keep_unmasked: _Optional[bool] = ...) -> None: ...
 
 class InputImage(_message.Message):
     __slots__ = ("data", "uuid")
@@ -416,8 +435,15 @@ class ListModelsResponse(_message.Message):
     def __init__(self, models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("alias", "pipeline", "ready", "replicas", "tasks", "limits", "identity", "adapters", "adapter_weights")
+    __slots__ = ("alias", "pipeline", "ready", "replicas", "tasks", "limits", "identity", "adapters", "adapter_weights", "controlnets", "options", "features")
     class AdapterWeightsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class OptionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -433,6 +459,9 @@ class Model(_message.Message):
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    CONTROLNETS_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     alias: str
     pipeline: str
     ready: bool
@@ -442,7 +471,10 @@ class Model(_message.Message):
     identity: str
     adapters: _containers.RepeatedScalarFieldContainer[str]
     adapter_weights: _containers.ScalarMap[str, str]
-    def __init__(self, alias: _Optional[str] = ..., pipeline: _Optional[str] = ..., ready: _Optional[bool] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., tasks: _Optional[_Iterable[str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., identity: _Optional[str] = ..., adapters: _Optional[_Iterable[str]] = ..., adapter_weights: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    controlnets: _containers.RepeatedScalarFieldContainer[str]
+    options: _containers.ScalarMap[str, str]
+    features: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, alias: _Optional[str] = ..., pipeline: _Optional[str] = ..., ready: _Optional[bool] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., tasks: _Optional[_Iterable[str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., identity: _Optional[str] = ..., adapters: _Optional[_Iterable[str]] = ..., adapter_weights: _Optional[_Mapping[str, str]] = ..., controlnets: _Optional[_Iterable[str]] = ..., options: _Optional[_Mapping[str, str]] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Limits(_message.Message):
     __slots__ = ("context_tokens", "text_bytes", "steps", "sizes", "vocabulary", "embedding_width")

@@ -26,7 +26,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("kind", "fingerprint", "weights_id", "dtype", "device", "reads_tokens", "max_batch", "max_queue", "running", "waiting", "context_tokens", "stage_weights_id", "vocabulary", "embedding_width", "adapters", "resume_seconds", "instance", "caches", "stage", "dit", "backends", "tokenizers_id")
+    __slots__ = ("kind", "fingerprint", "weights_id", "dtype", "device", "reads_tokens", "max_batch", "max_queue", "running", "waiting", "context_tokens", "stage_weights_id", "vocabulary", "embedding_width", "adapters", "resume_seconds", "instance", "caches", "stage", "dit", "backends", "tokenizers_id", "family")
     class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -63,6 +63,7 @@ class InfoResponse(_message.Message):
     DIT_FIELD_NUMBER: _ClassVar[int]
     BACKENDS_FIELD_NUMBER: _ClassVar[int]
     TOKENIZERS_ID_FIELD_NUMBER: _ClassVar[int]
+    FAMILY_FIELD_NUMBER: _ClassVar[int]
     kind: str
     fingerprint: str
     weights_id: str
@@ -85,19 +86,107 @@ class InfoResponse(_message.Message):
     dit: DitInfo
     backends: _containers.ScalarMap[str, str]
     tokenizers_id: str
-    def __init__(self, kind: _Optional[str] = ..., fingerprint: _Optional[str] = ..., weights_id: _Optional[str] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., reads_tokens: _Optional[bool] = ..., max_batch: _Optional[int] = ..., max_queue: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., context_tokens: _Optional[int] = ..., stage_weights_id: _Optional[str] = ..., vocabulary: _Optional[int] = ..., embedding_width: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ..., resume_seconds: _Optional[float] = ..., instance: _Optional[str] = ..., caches: _Optional[bool] = ..., stage: _Optional[str] = ..., dit: _Optional[_Union[DitInfo, _Mapping]] = ..., backends: _Optional[_Mapping[str, str]] = ..., tokenizers_id: _Optional[str] = ...) -> None: ...
+    family: str
+    def __init__(self, kind: _Optional[str] = ..., fingerprint: _Optional[str] = ..., weights_id: _Optional[str] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., reads_tokens: _Optional[bool] = ..., max_batch: _Optional[int] = ..., max_queue: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., context_tokens: _Optional[int] = ..., stage_weights_id: _Optional[str] = ..., vocabulary: _Optional[int] = ..., embedding_width: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ..., resume_seconds: _Optional[float] = ..., instance: _Optional[str] = ..., caches: _Optional[bool] = ..., stage: _Optional[str] = ..., dit: _Optional[_Union[DitInfo, _Mapping]] = ..., backends: _Optional[_Mapping[str, str]] = ..., tokenizers_id: _Optional[str] = ..., family: _Optional[str] = ...) -> None: ...
 
 class DitInfo(_message.Message):
-    __slots__ = ("geometry", "size", "default_steps", "previews")
+    __slots__ = ("geometry", "features", "tasks")
     GEOMETRY_FIELD_NUMBER: _ClassVar[int]
-    SIZE_FIELD_NUMBER: _ClassVar[int]
-    DEFAULT_STEPS_FIELD_NUMBER: _ClassVar[int]
-    PREVIEWS_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
+    TASKS_FIELD_NUMBER: _ClassVar[int]
     geometry: LatentGeometry
+    features: _containers.RepeatedScalarFieldContainer[str]
+    tasks: _containers.RepeatedCompositeFieldContainer[PipelineTask]
+    def __init__(self, geometry: _Optional[_Union[LatentGeometry, _Mapping]] = ..., features: _Optional[_Iterable[str]] = ..., tasks: _Optional[_Iterable[_Union[PipelineTask, _Mapping]]] = ...) -> None: ...
+
+class PipelineTask(_message.Message):
+    __slots__ = ("name", "controlnet", "pipeline", "fields", "options", "steps", "fixed_steps", "size", "size_multiple", "scale", "several_images", "negative_scale", "text_tokens")
+    class OptionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: PipelineOption
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[PipelineOption, _Mapping]] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CONTROLNET_FIELD_NUMBER: _ClassVar[int]
+    PIPELINE_FIELD_NUMBER: _ClassVar[int]
+    FIELDS_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    FIXED_STEPS_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    SIZE_MULTIPLE_FIELD_NUMBER: _ClassVar[int]
+    SCALE_FIELD_NUMBER: _ClassVar[int]
+    SEVERAL_IMAGES_FIELD_NUMBER: _ClassVar[int]
+    NEGATIVE_SCALE_FIELD_NUMBER: _ClassVar[int]
+    TEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    controlnet: str
+    pipeline: str
+    fields: _containers.RepeatedScalarFieldContainer[str]
+    options: _containers.MessageMap[str, PipelineOption]
+    steps: int
+    fixed_steps: bool
     size: SizeChoice
-    default_steps: int
-    previews: bool
-    def __init__(self, geometry: _Optional[_Union[LatentGeometry, _Mapping]] = ..., size: _Optional[_Union[SizeChoice, _Mapping]] = ..., default_steps: _Optional[int] = ..., previews: _Optional[bool] = ...) -> None: ...
+    size_multiple: int
+    scale: int
+    several_images: bool
+    negative_scale: float
+    text_tokens: int
+    def __init__(self, name: _Optional[str] = ..., controlnet: _Optional[str] = ..., pipeline: _Optional[str] = ..., fields: _Optional[_Iterable[str]] = ..., options: _Optional[_Mapping[str, PipelineOption]] = ..., steps: _Optional[int] = ..., fixed_steps: _Optional[bool] = ..., size: _Optional[_Union[SizeChoice, _Mapping]] = ..., size_multiple: _Optional[int] = ..., scale: _Optional[int] = ..., several_images: _Optional[bool] = ..., negative_scale: _Optional[float] = ..., text_tokens: _Optional[int] = ...) -> None: ...
+
+class PipelineOption(_message.Message):
+    __slots__ = ("types", "single", "list", "default")
+    TYPES_FIELD_NUMBER: _ClassVar[int]
+    SINGLE_FIELD_NUMBER: _ClassVar[int]
+    LIST_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_FIELD_NUMBER: _ClassVar[int]
+    types: _containers.RepeatedScalarFieldContainer[str]
+    single: bool
+    list: bool
+    default: str
+    def __init__(self, types: _Optional[_Iterable[str]] = ..., single: _Optional[bool] = ..., list: _Optional[bool] = ..., default: _Optional[str] = ...) -> None: ...
+
+class PipelineCall(_message.Message):
+    __slots__ = ("pipeline", "values", "options", "images", "mask", "controlnets", "control", "cache_salt")
+    PIPELINE_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    MASK_FIELD_NUMBER: _ClassVar[int]
+    CONTROLNETS_FIELD_NUMBER: _ClassVar[int]
+    CONTROL_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    pipeline: str
+    values: str
+    options: str
+    images: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
+    mask: _tensor_pb2.Tensor
+    controlnets: _containers.RepeatedScalarFieldContainer[str]
+    control: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
+    cache_salt: str
+    def __init__(self, pipeline: _Optional[str] = ..., values: _Optional[str] = ..., options: _Optional[str] = ..., images: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., mask: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., controlnets: _Optional[_Iterable[str]] = ..., control: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+
+class Redrawing(_message.Message):
+    __slots__ = ("pixels", "mask", "strength", "cache_salt")
+    PIXELS_FIELD_NUMBER: _ClassVar[int]
+    MASK_FIELD_NUMBER: _ClassVar[int]
+    STRENGTH_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    pixels: _tensor_pb2.Tensor
+    mask: _tensor_pb2.Tensor
+    strength: float
+    cache_salt: str
+    def __init__(self, pixels: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., strength: _Optional[float] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+
+class Overlay(_message.Message):
+    __slots__ = ("pixels", "mask")
+    PIXELS_FIELD_NUMBER: _ClassVar[int]
+    MASK_FIELD_NUMBER: _ClassVar[int]
+    pixels: _tensor_pb2.Tensor
+    mask: _tensor_pb2.Tensor
+    def __init__(self, pixels: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class LatentGeometry(_message.Message):
     __slots__ = ("leading", "scale", "size_multiple")
@@ -195,16 +284,20 @@ class Prompt(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ..., unconditional_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., features: _Optional[_Iterable[_Union[PromptFeature, _Mapping]]] = ..., places: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class EncoderWork(_message.Message):
-    __slots__ = ("prompt", "drop", "values", "send")
+    __slots__ = ("prompt", "drop", "values", "send", "call", "seed")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     DROP_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
     SEND_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     drop: int
     values: _containers.RepeatedCompositeFieldContainer[NamedValues]
     send: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., drop: _Optional[int] = ..., values: _Optional[_Iterable[_Union[NamedValues, _Mapping]]] = ..., send: _Optional[_Iterable[str]] = ...) -> None: ...
+    call: PipelineCall
+    seed: int
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., drop: _Optional[int] = ..., values: _Optional[_Iterable[_Union[NamedValues, _Mapping]]] = ..., send: _Optional[_Iterable[str]] = ..., call: _Optional[_Union[PipelineCall, _Mapping]] = ..., seed: _Optional[int] = ...) -> None: ...
 
 class PromptFeature(_message.Message):
     __slots__ = ("identity", "start", "unconditional_start", "length", "views", "embeddings")
@@ -323,7 +416,7 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logprobs: _Optional[int] = ..., like_torch: _Optional[bool] = ...) -> None: ...
 
 class DitWork(_message.Message):
-    __slots__ = ("prompt", "sizes", "steps", "guidance", "flow_shift", "seed", "n", "format", "quality", "previews", "cache_backend", "cache_config", "additional_information", "emit_latents", "values")
+    __slots__ = ("prompt", "sizes", "steps", "guidance", "flow_shift", "seed", "n", "format", "quality", "previews", "cache_backend", "cache_config", "additional_information", "emit_latents", "values", "call", "redrawing", "overlay")
     class AdditionalInformationEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -346,6 +439,9 @@ class DitWork(_message.Message):
     ADDITIONAL_INFORMATION_FIELD_NUMBER: _ClassVar[int]
     EMIT_LATENTS_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    REDRAWING_FIELD_NUMBER: _ClassVar[int]
+    OVERLAY_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     sizes: _containers.RepeatedCompositeFieldContainer[SizeChoice]
     steps: int
@@ -361,7 +457,10 @@ class DitWork(_message.Message):
     additional_information: _containers.MessageMap[str, _gateway_pb2.Information]
     emit_latents: bool
     values: _containers.RepeatedCompositeFieldContainer[NamedValues]
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sizes: _Optional[_Iterable[_Union[SizeChoice, _Mapping]]] = ..., steps: _Optional[int] = ..., guidance: _Optional[float] = ..., flow_shift: _Optional[float] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., format: _Optional[str] = ..., quality: _Optional[int] = ..., previews: _Optional[int] = ..., cache_backend: _Optional[str] = ..., cache_config: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., additional_information: _Optional[_Mapping[str, _gateway_pb2.Information]] = ..., emit_latents: _Optional[bool] = ..., values: _Optional[_Iterable[_Union[NamedValues, _Mapping]]] = ...) -> None: ...
+    call: PipelineCall
+    redrawing: Redrawing
+    overlay: Overlay
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sizes: _Optional[_Iterable[_Union[SizeChoice, _Mapping]]] = ..., steps: _Optional[int] = ..., guidance: _Optional[float] = ..., flow_shift: _Optional[float] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., format: _Optional[str] = ..., quality: _Optional[int] = ..., previews: _Optional[int] = ..., cache_backend: _Optional[str] = ..., cache_config: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., additional_information: _Optional[_Mapping[str, _gateway_pb2.Information]] = ..., emit_latents: _Optional[bool] = ..., values: _Optional[_Iterable[_Union[NamedValues, _Mapping]]] = ..., call: _Optional[_Union[PipelineCall, _Mapping]] = ..., redrawing: _Optional[_Union[Redrawing, _Mapping]] = ..., overlay: _Optional[_Union[Overlay, _Mapping]] = ...) -> None: ...
 
 class SizeChoice(_message.Message):
     __slots__ = ("token_id", "width", "height")
@@ -416,17 +515,19 @@ class NamedChunk(_message.Message):
     def __init__(self, chunk: _Optional[_Union[_tensor_pb2.TensorChunk, _Mapping]] = ..., start: _Optional[int] = ..., row: _Optional[int] = ..., name: _Optional[str] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("timing", "truncated", "steps", "handoff_s", "cached_tokens", "step_cache")
+    __slots__ = ("timing", "truncated", "steps", "handoff_s", "cached_tokens", "step_cache", "notices")
     TIMING_FIELD_NUMBER: _ClassVar[int]
     TRUNCATED_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     HANDOFF_S_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STEP_CACHE_FIELD_NUMBER: _ClassVar[int]
+    NOTICES_FIELD_NUMBER: _ClassVar[int]
     timing: _gateway_pb2.StageTiming
     truncated: bool
     steps: _gateway_pb2.Steps
     handoff_s: float
     cached_tokens: int
     step_cache: _gateway_pb2.StepCacheReport
-    def __init__(self, timing: _Optional[_Union[_gateway_pb2.StageTiming, _Mapping]] = ..., truncated: _Optional[bool] = ..., steps: _Optional[_Union[_gateway_pb2.Steps, _Mapping]] = ..., handoff_s: _Optional[float] = ..., cached_tokens: _Optional[int] = ..., step_cache: _Optional[_Union[_gateway_pb2.StepCacheReport, _Mapping]] = ...) -> None: ...
+    notices: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, timing: _Optional[_Union[_gateway_pb2.StageTiming, _Mapping]] = ..., truncated: _Optional[bool] = ..., steps: _Optional[_Union[_gateway_pb2.Steps, _Mapping]] = ..., handoff_s: _Optional[float] = ..., cached_tokens: _Optional[int] = ..., step_cache: _Optional[_Union[_gateway_pb2.StepCacheReport, _Mapping]] = ..., notices: _Optional[_Iterable[str]] = ...) -> None: ...

@@ -90,7 +90,7 @@ async def _prepare(
     call: Call, plan: Callable[[pb.GenerateRequest], Prepared], message: pb.GenerateRequest, since: float
 ) -> Prepared:
     """Plans a large request in a thread, so that it stalls no other stream. A short one costs less than the switch."""
-    if message.images or any(turn.images for turn in message.messages):
+    if message.images or message.control or any(turn.images for turn in message.messages):
         prepared = await _DECODERS.run(call.tenant.share, partial(plan, message))
     elif message.HasField("prompt_embeds") or message.additional_information or message.ByteSize() > _SHORT_BYTES:
         prepared = await TOKENIZERS.run(call.tenant.share, partial(plan, message))

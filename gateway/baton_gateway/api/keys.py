@@ -114,7 +114,7 @@ class Tenant:
     def check_images(self, request: Request) -> None:
         """Checks the input images' pixels against the key's limit, before any is decoded."""
         if limit := self._allowance.max_input_pixels:
-            self._check("images", sum(count_pixels(turn.images) for turn in request.turns), "pixels", limit)
+            self._check("images", count_pixels(request.files), "pixels", limit)
 
     def check_prompt(self, field: str, tokens: int) -> None:
         self._check(field, tokens, "tokens", self._allowance.max_prompt_tokens)

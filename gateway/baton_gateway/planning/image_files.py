@@ -71,7 +71,8 @@ def count_pixels(images: Mapping[str, InputImage]) -> int:
     return sum(math.prod(read_header(field, data).size) for field, image in images.items() if (data := image.data))
 
 
-def decode(field: str, data: bytes) -> Image.Image:
+def decode(field: str, data: bytes, background: str = "white") -> Image.Image:
+    """Returns 8-bit sRGB, on `background` where it is transparent."""
     picture = read_header(field, data)
     with _reading(field):
         _check_decodable(field, picture, data)
@@ -81,7 +82,7 @@ def decode(field: str, data: bytes) -> Image.Image:
             bits = data[_PNG_DEPTH_AT]
             scaled = (key >> 8 if bits == 16 else key * 255 // (2**bits - 1)).tolist()
             picture.info["transparency"] = tuple(scaled) if key.ndim else scaled
-        return to_srgb(upright(picture))
+        return to_srgb(upright(picture), background)
 
 
 def _check_decodable(field: str, picture: Image.Image, data: bytes) -> None:

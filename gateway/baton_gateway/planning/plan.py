@@ -23,15 +23,17 @@ class Planner:
     def connect(self, works: Mapping[str, StageWork]) -> None:
         """Tells each stage to send the tensors that the next stage's bridge names."""
         for stage_id, names in self._bridged.items():
-            work = works[stage_id]
-            assert not isinstance(work, DitWork)
-            work.send[:] = names
+            if work := works.get(stage_id):
+                assert not isinstance(work, DitWork)
+                work.send[:] = names
 
     def plan(self, works: Mapping[str, StageWork], route: Route, priority: int, scales: Scales) -> RunRequest:
         plan = inner = RunRequest()
         token_limits = max_tokens(works)
         # It is filled in place, since nesting a finished plan would copy its tensors again.
         for stage in reversed(self._chain):
+            if stage.id not in works:  # the encoder of a stock pipeline that does not split into stages
+                break
             if stage.id in self._bridged:
                 replica, upstream = route.replicas[stage.id], inner.upstream
                 upstream.address = replica.address

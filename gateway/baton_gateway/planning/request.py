@@ -59,6 +59,7 @@ class TemplateOptions:
     plain: bool = False  # the tokenizer's special tokens, and no chat template
     continue_final_message: bool = False  # the last message is left open, and no new turn starts
     system_name: str | None = None  # one of the checkpoint's own system prompts
+    mask_by_alpha: bool = False  # OpenAI's rule: the mask's transparent part is redrawn
     lenient: bool = False  # a true_cfg_scale or a prompt that the model has no use for gets a notice, and no error
 
 
@@ -117,6 +118,18 @@ class Request:
     @property
     def session_tokens(self) -> int:
         return self.resume.length if self.resume else 0
+
+    @property
+    def images(self) -> dict[str, pb.InputImage]:
+        """The pictures of all the turns, by their fields."""
+        return {field: image for turn in self.turns for field, image in turn.images.items()}
+
+    @property
+    def files(self) -> dict[str, pb.InputImage]:
+        """Those, the mask and the ControlNets' pictures."""
+        mask = {"mask": self.options["mask"]} if "mask" in self.options else {}
+        control = {f"control.{name[:64]}": image for name, image in self.options.get("control", {}).items()}
+        return self.images | mask | control
 
     @property
     def has_images(self) -> bool:

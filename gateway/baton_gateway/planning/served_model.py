@@ -8,6 +8,7 @@ from baton.config.checkpoint import Checkpoint
 from baton.config.families import detect_family
 from baton.config.limits import MAX_TEXT_BYTES
 from baton.config.options import range_of
+from baton.config.pipeline_tasks import controlnets_of, described_options
 from baton.config.settings import GatewaySettings
 from baton.config.step_caches import backend_name
 from baton.config.topology import Pipeline
@@ -16,6 +17,7 @@ from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import HIDDEN_ALL, DitInfo, InfoResponse, Prompt, Resumption
 from baton_gateway.planning.adapters import scales_by_stage
 from baton_gateway.planning.defaults import Defaults
+from baton_gateway.planning.edits import task_of
 from baton_gateway.planning.families import NoTrueCfg, Work, load_prompter
 from baton_gateway.planning.plan import Planner, Scales
 from baton_gateway.planning.request import Request
@@ -38,12 +40,13 @@ class ServedModel:
         self.defaults = Defaults(settings.models[alias].defaults)
         self.fleet = Fleet(alias, family, self.pipeline, checkpoint, settings)
         self._default_guidance = settings.models[alias].defaults.get("guidance")
-        self._fingerprint = checkpoint.fingerprint
+        self._fingerprint, self._has_parts = checkpoint.fingerprint, checkpoint.has_parts
         self.prompter = load_prompter(checkpoint, self.pipeline)  # after the hashes, which name a Git LFS pointer
         self._special_tokens = SpecialTokens(self.prompter)
         self._step_caches = StepCaches(settings.models[alias], checkpoint) if self.pipeline.draws else None
+        self._is_stock = family.name == "stock"
         if not family.takes_prompt and backend_name(settings.models[alias].step_cache[0]):
-            raise unusable("cache_backend: would do nothing, since a stock pipeline has no step caches")
+            raise unusable("cache_backend: would do nothing, since a pipeline that takes no prompt has no step caches")
 
     @property
     def fleets(self) -> list[Fleet]:
@@ -52,10 +55,14 @@ class ServedModel:
 
     @property
     def tasks(self) -> list[str]:
-        own = self.prompter.tasks
+        own = self._own_tasks
         if self.writer and "chat" in self.writer.prompter.tasks and "chat" not in own:
             return [*own, "chat"]
         return own
+
+    @property
+    def _own_tasks(self) -> list[str]:
+        return self.prompter.tasks_with(self._dit_info)
 
     @property
     def _infos(self) -> list[InfoResponse]:
@@ -88,6 +95,12 @@ class ServedModel:
         return {name: "+".join(sorted(found)) for name, found in hashes.items()}
 
     @property
+    def _features(self) -> list[str]:
+        """A hand-written family has stages whenever its pipeline has. A stock pipeline's worker has tried that."""
+        stages = ["stages"] if len(self.pipeline.stages) > 1 and self.pipeline.draws and not self._is_stock else []
+        return [*stages, *self._dit_info.features]
+
+    @property
     def min_capacity(self) -> int:
         """How many requests the smallest worker takes at once, running and waiting."""
         return min(map(capacity_of, self._infos), default=1)
@@ -97,7 +110,7 @@ class ServedModel:
         return min((info.context_tokens for info in self._infos), default=0)
 
     def check_task(self, task: str, field: str) -> None:
-        if task not in (tasks := self.prompter.tasks):
+        if task not in (tasks := self._own_tasks):
             raise invalid(field, f"model {self.alias!r} does not do the task {task}; its tasks are {', '.join(tasks)}")
 
     def check_ids(self, field: str, ids: list[int]) -> None:
@@ -126,14 +139,15 @@ class ServedModel:
         return work
 
     def _check_prompt(self, request: Request) -> None:
-        if not self._family.takes_prompt:  # its prompter refuses one
-            return
-        if request.field == "prompt" and not request.options.get("prompt", "").strip():
+        is_empty = request.field == "prompt" and not request.options.get("prompt", "").strip()
+        may_be_empty = "mask" in request.options or (self._is_stock and request.files)
+        if self._family.takes_prompt and is_empty and not may_be_empty:
             raise invalid("prompt", "is empty")
+        if self._is_stock:  # its workers say what it takes, and its prompter checks that
+            return
         if request.field == "messages":
             self.check_task("chat", "messages")
-        if request.has_images:
-            self.check_task("edit" if self.pipeline.draws else "describe", "images")
+        self._check_pictures(request)
         if isinstance(content := request.turns[0].content, str):
             return
         self.fleet.check_known()
@@ -143,6 +157,14 @@ class ServedModel:
             raise invalid(request.field, f"model {self.alias!r} reads token ids in its layers, so it takes none")
         if content.shape[1] != width:
             raise invalid(request.field, f"has the width {content.shape[1]}, and this model's is {width}")
+
+    def _check_pictures(self, request: Request) -> None:
+        if request.has_images:
+            self.check_task(*task_of(request, self._own_tasks) if self.pipeline.draws else ("describe", "images"))
+        for field, remedy in (("control", "--controlnet NAME=SOURCE"), ("options", "--pipeline stock")):
+            if request.options.get(field):
+                advice = f"; serve it with {remedy}" if self._has_parts else ""
+                raise invalid(field, f"is for a stock pipeline, and model {self.alias!r} does not run as one{advice}")
 
     def _work_with_fallbacks(self, request: Request, scales: Scales) -> Work:
         """Builds the work, and drops an unknown system prompt name or an unsupported true_cfg_scale with a notice.
@@ -196,9 +218,8 @@ class ServedModel:
         return RouteHints(prefix, message.data_parallel_rank if message.HasField("data_parallel_rank") else None)
 
     def describe(self) -> pb.Model:
-        sizes = [f"{width}x{height}" for width, height in self.prompter.sizes]
-        if self._dit_info.HasField("size"):
-            sizes = [f"{self._dit_info.size.width}x{self._dit_info.size.height}"]
+        dit = self._dit_info
+        sizes = [f"{width}x{height}" for width, height in self.prompter.sizes_with(dit)]
         steps = int(range_of("steps")[1]) if self.pipeline.draws else 0
         return pb.Model(
             alias=self.alias,
@@ -209,6 +230,9 @@ class ServedModel:
             tasks=self.tasks,
             adapters=sorted(set().union(*self._adapters.values())),
             adapter_weights=self._adapter_weights,
+            controlnets=controlnets_of(dit.tasks),
+            options=described_options(dit.tasks),
+            features=self._features,
             limits=pb.Limits(
                 context_tokens=self.context_tokens,
                 text_bytes=MAX_TEXT_BYTES if self._family.takes_prompt else 0,

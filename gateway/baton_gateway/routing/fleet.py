@@ -40,7 +40,7 @@ class Fleet:
         self.pools: list[Pool] = []  # upstream first
         self.ready_at = -math.inf  # when it last had a ready replica of every stage
         self._admitted = 0
-        self._takes_prompt = family.takes_prompt
+        self._family, self._takes_prompt = family.name, family.takes_prompt
         self._family_ids = family.own_stage_ids(pipeline)
         self._fingerprint, self._tokenizers_id = checkpoint.fingerprint, checkpoint.tokenizers_id
         self._timeout = settings.worker_timeout
@@ -98,6 +98,9 @@ class Fleet:
         stage, name = replica.stage, f"stage {replica.stage.id!r}"
         if info.kind != stage.kind:
             return unusable(f"{name} needs a worker of kind {stage.kind}, and its worker is of kind {info.kind}")
+        if info.family and info.family != self._family and info.fingerprint == self._fingerprint:
+            remedy = "give the gateway --pipeline stock and its workers --stock, or none of them"
+            return unusable(f"{name} has a worker that runs the model as {info.family}, not {self._family}; {remedy}")
         if info.fingerprint != self._fingerprint:
             return unusable(
                 f"{name} holds another model: its fingerprint is {info.fingerprint}, not {self._fingerprint}"

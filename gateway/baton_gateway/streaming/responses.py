@@ -32,6 +32,7 @@ class Responses:
         self._deduplicator = EventDeduplicator()
         self._deltas = TextDeltas(work.text, request, work, part_after) if work.text else None
         self._notices = work.notices
+        self._reported_notices: set[str] = set()  # both stages, or two attempts, may report the same
         self._arrived = arrived - waited
         self._done = pb.Done(request_id=request_id, seed=request.seed, finish_reason=pb.FINISH_REASON_STOP)
         self._done.usage.prompt_tokens = work.prompt_tokens
@@ -67,6 +68,10 @@ class Responses:
             case "report":
                 yield from self._end_text()
                 self._reports.append(event.report)
+                for notice in event.report.notices:
+                    if notice not in self._reported_notices:
+                        self._reported_notices.add(notice)
+                        yield pb.GenerateResponse(notice=pb.Notice(message=notice))
             case "progress":
                 yield from self._end_text()
                 yield from self._deduplicator.filter(event)

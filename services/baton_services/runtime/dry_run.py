@@ -65,7 +65,7 @@ def print_plan(wanted: list[tuple[str, str, WorkerSettings]]) -> None:
 
 def _plan(name: tuple[str, str, int], settings: WorkerSettings, devices: list[tuple[torch.device, int]]) -> _Worker:
     """`devices` has each rank's device, and its free bytes."""
-    checkpoint = Checkpoint(settings.model, revision=settings.revision)
+    checkpoint = settings.open()
     check_degrees(checkpoint, settings)
     builds = [
         replace(build_for(checkpoint, settings, device), ranks=ranks_for(settings, rank))

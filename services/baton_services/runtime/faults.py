@@ -24,3 +24,7 @@ def check_device(device: torch.device) -> None:
         torch.get_device_module(device).synchronize(device)
     except RuntimeError as error:
         raise BatonError(grpc.StatusCode.INTERNAL, f"{device} has failed for good ({summary(error)})") from error
+
+
+def not_finite() -> BatonError:
+    return BatonError(grpc.StatusCode.INTERNAL, "the image's values are not finite")

@@ -9,6 +9,7 @@ import structlog
 import torch
 
 from baton.config.checkpoint import Checkpoint
+from baton.config.families import detect_family
 from baton.config.settings import WorkerSettings
 from baton.errors import BatonError, unusable
 from baton.launch.process import Report
@@ -65,7 +66,7 @@ class LoadedStage:
 def load_rank(
     settings: WorkerSettings, processes: RankProcesses, progress: Callable[[float], None] = lambda _: None
 ) -> LoadedRank:
-    checkpoint = Checkpoint(settings.model, revision=settings.revision)
+    checkpoint = settings.open()
     check_degrees(checkpoint, settings)
     device = pick_device(settings)
     use(device)
@@ -150,6 +151,7 @@ def _describe(settings: WorkerSettings, rank: LoadedRank) -> InfoResponse:
     takes_embeddings = (settings.kind == "ar" or settings.own_prefix) and model.takes_embeddings
     return InfoResponse(
         kind=settings.kind,
+        family=detect_family(rank.checkpoint).name,
         stage=rank.build.stage,
         fingerprint=rank.checkpoint.fingerprint,
         tokenizers_id=_tokenizers_id(rank.checkpoint),

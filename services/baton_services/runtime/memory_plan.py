@@ -37,6 +37,7 @@ def build_for(checkpoint: Checkpoint, settings: WorkerSettings, device: torch.de
         compile=settings.compile,
         ranks=ranks_for(settings, settings.place.rank),
         stage=stage,
+        controlnets=settings.controlnets,
         backends=Backends(settings.plain_backends),
     )
 

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 
+import PIL.Image
 import torch
 from torch import Tensor
 
-from baton.rpc.tensors import RawTensor, output_responses
+from baton.errors import invalid
+from baton.rpc.tensors import RawTensor, from_message, output_responses
+from baton.v1 import tensor_pb2
 from baton.v1.stage_pb2 import RunResponse
 
 
@@ -27,3 +30,10 @@ def from_raw(raw: RawTensor) -> Tensor:
     if not len(raw.data):
         return torch.empty(raw.shape, dtype=dtype)
     return torch.from_numpy(raw.data).view(dtype).view(raw.shape)
+
+
+def picture_of(field: str, message: tensor_pb2.Tensor) -> PIL.Image.Image:
+    raw = from_message(field, message)
+    if raw.dtype != "uint8" or len(raw.shape) < 2 or raw.shape[2:] not in ((), (3,)) or 0 in raw.shape:
+        raise invalid(field, f"must be uint8 [height, width] or [height, width, 3], got {raw.dtype} {list(raw.shape)}")
+    return PIL.Image.fromarray(raw.to_array())

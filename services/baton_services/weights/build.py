@@ -1,6 +1,6 @@
 """What a worker asks a family to build, and what it gets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +27,7 @@ class BuildConfig:
     ranks: Ranks = ALONE
     progress: Callable[[float], None] = lambda share: None  # gets the fraction of the weights read so far
     stage: str = ""  # the family's id for the stage, which tells apart several of one kind
+    controlnets: Mapping[str, str] = field(default_factory=dict)  # each one's folder or hub name, by its name
     backends: Backends = field(default_factory=Backends)  # the model records in it what it has chosen
 
     @property

@@ -17,7 +17,7 @@ from baton.config.topology import Pipeline
 from baton.errors import BatonError
 from baton.rpc.tensors import RawTensor, to_message
 from baton.v1.gateway_pb2 import TEXT_PART_UNSPECIFIED, TextPart
-from baton.v1.stage_pb2 import ArWork, DitWork, EncoderWork, NamedValues, Prompt
+from baton.v1.stage_pb2 import ArWork, DitInfo, DitWork, EncoderWork, NamedValues, Prompt
 from baton_gateway.planning.request import Request
 from baton_gateway.streaming.detokenizer import TextStream
 from baton_gateway.streaming.thoughts import Thoughts
@@ -64,7 +64,7 @@ class Work:
         for stage in work.stages.values():
             if isinstance(stage, ArWork):
                 stage.sampling.seed = seed
-            elif isinstance(stage, DitWork):
+            else:
                 stage.seed = seed
         return work
 
@@ -92,6 +92,13 @@ class BasePrompter:
     system_names: Sequence[str] = ()  # the checkpoint's own system prompts
     bos_eos_ids: tuple[list[int], list[int]] = ([], [])  # the tokenizer's special tokens, before and after a text
     special_tokens: Sequence[str] = ()  # the spellings that `encode_special` reads
+
+    def tasks_with(self, dit: DitInfo) -> list[str]:
+        """The tasks, for a family in which they depend on what its DiT workers report."""
+        return self.tasks
+
+    def sizes_with(self, dit: DitInfo) -> Sequence[tuple[int, int]]:
+        return self.sizes
 
     def encode(self, text: str) -> list[int]:
         """Tokenizes a user's text, with no special tokens. Only the task "embed" needs it."""

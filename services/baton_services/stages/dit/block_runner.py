@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from baton.config.information import initial_latents, shape_of_one, sigmas_of
-from baton.config.step_caches import CacheConfig, backend_name, lacking, parse_config, read_struct
+from baton.config.step_caches import CONFIGS, CacheConfig, backend_name, lacking, parse_config, read_struct
 from baton.errors import invalid
 from baton.v1.stage_pb2 import DitInfo, DitWork, LatentGeometry, SizeChoice
 from baton_services.backends.lora import Scales
@@ -33,7 +33,8 @@ class BlockRunner:
         self._tile = (vae_tile or model.tile) // model.geometry.scale  # in latents
 
     def describe(self) -> DitInfo:
-        return DitInfo(geometry=LatentGeometry(**asdict(self.model.geometry)), previews=True)
+        features = ["batching", "previews", *CONFIGS]
+        return DitInfo(geometry=LatentGeometry(**asdict(self.model.geometry)), features=features)
 
     def check(self, work: DitWork) -> None:
         new_cache(_cache_config(work), self.model)

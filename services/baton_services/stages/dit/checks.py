@@ -42,4 +42,5 @@ def memory_needed(work: DitWork, prefixes: Sequence[int], sizes: Sequence[SizeCh
     image = max(
         runner.image_bytes(work, size, rows) + _FILE_BYTES_PER_PIXEL * size.width * size.height for size in sizes
     )
-    return inputs + work.n * image
+    kept = len(work.overlay.pixels.data)  # the result has the overlay's size
+    return inputs + work.n * (image + kept)

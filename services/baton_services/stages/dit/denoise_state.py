@@ -32,6 +32,8 @@ class Prediction:
 
 
 class DenoiseState:
+    notices = ()
+
     def __init__(
         self, noise: Tensor, sigmas: list[float], guidance: float, groups: list[CacheGroup], model: DitModel
     ) -> None:
@@ -45,8 +47,12 @@ class DenoiseState:
         self._ask_caches()
 
     @property
+    def total(self) -> int:
+        return len(self._sigmas) - 1
+
+    @property
     def done(self) -> bool:
-        return len(self.computed) == len(self._sigmas) - 1
+        return len(self.computed) == self.total
 
     @property
     def step_inputs(self) -> tuple[float, float, float, float]:

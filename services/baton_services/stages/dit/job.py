@@ -8,7 +8,6 @@ from itertools import zip_longest
 from statistics import fmean
 from typing import Any
 
-import grpc
 from torch import Tensor
 
 from baton.errors import BatonError, invalid
@@ -17,6 +16,7 @@ from baton.v1.stage_pb2 import DitWork, Report
 from baton_services.kv.row import LoraSelection
 from baton_services.runtime.engine import Job
 from baton_services.runtime.fair_queue import size_class
+from baton_services.runtime.faults import not_finite
 from baton_services.stages.dit.own_prefix import OwnPrefix
 from baton_services.stages.dit.runner import ImageState, Runner
 from baton_services.transfer.handoff import Handoff
@@ -30,7 +30,7 @@ class PreviewLatents:
 
     index: int
     step: int
-    latents: Tensor
+    latents: Any  # from `ImageState.denoised`
 
 
 def length_class(work: DitWork) -> int:
@@ -68,7 +68,6 @@ class DitJob(Job[Progress | PreviewLatents]):
         self._runner = runner
         self._scales = loras.scales
         self._reported_at = -math.inf
-        self._preview_steps = {max(1, work.steps * (i + 1) // (work.previews + 1)) for i in range(work.previews)}
 
     @property
     def width(self) -> int:
@@ -87,22 +86,24 @@ class DitJob(Job[Progress | PreviewLatents]):
     def advance(self, state: ImageState, prediction: Any) -> None:
         """Takes the step that the model has run, and those after it that do not need the model."""
         steps_before = len(state.computed)
-        state.advance(prediction)
+        try:
+            state.advance(prediction)
+        except BatonError as error:
+            return self.finish(error)
         while not state.done and len(state.computed) > steps_before:  # a step may take several passes
-            if len(state.computed) in self._preview_steps:
+            if len(state.computed) in _preview_steps(state.total, self._work.previews):
                 self.outbox.append(PreviewLatents(self.states.index(state), len(state.computed), state.denoised))
             if not state.skip_step():
                 break
         if not state.latents.isfinite().all():
-            self.finish(BatonError(grpc.StatusCode.INTERNAL, "the image's values are not finite"))
-            return
+            return self.finish(not_finite())
         ended = sum(len(own.computed) for own in self.states) // len(self.states)
-        now = time.perf_counter()
-        if ended > self.steps_run and (now - self._reported_at >= PROGRESS_INTERVAL_S or ended == self._work.steps):
+        done, now = all(own.done for own in self.states), time.perf_counter()
+        if ended > self.steps_run and (now - self._reported_at >= PROGRESS_INTERVAL_S or done):
             self._reported_at = now
-            self.outbox.append(Progress(step=ended, total=self._work.steps))
+            self.outbox.append(Progress(step=ended, total=state.total))
         self.steps_run = ended
-        if ended == self._work.steps:
+        if done:
             self.results = [own.result for own in self.states]
             self.report = self._summary()
             self.finish()
@@ -116,12 +117,17 @@ class DitJob(Job[Progress | PreviewLatents]):
 
     def _summary(self) -> Report:
         computed = _means([state.computed for state in self.states])
-        report = Report(steps=Steps(total=self._work.steps, computed=round(sum(computed), 9)))
+        report = Report(steps=Steps(total=len(computed), computed=round(sum(computed), 9)))
+        report.notices.extend(dict.fromkeys(notice for state in self.states for notice in state.notices))
         if self._work.cache_backend:
             report.step_cache.CopyFrom(StepCacheReport(backend=self._work.cache_backend, computed=computed))
             measured = [own for state in self.states for own in state.measured]
             report.step_cache.measured.update({name: _means([own[name] for own in measured]) for name in measured[0]})
         return report
+
+
+def _preview_steps(total: int, previews: int) -> set[int]:
+    return {max(1, total * (index + 1) // (previews + 1)) for index in range(previews)}
 
 
 def _means(lists: list[list[float]]) -> list[float]:

@@ -6,21 +6,22 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import grpc
 import PIL.Image
 from torch import Tensor
 
+from baton.client.colour import to_srgb
 from baton.config.limits import parse_format
-from baton.errors import BatonError
 from baton.fairness.executor import FairExecutor
 from baton.fairness.share import Share
 from baton.rpc.tensors import CHUNK_BYTES
 from baton.v1.gateway_pb2 import ImageChunk, Preview
-from baton.v1.stage_pb2 import DitWork
+from baton.v1.stage_pb2 import DitWork, Overlay
 from baton_services.backends.threads import release_threads
 from baton_services.runtime.device import CoreShare, use
+from baton_services.runtime.faults import not_finite
 from baton_services.stages.dit.job import PreviewLatents
 from baton_services.stages.dit.runner import Runner
+from baton_services.transfer.tensors import picture_of
 
 _PREVIEW_SIDE = 512
 _PREVIEW_QUALITY = 80
@@ -29,13 +30,21 @@ _PREVIEW_QUALITY = 80
 def to_picture(pixels: Tensor) -> PIL.Image.Image:
     """pixels: [1 or 3, height, width], nominally in [-1, 1]."""
     if not pixels.isfinite().all():
-        raise BatonError(grpc.StatusCode.INTERNAL, "the image's values are not finite")
+        raise not_finite()
     levels = (pixels / 2 + 0.5).clamp(0, 1).mul(255).round().byte()
     return PIL.Image.fromarray(levels.permute(1, 2, 0).squeeze(2).cpu().numpy())
 
 
+def with_overlay(picture: PIL.Image.Image, overlay: Overlay) -> PIL.Image.Image:
+    kept, mask = picture_of("overlay", overlay.pixels), picture_of("overlay", overlay.mask)
+    drawn = picture.convert("RGB").resize(kept.size, PIL.Image.Resampling.LANCZOS)
+    return PIL.Image.composite(drawn, kept, mask)
+
+
 def encode(picture: PIL.Image.Image, kind: str, quality: int) -> bytes:
     file = io.BytesIO()
+    if kind == "jpeg" and picture.has_transparency_data:
+        picture = to_srgb(picture)
     picture.save(file, kind, **({} if kind == "png" else {"quality": quality}))
     return file.getvalue()
 
@@ -59,6 +68,8 @@ class PictureEncoder:
     async def file(self, result: Any, work: DitWork, share: Share) -> ImageChunk:
         """Returns the whole file, which may be too large for one message."""
         picture = await self._picture(result, share)
+        if work.HasField("overlay"):
+            picture = await asyncio.to_thread(with_overlay, picture, work.overlay)
         kind = parse_format(work.format)
         data = await asyncio.to_thread(encode, picture, kind, work.quality)
         return ImageChunk(data=data, mime_type=f"image/{kind}", width=picture.width, height=picture.height)

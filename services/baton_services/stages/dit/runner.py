@@ -22,6 +22,13 @@ class ImageState(Protocol):
     latents: Tensor
 
     @property
+    def total(self) -> int:
+        """The steps that it takes in all. A strength below 1 leaves out some of the request's."""
+
+    @property
+    def notices(self) -> Sequence[str]: ...
+
+    @property
     def done(self) -> bool: ...
 
     @property
@@ -29,7 +36,7 @@ class ImageState(Protocol):
         """True when the next pass is sure to be cheap."""
 
     @property
-    def denoised(self) -> Tensor:
+    def denoised(self) -> Any:
         """The last step's guess at the finished image, for `Runner.decode`."""
 
     @property

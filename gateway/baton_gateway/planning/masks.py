@@ -1,0 +1,36 @@
+"""Decodes a mask, as editors and OpenAI's clients save it."""
+
+from PIL import Image, ImageChops
+
+from baton.errors import invalid
+from baton.v1.gateway_pb2 import InputImage
+from baton_gateway.planning.image_files import decode, read_header
+
+_NEARLY = 16  # levels; what a lossy format or a colour profile leaves of black and white
+
+
+def read_mask(file: InputImage, size: tuple[int, int], by_alpha: bool) -> Image.Image:
+    """Returns a grey picture in which 255 is redrawn. `size` is that of the picture that it is for."""
+    if not file.data:
+        raise invalid("mask", "needs its data each time, since only the pictures in images are kept by uuid")
+    header = read_header("mask", file.data)
+    if sorted(header.size) != sorted(size):  # before it is decoded. Its orientation may still turn it
+        raise _other_size(header.size, size)
+    on_black = on_white = decode("mask", file.data, "black").convert("L")
+    if on_black.size != size:
+        raise _other_size(on_black.size, size)
+    if header.has_transparency_data:
+        on_white = decode("mask", file.data, "white").convert("L")
+    transparency = ImageChops.subtract(on_white, on_black)
+    if by_alpha and not transparency.getbbox():
+        raise invalid("mask", "has no transparent pixel, and over HTTP the transparent part is what is redrawn")
+    if by_alpha:
+        return transparency
+    if transparency.getbbox() and any(on_white.histogram()[: 256 - _NEARLY]):
+        problem = "has transparent parts beside dark ones, so it is unclear which to redraw"
+        raise invalid("mask", f"{problem}; save it opaque, with white where it is to be redrawn")
+    return on_black.point(lambda level: level if level >= _NEARLY else 0)
+
+
+def _other_size(own: tuple[int, int], wanted: tuple[int, int]) -> Exception:
+    return invalid("mask", "has {}x{} pixels, and the image has {}x{}; they must be equal".format(*own, *wanted))
