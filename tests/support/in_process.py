@@ -16,10 +16,11 @@ from baton_gateway.planning.request import check_request
 from baton_services.backends.sampling import sample_on_host
 from baton_services.kv.forward import forward
 from baton_services.kv.prefill import StepBudget
+from baton_services.kv.ram_cache import RamCache
 from baton_services.kv.row import NO_LORAS, LoraSelection, Row
 from baton_services.kv.store import KvStore
 from baton_services.models import load_model
-from baton_services.models.interfaces import Rows, StepInputs, StockModel, TensorSpec
+from baton_services.models.interfaces import Rows, StepInputs, TensorSpec
 from baton_services.stages.ar.backends import choose_backends
 from baton_services.stages.ar.job import ArJob
 from baton_services.stages.ar.scheduler import Scheduler
@@ -28,7 +29,6 @@ from baton_services.stages.dit import scheduler
 from baton_services.stages.dit.block_runner import BlockRunner
 from baton_services.stages.dit.job import DitJob
 from baton_services.stages.dit.own_prefix import OwnPrefix
-from baton_services.stages.dit.stock.runner import StockRunner
 from baton_services.stages.encoder import job as encoder
 from baton_services.transfer.handoff import Handoff
 from baton_services.transfer.tensors import from_raw
@@ -112,7 +112,9 @@ def gather(job, model):
 
 class InProcess:
     def __init__(self, folder, pipeline=None, dtype=torch.float32, device="cpu", adapters=None, **keys):
-        self.checkpoint, self.pipeline = ModelSettings(model=str(folder), pipeline=pipeline).open()
+        settings = ModelSettings(model=str(folder), pipeline=pipeline, controlnets=keys.get("controlnets", {}))
+        self.checkpoint, self.pipeline = settings.open()
+        self.is_stock = detect_family(self.checkpoint).name == "stock"
         self.prompter = load_prompter(self.checkpoint, self.pipeline)
         self._planner = Planner(detect_family(self.checkpoint), self.pipeline, "", 0)
         self._build, self._adapters = BuildConfig("ar", False, torch.device(device), dtype, **keys), adapters
@@ -124,7 +126,10 @@ class InProcess:
 
     @cached_property
     def dit(self):
-        return load_model(self.checkpoint, replace(self._build, kind="dit", own_prefix=True), self._adapters).model
+        own_prefix = not self.is_stock or len(self.pipeline.stages) == 1
+        return load_model(
+            self.checkpoint, replace(self._build, kind="dit", own_prefix=own_prefix), self._adapters
+        ).model
 
     @cached_property
     def encoder(self):
@@ -132,7 +137,17 @@ class InProcess:
 
     @cached_property
     def runner(self):
-        return StockRunner(self.dit) if isinstance(self.dit, StockModel) else BlockRunner(self.dit, None)
+        if not self.is_stock:
+            return BlockRunner(self.dit, None)
+        from baton_services.stages.dit.stock_runner import StockRunner
+
+        return StockRunner(self.dit)
+
+    @cached_property
+    def stock_encoder(self):
+        from baton_services.stages.encoder.stock import CACHE_LAYOUT, StockEncoderStage
+
+        return StockEncoderStage(self.encoder, None, RamCache(CACHE_LAYOUT, 64 << 20), 30)
 
     @cached_property
     def store(self):
@@ -171,7 +186,14 @@ class InProcess:
     def dit_job(self, work, written=None, scales=None):
         loras = LoraSelection(scales or {})
         prefix = None
-        if work.encoder:
+        if work.encoder and self.is_stock:
+            from baton_services.stages.encoder.stock import StockEncoderJob
+
+            job = StockEncoderJob(work.encoder, 0, replace(loras, identity=repr(scales).encode()))
+            with torch.inference_mode():
+                self.stock_encoder.step([job], [])
+            handoff = handoff_of(job, self.dit)
+        elif work.encoder:
             job = encoder.EncoderJob(work.encoder, Handoff(self.encoder), self.encoder, 0, loras)
             with torch.inference_mode():
                 encoder.Scheduler(self.encoder, 1, None).step([job], [])

@@ -100,7 +100,7 @@ class DitInfo(_message.Message):
     def __init__(self, geometry: _Optional[_Union[LatentGeometry, _Mapping]] = ..., features: _Optional[_Iterable[str]] = ..., tasks: _Optional[_Iterable[_Union[PipelineTask, _Mapping]]] = ...) -> None: ...
 
 class PipelineTask(_message.Message):
-    __slots__ = ("name", "controlnet", "pipeline", "fields", "options", "steps", "fixed_steps", "size", "size_multiple", "scale", "several_images", "negative_scale", "text_tokens")
+    __slots__ = ("name", "controlnet", "pipeline", "fields", "options", "steps", "fixed_steps", "size", "size_multiple", "scale", "several_images", "negative_scale", "text_tokens", "guidance_is_true_cfg", "controlnet_id")
     class OptionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -121,6 +121,8 @@ class PipelineTask(_message.Message):
     SEVERAL_IMAGES_FIELD_NUMBER: _ClassVar[int]
     NEGATIVE_SCALE_FIELD_NUMBER: _ClassVar[int]
     TEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    GUIDANCE_IS_TRUE_CFG_FIELD_NUMBER: _ClassVar[int]
+    CONTROLNET_ID_FIELD_NUMBER: _ClassVar[int]
     name: str
     controlnet: str
     pipeline: str
@@ -134,7 +136,9 @@ class PipelineTask(_message.Message):
     several_images: bool
     negative_scale: float
     text_tokens: int
-    def __init__(self, name: _Optional[str] = ..., controlnet: _Optional[str] = ..., pipeline: _Optional[str] = ..., fields: _Optional[_Iterable[str]] = ..., options: _Optional[_Mapping[str, PipelineOption]] = ..., steps: _Optional[int] = ..., fixed_steps: _Optional[bool] = ..., size: _Optional[_Union[SizeChoice, _Mapping]] = ..., size_multiple: _Optional[int] = ..., scale: _Optional[int] = ..., several_images: _Optional[bool] = ..., negative_scale: _Optional[float] = ..., text_tokens: _Optional[int] = ...) -> None: ...
+    guidance_is_true_cfg: bool
+    controlnet_id: str
+    def __init__(self, name: _Optional[str] = ..., controlnet: _Optional[str] = ..., pipeline: _Optional[str] = ..., fields: _Optional[_Iterable[str]] = ..., options: _Optional[_Mapping[str, PipelineOption]] = ..., steps: _Optional[int] = ..., fixed_steps: _Optional[bool] = ..., size: _Optional[_Union[SizeChoice, _Mapping]] = ..., size_multiple: _Optional[int] = ..., scale: _Optional[int] = ..., several_images: _Optional[bool] = ..., negative_scale: _Optional[float] = ..., text_tokens: _Optional[int] = ..., guidance_is_true_cfg: _Optional[bool] = ..., controlnet_id: _Optional[str] = ...) -> None: ...
 
 class PipelineOption(_message.Message):
     __slots__ = ("types", "single", "list", "default")

@@ -128,7 +128,7 @@ def _plan(call: Call, model: ServedModel, message: pb.GenerateRequest, rewritten
         tenant.check_prompt(request.longest_field(work.prompt_tokens), work.prompt_tokens)
     tenant.check_prompt("negative_prompt", work.negative_tokens)
     if work.dit:
-        tenant.check_drawing(work.dit)
+        tenant.check_drawing(work.dit, work.costly_option)
     hints = model.route_hints(message, work.prompt, scales)
     hints = replace(hints, prefix=None, holder=request.resume.holder) if request.resume else hints
     return Prepared(model, message, request, scales, work, hints)

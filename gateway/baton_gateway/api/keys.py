@@ -119,7 +119,11 @@ class Tenant:
     def check_prompt(self, field: str, tokens: int) -> None:
         self._check(field, tokens, "tokens", self._allowance.max_prompt_tokens)
 
-    def check_drawing(self, work: DitWork) -> None:
+    def check_drawing(self, work: DitWork, costly_option: str | None = None) -> None:
+        if costly_option and (self._allowance.max_steps or self._allowance.max_pixels):
+            raise invalid(
+                "options", f"{costly_option} could pass this key's limit on steps or pixels, so it may not set it"
+            )
         self._check("steps", work.steps, "steps", self._allowance.max_steps)
         each = max(size.width * size.height for size in work.sizes)
         self._check("size", each, "pixels", self._allowance.max_pixels)

@@ -10,7 +10,7 @@ from baton.config.limits import MAX_TEXT_BYTES
 from baton.config.options import range_of
 from baton.config.pipeline_tasks import controlnets_of, described_options
 from baton.config.settings import GatewaySettings
-from baton.config.step_caches import backend_name
+from baton.config.step_caches import CONFIGS, backend_name
 from baton.config.topology import Pipeline
 from baton.errors import check_range, invalid, unusable
 from baton.v1 import gateway_pb2 as pb
@@ -191,7 +191,7 @@ class ServedModel:
             return replace(work, notices=work.notices + self._special_tokens.notices(request))
         self.fleet.check_known()
         request = replace(request, dit_info=self._dit_info)
-        if not self._family.takes_prompt:
+        if not any(name in CONFIGS for name in self._dit_info.features):
             return self.prompter.work(request)
         choice = self._step_caches.choose(request, self._identity)
         steps = request.steps or (choice.config.num_inference_steps if choice.config else None)

@@ -170,5 +170,10 @@ def _weights_differ(one: InfoResponse, other: InfoResponse) -> bool:
     return (
         one.weights_id != other.weights_id
         or (one.stage == other.stage and one.stage_weights_id != other.stage_weights_id)
+        or (one.stage == other.stage and _controlnets(one) != _controlnets(other))
         or any(other.adapters.get(name, own) != own for name, own in one.adapters.items())
     )
+
+
+def _controlnets(info: InfoResponse) -> dict[str, str]:
+    return {task.controlnet: task.controlnet_id for task in info.dit.tasks}

@@ -14,9 +14,9 @@ from baton_services.models.interfaces import SequenceModel, Stateful
 
 
 class Entry:
-    """The cache entry of one tensor [tokens, width]."""
+    """The cache entry of one tensor."""
 
-    def __init__(self, name: bytes, shape: tuple[int, int], model: Stateful, cache: PromptCache | None) -> None:
+    def __init__(self, name: bytes, shape: tuple[int, ...], model: Stateful, cache: PromptCache | None) -> None:
         self._shape = shape
         self._cache = cache
         kv = model.kv_shape

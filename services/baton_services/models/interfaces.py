@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from baton.config.geometry import Geometry
 from baton_services.backends.lora import Scales
@@ -240,16 +240,3 @@ class DitModel(Reader, Protocol):
 
     def decode(self, latents: Tensor) -> Tensor:
         """[images, *latent shape] to pixels [images, 3, height, width], nominally in [-1, 1]."""
-
-
-@dataclass(frozen=True)
-class StockModel:
-    """A pipeline of diffusers that runs unchanged. Baton takes over only its calls to its denoiser."""
-
-    pipeline: Any
-    denoiser: nn.Module
-    denoiser_name: str  # the pipeline's attribute
-    device: torch.device
-    dtype: torch.dtype  # the denoiser's. The pipeline's own arithmetic is in float32
-    context_length: int = 0
-    reads: Mapping[str, TensorSpec] = field(default_factory=dict)

@@ -1,29 +1,46 @@
-"""Loads one of diffusers' own pipelines: a denoiser and a scheduler. `stages/dit/stock/` runs it."""
+"""The `Loader` for diffusers' own pipelines, which `baton_services.stock` runs."""
 
-import logging
-import posixpath
-import warnings
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NoReturn
+from functools import partial
+from weakref import WeakKeyDictionary
 
-import diffusers
+import structlog
 import torch
 
-from baton.config.builtin_families import DENOISERS
 from baton.config.checkpoint import Checkpoint
-from baton.config.families import architectures_of
-from baton.errors import unusable
-from baton_services.models.interfaces import StockModel
+from baton.config.families import detect_family
+from baton_services.runtime.device import CPU
+from baton_services.stock import adapters
+from baton_services.stock.activations import count_activations
+from baton_services.stock.model import Findings, StockModel
+from baton_services.stock.pipeline_call import AbsentNetwork
+from baton_services.stock.rehearsal import Rehearsal, rehearse
+from baton_services.stock.trial import try_tasks
 from baton_services.weights import pretrained
-from baton_services.weights.build import META, BuildConfig, LoadedModel, MemoryEstimate, cast_on_meta
-from baton_services.weights.peft_files import Target
+from baton_services.weights.build import BuildConfig, LoadedModel, MemoryEstimate
+from baton_services.weights.components import CONTROLNET, Components
+from baton_services.weights.identity import combine
 
-diffusers.utils.logging.set_verbosity(logging.CRITICAL)  # its lines are not JSON
-diffusers.utils.logging.disable_progress_bar()
-warnings.filterwarnings("ignore", "The `local_dir_use_symlinks` argument")  # diffusers passes it to the hub's client
+log = structlog.get_logger()
 
-_CHANNELS_LAST_WEIGHTS = 1_000_000  # a smaller denoiser has little to gain, and keeps diffusers' exact rounding
+_rehearsed: WeakKeyDictionary[Checkpoint, tuple[StockModel, Rehearsal]] = WeakKeyDictionary()
+
+
+def rehearsed(checkpoint: Checkpoint, build: BuildConfig) -> tuple[StockModel, Rehearsal]:
+    """The model with every network hollow, and what its rehearsal found. Planning and loading share them."""
+    if checkpoint not in _rehearsed:
+        with pretrained.loading(checkpoint, replace(build, compile=False)):
+            model = StockModel(Components(checkpoint, build.controlnets), CPU, torch.float32)
+            may_split = len(detect_family(checkpoint).pipelines[0].stages) > 1
+            _rehearsed[checkpoint] = model, rehearse(model, may_split)
+    return _rehearsed[checkpoint]
+
+
+def _networks_held(model: StockModel, rehearsal: Rehearsal, build: BuildConfig) -> list[str]:
+    if build.kind == "encoder":
+        return [] if rehearsal.why_one_stage else model.encoders
+    splits = not (rehearsal.why_one_stage or build.own_prefix)
+    return [name for name in model.networks if not (splits and name in model.encoders)]
 
 
 def degrees(checkpoint: Checkpoint) -> list[int]:
@@ -31,69 +48,55 @@ def degrees(checkpoint: Checkpoint) -> list[int]:
 
 
 def estimate(checkpoint: Checkpoint, build: BuildConfig) -> MemoryEstimate:
-    if build.quantize:
-        raise unusable("quantize: would do nothing, since a stock pipeline's denoiser runs as it is")
-    with pretrained.loading(checkpoint, build):
-        _pipeline_class(checkpoint)
-        name = _denoiser_name(checkpoint)
-        config = checkpoint.json(checkpoint.component_file(name, "config.json"))
-        pretrained.refuse_quantized(config, name)
-        with torch.device("meta"):
-            denoiser = _component_class(checkpoint, name, diffusers.ModelMixin).from_config(config)
-
-    def meta_model() -> StockModel:
-        cast_on_meta(denoiser.eval(), build.dtype)
-        return StockModel(None, denoiser, name, META, build.dtype)
-
-    weights = pretrained.weight_bytes(denoiser, build)
-    return MemoryEstimate(weights, token_bytes=0, context_length=0, meta_model=meta_model)
+    model, rehearsal = rehearsed(checkpoint, build)
+    size = 0
+    for name in _networks_held(model, rehearsal, build):
+        network = model.components.without_weights(name)
+        size += pretrained.weight_bytes(network, model.components.build_for(name, network, build))
+    count = partial(count_activations, model, rehearsal.tasks[0], build)
+    return MemoryEstimate(size, token_bytes=0, context_length=0, count_activations=count)
 
 
 def load(checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
+    hollow, rehearsal = rehearsed(checkpoint, build)
+    components = hollow.components
     with pretrained.loading(checkpoint, build):
-        name = _denoiser_name(checkpoint)
-        folder = posixpath.dirname(checkpoint.component_file(name, "config.json"))
-        kind = _component_class(checkpoint, name, diffusers.ModelMixin)
-        # It is read in float32, so that the weights' identity does not depend on the dtype.
-        denoiser = pretrained.read(kind, checkpoint, replace(build, dtype=torch.float32), subfolder=folder)
-        loaded = pretrained.place(denoiser, build)
-        if build.device.type == "cpu" and loaded.weights >= _CHANNELS_LAST_WEIGHTS:
-            denoiser.to(memory_format=torch.channels_last)  # or each convolution would reorder its input and its kernel
-        config = checkpoint.json(checkpoint.component_file("scheduler", "scheduler_config.json"))
-        scheduler = _component_class(checkpoint, "scheduler", diffusers.SchedulerMixin).from_config(config)
-        pipeline = _pipeline_class(checkpoint)(**{name: denoiser.to(build.dtype)}, scheduler=scheduler)
-    pipeline.set_progress_bar_config(disable=True)
-    return replace(loaded, model=StockModel(pipeline, denoiser, name, build.device, build.dtype))
+        model = StockModel(components, build.device, build.dtype)
+        held = _networks_held(model, rehearsal, build)
+        for number, name in enumerate(held, 1):
+            model.put(name, components.read(name, build))
+            build.progress(number / len(held))
+        if build.kind == "dit":
+            model.findings = _try(model, rehearsal, build)
+        elif rehearsal.why_one_stage:
+            log.info("the pipeline does not split into stages, so this worker is idle", cause=rehearsal.why_one_stage)
+        # Calibrations are found by the stage's identity, so neither the stages nor the ControlNets may change it.
+        own = [name for name in held if (name in model.encoders) == (build.kind == "encoder")]
+        identities = {name: components.identity(name) for name in own}
+    model.controlnet_ids = {
+        name: identities.pop(CONTROLNET + name) for name in components.controlnets if build.kind == "dit"
+    }
+    stage_id = combine({name: identity.encode() for name, identity in identities.items()})
+    return LoadedModel(model, sum(weight.numel() for weight in model.modules.parameters()), "", stage_id, stage_id)
 
 
-def meta_adapter_targets(checkpoint: Checkpoint, build: BuildConfig) -> NoReturn:
-    raise unusable("adapters: a stock pipeline takes none")
+def _try(model: StockModel, rehearsal: Rehearsal, build: BuildConfig) -> Findings:
+    splits = bool(model.absent)
+    while True:
+        try:
+            return try_tasks(model, rehearsal, splits)
+        except AbsentNetwork as absent:
+            log.info("the pipeline runs an encoder late, so the DiT stage holds it too", network=absent.name)
+            model.put(absent.name, model.components.read(absent.name, build))
 
 
-def adapter_targets(model: StockModel) -> NoReturn:
-    raise unusable("adapters: a stock pipeline takes none")
+def meta_adapter_targets(checkpoint: Checkpoint, build: BuildConfig) -> adapters.Targets:
+    model, rehearsal = rehearsed(checkpoint, build)
+    return adapters.targets_of(model, _networks_held(model, rehearsal, build))
 
 
-def read_adapter(source: str, targets: Mapping[str, Target]) -> NoReturn:
-    raise unusable("adapters: a stock pipeline takes none")
+def adapter_targets(model: StockModel) -> adapters.Targets:
+    return adapters.targets_of(model, [name for name in model.networks if name not in model.absent])
 
 
-def _denoiser_name(checkpoint: Checkpoint) -> str:
-    return next(name for name in DENOISERS if name in checkpoint.components)
-
-
-def _pipeline_class(checkpoint: Checkpoint) -> Any:
-    return _diffusers_class(architectures_of(checkpoint)[0], diffusers.DiffusionPipeline)
-
-
-def _component_class(checkpoint: Checkpoint, name: str, base: type) -> Any:
-    return _diffusers_class(checkpoint.components[name][1], base)
-
-
-def _diffusers_class(name: str, base: type) -> Any:
-    kind = getattr(diffusers, str(name), None)
-    if not (isinstance(kind, type) and issubclass(kind, base)):
-        raise pretrained.Unservable(
-            f"diffusers has no {base.__name__} named {name}, and Baton runs no code from a checkpoint"
-        )
-    return kind
+read_adapter = adapters.read

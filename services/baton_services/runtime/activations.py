@@ -25,7 +25,6 @@ from baton_services.models.interfaces import (
     Rows,
     SequenceModel,
     StepInputs,
-    StockModel,
 )
 from baton_services.parallel.ranks import Ranks
 from baton_services.runtime.peak_memory import PeakMemory
@@ -76,11 +75,11 @@ def count_activations(checkpoint: Checkpoint, settings: WorkerSettings, build: B
     """Counts for the worker's rank 0. Returns None for a model that does not run on the meta device."""
     ranks = _Unconnected(0, settings.world_size, settings.guidance_parallel, settings.sequence_parallel)
     estimate = loader_of(checkpoint).estimate(checkpoint, replace(build, ranks=ranks))
-    if estimate.meta_model is None:
-        return None
     try:
         with torch.inference_mode():
-            return _count(estimate.meta_model(), estimate, settings, build.device)
+            if estimate.count_activations:
+                return Activations(**estimate.count_activations(settings.batch_size))
+            return _count(estimate.meta_model(), estimate, settings, build.device) if estimate.meta_model else None
     except Exception as error:  # a library's layer may need its tensors' values
         log.warning("the model's activations cannot be counted, so no room is kept for them", problem=summary(error))
         return None
@@ -88,8 +87,6 @@ def count_activations(checkpoint: Checkpoint, settings: WorkerSettings, build: B
 
 def _count(model: Any, estimate: MemoryEstimate, settings: WorkerSettings, device: torch.device) -> Activations:
     batch = settings.batch_size
-    if isinstance(model, StockModel):
-        return Activations(denoise=peak_of(partial(_denoise_stock, model, batch)), batch=batch)
     if settings.kind == "encoder":
         texts = _GUIDANCE_ROWS * (batch if device.type == "cuda" else 1)
         return Activations(encode=peak_of(partial(encode_texts, model, texts)), batch=texts // _GUIDANCE_ROWS)
@@ -165,14 +162,6 @@ def encode_image(model: SequenceModel, views: tuple[tuple[int, int], ...]) -> Te
 def encode_texts(model: EncoderModel, texts: int) -> None:
     ids = [0] * min(_TEXT_TOKENS, model.context_length)
     model.encode([ids] * texts, [_sample_inputs(model)] * texts)
-
-
-def _denoise_stock(model: StockModel, images: int) -> None:
-    config: Any = model.denoiser.config
-    size = config.sample_size
-    sides = (size, size) if isinstance(size, int) else size
-    samples = torch.zeros(images, config.in_channels, *sides, device=model.device, dtype=model.dtype)
-    model.denoiser(samples, torch.zeros(images, device=model.device))
 
 
 def _sample_inputs(model: Reader) -> dict[str, Tensor]:

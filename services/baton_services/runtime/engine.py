@@ -71,6 +71,8 @@ class Job(Generic[Event]):
         """An exception in the block fails this job, and not the rest of its batch."""
         try:
             yield
+        except BatonError as error:
+            self.finish(error)
         except Exception:
             self.fail()
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import structlog
 import torch
@@ -13,25 +13,26 @@ from baton.config.families import detect_family
 from baton.config.settings import WorkerSettings
 from baton.errors import BatonError, unusable
 from baton.launch.process import Report
+from baton.rpc.server import Caller
 from baton.rpc.stage_calls import Cluster
-from baton.v1.stage_pb2 import InfoResponse
+from baton.v1.stage_pb2 import InfoResponse, RunRequest
 from baton_services.backends.checked import merge_running
 from baton_services.backends.packing import keep_freed_memory
+from baton_services.kv.row import LoraSelection
 from baton_services.kv.store import PromptCache
 from baton_services.models import load_model
-from baton_services.models.interfaces import StockModel
+from baton_services.models.interfaces import Stateful
 from baton_services.parallel.degrees import check_degrees
 from baton_services.parallel.processes import RankProcesses
 from baton_services.runtime.device import CoreShare, pick_device, use
+from baton_services.runtime.engine import Engine
 from baton_services.runtime.memory import free_memory, open_cache, open_store, state_budget
 from baton_services.runtime.memory_plan import build_for, check_fit
 from baton_services.runtime.watchdog import mark_progress_in_layers
 from baton_services.stages.ar.sessions import DEFAULT_SECONDS
 from baton_services.stages.ar.stage import ArStage
 from baton_services.stages.dit.block_runner import BlockRunner
-from baton_services.stages.dit.runner import Runner
 from baton_services.stages.dit.stage import DitStage
-from baton_services.stages.dit.stock.runner import StockRunner
 from baton_services.stages.encoder.cache import CacheLayout
 from baton_services.stages.encoder.stage import EncoderStage
 from baton_services.transfer.tensors import dtype_name
@@ -40,7 +41,14 @@ from baton_services.weights.build import BuildConfig, LoadedModel
 
 log = structlog.get_logger()
 
-Stage = ArStage | EncoderStage | DitStage
+
+class Stage(Protocol):
+    engine: Engine[Any]
+    context_tokens: int
+
+    async def run(self, plan: RunRequest, loras: LoraSelection, caller: Caller) -> None: ...
+
+
 # The launcher does not read a restarted worker's reports, so all of them must fit the socket's buffer.
 _PROGRESS_REPORTS = 50
 
@@ -106,20 +114,33 @@ def load_stage(settings: WorkerSettings, processes: RankProcesses, report: Repor
     followers = settings.local_ranks - 1 if model.device.type == "cpu" else 0
     cores = CoreShare(threads, settings.cores, rank.loaded.weights, followers)
     mark_progress_in_layers(model, cores)
-    cache = None
-    if settings.reads_tokens:
-        # With 8-bit weights each shard has scales of its own, so the state depends on the number of ranks.
-        rounding = f" over {settings.tensor_parallel}" if rank.build.quantize else ""
-        if products := rank.build.backends.running.get("fp8 products"):  # real ones round the activations too
-            rounding += f" by {products}"
-        cache = open_cache(
-            settings,
-            CacheLayout.of(model) if settings.kind == "encoder" else model,
-            f"{info.fingerprint} {rank.loaded.whole_id} {info.dtype}{rounding}",
-        )
+    make = _stock_stage if info.family == "stock" else _stage
+    stage, cache = make(settings, rank, info, cores, Upstreams(Cluster(settings)))
     info.caches = cache is not None
+    info.backends.update(rank.build.backends.running)
+    log.info("model loaded", device=info.device, dtype=info.dtype, seconds=round(time.perf_counter() - started, 2))
+    return LoadedStage(stage, info, cores, cache, model.device)
+
+
+def _open_cache(settings: WorkerSettings, rank: LoadedRank, layout: Stateful) -> PromptCache | None:
+    # With 8-bit weights each shard has scales of its own, so the state depends on the number of ranks.
+    rounding = f" over {settings.tensor_parallel}" if rank.build.quantize else ""
+    if products := rank.build.backends.running.get("fp8 products"):  # real ones round the activations too
+        rounding += f" by {products}"
+    identity = f"{rank.checkpoint.fingerprint} {rank.loaded.whole_id} {rank.build.precision}{rounding}"
+    return open_cache(settings, layout, identity)
+
+
+def _stage(
+    settings: WorkerSettings, rank: LoadedRank, info: InfoResponse, cores: CoreShare, upstreams: Upstreams
+) -> tuple[Stage, PromptCache | None]:
+    """Builds the stage, and adds to `info` what depends on it."""
+    model, cache = rank.loaded.model, None
+    if settings.reads_tokens:
+        cache = _open_cache(settings, rank, CacheLayout.of(model) if settings.kind == "encoder" else model)
+        info.vocabulary = model.vocab_size
+        info.embedding_width = model.width if settings.kind != "encoder" and model.takes_embeddings else 0
     stage: Stage
-    upstreams = Upstreams(Cluster(settings))
     if settings.kind == "ar":
         info.resume_seconds = settings.resume_seconds or DEFAULT_SECONDS
         store = open_store(rank.budget, model, cache)
@@ -127,28 +148,37 @@ def load_stage(settings: WorkerSettings, processes: RankProcesses, report: Repor
     elif settings.kind == "encoder":
         stage = EncoderStage(model, info.max_batch, cores, upstreams, cache)
     else:
-        runner = _runner(model, settings)
+        runner = BlockRunner(model, settings.vae_tile)
         info.dit.CopyFrom(runner.describe())
         stage = DitStage(
             runner, info.max_batch, cores, upstreams, own_prefix=settings.own_prefix, cache=cache, memory=rank.budget
         )
     info.context_tokens = stage.context_tokens
-    info.backends.update(rank.build.backends.running)
-    log.info("model loaded", device=info.device, dtype=info.dtype, seconds=round(time.perf_counter() - started, 2))
-    return LoadedStage(stage, info, cores, cache, model.device)
+    return stage, cache
 
 
-def _runner(model: Any, settings: WorkerSettings) -> Runner:
-    if not isinstance(model, StockModel):
-        return BlockRunner(model, settings.vae_tile)
-    if settings.vae_tile:
+def _stock_stage(
+    settings: WorkerSettings, rank: LoadedRank, info: InfoResponse, cores: CoreShare, upstreams: Upstreams
+) -> tuple[Stage, PromptCache | None]:
+    # These import diffusers, which takes seconds that the other models' workers are spared.
+    from baton_services.stages.dit.stock_runner import StockRunner
+    from baton_services.stages.encoder.stock import CACHE_LAYOUT, StockEncoderStage
+
+    model = rank.loaded.model
+    model.memo.is_on = settings.cache
+    hang_seconds = settings.stuck_seconds / 2  # so that the request fails before the worker counts as stuck
+    if settings.kind == "encoder":
+        cache = _open_cache(settings, rank, CACHE_LAYOUT)
+        return StockEncoderStage(model, cores, cache, hang_seconds), cache
+    if settings.vae_tile and not any(hasattr(network, "decode") for network in model.modules):
         raise unusable("vae_tile: would do nothing, since this pipeline has no autoencoder")
-    return StockRunner(model)
+    runner = StockRunner(model, settings.vae_tile, hang_seconds)
+    info.dit.CopyFrom(runner.describe())
+    return DitStage(runner, info.max_batch, cores, upstreams, own_prefix=False, cache=None, memory=rank.budget), None
 
 
 def _describe(settings: WorkerSettings, rank: LoadedRank) -> InfoResponse:
-    loaded, model = rank.loaded, rank.loaded.model
-    takes_embeddings = (settings.kind == "ar" or settings.own_prefix) and model.takes_embeddings
+    loaded = rank.loaded
     return InfoResponse(
         kind=settings.kind,
         family=detect_family(rank.checkpoint).name,
@@ -158,8 +188,6 @@ def _describe(settings: WorkerSettings, rank: LoadedRank) -> InfoResponse:
         weights_id=loaded.shared_id,
         stage_weights_id=loaded.stage_id,
         adapters=loaded.adapters,
-        vocabulary=model.vocab_size if settings.reads_tokens else 0,
-        embedding_width=model.width if takes_embeddings else 0,
         device=",".join(rank.devices),
         dtype=rank.build.precision,
         reads_tokens=settings.reads_tokens,

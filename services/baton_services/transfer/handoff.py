@@ -92,7 +92,8 @@ class Handoff:
 
     def _join(self, name: str, runs: list[Tensor]) -> Tensor:
         spec = self._model.reads[name]
-        runs = [run.to(torch.long if spec.upper_bound else self._model.dtype) for run in runs]
+        if not all(run.dtype == torch.uint8 for run in runs):  # bytes stay bytes
+            runs = [run.to(torch.long if spec.upper_bound else self._model.dtype) for run in runs]
         return runs[0] if len(runs) == 1 else torch.cat(runs, dim=spec.token_axis or 0)
 
     def _check(self, name: str, row: int, start: int, run: Tensor) -> TensorSpec:

@@ -47,6 +47,8 @@ class MemoryEstimate:
     max_state_bytes: int | None = None  # a ceiling for the default `kv_size`
     # Builds the stage's model on the meta device, in its dtypes, so that its activations can be counted.
     meta_model: Callable[[], Any] | None = None
+    # Or else counts them itself, for a batch of so many requests. It returns the fields of `Activations`.
+    count_activations: Callable[[int], dict[str, int]] | None = None
     image_side: int = 1024  # of the square picture that activations are counted for
     image_views: tuple[tuple[int, int], ...] = ()  # the height and width of each view of an input image of that size
 

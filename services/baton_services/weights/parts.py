@@ -1,6 +1,8 @@
 """The networks in a checkpoint's folders."""
 
 import logging
+import warnings
+from contextlib import AbstractContextManager
 from typing import Any
 
 import diffusers
@@ -14,7 +16,10 @@ from baton_services.weights import pretrained
 from baton_services.weights.build import BuildConfig, LoadedModel
 from baton_services.weights.loader import load_weights, weight_bytes
 
-diffusers.utils.logging.set_verbosity(logging.CRITICAL)  # its lines are not JSON
+diffusers.utils.logging.disable_default_handler()  # its lines are not JSON
+diffusers.utils.logging.add_handler(logging.NullHandler())
+diffusers.utils.logging.disable_progress_bar()
+warnings.filterwarnings("ignore", "The `local_dir_use_symlinks` argument")  # diffusers passes it to the hub's client
 
 
 class Parts:
@@ -46,7 +51,7 @@ class Parts:
         pretrained.refuse_quantized(config, folder)
         if "temporal_downsample" in config:  # diffusers knows only its own misspelling, and would take the default
             config.setdefault("temperal_downsample", config.pop("temporal_downsample"))
-        with nn.modules.module.register_module_parameter_registration_hook(_to_meta):
+        with parameters_on_meta():
             self._own[folder] = self._class_of(folder, diffusers).from_config(config).eval()
         return self._own[folder]
 
@@ -79,5 +84,12 @@ class Parts:
         return loaded
 
 
+def parameters_on_meta() -> AbstractContextManager[Any]:
+    """Within it, a new network's parameters are on the meta device, and its buffers are real."""
+    return nn.modules.module.register_module_parameter_registration_hook(_to_meta)
+
+
 def _to_meta(module: nn.Module, name: str, weight: Any) -> Any:
-    return None if weight is None else nn.Parameter(weight.to("meta"), requires_grad=False)
+    if weight is None or weight.is_meta:  # a weight that is tied to another stays the same object
+        return None
+    return nn.Parameter(weight.to("meta"), requires_grad=False)

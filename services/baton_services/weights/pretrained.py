@@ -17,7 +17,15 @@ from baton.config.families import architectures_of, detect_family
 from baton.errors import BatonError, summary, unusable
 from baton_services.backends import fp8
 from baton_services.weights.build import BuildConfig, LoadedModel
-from baton_services.weights.files import check_float, find_weights, read_dtypes, refuse_scales, refuse_unknown
+from baton_services.weights.files import (
+    WeightFiles,
+    check_float,
+    find_weights,
+    open_safetensors,
+    read_dtypes,
+    refuse_scales,
+    refuse_unknown,
+)
 from baton_services.weights.identity import combine, digest
 from baton_services.weights.loader import quantizer
 
@@ -66,11 +74,7 @@ def refuse_quantized(config: dict[str, Any], network: str) -> None:
 
 def read(kind: Any, checkpoint: Checkpoint, build: BuildConfig, subfolder: str = "", **options: Any) -> Any:
     """Loads a network into the host's memory. The libraries would cast any dtype, and skip any unknown tensor."""
-    of_transformers = kind.__module__.startswith("transformers.")
-    stem = posixpath.join(subfolder, "model" if of_transformers else "diffusion_pytorch_model")
-    stored = find_weights(checkpoint, stem, index_first=not of_transformers)  # in the library's own order
-    if stored is None:
-        raise unusable(f"model {checkpoint.name!r} has no {stem}.safetensors, and Baton reads no other format")
+    stored = _find_stored(kind, checkpoint, subfolder)
     headers = {path: read_dtypes(path) for path in map(checkpoint.file, sorted(set(stored.filenames.values())))}
     for path, dtypes in headers.items():
         refuse_scales(path, dtypes)
@@ -85,6 +89,24 @@ def read(kind: Any, checkpoint: Checkpoint, build: BuildConfig, subfolder: str =
     floats = [name for name, weight in network.named_parameters() if weight.is_floating_point()]
     _check_floats(headers, {name.rpartition(".")[2] for name in floats})
     return network.requires_grad_(False)
+
+
+def _find_stored(kind: Any, checkpoint: Checkpoint, subfolder: str) -> WeightFiles:
+    of_transformers = not kind.__module__.startswith("diffusers.") or issubclass(kind, transformers.PreTrainedModel)
+    stem = posixpath.join(subfolder, "model" if of_transformers else "diffusion_pytorch_model")
+    stored = find_weights(checkpoint, stem, index_first=not of_transformers)  # in the library's own order
+    if stored is None:
+        raise unusable(f"model {checkpoint.name!r} has no {stem}.safetensors, and Baton reads no other format")
+    return stored
+
+
+def stored_identity(kind: Any, checkpoint: Checkpoint, subfolder: str) -> str:
+    """A hash of a network's weights as they are stored, and so the same in whatever dtype it runs."""
+    digests = {}
+    for filename in set(_find_stored(kind, checkpoint, subfolder).filenames.values()):
+        with open_safetensors(checkpoint.file(filename)) as file:
+            digests |= {name: digest(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
+    return combine(digests)
 
 
 def _check_floats(headers: dict[Path, dict[str, str]], endings: set[str]) -> None:
@@ -107,27 +129,36 @@ def _is_spare(name: str, network: Any) -> bool:
 
 
 def place(network: nn.Module, build: BuildConfig) -> LoadedModel:
-    """Moves the network to its device, quantized if that is asked for."""
+    """Identifies the network's weights, and moves it."""
     weights_id = combine({name: digest(weight) for name, weight in network.named_parameters()})
     count = sum(weight.numel() for weight in network.parameters())
+    move(network, build)
+    return LoadedModel(network, count, weights_id, weights_id, weights_id)
+
+
+def move(network: nn.Module, build: BuildConfig) -> None:
+    """Moves the network to its device, quantized if that is asked for."""
     if build.quantize:
-        for layer in _block_linears(network):
+        for layer in _quantizable(network):
             layer.weight = nn.Parameter(quantizer(build).quantized(layer.weight.to(build.device)), requires_grad=False)
     network.to(build.device)
     fp8.choose_products(network, build.backends)
-    return LoadedModel(network, count, weights_id, weights_id, weights_id)
 
 
 def weight_bytes(network: nn.Module, build: BuildConfig) -> int:
     size = build.dtype.itemsize * sum(weight.numel() for weight in network.parameters())
     if build.quantize:  # one byte for each weight, and a float32 scale for each row
-        for layer in _block_linears(network):
+        for layer in _quantizable(network):
             size -= layer.weight.numel() * (build.dtype.itemsize - 1) - 4 * layer.out_features
     return size
 
 
-def _block_linears(network: nn.Module) -> list[nn.Linear]:
+def block_linears(network: nn.Module) -> list[nn.Linear]:
     lists = [stack for stack in network.modules() if isinstance(stack, nn.ModuleList)]
-    if not (layers := {layer: None for stack in lists for layer in stack.modules() if type(layer) is nn.Linear}):
+    return list({layer: None for stack in lists for layer in stack.modules() if type(layer) is nn.Linear})
+
+
+def _quantizable(network: nn.Module) -> list[nn.Linear]:
+    if not (layers := block_linears(network)):
         raise unusable("quantize: would do nothing, since this model's blocks have none of torch's linear layers")
-    return list(layers)
+    return layers

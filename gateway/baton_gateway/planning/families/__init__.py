@@ -37,6 +37,7 @@ class Work:
     thoughts: Thoughts | None = None  # tells which of them are a thought instead
     notices: tuple[str, ...] = ()
     unpadded_negative: int | None = None  # the unconditional row's length, when its ids include padding
+    costly_option: str | None = None  # one of `options` that may make the request larger than its size and steps say
 
     @property
     def ar(self) -> ArWork | None:

@@ -9,17 +9,18 @@ from typing import Any
 import transformers
 from tokenizers import Tokenizer as Backend
 
-from baton.config.checkpoint import INDEX, Checkpoint
+from baton.config.checkpoint import Checkpoint
 from baton.errors import summary, unusable
 
 
 def load_tokenizer(checkpoint: Checkpoint, folder: str = "") -> Any:
     transformers.logging.set_verbosity(logging.CRITICAL)  # its lines are not JSON
     kind = transformers.AutoTokenizer
-    if folder.startswith("tokenizer"):  # as diffusers does, since the folder has no config.json to go by
-        kind = getattr(transformers, checkpoint.json(INDEX)[folder][1], kind)
+    files, subfolder = checkpoint.locate(folder) if folder else (checkpoint, "")
+    if "tokenizer" in folder:  # as diffusers does, since the folder has no config.json to go by
+        kind = getattr(transformers, checkpoint.components[folder][1], kind)
     try:
-        tokenizer: Any = kind.from_pretrained(**checkpoint.source, subfolder=folder)
+        tokenizer: Any = kind.from_pretrained(**files.source, subfolder=subfolder)
     except Exception as error:  # the library raises many kinds
         raise unusable(f"the tokenizer of model {checkpoint.name!r} cannot be loaded: {summary(error)}") from error
     if backend := getattr(tokenizer, "backend_tokenizer", None):

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from baton.errors import BatonError, invalid
+from baton.errors import invalid
 from baton.v1.gateway_pb2 import Progress, StepCacheReport, Steps
 from baton.v1.stage_pb2 import DitWork, Report
 from baton_services.kv.row import LoraSelection
@@ -78,18 +78,12 @@ class DitJob(Job[Progress | PreviewLatents]):
         own: list[dict[str, Tensor]] = [{"kv": kv} for kv in own_kv]
         rows = [(given or {}) | (computed or {}) for given, computed in zip_longest(self._handoff.take(), own)]
         self.own_prefix = None
-        try:
-            self.states = self._runner.start(self._work, self.size, rows or [{}], self._scales)
-        except BatonError as error:
-            self.finish(error)
+        self.states = self._runner.start(self._work, self.size, rows or [{}], self._scales)
 
     def advance(self, state: ImageState, prediction: Any) -> None:
         """Takes the step that the model has run, and those after it that do not need the model."""
         steps_before = len(state.computed)
-        try:
-            state.advance(prediction)
-        except BatonError as error:
-            return self.finish(error)
+        state.advance(prediction)
         while not state.done and len(state.computed) > steps_before:  # a step may take several passes
             if len(state.computed) in _preview_steps(state.total, self._work.previews):
                 self.outbox.append(PreviewLatents(self.states.index(state), len(state.computed), state.denoised))

@@ -35,25 +35,28 @@ def decode_within_memory(decode: Callable[[Tensor], Tensor], latents: Tensor, si
 
 
 def decode_in_tiles(decode: Callable[[Tensor], Tensor], latents: Tensor, side: int) -> Tensor:
-    """Latents [..., h, w] to pixels [3, height, width].
+    """Latents [..., h, w] to pixels [..., height, width].
 
     `side` is a tile's, in latents. An image with no more than one tile's area is decoded whole.
     """
     h, w = latents.shape[-2:]
     if h * w <= side * side:
         return decode(latents[None])[0]
-    total: Tensor | None = None  # the weighted colours, and then the weights
+    total: Tensor | None = None  # the weighted colours
     for top, left in product(_starts(h, side), _starts(w, side)):
         tile = latents[..., top : top + side, left : left + side]
         pixels = decode(tile[None])[0]
-        _, height, width = pixels.shape
+        *leading, height, width = pixels.shape
         scale = height // tile.shape[-2]
-        total = pixels.new_zeros(4, h * scale, w * scale) if total is None else total
+        if total is None:
+            total = pixels.new_zeros(*leading, h * scale, w * scale, dtype=torch.float32)
+            weights = total.new_zeros(h * scale, w * scale)
         weight = torch.outer(_fade(height), _fade(width)).to(pixels.device)
-        place = total.narrow(1, top * scale, height).narrow(2, left * scale, width)
-        place += torch.cat([pixels * weight, weight[None]])
+        place = ..., slice(top * scale, top * scale + height), slice(left * scale, left * scale + width)
+        total[place] += pixels * weight
+        weights[place] += weight
     assert total is not None
-    return total[:3] / total[3]
+    return (total / weights).to(pixels.dtype)
 
 
 def _starts(length: int, side: int) -> list[int]:

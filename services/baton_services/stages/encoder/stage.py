@@ -1,5 +1,7 @@
 """The encoder's side of `Run`."""
 
+from typing import Any
+
 from baton.rpc.server import Caller
 from baton.telemetry import metrics
 from baton.v1.stage_pb2 import Report, RunRequest, RunResponse
@@ -26,12 +28,17 @@ class EncoderStage:
     async def run(self, plan: RunRequest, loras: LoraSelection, caller: Caller) -> None:
         handoff = await self._upstreams.receive(plan, self._model, caller)
         job = EncoderJob(plan.encoder, handoff, self._model, plan.priority, loras)
-        with self.engine.submit(job, share_of(plan)) as outputs:
-            async for named in outputs:
-                await wire.send(named, caller)
-        job.trace("encode")
-        report = Report(timing=job.timing(plan.stage), cached_tokens=job.cached_tokens)
-        metrics.QUEUE_WAIT.observe(report.timing.queue_s)
-        metrics.PROMPT_TOKENS.inc(len(plan.encoder.prompt.ids))
-        metrics.CACHED_TOKENS.inc(job.cached_tokens)
-        await caller.write(RunResponse(report=report))
+        await serve_job(self.engine, job, plan, caller)
+
+
+async def serve_job(engine: Engine[Any], job: Any, plan: RunRequest, caller: Caller) -> None:
+    """Runs an encoder's job, and sends its tensors and its report."""
+    with engine.submit(job, share_of(plan)) as outputs:
+        async for named in outputs:
+            await wire.send(named, caller)
+    job.trace("encode")
+    report = Report(timing=job.timing(plan.stage), cached_tokens=job.cached_tokens)
+    metrics.QUEUE_WAIT.observe(report.timing.queue_s)
+    metrics.PROMPT_TOKENS.inc(len(plan.encoder.prompt.ids))
+    metrics.CACHED_TOKENS.inc(job.cached_tokens)
+    await caller.write(RunResponse(report=report))

@@ -1,0 +1,40 @@
+"""Turns a guess at the finished latents into a picture, with the pipeline's own code.
+
+Only the pipeline knows how its latents are packed and scaled. So a second call runs it with the guess as every step's
+result. That call makes no pass: it gets the image's latest outputs again, which no longer matter.
+"""
+
+from collections.abc import Callable, Hashable
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import PIL.Image
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from baton_services.stock.networks import NetworkCall, tensors_in
+from baton_services.stock.pipeline_call import PipelineCall
+from baton_services.stock.steps import StepWatcher
+
+Outputs = dict[Hashable, Any]  # the latest output of each kind of pass
+
+
+def kind_of(call: NetworkCall) -> Hashable:
+    modes = [value for value in call.kwargs.values() if isinstance(value, str)]
+    return call.network, *modes, *(tensor.shape for tensor in tensors_in([call.args, call.kwargs]))
+
+
+@dataclass(frozen=True)
+class Preview:
+    start: Callable[[StepWatcher], PipelineCall]  # starts the image's call anew
+    guess: Tensor
+    outputs: Outputs
+
+    @torch.inference_mode()
+    def draw(self) -> PIL.Image.Image:
+        with closing(self.start(StepWatcher(self.guess))) as call:
+            while request := call.run_until(lambda request: request.is_pass and kind_of(request) in self.outputs):
+                call.resume(pytree.tree_map_only(Tensor, torch.clone, self.outputs[kind_of(request)]))
+            return call.result

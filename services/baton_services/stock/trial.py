@@ -1,0 +1,168 @@
+"""Finds out, on the weights, which tasks work and which networks' calls can share a pass."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import PIL.Image
+import structlog
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from baton.errors import summary
+from baton_services.stock.merging import Layout, Pass, guess_layouts, run_merged
+from baton_services.stock.model import Findings, StockModel, Task
+from baton_services.stock.networks import NetworkCall, tensors_in
+from baton_services.stock.pipeline_call import AbsentNetwork, Inputs, PipelineCall
+from baton_services.stock.previews import Preview, kind_of
+from baton_services.stock.rehearsal import Rehearsal
+from baton_services.stock.samples import STEPS, sample_inputs, trial_side
+from baton_services.weights.pretrained import Unservable
+
+log = structlog.get_logger()
+
+# The largest error, relative to the output's standard deviation. Rounding stays below it; a mix-up of rows' timesteps
+# or values does not.
+_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
+
+
+class _NoPicture(Exception):
+    pass
+
+
+class _Run:
+    """A trial call, and the latest pass of each structure with its output."""
+
+    def __init__(self, model: StockModel, inputs: Inputs, seed: int, to_the_end: bool) -> None:
+        self.passes: dict[Hashable, tuple[Pass, Any]] = {}
+        self.steps_of: dict[str, set[int]] = defaultdict(set)  # by network
+        self.preview: Preview | None = None
+        outputs = {}
+        with closing(PipelineCall(model, inputs, seed)) as call:
+            while (request := call.run_until(lambda own: own.is_pass)) and (to_the_end or not call.steps.taken):
+                if call.steps.taken == 1 and not self.preview:
+                    start = partial(PipelineCall, model, inputs, seed, None)
+                    self.preview = Preview(start, call.steps.guess(), dict(outputs))
+                output = call.answer(request)
+                own = Pass(replace(request, args=_cloned(request.args), kwargs=_cloned(request.kwargs)))
+                self.passes[own.structure] = own, output
+                outputs[kind_of(request)] = output
+                self.steps_of[request.network].add(call.steps.taken)
+                call.resume(_cloned(output))  # a pipeline may change its tensors in place
+            self.result, self.steps = call.result, call.steps
+
+
+def _cloned(tree: Any) -> Any:
+    return pytree.tree_map_only(Tensor, torch.clone, tree)
+
+
+@torch.inference_mode()
+def try_tasks(model: StockModel, rehearsal: Rehearsal, splits: bool) -> Findings:
+    """Raises `AbsentNetwork` for an encoder that a pipeline runs after another network."""
+    found, problem = Findings([], splits=splits), rehearsal.problem
+    failures = {}
+    with model.imitating():
+        for task in rehearsal.tasks if rehearsal.has_run else ():
+            if any((own.name, own.controlnet) == (task.name, task.controlnet) for own in found.tasks):
+                continue
+            try:
+                found.tasks.append(_try_task(model, task, found))
+            except AbsentNetwork:
+                raise
+            except _NoPicture:
+                raise Unservable("what it makes is no picture") from None
+            except Exception as error:  # a pipeline may raise anything
+                problem = failures[task.controlnet] = summary(error)
+                log.info("a task is left out", task=task.name, pipeline=task.sibling.name, cause=problem)
+    if not found.tasks:
+        return _untried(model, rehearsal, problem)
+    for name in set(model.components.controlnets) - {task.controlnet for task in found.tasks}:
+        cause = failures.get(name, "diffusers has no pipeline that runs the two")
+        raise Unservable(f"the ControlNet {name!r} does not fit it ({cause})")
+    return found
+
+
+def _untried(model: StockModel, rehearsal: Rehearsal, problem: str) -> Findings:
+    """A request's options may be all that the pipeline lacks. With none to give, it would fail every request."""
+    if rehearsal.has_run or not any(task.sibling.options for task in rehearsal.tasks):
+        raise Unservable(f"a trial of {STEPS} steps failed ({problem})")
+    log.warning("the pipeline fails with its defaults, so it runs as one stage and requests take turns", cause=problem)
+    return Findings(rehearsal.tasks)
+
+
+def _try_task(model: StockModel, task: Task, found: Findings) -> Task:
+    inputs = sample_inputs(model, task)
+    whole = _Run(model, inputs, 0, to_the_end=True)
+    if not isinstance(whole.result, PIL.Image.Image):
+        raise _NoPicture
+    # These stop after their first step, which is as far as can be from the other's last. One asks for another step.
+    steps = {"steps": STEPS + 1} if inputs.values.get("steps") == STEPS else {}
+    alike = _Run(model, sample_inputs(model, task, 1, **steps), 1, to_the_end=False)
+    longer = _Run(model, sample_inputs(model, task, 2), 2, to_the_end=False)
+    denoisers = [name for name, steps_of in whole.steps_of.items() if len(steps_of) > 1]
+    found.denoisers += [name for name in denoisers if name not in found.denoisers]
+    for structure, (own, _) in whole.passes.items():
+        runs = [run.passes[structure] for run in (whole, alike, longer) if structure in run.passes]
+        if own.call.network in denoisers and structure not in found.layouts and (layout := _checked(model, runs)):
+            found.layouts[structure] = layout
+    if not found.tasks:
+        width, height = whole.result.size
+        found.latent_bytes_per_pixel = whole.steps.latents.nbytes / (width * height)
+        with suppress(Exception):
+            found.previews = whole.preview is not None and whole.preview.draw().size == whole.result.size
+    task = replace(task)
+    if "steps" not in inputs.values or (steps and alike.steps.planned == whole.steps.planned):
+        task.fixed_steps = max(1, whole.steps.total)
+    _try_pictures(model, task, whole.result)
+    return task
+
+
+def _try_pictures(model: StockModel, task: Task, result: PIL.Image.Image) -> None:
+    side = trial_side(model, task)
+    takes_size = "width" in task.sibling.arguments
+    if task.name == "edit" or (task.name != "image" and not takes_size):
+        calls, rows, values = _first_pass(model, sample_inputs(model, task))
+    if task.name == "edit":
+        with suppress(Exception):  # most that take one picture refuse two. Some take them for a batch
+            more = _first_pass(model, sample_inputs(model, task, pictures=2))
+            task.several_images = more[1] == rows and (more[0] > calls or more[2] > values)
+    if takes_size:
+        return
+    if task.name != "image" and _first_pass(model, sample_inputs(model, task, side=2 * side))[2] > 2 * values:
+        task.scale = max(1, result.width // side)
+    else:
+        task.own_size = result.size
+
+
+def _first_pass(model: StockModel, inputs: Inputs) -> tuple[int, int, int]:
+    """The calls of any network up to the first step's last pass, and that pass's rows and its sample's values."""
+    with closing(PipelineCall(model, inputs, 0)) as call:
+        request: NetworkCall | None = call.run_until(lambda own: own.is_pass)
+        assert request
+        own = Pass(request)
+        return call.calls, own.rows, sum(tensor.numel() for tensor in tensors_in(own.sample))
+
+
+def _checked(model: StockModel, runs: Sequence[tuple[Pass, Any]]) -> Layout | None:
+    """Returns the first layout under which a merged pass of the calls equals their own passes."""
+    cause = "its calls share nothing but the network"
+    for layout in guess_layouts([own for own, _ in runs]):
+        group = [(own, output) for own, output in runs if own.key(layout) == runs[0][0].key(layout)]
+        if len(group) < (len(runs) if layout.ragged else 2) or len(group) < 2:
+            continue
+        try:
+            merged = run_merged([own for own, _ in group], layout)
+            wanted = tensors_in([output for _, output in group])
+            for got, alone in zip(tensors_in(merged), wanted, strict=True):
+                allowed = _TOLERANCES[model.dtype] * alone.float().std()
+                if got.shape != alone.shape or not (got - alone).abs().max() <= allowed:
+                    raise ValueError("a merged pass gives other values than separate ones")
+            return layout
+        except Exception as error:
+            cause = summary(error)
+    log.info("these calls cannot share a pass, so they take turns", network=runs[0][0].call.network, cause=cause)
+    return None
