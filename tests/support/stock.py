@@ -1,7 +1,11 @@
-"""diffusers' pipelines that take no prompt: the real CIFAR-10 one, and tiny random ones."""
+"""Pipelines that take no prompt (the real CIFAR-10 one and tiny random ones), and running stock jobs in process."""
+
+import threading
 
 import diffusers
 import torch
+
+from baton_services.stages.dit.scheduler import Scheduler
 
 CIFAR = "google/ddpm-cifar10-32"
 
@@ -38,3 +42,43 @@ def load_cifar():
 
 def draw_stock(pipeline, seed, steps):
     return pipeline(num_inference_steps=steps, generator=torch.Generator().manual_seed(seed)).images[0]
+
+
+def job_for(stack, scales=None, **options):
+    return stack.dit_job(stack.work(**options), scales=scales)
+
+
+@torch.inference_mode()
+def run(runner, arrivals, max_batch=8):
+    """`arrivals` has the pass before which each job comes."""
+    scheduler, now = Scheduler(runner, max_batch), 0
+    while not all(job.finished for job in arrivals):
+        if ready := [job for job, arrival in arrivals.items() if arrival <= now and not job.finished]:
+            scheduler.step(ready, [])
+        now += 1
+    for job in arrivals:
+        job.release()
+
+
+def pictures_of(stack, requests, arrivals=None):
+    """Draws the requests together."""
+    jobs = [job_for(stack, **request) for request in requests]
+    run(stack.runner, dict(zip(jobs, arrivals or [0] * len(jobs), strict=True)))
+    for job in jobs:
+        if job.error:
+            raise job.error
+    return [job.results[0] for job in jobs]
+
+
+def paused_threads():
+    return [thread for thread in threading.enumerate() if thread.name == "pipeline"]
+
+
+def in_batons_terms(request):
+    """A request of the zoo's, with its ControlNet's name, and with the model's own pixels outside a mask."""
+    request = request | {"options": dict(request.get("options", {}))}
+    if "true_cfg_scale" in request["options"]:
+        request["true_cfg_scale"] = request["options"].pop("true_cfg_scale")
+    if "control" in request:
+        request["control"] = {"edges": request["control"]}
+    return request | ({"keep_unmasked": False} if "mask" in request else {})

@@ -21,7 +21,7 @@ GPU_PASS_PIXELS = 4 * 1024 * 1024  # over all of a pass's rows. More would add m
 
 
 def count_activations(model: StockModel, task: Task, build: BuildConfig, batch: int) -> dict[str, int]:
-    """`model` is hollow. The call is of the task's usual size, and a pass of several is taken to need as much for each."""
+    """`model` is hollow. The call has the task's usual size. A pass of several needs as much for each."""
     width, height = default_size(model, task)
     peaks, rows = {"encode": 0, "denoise": 0, "decode": 0}, 1
     on_meta: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""LoRA adapters for a stock pipeline's networks. Baton applies them itself, since PEFT's would hold for every request."""
+"""LoRA adapters for a stock pipeline's networks. Baton applies them, since PEFT's would hold for every request."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial

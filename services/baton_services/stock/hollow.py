@@ -26,7 +26,7 @@ def hollow_out(network: nn.Module, device: torch.device, dtype: torch.dtype) -> 
 
 
 class Imitation(TorchFunctionMode):
-    """Gives a hollow encoder's linear layers random outputs, at next to no cost. So a trial gets texts of true shapes."""
+    """Gives a hollow encoder's linear layers random outputs at next to no cost, so a trial gets true shapes."""
 
     def __init__(self, seed: int) -> None:
         super().__init__()

@@ -65,7 +65,7 @@ def _patch(name: str, module: nn.Module, method: str, is_pass: bool) -> None:
 
 
 def pose_as_float32(denoiser: Any) -> None:
-    """Lets a pipeline that works on pixels, and turns them into NumPy's arrays, compute in float32 around its denoiser."""
+    """Keeps a pipeline of pixels in float32 around its denoiser. It ends in NumPy, which has no bfloat16."""
     dtype, forward = denoiser.dtype, denoiser.forward
 
     @wraps(forward)

@@ -1,4 +1,4 @@
-"""Which of a pipeline's other arguments a request may set: those that are numbers, booleans, strings or lists of them."""
+"""Which of a pipeline's other arguments a request may set: numbers, booleans, strings, and lists of them."""
 
 import inspect
 import re

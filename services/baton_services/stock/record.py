@@ -1,4 +1,4 @@
-"""A record of the encoders' results, as bytes: a safetensors file whose header describes the values around the tensors."""
+"""A record of the encoders' results, as bytes: a safetensors file, with JSON for the values around the tensors."""
 
 import json
 from typing import Any

@@ -1,7 +1,7 @@
 """The classes of diffusers that run on one checkpoint's components, and what each of them takes.
 
-Siblings are told by diffusers' naming (`XPipeline`, `XImg2ImgPipeline`, `XControlNetInpaintPipeline`), and their tasks by
-their arguments. A Modular pipeline is one class that chooses its blocks from its arguments.
+Siblings are told by diffusers' naming (`XPipeline`, `XImg2ImgPipeline`, `XControlNetInpaintPipeline`), and their tasks
+by their arguments. A Modular pipeline is one class that chooses its blocks from its arguments.
 """
 
 import inspect

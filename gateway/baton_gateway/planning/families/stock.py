@@ -157,7 +157,8 @@ def _check_fields(request: Request, task: PipelineTask, info: DitInfo) -> list[s
 def _settle_guidance(values: dict[str, Any], task: PipelineTask, notices: list[str]) -> None:
     """Real guidance needs both a scale above 1 and a negative prompt, and a pipeline skips it if either is missing."""
     if task.guidance_is_true_cfg and "guidance" in values:
-        if values.setdefault("true_cfg_scale", values["guidance"]) != values.pop("guidance"):
+        guidance = values.pop("guidance")
+        if values.setdefault("true_cfg_scale", guidance) != guidance:
             raise invalid("true_cfg_scale", "is the same as guidance for this model; give one of them")
     if values.get("true_cfg_scale", 0) > 1 and "negative_prompt" in task.fields:
         values.setdefault("negative_prompt", " " if task.guidance_is_true_cfg else "")

@@ -60,7 +60,7 @@ class StockImage:
         self._run_on(_PATIENCE_S)
 
     def advance(self, prediction: Any) -> None:
-        """`prediction` is the pass's output, or what the pass raised. It is None if the image was not waiting for one."""
+        """`prediction` is the pass's output, or what the pass raised. It is None if the image had no pass."""
         if isinstance(prediction, Exception):
             raise prediction
         if (request := self.request) is None:
