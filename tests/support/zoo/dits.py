@@ -132,7 +132,13 @@ ENTRIES = {
     "pixart": Entry("PixArt-Sigma", pixart, (Case("PixArtSigmaPipeline"),), options=SHORT | UNBINNED, louder="caption"),
     "sana": Entry("Sana", sana, (Case("SanaPipeline"),), options=SHORT | UNBINNED),
     "lumina2": Entry("Lumina 2", lumina2, (Case("Lumina2Pipeline"),)),
-    "auraflow": Entry("AuraFlow", auraflow, (Case("AuraFlowPipeline"),), options=SHORT, louder=r"norm1|context|_[qkv]"),
+    "auraflow": Entry(
+        "AuraFlow",
+        auraflow,
+        (Case("AuraFlowPipeline"),),
+        options=SHORT,
+        louder=r"norm1|context|_[qkv]|to_out|to_add_out|time_step_proj",
+    ),
     "cogview4": Entry("CogView4", cogview4, (Case("CogView4Pipeline"),)),
     "ideogram4": Entry(
         "Ideogram 4",

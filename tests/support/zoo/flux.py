@@ -8,7 +8,7 @@ from .entry import Case, Entry, siblings
 from .parts import AXES, chat_tokenizer, flow, flux2_vae, language, mistral3, t5
 
 SHORT = {"max_sequence_length": 64}
-GATES = r"modulation|context_embedder"
+GATES = r"modulation|context_embedder|add_v_proj"
 HEADS = {"attention_head_dim": 16, "num_attention_heads": 2}
 # Spelled out, since `from_config` and `from_transformer` put the real sizes in place of positional arguments.
 FLUX = HEADS | {"in_channels": 16, "num_layers": 1, "num_single_layers": 2, "joint_attention_dim": 32}

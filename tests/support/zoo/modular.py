@@ -7,6 +7,12 @@ from .entry import Case, Entry
 from .parts import chat_tokenizer, flow, flux2_vae, language, qwen3_vl, qwen35, qwen_vae, t5_tokenizer, vl_processor
 from .unets import sdxl_parts
 
+# A random model heeds only its last few tokens, so these must be the user's own words.
+REQUEST_LAST = (
+    "{% for part in messages[-1].content %}{% if part.type == 'image' %}<|vision_start|><|image_pad|><|vision_end|>"
+    "{% else %}{{ part.text | replace('Output the caption.', '') | trim }}{% endif %}{% endfor %}"
+)
+
 
 def _assembled(blocks, **parts):
     pipeline = blocks().init_pipeline()
@@ -33,7 +39,7 @@ def flux3():
     return _assembled(
         d.Flux3AutoBlocks,
         prompt_upsampler=qwen35(),
-        prompt_upsampler_processor=vl_processor(t.Qwen3VLProcessor, 16),
+        prompt_upsampler_processor=vl_processor(t.Qwen3VLProcessor, 16, template=REQUEST_LAST),
         text_encoder=qwen3_vl(layers=33),  # the pipeline reads every fourth layer up to 32
         tokenizer=vl_processor(t.Qwen3VLProcessor, 16),
         transformer=d.Flux3Transformer2DModel(16, 16, 1, 2, 16, 2, 8 * 32, axes_dims_rope=[4] * 4),
@@ -51,6 +57,8 @@ def _cases(name, *tasks):
 
 ENTRIES = {
     "anima": Entry("Anima", anima, _cases("AnimaModularPipeline", "redraw")),
-    "flux3": Entry("FLUX.3", flux3, _cases("Flux3ModularPipeline", "edit")),
+    "flux3": Entry(
+        "FLUX.3", flux3, _cases("Flux3ModularPipeline", "edit"), louder=r"modulation|context_embedder|to_out"
+    ),
     "sdxl-modular": Entry("SDXL", sdxl, _cases("StableDiffusionXLModularPipeline", "redraw", "inpaint")),
 }

@@ -63,7 +63,7 @@ def t5(suffix=""):
 
 
 def language(layers=2):
-    return _language(32, layers) | {"head_dim": 16, "pad_token_id": 256}
+    return _language(32, layers) | {"head_dim": 16, "pad_token_id": 256, "initializer_range": 0.2}
 
 
 def chat_tokenizer():
@@ -125,7 +125,7 @@ def without_video(kind):
 
 def vl_processor(kind, patch, **keys):
     pictures = t.Qwen2VLImageProcessorPil(patch_size=patch, **keys)
-    return without_video(kind)(pictures, chat_tokenizer(), chat_template=PARTS_CHAT)
+    return without_video(kind)(pictures, chat_tokenizer(), chat_template=template)
 
 
 def liven(model, louder=None):
@@ -146,4 +146,4 @@ def liven_vae(model):
         mean *= 6
     if isinstance(model, d.AutoencoderKLQwenImage):
         model.decoder.conv_in.weight.data *= 3
-        model.decoder.conv_out.weight.data *= 2.5
+        model.decoder.conv_out.weight.data *= 2

@@ -79,7 +79,7 @@ def kandinsky22():
     vision = t.CLIPVisionConfig(**sizes, projection_dim=32, image_size=28, patch_size=14)
     movq = vae(d.VQModel, vq_embed_dim=4, norm_type="spatial", block_out_channels=[32] * 4)
     movq.quantize.embedding.weight.data.normal_()
-    movq.decoder.conv_out.weight.data *= 0.05  # or most pixels are clipped
+    movq.decoder.conv_out.weight.data *= 0.1  # or most pixels are clipped
     return d.KandinskyV22CombinedPipeline(
         unet=unet(**blocks, **embedding, out_channels=8, attention_head_dim=16, resnet_time_scale_shift="scale_shift"),
         scheduler=d.DDPMScheduler(variance_type="learned_range", clip_sample=False),
@@ -115,5 +115,6 @@ ENTRIES = {
         (Case("KandinskyV22CombinedPipeline"), Case("KandinskyV22Img2ImgCombinedPipeline", "redraw")),
         options={"prior_num_inference_steps": 3},
         sizes=("64x64", "128x128"),  # it rounds sides up to multiples of 64, and a redraw swaps them
+        louder=r"add_embedding|encoder_hid_proj|time_emb_proj",
     ),
 }
