@@ -211,7 +211,10 @@ def test_a_follow_up_about_a_picture(client, tiny):
 def test_tasks(client):
     tasks = {model.alias: model.tasks for model in client.models()}
     assert tasks.pop("small") == tasks["image"]
-    assert tasks == {"image": ["image", "chat", "edit"], "text": ["text", "chat", "describe", "embed"]}
+    assert tasks == {
+        "image": ["image", "chat", "edit", "redraw", "inpaint"],
+        "text": ["text", "chat", "describe", "embed"],
+    }
     with raises("INVALID_ARGUMENT", "does not do the task embed; its tasks are image, chat, edit"):
         client.embed("a cat")
     assert client.embed(["a cat", [1, 2]], model="text").vectors.shape == (2, 64)

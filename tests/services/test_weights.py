@@ -32,6 +32,7 @@ def test_each_stage_holds_only_what_it_needs():
         "patch_embed",
         "final_layer",
         "vae.decoder",
+        "vae.encoder",
     }
     reading = {
         "model.wte",

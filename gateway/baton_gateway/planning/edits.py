@@ -8,9 +8,10 @@ import numpy as np
 from PIL import Image
 
 from baton.config.limits import MAX_REQUEST_PIXELS
+from baton.config.strength import first_step
 from baton.errors import invalid
 from baton.rpc.tensors import RawTensor, to_message
-from baton.v1.stage_pb2 import Overlay
+from baton.v1.stage_pb2 import DitWork, Overlay, Redrawing
 from baton.v1.tensor_pb2 import Tensor
 from baton_gateway.planning.image_files import count_pixels
 from baton_gateway.planning.input_images import InputImages
@@ -50,6 +51,24 @@ class Pictures:
         size = request.size or self.mask.size
         return Overlay(pixels=as_tensor(self.images[0], size), mask=as_tensor(self.mask, size))
 
+    def redraw(self, request: Request, dit: DitWork, default_strength: float) -> tuple[str, ...]:
+        """Has a hand-written family's `dit` start from the picture, at its one size. Returns notices."""
+        [picture], size = self.images, (dit.sizes[0].width, dit.sizes[0].height)
+        strength = request.options.get("strength", default_strength)
+        first_step(dit.steps, strength)
+        mask = as_tensor(self.mask, size) if self.mask else None
+        redrawing = Redrawing(pixels=as_tensor(picture, size), mask=mask, strength=strength)
+        redrawing.cache_salt = request.cache_salt
+        dit.redrawing.CopyFrom(redrawing)
+        notices = list(self.notices)
+        if "strength" not in request.options and strength < 1:
+            notices.append(f"The picture is redrawn at the default strength, {strength}. A higher one changes it more.")
+        if overlay := self.overlay(request):
+            dit.overlay.CopyFrom(overlay)
+        elif not request.size and size != picture.size:
+            notices.append("The picture has {}x{} pixels, and is redrawn at {}x{}.".format(*picture.size, *size))
+        return tuple(notices)
+
 
 class PictureReader:
     """Decodes a request's pictures at their full size. It is thread-safe."""
@@ -70,6 +89,20 @@ class PictureReader:
             mask = read_mask(request.options["mask"], images[0].size, request.template.mask_by_alpha)
         control = {name: picture(f"control.{name[:64]}") for name in sorted(request.options.get("control", {}))}
         return Pictures(images, mask, control)
+
+    def read_to_redraw(self, request: Request) -> Pictures:
+        """Like `read`, for a hand-written family's redraw or inpaint."""
+        if len(request.images) > 1:
+            raise invalid("images", f"has {len(request.images)} pictures, and this model redraws one")
+        if request.latents_shape:
+            problem = "cannot go with a picture to redraw, since the latents then start from that picture"
+            raise invalid("additional_information.latents", problem)
+        return self.read(request)
+
+    def remember(self, request: Request) -> None:
+        """Keeps the pictures that come with a uuid, for a request that has another use for them."""
+        named = {field: image for field, image in request.images.items() if image.uuid and image.data}
+        self._recent.get_all(named, request.cache_salt)
 
 
 def fitted(size: Size, max_pixels: int, multiple: int) -> Size:

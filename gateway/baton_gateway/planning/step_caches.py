@@ -10,6 +10,7 @@ from baton.config.calibrations import Calibration, find_calibrations
 from baton.config.checkpoint import Checkpoint
 from baton.config.settings import ModelSettings
 from baton.config.step_caches import CacheConfig, backend_name, lacking, parse_config
+from baton.config.strength import first_step
 from baton.errors import BatonError
 from baton.v1.stage_pb2 import DitWork
 from baton_gateway.planning.request import Request
@@ -49,6 +50,8 @@ def difference_from(calibration: Calibration, dit: DitWork, request: Request, sa
     """Says how the calibration's schedule or guidance differs from the request's, or nothing if neither does."""
     if calibration.steps != dit.steps:
         return f"at {calibration.steps} steps"
+    if first_step(dit.steps, dit.redrawing.strength or request.options.get("strength", 1)):
+        return "at a strength of 1"
     if "sigmas" in dit.additional_information:
         return "without these sigmas"
     if "shift" in request.options:

@@ -17,6 +17,10 @@ def noise(shape: tuple[int, ...], seed: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
+def noised(image: Tensor, noise: Tensor, sigma: float) -> Tensor:
+    return (1 - sigma) * image + sigma * noise
+
+
 def guide(velocities: Tensor | Sequence[Tensor], guidance: float) -> Tensor:
     """Classifier-free guidance. velocities: [rows, ...], the conditional row first."""
     if len(velocities) == 1:

@@ -45,6 +45,8 @@ def _attention(layer: Any, hidden_states: Tensor, image_rotary_emb: Tensor, enco
 
 
 class _Dit(Dit):
+    redraws = True
+
     def ready(self, build: BuildConfig) -> Self:
         super().ready(build)
         if build.device.type == "cpu" and build.dtype == torch.float32 and not build.compile:

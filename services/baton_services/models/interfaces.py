@@ -211,6 +211,7 @@ class DitModel(Reader, Protocol):
     max_image_tokens: int
     tile: int  # the default `vae_tile`
     signal_uses_latents: bool  # `cache_signal` depends on the latents
+    redraws: bool  # it has `posterior`. A model that has not may leave both out
 
     def image_tokens(self, grid: Grid) -> int: ...
 
@@ -240,6 +241,12 @@ class DitModel(Reader, Protocol):
 
     def decode(self, latents: Tensor) -> Tensor:
         """[images, *latent shape] to pixels [images, 3, height, width], nominally in [-1, 1]."""
+
+    def posterior(self, pixels: Tensor) -> Tensor:
+        """The inverse of `decode`: the latents' mean, in float32.
+
+        If they are to be sampled, their standard deviation follows it along the channels.
+        """
 
 
 @dataclass(frozen=True)

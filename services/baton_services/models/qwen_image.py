@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from torch import Tensor, nn
 
 from baton_services.models import flow
@@ -40,6 +41,8 @@ def _attention(
 
 
 class _Dit(Dit):
+    redraws = True
+
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         if key := next((key for key in _OTHER_MODELS if self.transformer.config[key]), None):
@@ -96,6 +99,14 @@ class _Dit(Dit):
     def decode(self, latents: Tensor) -> Tensor:
         frames = denormalized(latents, self.vae.config).to(self.dtype)[:, :, None]
         return self.vae.decode(frames).sample[:, :, 0].float()
+
+    def posterior(self, pixels: Tensor) -> Tensor:
+        """It bypasses `vae.encode`, which would clear the frame cache that a decode on another thread is using."""
+        vae = self.vae
+        moments = vae.quant_conv(vae.encoder(pixels.to(self.dtype)[:, :, None]))[:, :, 0].float()
+        found = DiagonalGaussianDistribution(moments)
+        mean, spread = (moments.new_tensor(vae.config[key])[:, None, None] for key in ("latents_mean", "latents_std"))
+        return torch.cat([(found.mean - mean) / spread, found.std / spread], dim=1)
 
 
 LOADER = DiffusersLoader(_encoder, _Dit, LoraFiles(networks=("transformer", "text_encoder")))

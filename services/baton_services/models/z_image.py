@@ -40,6 +40,7 @@ def _attention(layer: Any, x: Tensor, attention_mask: None, freqs_cis: Tensor) -
 
 
 class _Dit(Dit):
+    redraws = True
     max_leading = 512 + _MULTIPLE
 
     def __init__(self, parts: Parts) -> None:

@@ -3,12 +3,15 @@
 Their defaults are those of diffusers' pipelines, or the publisher's for a checkpoint that is known to be distilled.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from types import MappingProxyType
 
 from baton.config.checkpoint import Checkpoint
 from baton.config.topology import Pipeline
 from baton.errors import invalid
 from baton.v1.stage_pb2 import DitWork, EncoderWork, Prompt, SizeChoice
+from baton_gateway.planning import edits
 from baton_gateway.planning.families import BasePrompter, Work, by_stage, refuse_true_cfg_scale
 from baton_gateway.planning.families.pretrained import Escaper, load_tokenizer
 from baton_gateway.planning.request import Request
@@ -16,6 +19,7 @@ from baton_gateway.planning.request import Request
 TEXT_TOKENS = 512  # the most text tokens that a DiT attends to
 _DEFAULT_SIZE = (1024, 1024)
 _MAX_PIXELS = 4096 * 4096
+_MAX_REDRAWN_PIXELS = 1152 * 1024  # with no size given. The usual sizes of about a megapixel all stay as they are
 
 
 @dataclass(frozen=True)
@@ -32,13 +36,15 @@ class Prompter(BasePrompter):
     steps = 50
     tokenizer_folder = "tokenizer"
     drop = 0  # see `EncoderWork.drop`
+    strengths: Mapping[str, float] = MappingProxyType({})  # the default of each task that starts from a picture
 
     def __init__(self, checkpoint: Checkpoint, pipeline: Pipeline) -> None:
         self.tokenizer = load_tokenizer(checkpoint, self.tokenizer_folder)
         self.escaper = Escaper(self.tokenizer)
         self.bos_eos_ids = self.escaper.bos_eos_ids
-        self.tasks = ["image"]
+        self.tasks = ["image", *self.strengths]
         self.pipeline = pipeline
+        self._reader = edits.PictureReader()
 
     def guidance(self, request: Request) -> Guidance:
         raise NotImplementedError
@@ -74,11 +80,15 @@ class Prompter(BasePrompter):
         encoder = EncoderWork(prompt=prompt, drop=self.drop)
         tokens = min(len(rows["prompt"]), len(own))
         negative_tokens = min(len(rows.get("negative_prompt", ())), len(prompt.unconditional_ids))
-        dit = self.drawing(request, guidance)
+        if request.has_images and self.strengths:
+            dit, dit_notices = self._redrawing(request, guidance)
+        else:
+            dit = self.drawing(request, guidance)
+            dit_notices = size_notices(request, dit)
         return Work(
             stages=by_stage(self.pipeline, [encoder, dit]),
             prompt_tokens=tokens,
-            notices=notices + guidance.notices + size_notices(request, dit),
+            notices=notices + guidance.notices + dit_notices,
             unpadded_negative=negative_tokens,
         )
 
@@ -111,6 +121,15 @@ class Prompter(BasePrompter):
             seed=request.seed,
             **request.output,
         )
+
+    def _redrawing(self, request: Request, guidance: Guidance) -> tuple[DitWork, tuple[str, ...]]:
+        """The DiT's work for a request with a picture, and notices."""
+        pictures = self._reader.read_to_redraw(request)
+        fitted = edits.fitted(pictures.images[0].size, _MAX_REDRAWN_PIXELS, request.geometry.size_multiple)
+        dit = self.drawing(replace(request, size=request.size or fitted), guidance)
+        task, _ = edits.task_of(request, self.tasks)
+        notices = pictures.redraw(request, dit, self.strengths[task])
+        return dit, notices if dit.HasField("overlay") else notices + size_notices(request, dit)
 
     def _size(self, request: Request) -> tuple[int, int]:
         geometry, shape = request.geometry, request.latent_shape

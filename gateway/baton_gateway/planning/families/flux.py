@@ -1,6 +1,7 @@
 """FLUX.1's prompts. Both encoders see their padding."""
 
 from dataclasses import replace
+from types import MappingProxyType
 
 import structlog
 
@@ -26,6 +27,7 @@ def _pad_or_truncate(length: int, ids: list[int], after: list[int], padding: int
 class Prompter(diffusion.Prompter):
     steps = 28
     tokenizer_folder = "tokenizer_2"
+    strengths = MappingProxyType({"redraw": 0.6, "inpaint": 0.6})
 
     def __init__(self, checkpoint: Checkpoint, pipeline: Pipeline) -> None:
         super().__init__(checkpoint, pipeline)

@@ -11,6 +11,7 @@ instead the whole sequence that would draw the negative prompt, from the same im
 from dataclasses import replace
 from typing import Literal
 
+from PIL import Image
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from baton.config.checkpoint import Checkpoint
@@ -18,10 +19,11 @@ from baton.config.topology import Pipeline
 from baton.errors import invalid
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import ArWork, Choose, Cut, DitWork, Force, Instruction, Prompt, Sample, SizeChoice
+from baton_gateway.planning import edits
 from baton_gateway.planning.families import BasePrompter, Work, by_stage, refuse_true_cfg_scale
 from baton_gateway.planning.families.hunyuan_system import SystemPrompts
 from baton_gateway.planning.families.hunyuan_template import ImageConfig, Template, size_of
-from baton_gateway.planning.families.hunyuan_views import Size, nearest
+from baton_gateway.planning.families.hunyuan_views import Size, nearest, whole_latents
 from baton_gateway.planning.families.sequence import Sequence
 from baton_gateway.planning.hints import KnownWords
 from baton_gateway.planning.input_images import Picture
@@ -87,6 +89,7 @@ class Prompter(BasePrompter):
             self._by_size.setdefault((size.width, size.height), size)
         ratios = {size: choice.token_id for size, choice in self._by_size.items()}
         self._template = Template(tokenizer, config, ratios, self._instruct)
+        self._reader = edits.PictureReader()
         answer_tag = [tag("<answer>")]
         self._head = answer_tag + self._template.image_start if self._instruct else self._template.image_start
         self.bos_eos_ids = [tag("<|startoftext|>")], []
@@ -95,7 +98,7 @@ class Prompter(BasePrompter):
         if self._instruct:
             self.tasks.append("chat")
         if config.vit:
-            self.tasks.append("edit" if draws else "describe")
+            self.tasks += ["edit", *edits.REDRAWING_TASKS] if draws else ["describe"]
         if not draws:
             self.tasks.append("embed")
         self.special_tokens = [] if draws else list(tokenizer.specials)
@@ -113,8 +116,28 @@ class Prompter(BasePrompter):
         return self.tokenizer.encode(text, trusted=True)
 
     def work(self, request: Request) -> Work:
+        if "dit" not in self._kinds:
+            return self._answer(request, self._template.pictures(request))
+        if edits.task_of(request, self.tasks)[0] in edits.REDRAWING_TASKS:
+            return self._redrawing(request)
         pictures = self._template.pictures(request)
-        return self._image(request, pictures) if "dit" in self._kinds else self._answer(request, pictures)
+        self._reader.remember(request)  # a uuid means the same picture in every task
+        return replace(self._image(request, pictures), notices=self._hint(request))
+
+    def _redrawing(self, request: Request) -> Work:
+        """The picture is where the latents start, and is not in the prompt. There it would outweigh the text."""
+        pictures = self._reader.read_to_redraw(request)
+        if any(image.uuid and image.data for image in request.images.values()):
+            self._template.pictures(request)  # a uuid means the same picture in every task
+        turns = [replace(turn, images={}) for turn in request.turns]
+        work = self._image(replace(request, turns=turns, size=request.size or pictures.images[0].size), {})
+        assert work.dit
+        notices = pictures.redraw(request, work.dit, default_strength=1)
+        if pictures.mask:
+            size = work.dit.sizes[0].width, work.dit.sizes[0].height
+            mask = whole_latents(pictures.mask, self._config.grid(size)).resize(size, Image.Resampling.NEAREST)
+            work.dit.redrawing.mask.CopyFrom(edits.as_tensor(mask))
+        return replace(work, notices=notices + self._hint(request, redraws=True))
 
     def _opening(self, request: Request, pictures: dict[str, Picture], mode: str) -> Sequence:
         return self._template.opening(request, pictures, self._system_prompts.ids(request.template.system_name, mode))
@@ -178,8 +201,8 @@ class Prompter(BasePrompter):
             dit.prompt.CopyFrom(prompt)
             stages = by_stage(self._pipeline, [dit])
         first_part = pb.TEXT_PART_THOUGHT if mode == "think" else pb.TEXT_PART_CAPTION
-        text, hint = self.tokenizer.text_stream(), self._hint(request)
-        return Work(stages=stages, prompt_tokens=len(prompt.ids), text=text, first_part=first_part, notices=hint)
+        text = self.tokenizer.text_stream()
+        return Work(stages=stages, prompt_tokens=len(prompt.ids), text=text, first_part=first_part)
 
     def _negative_row(
         self, request: Request, pictures: dict[str, Picture], guidance: float, sizes: list[SizeChoice]
@@ -280,10 +303,13 @@ class Prompter(BasePrompter):
             raise invalid("max_tokens", f"is {request.max_tokens}; after this prompt the model has room for {room}")
         return request.max_tokens
 
-    def _hint(self, request: Request) -> tuple[str, ...]:
+    def _hint(self, request: Request, redraws: bool = False) -> tuple[str, ...]:
         words = self._defaults.known_words
         text = request.turns[-1].content
         if not (words and isinstance(text, str)):
             return ()
-        hint = words.hint(text, needs_object=not request.has_images, draws="dit" in self._kinds)
+        if redraws:
+            hint = words.hint_for_redrawing(text)
+        else:
+            hint = words.hint(text, needs_object=not request.has_images, draws="dit" in self._kinds)
         return (hint,) if hint else ()

@@ -3,6 +3,7 @@
 import bisect
 import math
 
+import numpy as np
 from PIL import Image
 
 Size = tuple[int, int]  # width, height
@@ -24,6 +25,14 @@ def for_vae(picture: Image.Image, size: Size) -> Image.Image:
         scaled = width, round(width / picture.width * picture.height)
     left, top = round((scaled[0] - width) / 2), round((scaled[1] - height) / 2)
     return picture.resize(scaled, Image.Resampling.LANCZOS).crop((left, top, left + width, top + height))
+
+
+def whole_latents(mask: Image.Image, grid: tuple[int, int]) -> Image.Image:
+    """Gives each latent of the grid (h, w) the brightest level under it, so that all of the white is redrawn."""
+    levels = np.asarray(mask)
+    for axis, latents in enumerate(grid):
+        levels = np.maximum.reduceat(levels, np.arange(latents) * levels.shape[axis] // latents, axis)
+    return Image.fromarray(levels)
 
 
 def tower_size(size: Size, patch: int, max_patches: int) -> Size:

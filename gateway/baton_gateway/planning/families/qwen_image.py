@@ -1,5 +1,7 @@
 """Qwen-Image's prompts. Its encoder was trained with this instruction, whose tokens the DiT is not shown."""
 
+from types import MappingProxyType
+
 from baton.errors import invalid
 from baton_gateway.planning.families import diffusion
 from baton_gateway.planning.request import Request
@@ -12,6 +14,7 @@ _TEMPLATE = (
 
 class Prompter(diffusion.Prompter):
     drop = 34
+    strengths = MappingProxyType({"redraw": 0.6, "inpaint": 0.6})
 
     def guidance(self, request: Request) -> diffusion.Guidance:
         """Chooses the guidance. As in diffusers, the default scale applies only with a negative prompt."""

@@ -1,5 +1,7 @@
 """Z-Image's prompts."""
 
+from types import MappingProxyType
+
 import structlog
 
 from baton.config.checkpoint import Checkpoint
@@ -14,6 +16,8 @@ _NO_GUIDANCE = "This model is distilled to need no guidance, so negative_prompt 
 
 
 class Prompter(diffusion.Prompter):
+    strengths = MappingProxyType({"redraw": 0.6, "inpaint": 1.0})
+
     def __init__(self, checkpoint: Checkpoint, pipeline: Pipeline) -> None:
         super().__init__(checkpoint, pipeline)
         self._is_turbo = diffusion.fixed_shift(checkpoint) == _TURBO_SHIFT

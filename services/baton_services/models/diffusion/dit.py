@@ -48,6 +48,7 @@ class Dit(nn.Module):
     max_image_tokens = 256 * 256
     tile = 2048
     signal_uses_latents = True
+    redraws = False  # a family that sets it, and has a `decode` of its own, also has a `posterior` of its own
     solver = "euler"
     latents_multiple = PATCH  # the latents' sides are multiples of this
     guide = staticmethod(flow.guide)
@@ -147,6 +148,10 @@ class Dit(nn.Module):
     def decode(self, latents: Tensor) -> Tensor:
         config = self.vae.config
         return self.vae.decode((latents / config.scaling_factor + config.shift_factor).to(self.dtype)).sample.float()
+
+    def posterior(self, pixels: Tensor) -> Tensor:
+        config, found = self.vae.config, self.vae.encode(pixels.to(self.dtype)).latent_dist
+        return torch.cat([found.mean.float() - config.shift_factor, found.std.float()], dim=1) * config.scaling_factor
 
     def schedule(self, steps: int, grid: Grid, shift: float) -> list[float]:
         return flow.schedule(steps, shift) if shift else self.own_schedule(steps, grid)

@@ -22,7 +22,8 @@ from baton_services.weights.peft_files import Target
 from baton_services.weights.peft_files import read_adapter as read_adapter
 from baton_services.weights.slices import shard_of
 
-_FOR_PROMPTS = ("model.wte.", "vae.encoder.", "vision_")  # a DiT worker holds these only with no AR stage
+# These read a request's inputs. Not every DiT worker holds them all, so they are no part of that stage's identity.
+_FOR_PROMPTS = ("model.wte.", "vae.encoder.", "vision_")
 # A stage, a rank or a configuration holds each of these whole, or not at all.
 _PARTS = (
     *("model.wte.", "model.ln_f.", "lm_head.", "vae.encoder.", "vae.decoder.", "vision_aligner."),

@@ -105,8 +105,10 @@ class HunyuanImage3(nn.Module):
             if config.use_meanflow:
                 self.timestep_r_emb = TimestepEmbedder(width)
             self.vae["decoder"] = Decoder(config.vae)
-        if reads_tokens and config.vit and config.vit_aligner:
+        self.redraws = draws and bool(config.vit)  # a checkpoint that takes no images may lack the encoder's weights
+        if self.redraws or (reads_tokens and config.vit and config.vit_aligner):
             self.vae["encoder"] = Encoder(config.vae)
+        if reads_tokens and config.vit and config.vit_aligner:
             self.vision_model = vision.build_tower(config.vit)
             self.vision_aligner = vision.Aligner(config.vit_aligner, width)
 
@@ -225,3 +227,8 @@ class HunyuanImage3(nn.Module):
     def decode(self, latents: Tensor) -> Tensor:
         with torch.autocast("cuda", torch.float16, enabled=latents.is_cuda):
             return self.vae["decoder"](latents).float()
+
+    def posterior(self, pixels: Tensor) -> Tensor:
+        """Only the mean, as for a picture in the prompt. So a seed gives the same noise with a picture as without."""
+        with torch.autocast("cuda", torch.float16, enabled=pixels.is_cuda):
+            return self.vae["encoder"](pixels).float()

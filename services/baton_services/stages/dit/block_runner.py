@@ -1,7 +1,9 @@
 """The runner for a hand-written family, whose blocks Baton calls one by one, so that step caches can skip some."""
 
 import math
+import threading
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import asdict
 
 import PIL.Image
@@ -13,16 +15,17 @@ from baton.config.step_caches import CONFIGS, CacheConfig, backend_name, lacking
 from baton.errors import invalid
 from baton.v1.stage_pb2 import DitInfo, DitWork, LatentGeometry, SizeChoice
 from baton_services.backends.lora import Scales
-from baton_services.models import flow
 from baton_services.models.interfaces import DitModel, Grid, Tensors
 from baton_services.stages.dit.caches import new_cache
 from baton_services.stages.dit.denoise import predict
 from baton_services.stages.dit.denoise_state import CacheGroup, DenoiseState, Prediction
 from baton_services.stages.dit.pictures import to_picture
+from baton_services.stages.dit.redrawing import Source, Sources, check_redrawing
 from baton_services.stages.dit.runner import seeds_of
-from baton_services.stages.dit.tiles import decode_within_memory
+from baton_services.stages.dit.tiles import decode_within_memory, encode_within_memory
 
 _LATENT_COPIES = 8  # the latents and velocities, a cache's signal and predictions, and previews on their way
+_SOURCE_COPIES = 3  # a picture to redraw has its latents, its noise and its mask
 # The image tokens of one pass on a GPU: two guided pictures of 1024 x 1024. More would add memory, and no speed.
 GPU_PASS_TOKENS = 16_384
 
@@ -31,6 +34,9 @@ class BlockRunner:
     def __init__(self, model: DitModel, vae_tile: int | None) -> None:
         self.model = model
         self._tile = (vae_tile or model.tile) // model.geometry.scale  # in latents
+        self._sources = Sources(model, self._encode)
+        # A GPU's memory plan has room for a decode beside the passes. The encoder needs less, and takes turns in it.
+        self._autoencoder = nullcontext() if model.device.type == "cpu" else threading.Lock()
 
     def describe(self) -> DitInfo:
         features = ["batching", "previews", *CONFIGS]
@@ -48,12 +54,18 @@ class BlockRunner:
             if latents is not None and shape_of_one(latents.shape, len(shape), work.n) != shape:
                 problem = f"the shape {list(latents.shape)} does not fit n and the size"
                 raise invalid("additional_information.latents", problem)
+        if work.HasField("redrawing"):
+            check_redrawing(work, self.model)
 
     def image_bytes(self, work: DitWork, size: SizeChoice, rows: int) -> int:
         shape = self._shape(size)
         residuals = rows * new_cache(_cache_config(work), self.model).residuals_kept
         tokens = self.model.max_leading + self.model.image_tokens(shape[1:])
-        return 4 * (_LATENT_COPIES * math.prod(shape) + residuals * tokens * self.model.width)
+        copies, picture_bytes = _LATENT_COPIES, 0
+        if work.HasField("redrawing"):
+            copies += _SOURCE_COPIES
+            picture_bytes = 4 * size.width * size.height // work.n  # the images share its colours and its mask
+        return 4 * (copies * math.prod(shape) + residuals * tokens * self.model.width) + picture_bytes
 
     def batch_key(self, size: SizeChoice) -> Grid:
         return self._shape(size)[1:]
@@ -65,14 +77,18 @@ class BlockRunner:
         grouped = [[row] for row in conditions] if new_cache(config, model).row_by_row else [conditions]
         sigmas = sigmas_of(work.additional_information) or model.schedule(work.steps, shape[1:], work.flow_shift)
         given = initial_latents(work.additional_information)
+        generators = [torch.Generator().manual_seed(seed) for seed in seeds_of(work)]  # the same on every device
+        sources: Sequence[Source | None] = [None] * work.n
+        if work.HasField("redrawing"):
+            sources = self._sources.sample(work, generators)
         if given is None:
-            noises = [flow.noise(shape, seed) for seed in seeds_of(work)]
+            noises = [torch.randn(shape, generator=generator) for generator in generators]
         else:
             noises = list(torch.from_numpy(given).view(work.n, *shape))
         states = []
-        for noise in noises:
+        for noise, source in zip(noises, sources, strict=True):
             groups = [CacheGroup(group, new_cache(config, model, group)) for group in grouped]
-            states.append(DenoiseState(noise.to(model.device), sigmas, work.guidance, groups, model))
+            states.append(DenoiseState(noise.to(model.device), sigmas, work.guidance, groups, model, source))
         return states
 
     def predict(self, states: Sequence[DenoiseState]) -> list[list[Prediction]]:
@@ -95,7 +111,15 @@ class BlockRunner:
 
     @torch.inference_mode()
     def decode(self, result: Tensor) -> PIL.Image.Image:
-        return to_picture(decode_within_memory(self.model.decode, result, self._tile, self.model.geometry.scale))
+        with self._autoencoder:
+            return to_picture(decode_within_memory(self.model.decode, result, self._tile, self.model.geometry.scale))
+
+    @torch.inference_mode()
+    def _encode(self, levels: Tensor) -> Tensor:
+        model = self.model
+        with self._autoencoder:
+            pixels = levels.to(model.device) / 127.5 - 1
+            return encode_within_memory(model.posterior, pixels, self._tile, model.geometry.scale)
 
     def _shape(self, size: SizeChoice) -> tuple[int, ...]:
         return self.model.geometry.latent_shape(size.width, size.height)

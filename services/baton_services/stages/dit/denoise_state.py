@@ -6,9 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
+from baton_services.models import flow
 from baton_services.models.interfaces import Condition, DitModel
 from baton_services.stages.dit.caches.base import Reuses, Step, StepCache
+from baton_services.stages.dit.redrawing import Source
 from baton_services.stages.dit.solvers import SOLVERS
+from baton_services.stages.dit.solvers.masked import Masked
 
 
 @dataclass
@@ -32,16 +35,27 @@ class Prediction:
 
 
 class DenoiseState:
-    notices = ()
-
     def __init__(
-        self, noise: Tensor, sigmas: list[float], guidance: float, groups: list[CacheGroup], model: DitModel
+        self,
+        noise: Tensor,
+        sigmas: list[float],
+        guidance: float,
+        groups: list[CacheGroup],
+        model: DitModel,
+        source: Source | None = None,
     ) -> None:
+        """`sigmas` is the whole schedule. An image with a `source` joins it at that one's first step."""
         self.latents = noise  # float32. Never changed in place, so others may keep it
         self.groups = groups
         self.computed: list[float] = []  # for each step so far, the fraction of the blocks that ran
-        self._sigmas, self._times = sigmas, model.times(sigmas)
-        self._solver = SOLVERS[model.solver](sigmas)
+        self.notices = source.notices if source else ()
+        self._left_out = source.first_step if source else 0
+        self._sigmas, self._times = sigmas[self._left_out :], model.times(sigmas)[self._left_out :]
+        self._solver = SOLVERS[model.solver](self._sigmas)
+        if source:
+            self.latents = flow.noised(source.latents, noise, self._sigmas[0])
+            if source.mask is not None:
+                self._solver = Masked(self._solver, self._sigmas, source.latents, noise, source.mask)
         self._guide = model.guide
         self._guidance = guidance
         self._ask_caches()
@@ -109,8 +123,7 @@ class DenoiseState:
 
     def _ask_caches(self) -> None:
         index = len(self.computed)
-        self.step = Step(
-            index, len(self._sigmas) - 1, self._sigmas[index], self._guidance, self.latents, self._times[index]
-        )
+        sigma, time = self._sigmas[index], self._times[index]
+        self.step = Step(index, self.total, sigma, self._guidance, self.latents, time, self._left_out)
         for group in self.groups:
             group.skips = group.cache.skips(self.step)

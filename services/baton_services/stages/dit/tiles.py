@@ -1,4 +1,4 @@
-"""Decodes a large image in overlapping tiles, which bounds the autoencoder's memory."""
+"""Decodes or encodes a large image in overlapping tiles, which bounds the autoencoder's memory."""
 
 import math
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from itertools import product
 
 import structlog
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from baton_services.runtime.faults import is_out_of_memory
@@ -14,6 +15,12 @@ log = structlog.get_logger()
 
 _OVERLAP = 0.25  # of a tile's side, at the least
 _MIN_TILE = 256  # pixels. Smaller tiles save little, and their seams show
+
+
+def encode_within_memory(encode: Callable[[Tensor], Tensor], pixels: Tensor, side: int, scale: int) -> Tensor:
+    """Pixels [3, height, width] to [channels, h, w], in the tiles that `decode_within_memory` would use."""
+    by_latent = F.pixel_unshuffle(pixels, scale)  # [3 * scale * scale, h, w], so that tiles have whole latents
+    return decode_within_memory(lambda tile: encode(F.pixel_shuffle(tile, scale)), by_latent, side, scale)
 
 
 def decode_within_memory(decode: Callable[[Tensor], Tensor], latents: Tensor, side: int, scale: int) -> Tensor:
@@ -31,7 +38,7 @@ def decode_within_memory(decode: Callable[[Tensor], Tensor], latents: Tensor, si
                 raise
         # Outside the handler, whose traceback holds the failed attempt's tensors.
         side = max(smallest, failed_side // 2)
-        log.warning("the decoder ran out of memory, and tries again in smaller tiles", vae_tile=side * scale)
+        log.warning("the autoencoder ran out of memory, and tries again in smaller tiles", vae_tile=side * scale)
 
 
 def decode_in_tiles(decode: Callable[[Tensor], Tensor], latents: Tensor, side: int) -> Tensor:
@@ -46,14 +53,14 @@ def decode_in_tiles(decode: Callable[[Tensor], Tensor], latents: Tensor, side: i
     for top, left in product(_starts(h, side), _starts(w, side)):
         tile = latents[..., top : top + side, left : left + side]
         pixels = decode(tile[None])[0]
-        _, height, width = pixels.shape
+        channels, height, width = pixels.shape
         scale = height // tile.shape[-2]
-        total = pixels.new_zeros(4, h * scale, w * scale) if total is None else total
+        total = pixels.new_zeros(channels + 1, h * scale, w * scale) if total is None else total
         weight = torch.outer(_fade(height), _fade(width)).to(pixels.device)
         place = total.narrow(1, top * scale, height).narrow(2, left * scale, width)
         place += torch.cat([pixels * weight, weight[None]])
     assert total is not None
-    return total[:3] / total[3]
+    return total[:-1] / total[-1]
 
 
 def _starts(length: int, side: int) -> list[int]:

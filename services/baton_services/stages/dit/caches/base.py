@@ -30,6 +30,7 @@ class Step:
     guidance: float
     latents: Tensor  # [channels, *grid]
     time: float
+    left_out: int = 0  # the schedule's first steps that a strength leaves out. `index` and `total` do not count them
 
 
 def relative_change(new: Tensor, old: Tensor, epsilon: float) -> float:

@@ -19,7 +19,8 @@ class Cache(StepCache[MagCacheConfig]):
         config, table = self.config, self.config.mag_ratios or []
         if self.measured or step.index < max(1, int(config.mag_retention_ratio * step.total + 0.5)):
             return False
-        self._growth *= table[round(step.index * (len(table) - 1) / (step.total - 1))]
+        index, total = step.left_out + step.index, step.left_out + step.total  # the table spans a whole schedule
+        self._growth *= table[round(index * (len(table) - 1) / (total - 1))]
         self._error += abs(1 - self._growth)
         return self._error <= config.mag_threshold and self.skipped_in_a_row < config.mag_max_skip_steps
 
