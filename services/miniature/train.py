@@ -29,6 +29,7 @@ DEFAULTS = {
     "diff_infer_steps": 50,
     "diff_guidance_scale": 2.5,
     "flow_shift": 3.0,
+    "inpaint_strength": 0.5,  # enough to change the object, which stays in its place
     "known_words": language.known_words(),
 }
 

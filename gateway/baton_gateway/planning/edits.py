@@ -61,7 +61,7 @@ class Pictures:
         redrawing.cache_salt = request.cache_salt
         dit.redrawing.CopyFrom(redrawing)
         notices = list(self.notices)
-        if "strength" not in request.options and strength < 1:
+        if "strength" not in request.options and not self.mask:
             notices.append(f"The picture is redrawn at the default strength, {strength}. A higher one changes it more.")
         if overlay := self.overlay(request):
             dit.overlay.CopyFrom(overlay)

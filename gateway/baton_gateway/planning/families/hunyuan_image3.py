@@ -9,10 +9,10 @@ instead the whole sequence that would draw the negative prompt, from the same im
 """
 
 from dataclasses import replace
-from typing import Literal
+from typing import Annotated, Literal
 
 from PIL import Image
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from baton.config.checkpoint import Checkpoint
 from baton.config.topology import Pipeline
@@ -57,6 +57,7 @@ class _Defaults(SamplingDefaults):
     diff_guidance_scale: float = 5.0
     flow_shift: PositiveFloat = 3.0
     known_words: KnownWords | None = None  # Baton's key
+    inpaint_strength: Annotated[float, Field(gt=0, le=1)] = 1  # Baton's key
 
 
 def scaled_sizes(base: int) -> list[tuple[int, int]]:
@@ -132,7 +133,7 @@ class Prompter(BasePrompter):
         turns = [replace(turn, images={}) for turn in request.turns]
         work = self._image(replace(request, turns=turns, size=request.size or pictures.images[0].size), {})
         assert work.dit
-        notices = pictures.redraw(request, work.dit, default_strength=1)
+        notices = pictures.redraw(request, work.dit, self._defaults.inpaint_strength)
         if pictures.mask:
             size = work.dit.sizes[0].width, work.dit.sizes[0].height
             mask = whole_latents(pictures.mask, self._config.grid(size)).resize(size, Image.Resampling.NEAREST)
