@@ -6,6 +6,7 @@ import diffusers as d
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from PIL import Image, ImageDraw
 
 from baton.config.checkpoint import MINIATURE, Checkpoint
@@ -183,6 +184,7 @@ def test_notices_tell_of_a_default_strength_and_of_a_mask_that_does_nothing(stac
         ("flux", {"images": [photo()] * 2, "strength": None}, "images"),
         ("flux", {"strength": 1e-20}, "strength"),
         ("miniature", {"strength": 1e-20}, "strength"),
+        ("miniature", {"mask": mask(), "size": "9000x9000"}, "size"),
         ("flux", {"additional_information": {"latents": np.zeros((4, 8, 8))}}, "additional_information.latents"),
     ],
 )
@@ -203,12 +205,10 @@ def test_tiles_encode_what_the_whole_does_and_shrink_when_memory_runs_out():
     def encode(pixels):
         if pixels.shape[-1] > 256:
             raise torch.OutOfMemoryError
-        return torch.nn.functional.avg_pool2d(pixels, 8).repeat(1, 2, 1, 1)
+        return F.avg_pool2d(pixels, 8).repeat(1, 2, 1, 1)
 
     pixels = torch.randn(3, 400, 720)
-    assert_close(
-        encode_within_memory(encode, pixels, 128, 8), torch.nn.functional.avg_pool2d(pixels, 8).repeat(2, 1, 1)
-    )
+    assert_close(encode_within_memory(encode, pixels, 128, 8), F.avg_pool2d(pixels, 8).repeat(2, 1, 1))
 
 
 def test_the_encoder_has_the_decoders_tiles(stacks):

@@ -20,6 +20,7 @@ from baton_gateway.planning.request import Request
 
 Size = tuple[int, int]  # width, height
 REDRAWING_TASKS = ("redraw", "inpaint")  # they start from the picture. In "edit" the model only looks at it
+_MAX_SCALED_PIXELS = 4096 * 4096
 
 
 def task_of(request: Request, tasks: Sequence[str]) -> tuple[str, str]:
@@ -49,6 +50,8 @@ class Pictures:
         if not self.mask or not request.options.get("keep_unmasked", True):
             return None
         size = request.size or self.mask.size
+        if math.prod(size) > max(_MAX_SCALED_PIXELS, math.prod(self.mask.size)):
+            raise invalid("size", f"would enlarge the picture to more than {_MAX_SCALED_PIXELS} pixels")
         return Overlay(pixels=as_tensor(self.images[0], size), mask=as_tensor(self.mask, size))
 
     def redraw(self, request: Request, dit: DitWork, default_strength: float) -> tuple[str, ...]:
