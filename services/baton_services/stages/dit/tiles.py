@@ -1,4 +1,4 @@
-"""Decodes a large image in overlapping tiles, which bounds the autoencoder's memory."""
+"""Decodes or encodes a large image in overlapping tiles, which bounds the autoencoder's memory."""
 
 import math
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from itertools import product
 
 import structlog
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from baton_services.runtime.faults import is_out_of_memory
@@ -14,6 +15,12 @@ log = structlog.get_logger()
 
 _OVERLAP = 0.25  # of a tile's side, at the least
 _MIN_TILE = 256  # pixels. Smaller tiles save little, and their seams show
+
+
+def encode_within_memory(encode: Callable[[Tensor], Tensor], pixels: Tensor, side: int, scale: int) -> Tensor:
+    """Pixels [3, height, width] to [channels, h, w], in the tiles that `decode_within_memory` would use."""
+    by_latent = F.pixel_unshuffle(pixels, scale)  # [3 * scale * scale, h, w], so that tiles have whole latents
+    return decode_within_memory(lambda tile: encode(F.pixel_shuffle(tile, scale)), by_latent, side, scale)
 
 
 def decode_within_memory(decode: Callable[[Tensor], Tensor], latents: Tensor, side: int, scale: int) -> Tensor:
@@ -31,7 +38,7 @@ def decode_within_memory(decode: Callable[[Tensor], Tensor], latents: Tensor, si
                 raise
         # Outside the handler, whose traceback holds the failed attempt's tensors.
         side = max(smallest, failed_side // 2)
-        log.warning("the decoder ran out of memory, and tries again in smaller tiles", vae_tile=side * scale)
+        log.warning("the autoencoder ran out of memory, and tries again in smaller tiles", vae_tile=side * scale)
 
 
 def decode_in_tiles(decode: Callable[[Tensor], Tensor], latents: Tensor, side: int) -> Tensor:
