@@ -177,6 +177,19 @@ def test_a_dropped_image_is_edited_and_the_copied_code_does_the_same(page, minia
     assert not (tmp_path / "run").exists()
 
 
+def test_a_strength_redraws_the_attached_picture_and_so_does_the_copied_code(page, miniature, client, tmp_path):
+    fox = client.generate(FOX, seed=1, steps=4).images[0]
+    fox.save(tmp_path / "fox.png")
+    visit(page, miniature, Steps="4", Seed="2", Strength="0.5")
+    drop(page, "fox.png", "image/png", fox.data)
+    expect(page.get_by_role("button", name="Remove fox.png")).to_be_visible()
+    generate(page, "an owl")
+    expected = client.generate("an owl", images=[fox], steps=4, seed=2, strength=0.5).images[0].to_pil()
+    run_copied(page, tmp_path, "Python")
+    for picture in (saved(page, page.locator(".run")), Image.open(tmp_path / "baton.png")):
+        assert psnr(picture, expected) > 60
+
+
 def test_markup_from_a_model_or_in_an_error_stays_text(page, miniature):
     visit(page, miniature, Size="<b>big</b>")
     generate(page, FOX, "Failed")
@@ -435,29 +448,36 @@ def test_advice_leads_to_an_edit_and_to_the_model_that_answers(page, miniature):
 
 
 def test_only_the_controls_that_a_model_takes_are_shown_and_sent(page, miniature):
-    models = {  # the tasks, the stages, the sizes, and the controls
-        "stock": (["image", "unconditional"], ["dit"], ["32x32"], "seed steps"),
-        "flux": (["image"], ["encoder", "dit"], [], "prompt cache_backend compare seed size steps guidance"),
-        "causal_lm": (["text", "chat"], ["ar"], [], "prompt seed max_tokens"),
+    cached = ["previews", "sea_cache"]
+    models = {  # the tasks, the features, the stages, the sizes, and the controls
+        "stock": (["image", "unconditional"], [], ["dit"], ["32x32"], "seed steps"),
+        "flux": (["image"], cached, ["encoder", "dit"], [], "prompt cache_backend compare seed size steps guidance"),
+        "editor": (["redraw"], ["previews"], ["dit"], [], "prompt seed size steps guidance strength"),
+        "causal_lm": (["text", "chat"], [], ["ar"], [], "prompt seed max_tokens"),
     }
     listed = send(miniature, "/playground/models")[1]
-    for name, (tasks, stages, sizes, _) in models.items():
-        model = {"alias": name, "pipeline": name, "ready": True, "tasks": tasks, "limits": {"sizes": sizes}}
+    for name, (tasks, features, stages, sizes, controls) in models.items():
+        limits = {"sizes": sizes} | ({"steps": 1000} if "steps" in controls else {})
+        model = {"alias": name, "pipeline": name, "ready": True, "tasks": tasks, "features": features, "limits": limits}
         listed["models"].append(model | {"replicas": [{"stage": stage} for stage in stages]})
     page.route("**/models", lambda route: route.fulfill(json=listed))
-    visit(page, miniature, Size="64x64", Steps="2", Guidance="3", **{"Max tokens": "5"})
+    visit(page, miniature, Size="64x64", Steps="2", Guidance="3", Strength="0.5", **{"Max tokens": "5"})
     page.get_by_label("Prompt").fill(FOX)
     page.get_by_label("Step cache").select_option("sea_cache")
     page.get_by_label("Before drawing").select_option("think")
     known = {"prompt", "cache_backend", "compare", "mode", "seed", "size", "steps", "guidance", "max_tokens"}
-    for name, (*_, controls) in models.items():
+    known.add("strength")
+    for name, (tasks, features, *_, controls) in models.items():
         page.get_by_label("Model").select_option(name)
         shown = page.locator("#form label:visible").evaluate_all("(labels) => labels.map(({control}) => control.id)")
         assert set(shown) & known == set(controls.split())
         with page.expect_request("**/generate") as sent:
             press(page, "Generate")
         given = {field for field, value in sent.value.post_data_json.items() if value}
-        assert given - {"model", "previews"} == set(controls.split()) - {"compare"}
+        assert given - {"model", "previews"} == set(controls.split()) - {"compare", "strength"}  # which needs a picture
+        assert ("previews" in given) == ("previews" in features)
+        assert page.get_by_role("button", name="Add an image").is_visible() == ("redraw" in tasks)
+        expect(page.get_by_role("status")).not_to_have_text("Generating…")
 
 
 def test_only_the_pages_own_files_are_served(miniature):

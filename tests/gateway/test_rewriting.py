@@ -56,6 +56,22 @@ def test_each_option_goes_to_the_model_that_it_is_for(chatting):
     assert divided(chatting, system="Be brief.")[0].system == "Be brief."
 
 
+def test_pictures_and_what_goes_with_them_pass_the_writer_by(chatting):
+    editing = {"mask": b"m", "strength": 0.5, "keep_unmasked": False, "options": {"eta": 1}}
+    editing |= {"control": {"depth": b"d"}, "control_scale": 2, "seed": 1}
+    expected = build_request("a", {"images": [b"i"], "mode": "direct", **editing})
+    turn = {"role": "user", "content": "a cat"}
+    for prompt, own in (("a cat", {"images": [b"i"]}), ("", {"messages": [turn | {"images": [b"i"]}]})):
+        writing, drawing = divided(chatting, prompt, **own, **editing)
+        assert drawing == expected
+        assert not check_request(writing, chatting.writer.pipeline).files
+
+
+def test_a_request_with_only_a_picture_is_not_rewritten():
+    requests = [("", {"images": [b"i"]}), ("", {"images": [b"i"], "mode": "recaption"}), ("a", {"images": [b"i"]})]
+    assert [rewriting.is_direct(build_request(*request)) for request in requests] == [True, False, False]
+
+
 @pytest.mark.parametrize(
     ("options", "text", "drawn"),
     [

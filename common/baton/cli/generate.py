@@ -22,7 +22,7 @@ from baton.client.events import Event, Notice, Progress, Result, TextDelta
 from baton.client.requests import build_request
 from baton.config.limits import parse_format
 from baton.config.options import Options
-from baton.config.request_checks import check_limits
+from baton.config.request_checks import check_limits, has_pictures
 from baton.errors import invalid
 from baton.telemetry.logs import printable
 
@@ -30,7 +30,7 @@ _CONCURRENCY = 8  # fills a DiT worker's batch
 _OUTPUT_HELP = "Default: baton-SEED.png. Several images are numbered from 1. With --prompts, a folder."
 
 
-@options.with_flags(options.REQUEST_FLAGS, options.CLIENT_FLAGS)
+@options.with_flags(options.REQUEST_FLAGS, options.CLIENT_FLAGS, options.CONTROLNET_FLAGS)
 def generate(
     context: typer.Context,
     prompt: Annotated[
@@ -75,8 +75,13 @@ def _generate_one(
     if output:
         _check_output(output, request)
     if not context.params["target"]:
-        check_limits(build_request(prompt, request))  # early, since loading a model is slow
-        options.check_local_prompt(context.params, given)
+        message = build_request(prompt, request)
+        check_limits(message)  # early, since loading a model is slow
+        source = context.get_parameter_source("controlnets")
+        if source and source.name == "COMMANDLINE" and not message.control:
+            raise invalid("--controlnet", "would do nothing without --control")
+        if not has_pictures(message):  # with one, some models need no prompt
+            options.check_local_prompt(context.params, given)
     with options.gateway_access(context) as access, Client(**access) as client:
         result = _show(client.stream(prompt, **request))
 

@@ -17,10 +17,11 @@ from baton.config import settings
 from baton.config.checkpoint import Checkpoint
 from baton.config.defaults import check_defaults
 from baton.config.families import detect_family
-from baton.config.options import OPTIONS, Options, names_in
+from baton.config.options import OPTIONS, Options, json_or_text, names_in
 from baton.config.options import Option as RequestOption
 from baton.config.settings import STAGE_KINDS, ModelSettings, Stack, read_stack
 from baton.config.step_caches import BACKENDS_HELP, backend_name
+from baton.config.topology import STOCK_PIPELINES
 from baton.errors import describe_errors, invalid
 from baton.launch.launcher import launch
 from baton.telemetry import logs
@@ -43,6 +44,10 @@ Device = Annotated[
 LogLevel = Annotated[logs.LogLevel | None, Option(envvar="BATON_LOG_LEVEL", help="The least level to log.")]
 Adapters = Annotated[
     list[str] | None, Option("--adapter", envvar="BATON_ADAPTERS", help="NAME=FOLDER of a LoRA; repeatable.")
+]
+Controlnets = Annotated[
+    list[str] | None,
+    Option("--controlnet", envvar="BATON_CONTROLNETS", help="NAME=SOURCE, a folder or a hub name; repeatable."),
 ]
 Defaults = Annotated[
     list[str] | None,
@@ -73,6 +78,9 @@ REQUEST_FLAGS = {
     "stop": flag(list[str], "End the text before this string; repeatable."),
     "stop_token_ids": flag(list[int], "End the text at this token; repeatable.", "--stop-token-id"),
     "images": flag(list[Path], "A picture to edit or to ask about; repeatable.", "--image"),
+    "mask": flag(Path, OPTIONS["mask"].help),
+    "control": flag(list[str], "NAME=FILE, a picture for the ControlNet of that name; repeatable."),
+    "options": flag(list[str], "KEY=JSON, another argument of a stock pipeline; repeatable.", "--option"),
     "adapter": flag(str, "A LoRA adapter: with --target its name there, otherwise its folder or hub name."),
     "adapter_scale": flag(float, "Multiplies the adapter's update. Default: 1."),
 }
@@ -97,6 +105,7 @@ _BUILD_FLAGS = {
     "quantize": flag(settings.Quantization, "Keep the blocks' weights in 8 bits.", envvar="BATON_QUANTIZE"),
 }
 _LOCAL_FLAGS = {"revision": Revision, "pipeline": Pipeline, **_BUILD_FLAGS, "log_level": LogLevel}
+CONTROLNET_FLAGS = {"controlnets": Controlnets}  # for a local stack whose requests may have `--control`
 CLIENT_FLAGS = {"target": Target, **ACCESS_FLAGS, **_LOCAL_FLAGS}
 CACHE_FLAGS = {
     "cache": flag(bool, "Reuse the state of earlier prompts. Default: on.", "--cache/--no-cache", envvar="BATON_CACHE"),
@@ -156,11 +165,24 @@ def split_pairs(flag: str, form: str, values: list[str] | None) -> Iterator[tupl
         yield stage, rest
 
 
+def by_name(flag: str, form: str, values: list[str] | None) -> dict[str, str]:
+    """Parses a repeatable flag of the form NAME=VALUE, in which each name may stand once."""
+    named: dict[str, str] = {}
+    for name, value in split_pairs(flag, form, values):
+        if not name:
+            raise invalid(flag, f"must be {form}, and has nothing before the =")
+        if name in named:
+            raise invalid(flag, f"gives {name} twice")
+        named[name] = value
+    return named
+
+
 def named_adapters(values: list[str] | None) -> dict[str, str]:
-    pairs = list(split_pairs("--adapter", "NAME=FOLDER", values))
-    if len(dict(pairs)) < len(pairs):
-        raise invalid("--adapter", "gives one name to two adapters")
-    return dict(pairs)
+    return by_name("--adapter", "NAME=FOLDER", values)
+
+
+def named_controlnets(values: list[str] | None) -> dict[str, str]:
+    return by_name("--controlnet", "NAME=SOURCE", values)
 
 
 def parse_defaults(values: list[str] | None) -> dict[str, Any]:
@@ -194,15 +216,21 @@ def build_stack(
     adapters: dict[str, str] | None = None,
     defaults: dict[str, Any] | None = None,
     revision: str | None = None,
+    controlnets: dict[str, str] | None = None,
 ) -> Stack:
     """Returns the stack file's stack, or a stack of one model, with the flags overriding its settings."""
-    if config and adapters:
-        raise invalid("--adapter", "belongs to one model, so with --config it goes under that model's `adapters`")
-    if config and revision:
-        raise invalid("--revision", "belongs to one model, so with --config it goes under that model's `revision`")
+    for name, key, value in (
+        ("--adapter", "adapters", adapters),
+        ("--controlnet", "controlnets", controlnets),
+        ("--revision", "revision", revision),
+    ):
+        if config and value:
+            raise invalid(name, f"belongs to one model, so with --config it goes under that model's `{key}`")
     if config is None:
         alias = _MINIATURE if model is None else _short_name(model)
-        entry = ModelSettings(model=model, revision=revision, pipeline=pipeline, adapters=adapters or {})
+        entry = ModelSettings(
+            model=model, revision=revision, pipeline=pipeline, adapters=adapters or {}, controlnets=controlnets or {}
+        )
         stack = Stack(version=1, models={alias: entry})
     elif model or pipeline:
         raise invalid("--config", "names its own models and pipelines, so it cannot go with MODEL or --pipeline")
@@ -258,6 +286,14 @@ def request_options(flags: dict[str, Any]) -> Options:
         raise invalid("--adapter-scale", "would do nothing without --adapter")
     if "images" in values:  # read once, since a pipe gives nothing a second time
         values["images"] = [requests.image_file(path) for path in values["images"]]
+    if "mask" in values:
+        values["mask"] = requests.image_file(values["mask"], "mask")
+    if "control" in values:
+        paths = by_name("--control", "NAME=FILE", values["control"])
+        values["control"] = {name: requests.image_file(path, f"control.{name}") for name, path in paths.items()}
+    if "options" in values:
+        texts = by_name("--option", "KEY=JSON", values["options"])
+        values["options"] = {key: json_or_text(text) for key, text in texts.items()}
     return cast(Options, values)
 
 
@@ -270,17 +306,25 @@ def check_local_prompt(flags: dict[str, Any], prompt: str | None) -> None:
         raise invalid("prompt", "is empty")
 
 
-def served(flags: dict[str, Any]) -> dict[str, str]:
+def _local_pipeline(flags: dict[str, Any]) -> str | None:
+    """Only a stock pipeline takes `--option`, so that flag chooses it where the checkpoint is one of diffusers'."""
+    if flags["pipeline"] or not flags.get("options"):
+        return cast(str | None, flags["pipeline"])
+    return STOCK_PIPELINES[0] if Checkpoint(flags["model"], revision=flags["revision"]).has_parts else None
+
+
+def served(flags: dict[str, Any]) -> dict[str, Any]:
     """Describes what a local stack serves, for the records.
 
     A folder's path may be private, so only its name is kept.
     """
     if flags["target"]:
         return {}
-    sources = {name: _short_name(source) for name in ("model", "adapter") if (source := flags[name])}
-    return (
-        {"model": _MINIATURE} | sources | given(**{name: flags[name] for name in ("revision", "pipeline", "quantize")})
-    )
+    sources: dict[str, Any] = {name: _short_name(source) for name in ("model", "adapter") if (source := flags[name])}
+    if controlnets := named_controlnets(flags.get("controlnets")):
+        sources["controlnets"] = {name: _short_name(source) for name, source in controlnets.items()}
+    chosen = given(revision=flags["revision"], pipeline=_local_pipeline(flags), quantize=flags["quantize"])
+    return {"model": _MINIATURE} | sources | chosen
 
 
 def _short_name(source: str) -> str:
@@ -296,11 +340,12 @@ def access(flags: dict[str, Any]) -> dict[str, Any]:
 def gateway_access(context: typer.Context) -> Iterator[dict[str, Any]]:
     """Yields the arguments for a `Client`: for `--target`, or for a local stack that lasts as long as the block."""
     flags = context.params
-    for name in _LOCAL_FLAGS if flags["target"] else ACCESS_FLAGS:
+    for name in _LOCAL_FLAGS | CONTROLNET_FLAGS if flags["target"] else ACCESS_FLAGS:
         source = context.get_parameter_source(name)
         if source is not None and source.name == "COMMANDLINE":
             problem = "sets up a local stack, so it cannot go with" if flags["target"] else "would do nothing without"
-            raise invalid(f"--{name.replace('_', '-')}", f"{problem} --target")
+            spelling = next(param.opts[0] for param in context.command.params if param.name == name)
+            raise invalid(spelling, f"{problem} --target")
     if flags["target"]:
         yield access(flags)
         return
@@ -308,7 +353,15 @@ def gateway_access(context: typer.Context) -> Iterator[dict[str, Any]]:
     engine = given_flags(_BUILD_FLAGS, flags)
     adapters = given(**{LOCAL_ADAPTER: flags.get("adapter")})
     stack = build_stack(
-        flags["model"], flags["pipeline"], None, server, engine, {}, adapters=adapters, revision=flags["revision"]
+        flags["model"],
+        _local_pipeline(flags),
+        None,
+        server,
+        engine,
+        {},
+        adapters=adapters,
+        revision=flags["revision"],
+        controlnets=named_controlnets(flags.get("controlnets")),
     )
     logs.configure("launcher", stack.log_level)
     with launch(stack) as local:

@@ -15,6 +15,7 @@ from baton.cli.options import (
     build_stack,
     given_flags,
     named_adapters,
+    named_controlnets,
     parse_defaults,
     split_pairs,
     with_flags,
@@ -39,6 +40,7 @@ def serve(
     config: options.Config = None,
     replicas: Annotated[list[str] | None, Option(envvar="BATON_REPLICAS", help="STAGE=N; repeatable.")] = None,
     adapter: options.Adapters = None,
+    controlnet: options.Controlnets = None,
     default: options.Defaults = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print each rank's device and memory; start nothing.")] = False,
     **flags: Any,
@@ -48,9 +50,11 @@ def serve(
     server = given_flags(SERVICE_FLAGS | GATEWAY_FLAGS | CACHE_FLAGS, flags)
     engine = given_flags(ENGINE_FLAGS, flags)
     step_cache = given_flags(STEP_CACHE_FLAGS, flags)
-    adapters = named_adapters(adapter)
+    adapters, controlnets = named_adapters(adapter), named_controlnets(controlnet)
     defaults = parse_defaults(default)
-    stack = build_stack(model, pipeline, config, server, engine, counts, step_cache, adapters, defaults, revision)
+    stack = build_stack(
+        model, pipeline, config, server, engine, counts, step_cache, adapters, defaults, revision, controlnets
+    )
     logs.configure("launcher", stack.log_level)
     if dry_run:  # only this needs the workers' code here
         return importlib.import_module("baton_services.runtime.dry_run").print_plan(local_workers(stack))
@@ -96,7 +100,11 @@ def worker(
     own_prefix: Annotated[
         bool, Option("--own-prefix", envvar="BATON_OWN_PREFIX", help="For dit with no AR stage.")
     ] = False,
+    stock: Annotated[
+        bool, Option("--stock", envvar="BATON_STOCK", help="Run diffusers' own pipeline, for --pipeline stock.")
+    ] = False,
     adapter: options.Adapters = None,
+    controlnet: options.Controlnets = None,
     supervised: options.Supervised = False,
     **flags: Any,
 ) -> None:
@@ -114,7 +122,9 @@ def worker(
         model=model,
         revision=revision,
         own_prefix=own_prefix,
+        stock=stock,
         adapters=named_adapters(adapter),
+        controlnets=named_controlnets(controlnet),
         **_under_torchrun(given_flags(ENGINE_FLAGS, flags)),
         **cache,
         **server,

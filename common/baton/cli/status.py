@@ -25,7 +25,7 @@ def status(
     as_json: options.Json = False,
     **flags: Any,
 ) -> None:
-    """Show the models and their workers. Exits with 0 when every stage is ready."""
+    """Show the models, what they do, and their workers. Exits with 0 when every stage is ready."""
     check_range("--wait", wait, 0, float("inf"))
     deadline = time.monotonic() + wait
     with Client(**options.access(flags | {"target": target})) as client:
@@ -36,9 +36,10 @@ def status(
     if as_json:
         print(json.dumps({"ready": problem is None, "models": [dataclasses.asdict(model) for model in models]}))
     elif models:
-        Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 1000).print(
-            _table(models)
-        )
+        console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 1000)
+        console.print(_table(models))
+        for model in models:
+            console.print(printable(_abilities(model)))
     if problem:
         raise problem
 
@@ -52,6 +53,14 @@ def _table(models: list[Model]) -> Table:
             backends = ", ".join(f"{job}: {name}" for job, name in sorted(r.backends.items()))
             table.add_row(*(printable(str(cell)) for cell in (model.alias, *cells, r.problem or "ready", backends)))
     return table
+
+
+def _abilities(model: Model) -> str:
+    lists = {"tasks": model.tasks, "controlnets": model.controlnets, "features": model.features}
+    lines = [f"  {title}: {', '.join(names)}" for title, names in lists.items() if names]
+    if model.options:
+        lines += ["  options:", *(f"    {name}: {described}" for name, described in model.options.items())]
+    return "\n".join(["", model.alias, *lines])
 
 
 def _poll(client: Client) -> tuple[list[Model], BatonError | None]:

@@ -186,6 +186,9 @@ class Model:
     identity: str
     adapters: list[str]
     adapter_weights: dict[str, str] = field(default_factory=dict)
+    controlnets: list[str] = field(default_factory=list)  # the names that a request's `control` takes
+    options: dict[str, str] = field(default_factory=dict)  # those that its `options` takes, with type and default
+    features: list[str] = field(default_factory=list)
 
 
 Event = Notice | TextDelta | Progress | Preview | Result
@@ -209,6 +212,9 @@ def read_model(model: pb.Model) -> Model:
         limits=limits,
         adapters=list(model.adapters),
         adapter_weights=dict(model.adapter_weights),
+        controlnets=list(model.controlnets),
+        options=dict(sorted(model.options.items())),
+        features=list(model.features),
     )
 
 

@@ -5,6 +5,7 @@ HTTP routes, the playground, a model's defaults and the checks all read it. So a
 gateway.proto, a row here, and the code that uses it, which finds it in `Request.options`.
 """
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -195,6 +196,14 @@ EMBED_OPTIONS = _read_rows(EmbedOptions)
 
 def names_in(*groups: Group) -> list[str]:
     return [name for name, option in OPTIONS.items() if option.group in groups]
+
+
+def json_or_text(text: str) -> Any:
+    """Reads a value of `options` from a flag or a form, where all is text. What is not JSON is a string."""
+    try:
+        return json.loads(text, parse_constant=str)  # NaN and Infinity are no JSON
+    except (ValueError, RecursionError):
+        return text
 
 
 def range_of(name: str) -> tuple[float, float]:

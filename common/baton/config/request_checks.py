@@ -1,8 +1,11 @@
 """The checks on a request that hold for every model and pipeline."""
 
+import math
 import re
 import time
 from typing import get_args
+
+from google.protobuf.struct_pb2 import Struct
 
 from baton.config.limits import (
     MAX_EMBED_INPUTS,
@@ -70,7 +73,17 @@ def has_prompt(message: pb.GenerateRequest) -> bool:
     )
 
 
+def has_pictures(message: pb.GenerateRequest) -> bool:
+    return bool(message.images or message.control or any(turn.images for turn in message.messages))
+
+
 def check_limits(message: pb.GenerateRequest) -> None:
+    check_partial(message)
+    _check_needed_pictures(message)
+
+
+def check_partial(message: pb.GenerateRequest) -> None:
+    """Checks options whose pictures may be yet to come, such as the flags beside a file of prompts."""
     _check_fields(message)
     forms = [field.name for field, _ in message.ListFields() if field.name in PROMPT_FIELDS]
     if len(forms) > 1:
@@ -90,23 +103,33 @@ def check_limits(message: pb.GenerateRequest) -> None:
     if message.cache_backend:
         backend_name(message.cache_backend)
     _check_bytes("cache_config", message.cache_config.ByteSize(), _MAX_STRUCT_BYTES)
-    _check_bytes("options", message.options.ByteSize(), _MAX_STRUCT_BYTES)
-    _check_editing(message)
+    _check_options(message.options)
+    if message.HasField("strength") and not message.strength:
+        raise invalid("strength", "must be above 0, which would leave the picture as it is")
+    for name, image in [("mask", message.mask), *(("control", image) for image in message.control.values())]:
+        _check_bytes(f"{name}.uuid", len(image.uuid.encode()), MAX_NAME_BYTES)
 
 
-def _check_editing(request: pb.GenerateRequest) -> None:
+def _check_options(options: Struct) -> None:
+    _check_bytes("options", options.ByteSize(), _MAX_STRUCT_BYTES)
+    for key, value in options.fields.items():
+        for entry in value.list_value.values if value.HasField("list_value") else [value]:
+            if entry.WhichOneof("kind") not in ("number_value", "bool_value", "string_value"):
+                raise invalid(f"options.{key[:64]}", "must be a number, a boolean, a string, or a list of them")
+            if not math.isfinite(entry.number_value):
+                raise invalid(f"options.{key[:64]}", "has a number that is not finite")
+
+
+def _check_needed_pictures(request: pb.GenerateRequest) -> None:
     images = len(request.images) + sum(len(message.images) for message in request.messages)
     for name in ("mask", "strength"):
         if request.HasField(name) and images != 1:
-            raise invalid("images", f"{f'has {images} pictures' if images else 'is missing'}, and {name} needs one")
-    if request.HasField("strength") and not request.strength:
-        raise invalid("strength", "must be above 0, which would leave the picture as it is")
+            problem = f"has {images} pictures" if images else "a picture is missing"
+            raise invalid("images", f"{problem}, and {name} needs one")
     if request.HasField("keep_unmasked") and not request.HasField("mask"):
         raise invalid("keep_unmasked", "would do nothing without mask")
     if request.HasField("control_scale") and not request.control:
         raise invalid("control_scale", "would do nothing without control")
-    for name, image in [("mask", request.mask), *(("control", image) for image in request.control.values())]:
-        _check_bytes(f"{name}.uuid", len(image.uuid.encode()), MAX_NAME_BYTES)
 
 
 def _check_images(request: pb.GenerateRequest) -> None:

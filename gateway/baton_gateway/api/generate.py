@@ -101,14 +101,14 @@ async def _prepare(
 
 
 def _plan_with_defaults(call: Call, message: pb.GenerateRequest) -> Prepared:
-    prepared, notices = call.model.defaults.plan(message, call.template, partial(_plan_first, call))
+    prepared, notices = call.model.defaults.plan(message, call.template, call.model.tasks, partial(_plan_first, call))
     return prepared.with_notices(notices) if notices else prepared
 
 
 def _plan_first(call: Call, message: pb.GenerateRequest) -> Prepared:
     """Plans the rewriting stage, if the request has one, and otherwise the model's own stages."""
     model, writer = call.model, call.model.writer
-    if not writer or message.mode == pb.MODE_DIRECT:
+    if not writer or rewriting.is_direct(message):
         return _plan(call, model, message)
     writing, drawing = rewriting.split_request(message, writer, model)
     _plan(call, model, drawing)  # first, so that a bad option is refused before anything is written

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from baton.config.options import names_in
-from baton.config.request_checks import check_limits, has_prompt
+from baton.config.request_checks import check_limits, has_pictures, has_prompt
 from baton.errors import BatonError, check_range, invalid, unusable
 from baton.v1 import gateway_pb2 as pb
 from baton_gateway.planning.families import Work
@@ -40,12 +40,19 @@ def _continues(writing: pb.GenerateRequest, writer: ServedModel) -> bool:
     )
 
 
+def is_direct(message: pb.GenerateRequest) -> bool:
+    """Whether the request passes the rewriter by. One with only pictures has nothing to rewrite."""
+    if message.mode:
+        return message.mode == pb.MODE_DIRECT
+    return has_pictures(message) and not has_prompt(message)
+
+
 def split_request(
     message: pb.GenerateRequest, writer: ServedModel, rest: ServedModel
 ) -> tuple[pb.GenerateRequest, pb.GenerateRequest]:
     """Splits a request into one that writes and one that draws.
 
-    The second has a placeholder prompt until `set_prompt`.
+    The second has all the pictures, since the rewriter reads only text, and a placeholder prompt until `set_prompt`.
     """
     check_limits(message)
     if not has_prompt(message):
@@ -58,6 +65,10 @@ def split_request(
         raise invalid(field, "cannot be rewritten; give text, or the mode direct")
     writing = pb.GenerateRequest(**{name: value for name, value in given.items() if name in _WRITING | _BOTH})
     drawing = pb.GenerateRequest(prompt="a", **{name: value for name, value in given.items() if name not in _WRITING})
+    drawing.ClearField("images")
+    drawing.images.extend([*(image for turn in message.messages for image in turn.images), *message.images])
+    for turn in writing.messages:
+        turn.ClearField("images")
     has_own = writing.HasField("system") or any(turn.role == "system" for turn in writing.messages[:1])
     if _continues(writing, writer):
         if writing.truncate_prompt_tokens:

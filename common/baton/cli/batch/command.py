@@ -18,7 +18,7 @@ from baton.cli.batch.run import Batch
 from baton.cli.batch.sources import find_sources
 from baton.client.requests import build_request
 from baton.config.options import Options
-from baton.config.request_checks import check_limits
+from baton.config.request_checks import check_partial
 from baton.errors import BatonError, invalid
 from baton.telemetry.logs import printable
 
@@ -32,7 +32,7 @@ def run_file(
     name_by: str | None,
     as_json: bool,
 ) -> None:
-    check_limits(build_request("", shared))  # first, so that a bad flag is not blamed on every line
+    check_partial(build_request("", shared))  # first, so that a bad flag is not blamed on every line
     file = PromptFile.read(path)
     if output.is_file():
         raise invalid("--output", f"must be a folder with --prompts, and {output} is a file")

@@ -10,6 +10,7 @@ from baton.cli.batch.cells import KEYS, plain_number
 from baton.cli.batch.table import Table, trimmed
 from baton.client.requests import image_file
 from baton.config.limits import MAX_IMAGES
+from baton.config.options import OPTIONS
 from baton.errors import invalid
 
 LABELS = ("id", "metadata")  # they go into a line's record, and not into its request
@@ -71,9 +72,13 @@ class PromptFile:
         return hints
 
     def request(self, number: int) -> dict[str, Any]:
-        """Returns the line's options with its images loaded. Their paths are relative to the file's folder."""
+        """Returns the line's options with its pictures loaded. Their paths are relative to the file's folder."""
         given = self.options(number)
         self._read_images(given)
+        if "mask" in given:
+            given["mask"] = self._read_picture("mask", given["mask"])
+        if "control" in given:
+            given["control"] = self._read_control(given["control"])
         return given
 
     def options(self, number: int) -> dict[str, Any]:
@@ -105,6 +110,18 @@ class PromptFile:
             if count > MAX_IMAGES:  # checked first, so that they are never all in memory
                 raise invalid("images", f"there are more than the limit of {MAX_IMAGES}")
             holder["images"] = [image_file(self.path.parent / name) for name in names]
+
+    def _read_control(self, paths: Any) -> dict[str, bytes]:
+        if not isinstance(paths, dict):
+            raise invalid("control", 'must give a path for each ControlNet, such as {"depth": "depth.png"}')
+        if (limit := OPTIONS["control"].max_entries) and len(paths) > limit:  # before they are read
+            raise invalid("control", f"has {len(paths)} entries; the limit is {limit}")
+        return {name: self._read_picture(f"control.{name[:64]}", path) for name, path in paths.items()}
+
+    def _read_picture(self, field: str, path: Any) -> bytes:
+        if not (isinstance(path, str) and path and "\0" not in path):
+            raise invalid(field, "must be a path")
+        return image_file(self.path.parent / path, field)
 
 
 def _read_text(path: Path) -> str:

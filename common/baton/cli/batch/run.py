@@ -80,7 +80,7 @@ class Batch:
         asked = json.dumps([source.name, prompt, settings], sort_keys=True) + name
         seen[asked] += 1  # a line that is written twice is drawn twice
         key = plain_key = _hash(f"{seen[asked]} {asked}")
-        if weights := source.weights([adapter.name for adapter in request.adapters]):
+        if weights := source.weights([adapter.name for adapter in request.adapters], sorted(request.control)):
             key = _hash(plain_key + json.dumps(weights, sort_keys=True))
         return Job(number, key, name, labels, source.served | weights), plain_key
 
@@ -124,6 +124,8 @@ class Batch:
         backend = self._shared.get("cache_backend")
         if backend_name(str(own.get("cache_backend", backend or ""))) != backend_name(backend):
             shared.pop("cache_config", None)  # it was for the other backend
+        if isinstance(own.get("options"), dict):
+            own["options"] = {**(self._shared.get("options") or {}), **own["options"]}
         settings = {name: value for name, value in self._shared_settings.items() if name in shared}
         return prompt, cast(Options, shared | own), settings | records.settings_of(own)
 

@@ -1,4 +1,4 @@
-"""Identifies the model and the adapters that a batch draws with, so that other weights' images do not count as done."""
+"""Identifies the weights that a batch draws with, so that other weights' images do not count as done."""
 
 import hashlib
 import json
@@ -21,14 +21,22 @@ _SAMPLES, _SAMPLE_BYTES = 64, 64 << 10  # of each file. Training changes all of 
 @dataclass(frozen=True)
 class Source:
     name: str  # goes into the job keys. Empty for a model that is not ready
-    served: dict[str, str] = field(default_factory=dict)  # goes into the records
+    served: dict[str, Any] = field(default_factory=dict)  # goes into the records
     local_weights: str = ""  # the hash of a local model, whose `name` has only its path
     adapter_weights: Mapping[str, str] = field(default_factory=dict)  # hashes, by name
+    controlnet_weights: Mapping[str, str] = field(default_factory=dict)
 
-    def weights(self, adapters: Sequence[str]) -> dict[str, Any]:
-        """Returns the hashes that `name` leaves out, for a request with these adapters."""
-        known = {name: found for name in adapters if (found := self.adapter_weights.get(name))}
-        return options.given(weights=self.local_weights or None, adapter_weights=known or None)
+    def weights(self, adapters: Sequence[str], controlnets: Sequence[str] = ()) -> dict[str, Any]:
+        """Returns the hashes that `name` leaves out, for a request with these adapters and ControlNets."""
+        return options.given(
+            weights=self.local_weights or None,
+            adapter_weights=_known(self.adapter_weights, adapters),
+            controlnet_weights=_known(self.controlnet_weights, controlnets),
+        )
+
+
+def _known(hashes: Mapping[str, str], names: Sequence[str]) -> dict[str, str] | None:
+    return {name: found for name in names if (found := hashes.get(name))} or None
 
 
 def find_sources(context: typer.Context, default_alias: str) -> dict[str, Source]:
@@ -55,7 +63,10 @@ def _local_source(flags: dict[str, Any]) -> Source:
     paths = (Path(source) for source in (flags["model"], flags["adapter"]) if source)
     whole = [str(path.resolve() if path.exists() else path) for path in paths]
     adapters = {options.LOCAL_ADAPTER: _hash_weights(flags["adapter"])}
-    return Source(json.dumps([served, whole], sort_keys=True), served, _hash_weights(flags["model"]), adapters)
+    sources = options.named_controlnets(flags.get("controlnets"))
+    controlnets = {name: _hash_weights(source) for name, source in sources.items()}
+    name = json.dumps([served, whole], sort_keys=True)
+    return Source(name, served, _hash_weights(flags["model"]), adapters, controlnets)
 
 
 def _hash_weights(source: str | None) -> str:

@@ -69,7 +69,7 @@ class Table:
                 given[key] = parse_cell(key, text)
             elif text:
                 given.setdefault("metadata", {})[name or f"column {index + 1}"] = text
-        if "prompt" in self.keys and "prompt" not in given:
+        if "prompt" in self.keys and not given.keys() & {"prompt", "images", "mask", "control"}:
             raise invalid("prompt", "is empty")
         return given
 
@@ -79,13 +79,13 @@ def trimmed(text: str) -> str:
 
 
 def _find_header(text: str, separator: str, within: int) -> Row | None:
-    """A header has a column `prompt` or, for a model that takes none, a `seed` and nothing but options."""
+    """A header has a column `prompt` or, for a model that takes none, a `seed` or `images` and nothing but options."""
     rows = list(islice(_read_rows(text, separator), within))
     for row in rows:
         if "prompt" in map(key_of, row.cells):
             return row
     keys = [key_of(name) for row in rows[:1] for name in row.cells if name]
-    return rows[0] if "seed" in keys and all(keys) else None
+    return rows[0] if ("seed" in keys or "images" in keys) and all(keys) else None
 
 
 def _read_rows(text: str, separator: str) -> Iterator[Row]:

@@ -25,7 +25,7 @@ _MAX_CONCURRENCY = 10_000
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
-@options.with_flags(options.REQUEST_FLAGS, options.CLIENT_FLAGS)
+@options.with_flags(options.REQUEST_FLAGS, options.CLIENT_FLAGS, options.CONTROLNET_FLAGS)
 def bench(
     context: typer.Context,
     concurrency: Annotated[str, typer.Option(help="Requests in flight. A list such as 1,2,4,8 is a sweep.")] = "4",

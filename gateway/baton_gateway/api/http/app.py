@@ -33,7 +33,9 @@ def create(endpoints: Endpoints, server: Server, auth: AuthInterceptor | None, c
     document = cache(lambda: openapi.describe(app))
 
     def entry(model: pb.Model) -> dict[str, Any]:
-        own = {"ready": model.ready, "tasks": list(model.tasks), "adapters": list(model.adapters)}
+        own: dict[str, Any] = {"ready": model.ready, "tasks": list(model.tasks), "adapters": list(model.adapters)}
+        own |= {"controlnets": list(model.controlnets), "features": list(model.features)}
+        own["options"] = dict(sorted(model.options.items()))
         return {"id": model.alias, "object": "model", "created": started, "owned_by": "baton"} | own
 
     @app.get("/v1/models")

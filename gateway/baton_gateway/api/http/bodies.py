@@ -33,7 +33,7 @@ _MAX_URL_CHARACTERS = MAX_IMAGE_BYTES * 3 // 2  # base64 takes 4/3, and may have
 _LARGE_BYTES = 1 << 20
 _LARGE_BODIES = FairExecutor(1, "bodies")  # more threads would only hold the interpreter's lock for longer
 _YIELD_S = 0.02
-_FORM_KEY = re.compile(r"(?P<name>.*?)(?P<entry>\[\](?=\[\w))?(?:\[(?P<key>\w+)\])?(?P<listed>\[\])?", re.DOTALL)
+_FORM_KEY = re.compile(r"(?P<name>.*?)(?P<entry>\[\](?=\[\w))?(?:\[(?P<key>[\w.-]+)\])?(?P<listed>\[\])?", re.DOTALL)
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 
 
@@ -82,6 +82,11 @@ class Body(Fields):
     user: Annotated[str, Field(max_length=256)] | None = None
     safety_identifier: Annotated[str, Field(max_length=256)] | None = None
 
+    @classmethod
+    def from_form(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Gives types to those of a form's texts that have none in the model."""
+        return given
+
 
 Kind = TypeVar("Kind", bound=Body)
 
@@ -91,6 +96,8 @@ async def read(exchange: Exchange, kind: type[Kind]) -> Kind:
     request = exchange.request
     is_form = kind.TAKES_FORMS and request.headers.get("content-type", "").lower().startswith("multipart/")
     given = await _read_form(request) if is_form else await read_json(request)
+    if is_form:
+        given = await _in_thread(request, partial(kind.from_form, given))
     hints = set[str]()
     body = await _in_thread(request, partial(_validate, kind, given, hints))
     exchange.notices += [f"The field {name} has no effect on this server." for name in sorted(hints)]

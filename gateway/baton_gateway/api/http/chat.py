@@ -119,6 +119,7 @@ class _Chat(Choices, Drawing):
     width: int | None = None
     height: int | None = None
     num_outputs_per_prompt: int | None = None
+    strength: float | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None  # vLLM's clients must turn it off to continue a message
 
@@ -164,7 +165,7 @@ class _Chat(Choices, Drawing):
                     named[ours] = f"messages[{i}].{place}"
         return _PARAMS | named
 
-    def requests(self, draws: bool) -> list[pb.GenerateRequest]:
+    def requests(self, draws: bool, chats: bool) -> list[pb.GenerateRequest]:
         if self.modalities and ("image" in self.modalities) != draws:
             raise invalid("modalities", f"this model answers with {'an image' if draws else 'text'}")
         if draws and self.continue_final_message:
@@ -178,8 +179,9 @@ class _Chat(Choices, Drawing):
         if self.width is not None:
             own["size"] = f"{self.width}x{self.height}"
         turns = [message.turn() for message in self.messages]
-        is_one_prompt = [turn["role"] for turn in turns] == ["user"] and turns[0]["content"]
-        if draws and is_one_prompt:  # most such models cannot chat
+        is_one_turn = [turn["role"] for turn in turns] == ["user"]
+        has_pictures = turns[0]["images"] or self.control
+        if draws and is_one_turn and (turns[0]["content"] or (has_pictures and not chats)):  # few such models chat
             return self.checked([self.message(turns[0]["content"], images=turns[0]["images"], **own)])
         return self.checked([self.message("", messages=turns, **own)])
 
@@ -253,8 +255,9 @@ BODIES: dict[str, type[Body]] = {"/v1/chat/completions": _Chat}
 async def chat(exchange: Current) -> Response:
     body = await bodies.read(exchange, _Chat)
     exchange.params = body.params()
-    draws = exchange.endpoints.find(body.model).pipeline.draws
-    messages = await asyncio.to_thread(body.requests, draws)
+    model = exchange.endpoints.find(body.model)
+    draws = model.pipeline.draws
+    messages = await asyncio.to_thread(body.requests, draws, "chat" in model.prompter.tasks)
     template = replace(body.template, continue_final_message=body.continue_final_message)
     formatter = _ChatFormatter(body.logprobs, draws, exchange.request.app.state.chat_images)
     return await choices.answer(exchange, body, messages, template, formatter)

@@ -42,8 +42,8 @@ class Choices(Writing):
             raise ValueError("stream_options", "would do nothing without stream")
         return self
 
-    def options(self) -> dict[str, Any]:
-        return super().options() | {"stop": self.stop}
+    def request_options(self) -> dict[str, Any]:
+        return super().request_options() | {"stop": self.stop}
 
     def checked(self, messages: list[pb.GenerateRequest]) -> list[pb.GenerateRequest]:
         """Limits the messages' size, since each choice sends its own copy to a worker."""

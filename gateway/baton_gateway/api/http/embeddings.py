@@ -28,7 +28,7 @@ class _Embedding(Common):
     normalize: bool = True  # OpenAI's vectors have length 1
 
     def message(self) -> pb.EmbedRequest:
-        options = self.options() | {"pooling": self.pooling, "normalize": self.normalize}
+        options = self.request_options() | {"pooling": self.pooling, "normalize": self.normalize}
         return build_embed_request(self.input, cast(EmbedOptions, options))
 
     def answer(self, response: pb.EmbedResponse, alias: str) -> Response:

@@ -11,17 +11,17 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from baton.client.events import Event, Image, Preview, Result, TextDelta
 from baton.config.limits import parse_format
+from baton.config.options import json_or_text
 from baton.errors import invalid
 from baton_gateway.api.http import bodies
 from baton_gateway.api.http.bodies import Body, Fields, ListOf, image_bytes, listed
 from baton_gateway.api.http.exchange import Chunk, Current, Events, Exchange, whole
-from baton_gateway.api.http.options import PARAMS, Drawing
+from baton_gateway.api.http.options import PARAMS, Drawing, File
 
 router = APIRouter(prefix="/v1/images")
 
 _PARAMS = PARAMS | {"format": "output_format", "quality": "output_compression", "previews": "partial_images"}
-_File = Annotated[bytes, BeforeValidator(image_bytes)]
-_Files = Annotated[ListOf[_File], BeforeValidator(listed, bytes | list[bytes])]
+_Files = Annotated[ListOf[File], BeforeValidator(listed, bytes | list[bytes])]
 
 
 class _Generation(Drawing):
@@ -37,12 +37,12 @@ class _Generation(Drawing):
     output_compression: int = 100
     partial_images: int = 0
 
-    def options(self) -> dict[str, Any]:
+    def request_options(self) -> dict[str, Any]:
         if self.partial_images and not self.stream:
             raise invalid("partial_images", "would do nothing without stream")
         lossless = parse_format(self.output_format) == "png" and self.output_compression == 100
         quality = None if lossless else self.output_compression or 1  # OpenAI's scale starts at 0
-        return super().options() | {
+        return super().request_options() | {
             "n": self.n,
             "format": self.output_format,
             "quality": quality,
@@ -53,17 +53,37 @@ class _Generation(Drawing):
 class _Reference(Fields):
     NEUTRAL: ClassVar = {"file_id": []}
 
-    image_url: _File
+    image_url: File
+
+
+def _mask_file(given: Any) -> bytes:
+    """OpenAI's mask is an upload in a form, and a reference in JSON."""
+    return _Reference.model_validate(given).image_url if isinstance(given, dict) else image_bytes(given)
+
+
+def _typed(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_typed, value))
+    return json_or_text(value) if isinstance(value, str) else value
 
 
 class _Edit(_Generation):
-    NEUTRAL: ClassVar = _Generation.NEUTRAL | {"mask": []}
     HINTS: ClassVar = _Generation.HINTS | {"input_fidelity": [], "store": [False, "false"]}
     TAKES_FORMS: ClassVar = True
 
     image: _Files = Field(default_factory=list)
     url: _Files = Field(default_factory=list)  # vLLM-Omni's
     images: ListOf[_Reference] = Field(default_factory=list)  # OpenAI's, in JSON
+    mask: Annotated[bytes, BeforeValidator(_mask_file, bytes | _Reference)] | None = None
+    strength: float | None = None
+    keep_unmasked: bool | None = None
+
+    @classmethod
+    def from_form(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """OpenAI's clients write an object as `options[KEY]`, with its numbers and booleans as text."""
+        if isinstance(options := given.get("options"), dict):
+            given["options"] = {key: _typed(value) for key, value in options.items()}
+        return given
 
     @model_validator(mode="before")
     @classmethod
@@ -73,10 +93,10 @@ class _Edit(_Generation):
             given["use_system_prompt"] = given.pop("sys_type")
         return given
 
-    def options(self) -> dict[str, Any]:
+    def request_options(self) -> dict[str, Any]:
         if not (files := self.image + self.url + [reference.image_url for reference in self.images]):
             raise invalid("image", "is missing")
-        return super().options() | {"images": files}
+        return super().request_options() | {"images": files, "mask": self.mask}
 
 
 BODIES: dict[str, type[Body]] = {"/v1/images/generations": _Generation, "/v1/images/edits": _Edit}
@@ -95,7 +115,12 @@ async def edits(exchange: Current) -> Response:
 
 async def _draw(exchange: Exchange, body: _Generation, kind: str, params: dict[str, str]) -> Response:
     exchange.params = _PARAMS | params
-    exchange.endpoints.find(body.model).check_task("image", "model")
+    model = exchange.endpoints.find(body.model)
+    if not model.pipeline.draws:
+        model.check_task("image", "model")
+    if "image" not in model.tasks and not (isinstance(body, _Edit) or body.control):
+        model.fleet.check_known()  # a stock pipeline has no tasks until its workers answer
+        model.check_task("image", "model")
     events = exchange.events([await asyncio.to_thread(body.message, body.prompt)], body.template)
     if body.stream:
         return await exchange.stream(_chunks(events, kind))

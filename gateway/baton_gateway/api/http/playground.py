@@ -128,4 +128,8 @@ def _options_of(message: pb.GenerateRequest) -> dict[str, Any]:
         options["mode"] = _MODE_NAMES[message.mode]
     if message.images:
         options["images"] = [image.data for image in message.images]
+    if message.HasField("mask"):
+        options["mask"] = message.mask.data
+    if message.control:
+        options["control"] = {name: image.data for name, image in message.control.items()}
     return options

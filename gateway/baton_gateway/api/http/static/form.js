@@ -5,7 +5,7 @@
 
 import { attachedImages, setAttached } from "./attachments.js";
 import { $, make, setText } from "./dom.js";
-import { does, findModel, gateway } from "./gateway.js";
+import { changesPictures, does, findModel, gateway, isDrawing, mayHave } from "./gateway.js";
 
 const MAX_SEED = 2n ** 64n - 1n;
 
@@ -15,26 +15,29 @@ const optionNames = () => ["mode", "size", "cache_backend", ...gateway.numbers.m
 // The list of models gives the stages' ids and not their kinds, so a stage with another id gets the benefit of the
 // doubt. GLM-Image's AR stage writes image tokens, and no text.
 function writesText(model) {
-  if (!does(model, "image")) return true;
+  if (!isDrawing(model)) return true;
   const hasWriter = (model.replicas ?? []).some(({ stage }) => stage !== "encoder" && stage !== "dit");
   return hasWriter && model.pipeline !== "glm_image";
 }
 
+const backendsOf = (model) => gateway.backends.filter((name) => name === "none" || mayHave(model, name));
+
 // For each control, whether the model has a use for it.
 function controlsOf(model) {
-  const draws = does(model, "image");
+  const draws = isDrawing(model);
   const prompted = !does(model, "unconditional");
+  const hasCaches = draws && prompted && backendsOf(model).length > 1;
   const controls = {
     prompt: prompted,
-    cache_backend: draws && prompted,
-    compare: draws && prompted,
+    cache_backend: hasCaches,
+    compare: hasCaches,
     mode: draws && writesText(model),
     size: draws && model.limits.sizes?.length !== 1,
   };
   for (const { name, group } of gateway.numbers) {
     controls[name] = group === "image" ? draws && (prompted || name === "steps") : writesText(model);
   }
-  return controls;
+  return { ...controls, strength: does(model, "redraw") };
 }
 
 function numberControl({ name, label, help, range: [min, max], whole }) {
@@ -55,17 +58,17 @@ function setChoices(list, values) {
 
 export function fitForm() {
   setChoices($("model"), gateway.models.map(({ alias }) => alias));
-  setChoices($("cache_backend"), gateway.backends);
-  setChoices($("compare"), gateway.backends);
-  $("options").append(...gateway.numbers.filter(({ name }) => !$(name)).map(numberControl));
   const model = chosenModel();
+  setChoices($("cache_backend"), backendsOf(model));
+  setChoices($("compare"), backendsOf(model));
+  $("options").append(...gateway.numbers.filter(({ name }) => !$(name)).map(numberControl));
   setChoices($("sizes"), model.limits.sizes ?? []);
   for (const [id, isUsed] of Object.entries(controlsOf(model))) {
     $(id).disabled = !isUsed;
     $(id).parentElement.hidden = !isUsed;
   }
-  $("attaching").hidden = $("attached").hidden = !does(model, "edit", "describe");
-  document.body.classList.toggle("can-edit", gateway.models.some((other) => does(other, "edit")));
+  $("attaching").hidden = $("attached").hidden = !(changesPictures(model) || does(model, "describe"));
+  document.body.classList.toggle("can-edit", gateway.models.some(changesPictures));
   $("examples").hidden = $("prompt").disabled;
   const invitation = $("prompt").disabled
     ? "This model takes no prompt. Press Generate."
@@ -81,8 +84,9 @@ export function readForm() {
     const value = valueOf(name).trim();
     if (value) options[name] = $(name).type === "number" ? Number(value) : value;
   }
-  const draws = does(chosenModel(), "image");
-  return { prompt: valueOf("prompt"), options, compare: valueOf("compare"), images: attachedImages(), draws };
+  const images = attachedImages();
+  if (!images.length) delete options.strength;
+  return { prompt: valueOf("prompt"), options, compare: valueOf("compare"), images, draws: isDrawing(chosenModel()) };
 }
 
 export function chooseModel(alias) {

@@ -5,7 +5,11 @@ export const gateway = { models: [], backends: [], numbers: [] };
 
 export const storedKey = () => sessionStorage.getItem("key") ?? "";
 export const findModel = (alias) => gateway.models.find((model) => model.alias === alias);
-export const does = (model, ...tasks) => tasks.some((task) => model?.tasks.includes(task));
+export const does = (model, ...tasks) => tasks.some((task) => model?.tasks?.includes(task));
+export const isDrawing = (model) => model.limits.steps > 0;
+export const changesPictures = (model) => does(model, "edit", "redraw");
+// The workers report the features, so none is ruled out until they are ready.
+export const mayHave = (model, feature) => !model?.ready || (model.features ?? []).includes(feature);
 
 const UNREACHABLE = "The gateway cannot be reached. Check that the server is running.";
 const LOST = "The connection closed before the result came. Check that the server is running.";

@@ -8,7 +8,7 @@ import { showCode } from "./code.js";
 import { askForKey, connect, keepConnected } from "./connection.js";
 import { $, setProblem, setStatus } from "./dom.js";
 import { chooseModel, chosenModel, fillForm, markInvalid, readForm } from "./form.js";
-import { does, findModel, gateway } from "./gateway.js";
+import { changesPictures, findModel, gateway } from "./gateway.js";
 import { addEntry, clearEntries, deleteEntry, listEntries, newEntry } from "./history.js";
 import { markCurrent, showEntries } from "./history_list.js";
 import { execute, runsOf } from "./run.js";
@@ -123,7 +123,7 @@ function dismissAttempt() {
 }
 
 function edit({ picture }) {
-  chooseModel([chosenModel(), ...gateway.models].find((model) => does(model, "edit")).alias);
+  chooseModel([chosenModel(), ...gateway.models].find(changesPictures).alias);
   setAttached([{ file: picture.file, onDisk: false }]);
   $("prompt").focus();
   $("prompt").select();

@@ -1,7 +1,7 @@
 // A run is one call of the gateway, as plain data that the history can store. A comparison has two.
 
 import { base64Of } from "./dom.js";
-import { asMessage, generate } from "./gateway.js";
+import { asMessage, findModel, generate, mayHave } from "./gateway.js";
 
 // Each preview costs a decode, which blurs a comparison of speeds.
 const PREVIEWS = 8;
@@ -25,7 +25,9 @@ export function runsOf({ options, compare }) {
 export async function execute(request, run, signal, changed) {
   const message = asMessage(request.prompt, run.options);
   message.images = await Promise.all(request.images.map(async ({ file }) => ({ data: await base64Of(file) })));
-  if (request.draws) message.previews = request.compare ? PREVIEWS_COMPARED : PREVIEWS;
+  if (request.draws && mayHave(findModel(run.options.model), "previews")) {
+    message.previews = request.compare ? PREVIEWS_COMPARED : PREVIEWS;
+  }
   const advance = startPhases(run);
   changed();
   for await (const { notice, text, progress, preview, image, done } of generate(message, signal)) {
