@@ -5,7 +5,7 @@ import base64
 import json
 from types import SimpleNamespace
 
-import httpx
+import httpx2
 import openai
 import pytest
 from starlette.requests import Request
@@ -25,9 +25,9 @@ def received(call):
 
     def answer(request):
         sent.append(request)
-        return httpx.Response(200, json={})
+        return httpx2.Response(200, json={})
 
-    transport = httpx.Client(transport=httpx.MockTransport(answer))
+    transport = httpx2.Client(transport=httpx2.MockTransport(answer))
     call(openai.OpenAI(base_url="http://127.0.0.1/v1", api_key="unused", http_client=transport))
     [request] = sent
 
