@@ -92,7 +92,7 @@ def test_an_error_names_the_http_field(miniature, path, body, param, problem):
     assert problem in answer["error"]["message"]
 
 
-def test_the_lists_of_models_and_fields_have_what_is_new(miniature):
+def test_the_model_and_the_openapi_document_list_what_editing_takes(miniature):
     model = send(miniature, "/v1/models/miniature")[1]
     assert {"redraw", "inpaint"} <= set(model["tasks"])
     assert ("previews" in model["features"], model["controlnets"], model["options"]) == (True, [], {})

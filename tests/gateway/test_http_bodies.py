@@ -42,14 +42,15 @@ def received(call):
 
 def test_in_json():
     body = received(lambda api: api.images.generate(prompt="a", extra_body=EXTRA))
-    assert body.message(body.prompt) == build_request("a", EXPECTED)
+    assert body.message(body.prompt) == build_request("a", EXPECTED | {"previews": 0})
 
 
 @pytest.mark.parametrize("as_text", [False, True])
 def test_in_a_form(as_text):
     extra = {name: json.dumps(value) for name, value in EXTRA.items()} if as_text else EXTRA
     body = received(lambda api: api.images.edit(prompt="a", image=b"photo", mask=b"mask", extra_body=extra))
-    assert body.message(body.prompt) == build_request("a", EXPECTED | {"images": [b"photo"], "mask": b"mask"})
+    own = {"images": [b"photo"], "mask": b"mask", "previews": 0}
+    assert body.message(body.prompt) == build_request("a", EXPECTED | own)
 
 
 def test_a_control_picture_may_be_an_upload():
