@@ -12,6 +12,7 @@ from baton import Preview, Progress, TextDelta
 from baton.config.step_caches import CONFIGS
 from tests.support.cases import ROOT, psnr, raises
 from tests.support.causal_lms import SMOL
+from tests.support.glm_edits import edit, photo
 from tests.support.pipelines import FAMILIES, cases_for, draw, save_lora
 from tests.support.processes import baton, running
 
@@ -69,6 +70,18 @@ def test_it_draws_what_diffusers_does_alone_and_all_at_once(client, pipelines, n
     assert psnr(picture(again), wanted) >= 50
     assert result.usage.cached_tokens < again.usage.prompt_tokens - 1 <= again.usage.cached_tokens
     assert [event.step for event in events if isinstance(event, Preview)][-1:] == [4]
+
+
+def test_glm_image_edits_as_diffusers_does(client, pipelines):
+    request = CAT | {"images": [photo(128, 96), photo(64, 64, 1)]}
+    wanted, tokens = edit(pipelines("glm_image")[0], **request | {"size": "128x96"})
+    first, again = (client.generate(**request | {"size": None}, model="glm_image") for _ in range(2))
+    for result in (first, again):
+        assert (result.token_ids, result.usage.image_tokens, result.notices) == (tokens, 12 + 4, [])
+        assert psnr(picture(result), wanted) >= 50
+    assert (first.usage.cached_tokens, again.usage.cached_tokens) == (0, again.usage.prompt_tokens - 1)
+    with raises("INVALID_ARGUMENT", "its tasks are image, edit", field="strength"):
+        client.generate(**CAT, model="glm_image", images=[photo(64, 64)], strength=0.5)
 
 
 def test_one_encoding_serves_both_dit_replicas_and_no_other_salt(client):

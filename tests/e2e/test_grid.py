@@ -11,6 +11,7 @@ from baton import Client, Progress
 from tests.support import cases
 from tests.support.adapters import HUNYUAN_LAYERS, linear_layers, with_adapter
 from tests.support.cases import CASES, CHECKPOINT, assert_close, psnr
+from tests.support.glm_edits import edit, photo
 from tests.support.in_process import InProcess
 from tests.support.pipelines import cases_for, draw, save_lora
 from tests.support.processes import alive, running
@@ -91,7 +92,7 @@ def test_caches_adapters_and_failover_of_a_dit_that_computes_its_own_prefix(endl
         ("qwen_image", {"guidance": 2, "sequence": 2}),
         pytest.param("z_image", {"guidance": 2, "sequence": 2}, marks=pytest.mark.slow),
         pytest.param("flux", {"sequence": 2}, marks=pytest.mark.slow),
-        pytest.param("glm_image", {"sequence": 2}, marks=pytest.mark.slow),
+        pytest.param("glm_image", {"guidance": 2, "sequence": 2}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -103,4 +104,8 @@ def test_a_diffusers_family(pipelines, tmp_path, name, grid):
     with serve(tmp_path, tmp_path / "base", grid, adapters=adapters) as (_, client):
         for request, result in zip(requests, all_at_once(client, requests), strict=True):
             assert psnr(result.images[0].to_pil(), draw(pipelines(name)[0], **request)) >= 60
+        if name == "glm_image":  # every rank holds its heads of the pictures' keys and values
+            edits = [request | {"images": [photo(96, 64), photo(64, 64, 1)]} for request in requests[:2]]
+            for request, result in zip(edits, all_at_once(client, edits), strict=True):
+                assert psnr(result.images[0].to_pil(), edit(pipelines(name)[0], **request)[0]) >= 60
         check_caches_and_adapters(client, InProcess(tmp_path / "base", adapters=adapters), requests[1] | {"steps": 8})

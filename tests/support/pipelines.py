@@ -101,7 +101,10 @@ def glm_image(width=32, layers=3):
     heads, size, _ = _heads(width)
     tags = {"image_token": "<|image|>", "grid_bos_token": "<sop>", "grid_eos_token": "<eop>"}
     tokenizer = _tokenizer(96, extra_special_tokens=tags, bos_token="<|start of image|>")
-    template = "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
+    tokenizer.add_tokens(["<|end of image|>"], special_tokens=True)
+    part = "{{ '<|start of image|><|image|><|end of image|>' if part.type == 'image' else part.text }}"
+    template = "{% for m in messages %}{% for part in m.content %}" + part + "{% endfor %}{% endfor %}"
+    patches = {"patch_size": 16, "merge_size": 1, "temporal_patch_size": 1, "min_pixels": 64**2, "max_pixels": 256**2}
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 2, 1], "partial_rotary_factor": 0.5}
     language = _language(32) | {"vocab_size": 384, "vision_vocab_size": 96, "rope_parameters": rope}
     config = t.GlmImageConfig(
@@ -110,13 +113,13 @@ def glm_image(width=32, layers=3):
         vq_config={"embed_dim": 16, "num_embeddings": 96, "latent_channels": 16},
         image_token_id=tokenizer.convert_tokens_to_ids("<|image|>"),
         image_start_token_id=tokenizer.bos_token_id,
-        image_end_token_id=383,
+        image_end_token_id=tokenizer.convert_tokens_to_ids("<|end of image|>"),
     )
     prior = t.GlmImageForConditionalGeneration(config)
     prior.generation_config.update(do_sample=True, temperature=0.9, top_p=0.75)
     return d.GlmImagePipeline(
         tokenizer=t.ByT5Tokenizer(),
-        processor=t.GlmImageProcessor(t.GlmImageImageProcessorPil(), tokenizer, template),
+        processor=t.GlmImageProcessor(t.GlmImageImageProcessorPil(**patches), tokenizer, template),
         text_encoder=_t5(384),
         vision_language_encoder=prior,
         vae=_vae(latents_mean=[0.1, -0.2, 0, 0.3], latents_std=[1.5, 0.7, 1, 2]),

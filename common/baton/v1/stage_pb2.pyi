@@ -416,7 +416,7 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logprobs: _Optional[int] = ..., like_torch: _Optional[bool] = ...) -> None: ...
 
 class DitWork(_message.Message):
-    __slots__ = ("prompt", "sizes", "steps", "guidance", "flow_shift", "seed", "n", "format", "quality", "previews", "cache_backend", "cache_config", "additional_information", "emit_latents", "values", "call", "redrawing", "overlay")
+    __slots__ = ("prompt", "sizes", "steps", "guidance", "flow_shift", "seed", "n", "format", "quality", "previews", "cache_backend", "cache_config", "additional_information", "emit_latents", "values", "call", "redrawing", "overlay", "references")
     class AdditionalInformationEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -442,6 +442,7 @@ class DitWork(_message.Message):
     CALL_FIELD_NUMBER: _ClassVar[int]
     REDRAWING_FIELD_NUMBER: _ClassVar[int]
     OVERLAY_FIELD_NUMBER: _ClassVar[int]
+    REFERENCES_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     sizes: _containers.RepeatedCompositeFieldContainer[SizeChoice]
     steps: int
@@ -460,7 +461,16 @@ class DitWork(_message.Message):
     call: PipelineCall
     redrawing: Redrawing
     overlay: Overlay
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sizes: _Optional[_Iterable[_Union[SizeChoice, _Mapping]]] = ..., steps: _Optional[int] = ..., guidance: _Optional[float] = ..., flow_shift: _Optional[float] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., format: _Optional[str] = ..., quality: _Optional[int] = ..., previews: _Optional[int] = ..., cache_backend: _Optional[str] = ..., cache_config: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., additional_information: _Optional[_Mapping[str, _gateway_pb2.Information]] = ..., emit_latents: _Optional[bool] = ..., values: _Optional[_Iterable[_Union[NamedValues, _Mapping]]] = ..., call: _Optional[_Union[PipelineCall, _Mapping]] = ..., redrawing: _Optional[_Union[Redrawing, _Mapping]] = ..., overlay: _Optional[_Union[Overlay, _Mapping]] = ...) -> None: ...
+    references: References
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sizes: _Optional[_Iterable[_Union[SizeChoice, _Mapping]]] = ..., steps: _Optional[int] = ..., guidance: _Optional[float] = ..., flow_shift: _Optional[float] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., format: _Optional[str] = ..., quality: _Optional[int] = ..., previews: _Optional[int] = ..., cache_backend: _Optional[str] = ..., cache_config: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., additional_information: _Optional[_Mapping[str, _gateway_pb2.Information]] = ..., emit_latents: _Optional[bool] = ..., values: _Optional[_Iterable[_Union[NamedValues, _Mapping]]] = ..., call: _Optional[_Union[PipelineCall, _Mapping]] = ..., redrawing: _Optional[_Union[Redrawing, _Mapping]] = ..., overlay: _Optional[_Union[Overlay, _Mapping]] = ..., references: _Optional[_Union[References, _Mapping]] = ...) -> None: ...
+
+class References(_message.Message):
+    __slots__ = ("images", "cache_salt")
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    images: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
+    cache_salt: str
+    def __init__(self, images: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., cache_salt: _Optional[str] = ...) -> None: ...
 
 class SizeChoice(_message.Message):
     __slots__ = ("token_id", "width", "height")

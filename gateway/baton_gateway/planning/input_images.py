@@ -25,6 +25,7 @@ _Key = tuple[str, str | bytes]  # the salt, and a uuid or a file's hash
 class Picture:
     views: list[RawTensor]  # each uint8 [height, width, 3]
     identity: bytes  # a hash of the views, so a uuid that is used again never confuses two pictures
+    size: tuple[int, int]  # the width and height that it came with
 
     @property
     def nbytes(self) -> int:
@@ -66,7 +67,7 @@ class InputImages:
         identity = hashlib.sha256(f"image {[view.shape for view in views]}".encode())
         for view in views:
             identity.update(view.data.data)
-        return Picture(views, identity.digest())
+        return Picture(views, identity.digest(), decoded.size)
 
     def _store(self, key: _Key, picture: Picture) -> None:
         with self._lock:

@@ -7,10 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton_services.kv.features import Placeholder
+from baton_services.kv.features import Feature, Placeholder
 from baton_services.kv.row import BLOCK_SIZE, Row
 from baton_services.kv.store import PromptCache
 from baton_services.models.interfaces import SequenceModel, Stateful
+
+# The cache has the model's dtype, and bfloat16 is exact only up to 256. So a token id is stored as its three bytes.
+_BYTE_VALUES = (1, 1 << 8, 1 << 16)
 
 
 class Entry:
@@ -40,6 +43,8 @@ class Entry:
 def embeddings_of(row: Row, placeholder: Placeholder, model: SequenceModel, cache: PromptCache | None) -> Tensor:
     """Returns the feature's embeddings [tokens, width]. An image is encoded unless the cache has it."""
     feature = placeholder.feature
+    if feature.embeddings is None and feature.tokenizer:
+        feature.embeddings = feature.tokenizer.embed(token_ids_of(row, feature, model, cache))
     if feature.embeddings is None:
         entry = Entry(row.root + feature.identity, (feature.length, model.width), model, cache)
         if (encoded := entry.get()) is None:
@@ -48,3 +53,17 @@ def embeddings_of(row: Row, placeholder: Placeholder, model: SequenceModel, cach
             entry.put(encoded)
         feature.embeddings = encoded.to(model.device)
     return feature.embeddings
+
+
+def token_ids_of(row: Row, feature: Feature, model: SequenceModel, cache: PromptCache | None) -> Tensor:
+    """Returns the ids [tokens] of an image that has a tokenizer, which runs unless the cache has them."""
+    assert feature.tokenizer
+    if feature.token_ids is None:
+        byte_values = torch.tensor(_BYTE_VALUES)
+        entry = Entry(row.root + feature.identity, (feature.length, len(byte_values)), model, cache)
+        if (stored := entry.get()) is None:
+            ids = feature.tokenizer.tokenize(feature.views)
+            stored = (ids[:, None] // byte_values % 256).to(model.dtype)
+            entry.put(stored)
+        feature.token_ids = (stored.long() * byte_values).sum(1)
+    return feature.token_ids

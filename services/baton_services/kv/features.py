@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from baton_services.models.interfaces import ImageTokenizer
+
 
 @dataclass(eq=False)
 class Feature:
@@ -14,6 +16,8 @@ class Feature:
     length: int
     views: Sequence[Tensor] = ()  # an image, resized for each of the model's encoders
     embeddings: Tensor | None = None  # [length, width]: given or, for an image, made when a pass first needs them
+    tokenizer: ImageTokenizer | None = None  # for an image that the model reads as token ids
+    token_ids: Tensor | None = None  # [length]: what `tokenizer` has made of it, once something needs them
 
     @property
     def nbytes(self) -> int:
@@ -39,5 +43,6 @@ class Placeholder:
 
     @property
     def bidirectional(self) -> range:
-        """The tokens that attend to each other in both directions: all of an image's but its first."""
-        return range(self.start + 1, self.stop) if self.feature.views else range(0)
+        """The tokens that attend to each other in both directions: all of an encoded image's but its first."""
+        is_encoded = self.feature.views and not self.feature.tokenizer
+        return range(self.start + 1, self.stop) if is_encoded else range(0)

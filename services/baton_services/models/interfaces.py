@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -133,6 +133,23 @@ class SequenceModel(Stateful, Protocol):
         """[ids, width]: the embeddings of an input image's tokens. Each view is uint8 [height, width, 3]."""
 
 
+class ImageTokenizer(Protocol):
+    """The optional `image_tokenizer` of a `SequenceModel` that reads an image as token ids, each causal like text."""
+
+    @property
+    def identity(self) -> bytes:
+        """A hash of all that decides the ids and that the model's own identity leaves out."""
+
+    def check(self, views: Sequence[Tensor], tokens: int) -> None:
+        """Refuses views that it cannot turn into so many tokens. It runs off the engine thread."""
+
+    def tokenize(self, views: Sequence[Tensor]) -> Tensor:
+        """[tokens], on the host."""
+
+    def embed(self, ids: Tensor) -> Tensor:
+        """[tokens, width]."""
+
+
 class ShardedModel(SequenceModel, Protocol):
     """A model on several ranks. It gives its pass in two parts, so that each rank's CUDA graph can hold the second."""
 
@@ -240,6 +257,20 @@ class DitModel(Reader, Protocol):
 
     def decode(self, latents: Tensor) -> Tensor:
         """[images, *latent shape] to pixels [images, 3, height, width], nominally in [-1, 1]."""
+
+
+@runtime_checkable
+class TakesReferences(Protocol):
+    """What a `DitModel` has in addition if its conditional row can attend to input pictures."""
+
+    def encode_reference(self, pixels: Tensor) -> Tensor:
+        """[3, height, width] in [-1, 1] to latents."""
+
+    def reference_bytes(self, grid: Grid) -> int:
+        """The memory that each rank holds for a picture with latents of this size."""
+
+    def with_references(self, condition: Any, tensors: Tensors, grid: Grid, latents: Sequence[Tensor]) -> Condition:
+        """Adds the pictures to what `condition` has made of these tensors and this grid."""
 
 
 @dataclass(frozen=True)

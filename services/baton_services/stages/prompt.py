@@ -72,6 +72,9 @@ def rows_of(prompt: Prompt, model: SequenceModel, loras: LoraSelection, before: 
 def _feature(message: PromptFeature, model: SequenceModel) -> Feature:
     if message.views:
         views = [from_raw(from_message("features.views", view)) for view in message.views]
+        if tokenizer := getattr(model, "image_tokenizer", None):
+            tokenizer.check(views, message.length)
+            return Feature(message.identity + tokenizer.identity, message.length, views, tokenizer=tokenizer)
         return Feature(message.identity, message.length, views)
     embeddings = from_raw(from_message("features.embeddings", message.embeddings))
     if embeddings.shape != (message.length, model.width):

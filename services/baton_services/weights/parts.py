@@ -25,6 +25,7 @@ class Parts:
         self.build, self._reading = build, reading
         self._own: dict[str, nn.Module] = {}  # diffusers' networks, which Baton fills
         self._read: list[nn.Module] = []  # the parts of transformers' that a stage keeps
+        self._aside: list[nn.Module] = []
 
     def _class_of(self, folder: str, library: Any) -> Any:
         _, name = self.checkpoint.json(INDEX).get(folder) or (None, None)
@@ -50,7 +51,7 @@ class Parts:
             self._own[folder] = self._class_of(folder, diffusers).from_config(config).eval()
         return self._own[folder]
 
-    def encoder(self, folder: str, kept: str = "", without: tuple[str, ...] = (), **options: Any) -> Any:
+    def encoder(self, folder: str, kept: str = "", **options: Any) -> Any:
         """Builds a transformers network, and returns it or its submodule `kept`."""
         kind = self._class_of(folder, transformers)
         pretrained.refuse_quantized(self.checkpoint.json(f"{folder}/config.json"), folder)
@@ -60,17 +61,25 @@ class Parts:
             with torch.device("meta"):
                 network = kind(kind.config_class.from_pretrained(**self.checkpoint.source, subfolder=folder))
         network = network.get_submodule(kept)
-        for name in without:
-            network.set_submodule(name, nn.Identity())
         self._read.append(network)
         return network
 
+    def set_aside(self, network: nn.Module, name: str) -> Any:
+        """Takes a submodule out of what `encoder` returned. It is not quantized, and not in the stage's identity."""
+        self._aside.append(network.get_submodule(name))
+        network.set_submodule(name, nn.Identity())
+        return self._aside[-1]
+
     def weight_bytes(self) -> int:
         own = sum(weight_bytes(network, self.build) for network in self._own.values())
+        aside = sum(weight.numel() for module in self._aside for weight in module.parameters())
+        own += aside * self.build.dtype.itemsize
         return own + sum(pretrained.weight_bytes(network, self.build) for network in self._read)
 
     def fill(self) -> list[LoadedModel]:
         loaded = [pretrained.place(network, self.build) for network in self._read]
+        for module in self._aside:
+            module.to(self.build.device)
         for folder, network in self._own.items():
             loaded.append(
                 load_weights(network, self.checkpoint, self.build, "", stem=f"{folder}/diffusion_pytorch_model")

@@ -24,17 +24,32 @@ _attend_rows: ContextVar[AttendRows] = ContextVar("attend_rows")
 
 
 @contextmanager
-def attending(ranks: Ranks, attention: DenseAttention, keys_of_rows: Sequence[Tensor | None]) -> Iterator[None]:
-    """Sets the attention for the blocks that run within. A row with padding has the indexes of its other tokens."""
+def attending(
+    ranks: Ranks,
+    attention: DenseAttention,
+    keys_of_rows: Sequence[Tensor | None],
+    references: Sequence[Sequence[Iterator[Tensor]]] = (),
+) -> Iterator[None]:
+    """Sets the attention for the blocks that run within. A row with padding has the indexes of its other tokens.
+
+    A row also attends to its `references`. Each yields keys and values [2, tokens, heads, d] for one block at a time.
+    """
 
     def attend_rows(*own: Tensor) -> Tensor:
         queries, keys, values = sequence.to_heads(ranks, own)
-        if all(kept is None for kept in keys_of_rows):
+        if all(kept is None for kept in keys_of_rows) and not any(references):
             return sequence.to_tokens(ranks, dense(queries, keys, values))
-        # Padding is left out and not masked, since a mask rules the fastest kernels out.
-        rows = zip(keys_of_rows, queries.split(1), keys.split(1), values.split(1), strict=True)
-        outputs = [dense(q, k, v) if kept is None else dense(q, k[:, kept], v[:, kept]) for kept, q, k, v in rows]
-        return sequence.to_tokens(ranks, torch.cat(outputs))
+        rows = zip(queries.split(1), keys.split(1), values.split(1), strict=True)
+        return sequence.to_tokens(ranks, torch.cat([attend_row(row, *qkv) for row, qkv in enumerate(rows)]))
+
+    def attend_row(row: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        if (kept := keys_of_rows[row]) is not None:  # left out and not masked, which would rule the fastest kernels out
+            keys, values = keys[:, kept], values[:, kept]
+        if references and references[row]:
+            pictures = [next(picture) for picture in references[row]]
+            keys = torch.cat([*(kv[:1] for kv in pictures), keys], dim=1)
+            values = torch.cat([*(kv[1:] for kv in pictures), values], dim=1)
+        return dense(queries, keys, values)
 
     def dense(*qkv: Tensor) -> Tensor:
         return attention(*(x.transpose(1, 2) for x in qkv)).transpose(1, 2)

@@ -34,6 +34,7 @@ class Text:
     rope: Tensor  # float32 [leading + image tokens, head size / 2, 2]: each angle's cosine and sine
     extra: Any  # the family's own
     scales: Scales
+    references: Sequence[Tensor] = ()  # each input picture's `reference_kv`, of which every rank holds its own
 
     @property
     def leading(self) -> int:

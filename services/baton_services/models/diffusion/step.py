@@ -1,7 +1,7 @@
 """The blocks of a denoise step, across the worker's ranks.
 
 Every rank gets all the rows, and runs its guidance rank's rows and its sequence rank's part of each text and image.
-Followers keep nothing between calls.
+Between calls, followers keep only the keys and values of input pictures.
 """
 
 from collections.abc import Sequence
@@ -28,6 +28,7 @@ def run_blocks(model: "Dit", hidden: Tensor, rows: Rows, blocks: range) -> Tenso
     """hidden: [rows, the longest text's tokens and then the image's, width]."""
     ranks, tokens = model.ranks, model.image_tokens(rows.grid)
     scales = [row.scales for row in rows.conditions]
+    references = [row.references for row in rows.conditions]
     with use_loras_by_row(scales):
         modulation = model.modulation(rows)
     rope = torch.stack([_aligned_rope(row.rope, hidden.shape[1], tokens) for row in rows.conditions])
@@ -35,7 +36,7 @@ def run_blocks(model: "Dit", hidden: Tensor, rows: Rows, blocks: range) -> Tenso
         indexes = list(run)
         plans = [_plan(model, hidden, lengths, tokens, number, len(indexes)) for number in range(ranks.guidance)]
         hidden = ranks.call_planned(
-            plans, _run_share, hidden, model, modulation, rope, scales, lengths, tokens, indexes
+            plans, _run_share, hidden, model, modulation, rope, scales, references, lengths, tokens, indexes
         )
     return hidden
 
@@ -71,6 +72,7 @@ def _run_share(
     modulation: Tensor,
     rope: Tensor,
     scales: list[Scales],
+    references: list[Sequence[Tensor]],
     lengths: list[int],
     image_tokens: int,
     blocks: list[int],
@@ -89,7 +91,8 @@ def _run_share(
             return [sequence.own_tokens(ranks, part, length) for part, length in zip(parts, local, strict=True)]
 
         keys = [_unpadded(ranks, local, (length, image_tokens), hidden.device) for length in lengths[own]]
-        with use_loras_by_row(scales[own]), attending(ranks, model.dense_attention, keys):
+        pictures = [[iter(kv[blocks[0] :]) for kv in row] for row in references[own]]
+        with use_loras_by_row(scales[own]), attending(ranks, model.dense_attention, keys, pictures):
             text, image = streams(hidden)
             text, image = model.run(blocks, text, image, modulation[own], torch.cat(streams(rope), dim=1))
         sequence.put_tokens(ranks, whole[own, :longest], text)

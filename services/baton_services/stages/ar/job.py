@@ -9,6 +9,7 @@ from torch import Tensor
 from baton.errors import BatonError, invalid
 from baton.v1.stage_pb2 import HIDDEN_ALL, HIDDEN_LAST, ArWork, Cut, Sample, Tokens
 from baton_services.backends.sampling import Pick, PickRequest, Sampler
+from baton_services.kv.encoder_cache import token_ids_of
 from baton_services.kv.row import BLOCK_SIZE, LoraSelection, Row
 from baton_services.kv.store import KvStore
 from baton_services.models.interfaces import SequenceModel
@@ -54,6 +55,7 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
         self.resident = False  # it has been given room, and not been pre-empted since
         self.truncated = False
         self._work = work
+        self._model = model
         self._store = store
         self._sampler = Sampler(work.sampling, len(self.rows[0].ids))
         self._script = deque(work.script)
@@ -116,7 +118,8 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
             self._tokens = Tokens()
         if self._owes_token_ids and not self._script:
             self._owes_token_ids = False
-            self.outbox.append(NamedTensor("token_ids", 0, 0, to_raw(torch.tensor(self._generated, dtype=torch.int32))))
+            ids = torch.tensor(self._image_token_ids() + self._generated, dtype=torch.int32)
+            self.outbox.append(NamedTensor("token_ids", 0, 0, to_raw(ids)))
         if self._sends_kv:
             self._emit_kv()
             complete = self._sent == [len(row.ids) for row in self.rows]
@@ -124,6 +127,12 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
             complete = bool(self._work.script) or not self.rows[0].pending
         if complete and not self._script:
             self.finish()
+
+    def _image_token_ids(self) -> list[int]:
+        """Those of the prompt's images, in order. No pass has asked for them if the prompt's state was cached."""
+        row = self.rows[0]
+        images = [placeholder.feature for placeholder in row.features if placeholder.feature.tokenizer]
+        return [id_ for image in images for id_ in token_ids_of(row, image, self._model, self._store.cache).tolist()]
 
     def _emit_kv(self) -> None:
         for number, row in enumerate(self.rows):

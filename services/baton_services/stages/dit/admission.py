@@ -40,7 +40,7 @@ class MemoryBudget:
         """Waits for these bytes and holds them during the block. Yields a function that lowers the amount held."""
         if size > self._size:
             problem = f"needs up to {size} bytes, and the DiT worker's request_memory is {self._size}"
-            raise invalid("request", f"{problem}; lower n, max_tokens or the prompt's length")
+            raise invalid("request", f"{problem}; lower n, max_tokens, the prompt's length or the input images' size")
         claim = _Claim(share, lane, sort_key, size)
         self._waiting.setdefault(share, []).append(claim)
         try:

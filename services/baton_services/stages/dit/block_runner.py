@@ -19,6 +19,7 @@ from baton_services.stages.dit.caches import new_cache
 from baton_services.stages.dit.denoise import predict
 from baton_services.stages.dit.denoise_state import CacheGroup, DenoiseState, Prediction
 from baton_services.stages.dit.pictures import to_picture
+from baton_services.stages.dit.references import ReferenceEncoder
 from baton_services.stages.dit.runner import seeds_of
 from baton_services.stages.dit.tiles import decode_within_memory
 
@@ -30,6 +31,7 @@ GPU_PASS_TOKENS = 16_384
 class BlockRunner:
     def __init__(self, model: DitModel, vae_tile: int | None) -> None:
         self.model = model
+        self._references = ReferenceEncoder(model)
         self._tile = (vae_tile or model.tile) // model.geometry.scale  # in latents
 
     def describe(self) -> DitInfo:
@@ -62,6 +64,8 @@ class BlockRunner:
         """All the images share the rows' conditions."""
         model, config, shape = self.model, _cache_config(work), self._shape(size)
         conditions = [model.condition(tensors, scales, shape[1:]) for tensors in rows]
+        if work.references.images:
+            conditions[0] = self._references.add_to(conditions[0], rows[0], shape[1:], work.references)
         grouped = [[row] for row in conditions] if new_cache(config, model).row_by_row else [conditions]
         sigmas = sigmas_of(work.additional_information) or model.schedule(work.steps, shape[1:], work.flow_shift)
         given = initial_latents(work.additional_information)

@@ -7,6 +7,7 @@ from baton.config.limits import parse_format
 from baton.config.options import range_of
 from baton.errors import check_range, invalid
 from baton.v1.stage_pb2 import DitWork, RunRequest, SizeChoice
+from baton_services.stages.dit.references import check_references, reference_bytes
 from baton_services.stages.dit.runner import Runner
 
 _FILE_BYTES_PER_PIXEL = 3
@@ -23,6 +24,7 @@ def check_work(work: DitWork, runner: Runner) -> None:
     parse_format(work.format)
     if not work.sizes:
         raise invalid("sizes", "is empty")
+    check_references(work, runner.model)
     runner.check(work)
 
 
@@ -35,7 +37,7 @@ def longest_prefixes(plan: RunRequest, runner: Runner) -> list[int]:
 def memory_needed(work: DitWork, prefixes: Sequence[int], sizes: Sequence[SizeChoice], runner: Runner) -> int:
     """The bytes that a request holds between steps, with rows of these lengths, at the largest of these sizes."""
     model, rows = runner.model, max(len(prefixes), len(work.values))
-    inputs = 0
+    inputs = reference_bytes(work, model)
     for spec in model.reads.values():
         item_bytes = _ID_BYTES if spec.upper_bound else model.dtype.itemsize
         inputs += item_bytes * sum(spec.numel(tokens) for tokens in prefixes)

@@ -1,9 +1,7 @@
-"""GLM-Image: a language model writes a coarse grid of image tokens, and a transformer draws from those.
-
-The DiT stage has the small encoder for the words that the picture is to show.
-"""
+"""GLM-Image's DiT stage, with the small encoder for the words that the picture is to show."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from types import MethodType
 from typing import Any
 
@@ -11,31 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from baton_services.models.causal_lm.model import CausalLm
-from baton_services.models.causal_lm.probe import adapt
+from baton.errors import invalid
+from baton_services.backends.lora import Scales, use_loras_by_row
 from baton_services.models.diffusion import attention
-from baton_services.models.diffusion.dit import Dit, Streams, denormalized, token_grid
-from baton_services.models.diffusion.loader import DiffusersLoader
-from baton_services.models.interfaces import Grid, KvShape, Rows, Tensors, TensorSpec
-from baton_services.weights.build import BuildConfig
-from baton_services.weights.diffusers_lora import LoraFiles
+from baton_services.models.diffusion.dit import Dit, Streams, Text, denormalized, token_grid
+from baton_services.models.diffusion.reference_kv import reference_kv
+from baton_services.models.interfaces import Grid, Rows, Tensors, TensorSpec
 from baton_services.weights.parts import Parts
 
-
-class _Prior:
-    def __init__(self, parts: Parts) -> None:
-        for_images = ("model.visual", "model.vqmodel")
-        self._network = parts.encoder("vision_language_encoder", without=for_images, attn_implementation="eager")
-        text = self._network.config.text_config
-        head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-        self.kv_shape = KvShape(text.num_hidden_layers, text.num_key_value_heads, head_dim)
-        self.context_length: int = text.max_position_embeddings
-        self.adaptable: dict[str, nn.Module] = {}
-
-    def ready(self, build: BuildConfig) -> CausalLm:
-        model: Any = adapt(self._network, build.backends)
-        model.takes_embeddings, model.adaptable = False, self.adaptable
-        return model
+_TOKENS_PER_ID = 4  # one of the prior's tokens stands for 2 x 2 of the transformer's
 
 
 def _attention(
@@ -46,10 +28,10 @@ def _attention(
     return output[:, encoder_hidden_states.shape[1] :], output[:, : encoder_hidden_states.shape[1]]
 
 
-class _Dit(Dit):
-    context_length = 32_768  # the prior of the largest picture, with its preview
+class GlmDit(Dit):
+    context_length = 32_768  # the prior of the largest picture, with its preview or with the input pictures' tokens
     max_leading = 2048
-    latents_multiple = 4  # one of the prior's tokens stands for 2 x 2 of the transformer's
+    latents_multiple = 4  # the latents along the side of one of the prior's tokens
 
     def __init__(self, parts: Parts) -> None:
         self._glyph_vocabulary: int = parts.checkpoint.json("text_encoder/config.json")["vocab_size"]
@@ -76,29 +58,65 @@ class _Dit(Dit):
     def embed_text(self, tensors: Tensors, grid: Grid) -> tuple[Tensor, Tensor, Any]:
         """The extra is what the prior adds to the image's tokens."""
         network = self.transformer
-        h, w = token_grid(grid)
         texts = tensors["glyph_ids"].split(tensors["glyph_lengths"].tolist())
         words = [self.glyph_encoder(ids[None].to(self.device)).last_hidden_state for ids in texts]
-        if "token_ids" in tensors:
-            after_preview = tensors["token_ids"][-(h * w // 4) :]
-            coarse = after_preview.to(self.device).view(h // 2, w // 2)
-            prior = network.prior_token_embedding(coarse.repeat_interleave(2, 0).repeat_interleave(2, 1).view(1, -1))
+        if "token_ids" in tensors:  # the last of them, after the preview's or the input pictures'
+            prior = self._embed_prior(tensors["token_ids"][-self._prior_length(grid) :], grid)
         else:  # the unconditional row has no prior
             table = network.prior_token_embedding.weight
-            prior = table.new_zeros(1, h * w, table.shape[1])
+            prior = network.prior_projector(table.new_zeros(1, self.image_tokens(grid), table.shape[1]))
         text = network.glyph_projector(torch.cat(words, dim=1).to(self.dtype))
-        image_rope = torch.stack(network.rope(torch.empty(1, 1, *grid)), dim=-1).chunk(2, dim=1)[
-            0
-        ]  # both halves are equal
+        image_rope = self._image_rope(grid)
         text_rope = torch.tensor([1.0, 0.0]).expand(text.shape[1], *image_rope.shape[1:])  # the text is not turned
-        return text, torch.cat([text_rope, image_rope]).to(self.device), network.prior_projector(prior)
+        return text, torch.cat([text_rope, image_rope]).to(self.device), prior
+
+    def _prior_length(self, grid: Grid) -> int:
+        return self.image_tokens(grid) // _TOKENS_PER_ID
+
+    def _embed_prior(self, ids: Tensor, grid: Grid) -> Tensor:
+        """[1, image tokens, width]."""
+        h, w = token_grid(grid)
+        doubled = ids.to(self.device).view(h // 2, w // 2).repeat_interleave(2, 0).repeat_interleave(2, 1)
+        return self.transformer.prior_projector(self.transformer.prior_token_embedding(doubled.view(1, -1)))
+
+    def _image_rope(self, grid: Grid) -> Tensor:
+        rope = torch.stack(self.transformer.rope(torch.empty(1, 1, *grid)), dim=-1)
+        return rope.chunk(2, dim=1)[0]  # both halves are equal
+
+    def encode_reference(self, pixels: Tensor) -> Tensor:
+        config = self.vae.config
+        latents = self.vae.encode(pixels[None].to(self.dtype)).latent_dist.mode()[0]
+        mean, spread = (latents.new_tensor(own)[:, None, None] for own in (config.latents_mean, config.latents_std))
+        return (latents - mean) / spread
+
+    def reference_bytes(self, grid: Grid) -> int:
+        return self.depth * 2 * self.image_tokens(grid) * self.width // self.ranks.sequence * self.dtype.itemsize
+
+    def with_references(self, condition: Text, tensors: Tensors, grid: Grid, latents: Sequence[Tensor]) -> Text:
+        ids = tensors.get("token_ids", torch.empty(0))
+        lengths = [self._prior_length(own.shape[1:]) for own in latents] + [self._prior_length(grid)]
+        if len(ids) != sum(lengths):
+            raise invalid("tensors", f"token_ids must have {sum(lengths)} tokens for these pictures, got {len(ids)}")
+        pictures = zip(latents, ids.split(lengths)[:-1], strict=True)
+        return replace(condition, references=[self._reference(*own, condition.scales) for own in pictures])
+
+    def _reference(self, latents: Tensor, ids: Tensor, scales: Scales) -> Tensor:
+        """An input picture goes through the blocks as a finished image: with its own tokens as its prior, at time 0."""
+        grid = tuple(latents.shape[1:])
+        with use_loras_by_row([scales]):
+            image = self.transformer.image_projector(latents[None]) + self._embed_prior(ids, grid)
+            modulation = self._modulation_at(torch.zeros(1, device=self.device), grid)
+        rope = self._image_rope(grid)[None].to(self.device)
+        return self.ranks.call_and_keep(reference_kv, self, image, modulation, rope, scales)
 
     def embed_image(self, latents: Tensor, rows: Rows) -> Tensor:
         return self.transformer.image_projector(latents) + torch.cat([row.extra for row in rows.conditions])
 
     def modulation(self, rows: Rows) -> Tensor:
-        time = rows.step.time - 1
-        size = torch.stack([torch.full_like(time, side * self.scale) for side in rows.grid], dim=1).to(self.dtype)
+        return self._modulation_at(rows.step.time - 1, rows.grid)
+
+    def _modulation_at(self, time: Tensor, grid: Grid) -> Tensor:
+        size = torch.stack([torch.full_like(time, side * self.scale) for side in grid], dim=1).to(self.dtype)
         return self.transformer.time_condition_embed(time, size, torch.zeros_like(size), self.dtype)
 
     def run(self, blocks: Sequence[int], text: Tensor, image: Tensor, modulation: Tensor, rope: Tensor) -> Streams:
@@ -123,6 +141,3 @@ class _Dit(Dit):
 
     def decode(self, latents: Tensor) -> Tensor:
         return self.vae.decode(denormalized(latents, self.vae.config).to(self.dtype)).sample.float()
-
-
-LOADER = DiffusersLoader(_Prior, _Dit, LoraFiles(networks=("transformer", "text_encoder")))
