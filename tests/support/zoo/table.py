@@ -1,0 +1,49 @@
+"""The docs' table of stock pipelines. `python -m tests.support.zoo.table` writes it, and the zoo's tests check each row."""
+
+import re
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+from baton.config.pipeline_tasks import task_names
+from tests.support.in_process import InProcess
+
+from .checkpoints import ZOO, controlnet_folder, save
+
+PAGE = Path(__file__).parents[3] / "docs" / "stock-pipelines.md"
+HEAD = "| Family | Tasks | Features | Classes that equal diffusers |\n|---|---|---|---|\n"
+
+
+@contextmanager
+def served(name, folder):
+    """Saves the entry's checkpoint, and gives a stack for it with its ControlNet as "edges"."""
+    entry = ZOO[name]
+    with ExitStack() as patches:
+        for target, value in entry.patches.items():
+            patches.enter_context(patch(target, value))
+        save(name, folder)
+        controlnets = {"edges": str(controlnet_folder(folder))} if entry.controlnet else {}
+        yield InProcess(folder, "stock", controlnets=controlnets)
+
+
+def row(name, stack):
+    info = stack.runner.describe()
+    classes = dict.fromkeys(f"`{case.pipeline.removesuffix('Pipeline')}`" for case in ZOO[name].cases)
+    features = [feature for feature in info.features if "cache" not in feature]
+    caches = len(info.features) - len(features)
+    features += [f"{caches} step caches"] if caches else []
+    return f"| {ZOO[name].family} | {', '.join(task_names(info.tasks))} | {', '.join(features)} | {', '.join(classes)} |\n"
+
+
+def main():
+    rows = []
+    for name in ZOO:
+        with tempfile.TemporaryDirectory() as root, served(name, Path(root) / name) as stack:
+            rows.append(row(name, stack))
+    table = HEAD + "".join(sorted(rows))
+    PAGE.write_text(re.sub(re.escape(HEAD) + r"(\|.*\n)*", lambda _: table, PAGE.read_text()))
+
+
+if __name__ == "__main__":
+    main()
