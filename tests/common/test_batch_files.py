@@ -154,7 +154,7 @@ def test_retrained_weights_are_drawn_again_and_a_record_with_no_weights_holds(tm
     for name in ("model", "lora"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "weights.safetensors").write_bytes(b"first")
-    flags = dict.fromkeys(["target", "pipeline", "quantize"])
+    flags = dict.fromkeys(["target", "revision", "pipeline", "quantize"])
     flags |= {"model": str(tmp_path / "model"), "adapter": str(tmp_path / "lora")}
 
     def run(out, source):

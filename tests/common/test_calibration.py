@@ -17,7 +17,7 @@ def test_a_file_of_version_1_opens_whole_however_it_was_saved(tmp_path):
     (tmp_path / "tea_cache.json").write_text(text, "utf-8-sig", newline="\r\n")
     for folder in (VERSION_1, tmp_path):
         [calibration] = read_folder(folder)
-        assert calibration.model_dump() == json.loads(text)
+        assert calibration.model_dump() == json.loads(text) | {"guidance": None}
 
 
 @pytest.mark.parametrize(
