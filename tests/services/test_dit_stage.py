@@ -2,15 +2,18 @@
 
 import asyncio
 import threading
+import time
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+import PIL.Image
 import pytest
 
 from baton.config.checkpoint import MINIATURE
 from baton.config.settings import ServiceSettings
+from baton.fairness.share import Share
 from baton.rpc.stage_calls import Cluster
-from baton.v1.stage_pb2 import RunRequest
+from baton.v1.stage_pb2 import DitWork, RunRequest
 from baton_services.kv.row import NO_LORAS
 from baton_services.runtime.device import CoreShare
 from baton_services.stages.dit import pictures
@@ -89,3 +92,59 @@ def test_a_client_that_stops_reading_holds_only_its_file(miniature):
 
     with stage_of(miniature.runner, memory=needed * 3 // 2) as stage:
         asyncio.run(main(stage))
+
+
+def test_a_flood_calls_an_upstream_that_only_reads_as_its_requests_near_the_front(miniature, monkeypatch):
+    called = []
+
+    async def never_answers(self, plan, model, caller):
+        called.append(plan.stage)
+        await asyncio.Event().wait()
+
+    def plan(name, size="64x64", steps=50, script=(), **fields):
+        dit = miniature.work("a cat", size=size, steps=steps).dit
+        return RunRequest(stage=name, dit=dit, upstream={"plan": {"ar": {"script": script}}}, **fields)
+
+    async def newly_called():
+        for _ in range(5):
+            await asyncio.sleep(0)
+        names, called[:] = list(called), []
+        return names
+
+    async def main(stage):
+        flood = [call(stage, plan(str(number)), None) for number in range(40)]
+        assert await newly_called() == [str(number) for number in range(32)]
+        passing = [
+            plan("another key", caller="other"),
+            plan("another size", size="96x64"),
+            plan("shorter", steps=2),
+            plan("writes", script=[{"sample": {}}]),
+            plan("urgent", priority=1),
+        ]
+        others = [call(stage, own, None) for own in passing]
+        assert await newly_called() == [own.stage for own in passing]
+        for task in (others[-1], flood[0], flood[32]):
+            task.cancel()
+        assert await newly_called() == ["33"]
+
+    monkeypatch.setattr(Upstreams, "receive", never_answers)
+    with stage_of(miniature.runner) as stage:
+        asyncio.run(main(stage))
+
+
+def test_another_keys_file_does_not_wait_for_all_of_a_floods(miniature, monkeypatch):
+    def slow_encode(*arguments):
+        time.sleep(0.05)
+        return b""
+
+    async def main():
+        encoder = pictures.PictureEncoder(miniature.runner, CoreShare(1, None, 0, followers=0))
+        flood = [asyncio.create_task(encoder.file(None, DitWork(), Share("flood"))) for _ in range(200)]
+        await flood[0]
+        await encoder.file(None, DitWork(), Share("other"))
+        assert sum(task.done() for task in flood) < 20
+
+    monkeypatch.setattr(pictures, "_FILE_THREADS", 2)
+    monkeypatch.setattr(pictures, "encode", slow_encode)
+    monkeypatch.setattr(miniature.runner, "decode", lambda result: PIL.Image.new("RGB", (1, 1)))
+    asyncio.run(main())

@@ -1,7 +1,7 @@
 """Decodes latents and encodes image files, off the engine thread."""
 
-import asyncio
 import io
+import os
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -24,6 +24,7 @@ from baton_services.stages.dit.runner import Runner
 
 _PREVIEW_SIDE = 512
 _PREVIEW_QUALITY = 80
+_FILE_THREADS = min(32, os.cpu_count() or 1)
 
 
 def to_picture(pixels: Tensor) -> PIL.Image.Image:
@@ -55,18 +56,19 @@ class PictureEncoder:
         self._cores = cores
         # One thread, since the decoder's activations are large.
         self._decoder = FairExecutor(1, "decoder", partial(use, runner.model.device))
+        self._files = FairExecutor(_FILE_THREADS, "files")
 
     async def file(self, result: Any, work: DitWork, share: Share) -> ImageChunk:
         """Returns the whole file, which may be too large for one message."""
         picture = await self._picture(result, share)
         kind = parse_format(work.format)
-        data = await asyncio.to_thread(encode, picture, kind, work.quality)
+        data = await self._files.run(share, partial(encode, picture, kind, work.quality))
         return ImageChunk(data=data, mime_type=f"image/{kind}", width=picture.width, height=picture.height)
 
     async def preview(self, preview: PreviewLatents, share: Share) -> Preview:
         picture = await self._picture(preview.latents, share)
-        await asyncio.to_thread(picture.thumbnail, (_PREVIEW_SIDE, _PREVIEW_SIDE))
-        data = await asyncio.to_thread(encode, picture, "jpeg", _PREVIEW_QUALITY)
+        await self._files.run(share, partial(picture.thumbnail, (_PREVIEW_SIDE, _PREVIEW_SIDE)))
+        data = await self._files.run(share, partial(encode, picture, "jpeg", _PREVIEW_QUALITY))
         width, height = picture.size
         return Preview(
             data=data, mime_type="image/jpeg", width=width, height=height, index=preview.index, step=preview.step

@@ -20,6 +20,7 @@ from baton_services.runtime.fair_queue import share_of, sort_key_for
 from baton_services.stages.dit.admission import MemoryBudget
 from baton_services.stages.dit.checks import check_work, longest_prefixes, memory_needed
 from baton_services.stages.dit.job import DitJob, PreviewLatents, length_class
+from baton_services.stages.dit.lookahead import Lookahead
 from baton_services.stages.dit.own_prefix import OwnPrefix
 from baton_services.stages.dit.pictures import PictureEncoder, image_chunks
 from baton_services.stages.dit.runner import Runner
@@ -44,6 +45,7 @@ class DitStage:
         self._own_prefix = own_prefix
         self._cache = cache
         self._memory = MemoryBudget(memory)
+        self._lookahead = Lookahead(max_batch)
         self._pictures = PictureEncoder(runner, cores)
         self._upstreams = upstreams
         self.context_tokens = runner.model.context_length
@@ -58,9 +60,10 @@ class DitStage:
         max_bytes = memory_needed(plan.dit, longest_prefixes(plan, self._runner), plan.dit.sizes, self._runner)
         share = share_of(plan)
         async with self._memory.reserve(max_bytes, sort_key, share, length_class(plan.dit)) as shrink_to:
-            waited = time.perf_counter() - arrived
-            tracing.phase("admission", arrived, arrived + waited)
-            job = await self._denoise(plan, loras, caller, sort_key, shrink_to)
+            async with self._lookahead.near_front(plan, sort_key):
+                waited = time.perf_counter() - arrived
+                tracing.phase("admission", arrived, arrived + waited)
+                job = await self._denoise(plan, loras, caller, sort_key, shrink_to)
             denoised = time.perf_counter()
             files = [await self._pictures.file(result, plan.dit, share) for result in job.results]
             tracing.phase("decode", denoised, time.perf_counter())
