@@ -46,7 +46,7 @@ def test_a_version_1_file_opens_however_it_was_saved(tmp_path, encoding, line_en
         ("{a: {key: 'hush}}", "line 2"),
         ("{a: {key: hush, max_step: 1}}", "max_step: unknown key"),
         ("{}", "keys"),
-        ("\n\ta: {key: hush}", r"line 3: found character '\\t'"),
+        ("\n\ta: {key: hush}", "line 3: has a tab"),
     ],
 )
 def test_a_bad_file_is_named_and_not_quoted(tmp_path, entries, problem):

@@ -17,6 +17,8 @@ _VERBATIM = "defaults"  # it holds prompts, in which a dollar sign is text
 _REFERENCE = re.compile(r"\$\$\{|\$\{[^}]*\}?|^\$[A-Z_]+$")
 _VARIABLE = re.compile(r"\$\{(?P<name>[A-Za-z_]\w*)(:-(?P<default>.*))?\}|\$(?P<bare>\w+)")
 
+_NO_BREAK_SYNTAX = re.compile("([^#]*[:,{]|[ -]*)\N{NO-BREAK SPACE}")  # where YAML needs a plain space
+
 
 class _Mistake(Exception):
     def __init__(self, node: yaml.Node, problem: str) -> None:
@@ -90,11 +92,14 @@ def _value_of(reference: str, node: yaml.Node) -> str:
 
 def _describe_syntax(error: yaml.MarkedYAMLError) -> str:
     """Leaves out the line, which the error's own text quotes, and any word from it."""
-    for mark in filter(None, (error.context_mark, error.problem_mark)):
-        if "\N{NO-BREAK SPACE}" in (mark.get_snippet(max_length=1000) or ""):
-            return f"line {mark.line + 1}: has a no-break space, as from a web page; type a plain one"
     line = error.problem_mark.line + 1 if error.problem_mark else 1
+    text = (error.problem_mark and error.problem_mark.buffer) or ""
+    for number, content in enumerate(text.splitlines()[:line], 1):  # the parser may notice only on a later line
+        if _NO_BREAK_SYNTAX.match(content):
+            return f"line {number}: has a no-break space, as from a web page; type a plain one"
     problem = re.sub(r"""(?<!\S)('[^']{3,}'|".{3,}")""", "…", error.problem or "")
+    if problem.startswith("found character '\\t'"):
+        problem = "has a tab; indent with spaces"
     if problem.endswith("but got '{'"):
         problem += '; between braces or brackets, a variable needs quotes: "${NAME}"'
     return f"line {line}: {problem}"
@@ -107,6 +112,8 @@ def _describe_invalid(error: ValidationError) -> str:
         if is_bare_word or detail["type"] == "invalid_key":  # either may be a secret, or a piece of one
             place = ".".join(map(str, detail["loc"][:-1])) or "the top level"
             problems.append(f"{place}: has an unknown key; is a value, a colon or the space after one missing?")
+        elif detail["type"] == "model_type" and detail["input"] is None:
+            problems.append(describe_error({**detail, "msg": "is empty; indent its keys below it, or write {}"}))
         else:
             problems.append(describe_error(detail))
     return "; ".join(problems)
