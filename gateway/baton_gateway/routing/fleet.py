@@ -3,8 +3,6 @@
 import asyncio
 import math
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import grpc
@@ -13,7 +11,7 @@ from baton.config.checkpoint import Checkpoint
 from baton.config.families import FamilySpec
 from baton.config.settings import GatewaySettings
 from baton.config.topology import Pipeline
-from baton.errors import BatonError, check_range, invalid, overloaded, unusable
+from baton.errors import BatonError, check_range, invalid, unusable
 from baton.rpc.stage_calls import Cluster
 from baton.telemetry import metrics
 from baton.v1.stage_pb2 import InfoResponse, Prompt
@@ -39,7 +37,6 @@ class Fleet:
         self.alias = alias
         self.pools: list[Pool] = []  # upstream first
         self.ready_at = -math.inf  # when it last had a ready replica of every stage
-        self._admitted = 0
         self._takes_prompt = family.takes_prompt
         self._family_ids = family.own_stage_ids(pipeline)
         self._fingerprint, self._tokenizers_id = checkpoint.fingerprint, checkpoint.tokenizers_id
@@ -69,18 +66,6 @@ class Fleet:
         for pool in self.pools:
             if not pool.infos and (problem := pool.problem):
                 raise problem
-
-    @contextmanager
-    def admit(self) -> Iterator[None]:
-        """Counts requests from before they are planned, so the excess of a burst costs no work."""
-        last = self.pools[-1]
-        if self._admitted >= last.capacity:
-            raise overloaded(f"every worker of stage {last.stage.id!r} is full")
-        self._admitted += 1
-        try:
-            yield
-        finally:
-            self._admitted -= 1
 
     def tick(self) -> None:
         for replica in self.replicas:
