@@ -4,6 +4,7 @@ import asyncio
 import http.client
 import json
 import resource
+import select
 import time
 from contextlib import ExitStack
 
@@ -130,6 +131,23 @@ def test_idle_connections_make_room_and_busy_ones_stay(gateway):
         assert answer_of(busy)[1]["usage"]["completion_tokens"] == 100
     warnings = [record["event"] for record in gateway.records() if record["level"] != "info"]
     assert warnings == ["HTTP connections are at their cap", "Invalid HTTP request received."]
+
+
+def test_one_keys_running_requests_cannot_hold_every_connection(key_file):
+    body = json.dumps(SHORT | {"max_tokens": 2000}).encode()
+    with text_fleet(1, "--http-port=0", key_file, slots=100) as (gateway, _), ExitStack() as stack:
+        wait_for(lambda: serving(gateway.address))
+        _, most = resource.prlimit(gateway.process.pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(gateway.process.pid, resource.RLIMIT_NOFILE, (100, most))
+        start = head("flood", f"content-length: {len(body)}") + body
+        flood = [stack.enter_context(open_socket(gateway, start)) for _ in range(40)]
+        response, answer = answer_of(flood[-1])
+        assert response.status == 429
+        assert "is full, with 33 HTTP requests" in answer["error"]["message"]
+        flood += [stack.enter_context(open_socket(gateway, start)) for _ in range(30)]
+        assert send(gateway, "/health")[0] == 200
+        assert send(gateway, "/v1/completions", SHORT, {"authorization": "Bearer heavy"})[0] == 200
+        assert select.select(flood[:33], [], [], 0)[0] == []  # all are still running
 
 
 def test_a_client_that_stops_sending_or_only_trickles_is_closed(gateway):

@@ -133,6 +133,10 @@ class Endpoints:
         for timeout in self._timeouts:
             timeout.reschedule(0)
 
+    @property
+    def max_requests(self) -> int:
+        return self._settings.max_requests
+
     def tenant(self, headers: Headers | None) -> Tenant:
         return self._keys.tenant(headers)
 

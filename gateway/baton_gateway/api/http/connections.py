@@ -13,6 +13,7 @@ IDLE_S = 75  # longer than common proxies keep a connection, so they never send 
 _MIN_BYTES_PER_S = 1024  # of a body, or a trickle could hold a connection for ever
 _MIN_CAP = 4096
 _DESCRIPTOR_SHARE = 0.5  # the rest is for gRPC, the workers, and the files that hold uploads
+_BUSY_SHARE = 2 / 3  # of the cap. A second key's share of that again still fits
 
 
 class Connection(H11Protocol):
@@ -70,3 +71,8 @@ def connection_cap(max_requests: int) -> int:
     if descriptors == resource.RLIM_INFINITY:
         return wanted
     return min(wanted, int(descriptors * _DESCRIPTOR_SHARE))
+
+
+def request_cap(max_requests: int) -> int:
+    """Below the cap on connections, since one that waits for its answer cannot be closed to make room."""
+    return int(connection_cap(max_requests) * _BUSY_SHARE)

@@ -2,6 +2,7 @@
 
 import asyncio
 import uuid
+from contextlib import AbstractContextManager, ExitStack
 
 import grpc
 from fastapi import Request
@@ -10,11 +11,13 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton.errors import BatonError
+from baton.fairness.places import Places
 from baton.rpc.channels import HEADER_VALUE, TRACE_HEADERS
 from baton.rpc.server import REQUEST_ID, AuthInterceptor, Server, crashed
 from baton.telemetry import metrics
 from baton_gateway.api.endpoints import Endpoints
 from baton_gateway.api.http import errors
+from baton_gateway.api.http.connections import request_cap
 from baton_gateway.api.http.exchange import Exchange
 from baton_gateway.api.http.uploads import BodyReader
 
@@ -24,6 +27,7 @@ _OPEN = ("/", "/health")
 class RequestMiddleware:
     def __init__(self, app: ASGIApp, endpoints: Endpoints, server: Server, auth: AuthInterceptor | None) -> None:
         self._app, self._endpoints, self._server, self._auth = app, endpoints, server, auth
+        self._places = Places()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reader = BodyReader(receive)
@@ -49,9 +53,10 @@ class RequestMiddleware:
         request.state.exchange = exchange
         request.state.body = reader
         try:
-            with exchange.upload:
+            with exchange.upload, ExitStack() as held:
                 if request.scope["path"] not in _OPEN:
                     self._check_caller(request)
+                    held.enter_context(self._take_place(exchange))
                     self._admit_body(exchange, reader)
                 return await self._app(request.scope, request.receive, with_id)
         except ClientDisconnect:
@@ -64,6 +69,11 @@ class RequestMiddleware:
             metrics.REQUESTS.labels(failure.code.name).inc()
             self._server.add_retry_hint(failure)
         await errors.response(failure, exchange.params)(request.scope, request.receive, with_id)
+
+    def _take_place(self, exchange: Exchange) -> AbstractContextManager[None]:
+        """Keeps one key's requests from holding every connection."""
+        cap = request_cap(self._endpoints.max_requests)
+        return self._places.take(exchange.tenant.share, cap, f"the gateway is full, with {cap} HTTP requests")
 
     def _admit_body(self, exchange: Exchange, reader: BodyReader) -> None:
         """Applies the key's limits before the body is read."""
