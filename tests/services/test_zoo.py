@@ -28,7 +28,7 @@ def test_each_task_draws_diffusers_picture_alone_and_in_a_mixed_batch(name, tmp_
         for picture, (case, drawn) in zip(mixed, wanted, strict=True):
             assert psnr(picture, drawn) >= 50, f"{case}, in the batch"
         assert not paused_threads()
-        print("ROW", table.row(name, stack))
+        open("/tmp/rows", "a").write(table.row(name, stack))
 
 
 def test_the_zoo_is_as_large_as_the_docs_say():

@@ -7,10 +7,11 @@ from contextvars import ContextVar
 from functools import wraps
 from typing import Any
 
-import torch
 from cachetools import LRUCache
 from torch import Tensor
 from torch.utils import _pytree as pytree
+
+from baton_services.stock.networks import bytes_of
 
 _BYTES = 256 << 20
 
@@ -48,7 +49,7 @@ def _key(tree: Any) -> bytes | None:
     for leaf in leaves:
         if isinstance(leaf, Tensor):
             digest.update(f"{leaf.dtype} {leaf.shape}".encode())
-            digest.update(leaf.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            digest.update(bytes_of(leaf))
         elif isinstance(leaf, bool | int | float | str | None):
             digest.update(f"{leaf!r},".encode())
         else:

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from baton_services.stock.networks import NetworkCall, tensors_in
+from baton_services.stock.networks import NetworkCall, bytes_of, tensors_in
 
 _TIMESTEPS = ("timestep", "t")  # diffusers' networks take one for the batch, or one for each row
 _TEXT = "encoder_hidden_states"
@@ -109,7 +109,7 @@ class Pass:
 
 
 def _by_value(tensor: Tensor) -> Hashable:
-    return tensor.shape, tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
+    return tensor.shape, bytes_of(tensor)
 
 
 def _describe(tree: Any, of_tensor: Callable[[Tensor], Hashable] = _by_value) -> Hashable:

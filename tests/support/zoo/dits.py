@@ -128,7 +128,7 @@ ENTRIES = {
         sd3_controlnet,
         SHORT,
     ),
-    "glm-image": Entry("GLM-Image", glm_image, (Case("GlmImagePipeline"), Case("GlmImagePipeline", "edit"))),
+    "glm-image": Entry("GLM-Image", glm_image, (Case("GlmImagePipeline"),)),
     "pixart": Entry("PixArt-Sigma", pixart, (Case("PixArtSigmaPipeline"),), options=SHORT | UNBINNED, louder="caption"),
     "sana": Entry("Sana", sana, (Case("SanaPipeline"),), options=SHORT | UNBINNED),
     "lumina2": Entry("Lumina 2", lumina2, (Case("Lumina2Pipeline"),)),

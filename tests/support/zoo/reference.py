@@ -24,12 +24,6 @@ def _processors(folder):
     return found
 
 
-def _mend_glm_image(model):
-    """diffusers joins the pictures' (channels, height, width) features, and transformers wants a list of them."""
-    tokens, channels = model.get_image_tokens, model.config.vision_config.hidden_size
-    model.get_image_tokens = lambda features, grids: tokens(features.split(channels), grids)
-
-
 def _load(folder):
     given = _processors(folder)
     if not (folder / "modular_model_index.json").exists():
@@ -47,8 +41,6 @@ class Reference:
     def __init__(self, name, folder):
         self.entry = ZOO[name]
         self.base = _load(folder)
-        if isinstance(self.base, d.GlmImagePipeline):
-            _mend_glm_image(self.base.vision_language_encoder)
         self.guider = getattr(self.base, "guider", None)
         self.controlnet = None
         if self.entry.controlnet:
@@ -73,8 +65,7 @@ class Reference:
         if size:
             call["width"], call["height"] = map(int, size.split("x"))
         if images:
-            listed = len(images) > 1 or case.pipeline == "GlmImagePipeline"  # which takes nothing but a list
-            call["image"] = list(images) if listed else images[0]
+            call["image"] = list(images) if len(images) > 1 else images[0]
         if control is not None:
             call["control_image" if "control_image" in takes else "image"] = control
         if "guider" in takes:
