@@ -19,7 +19,7 @@ from baton_services.models.diffusion.dit import patches
 from baton_services.runtime.device import use
 from baton_services.stages.dit.caches import new_cache
 from baton_services.stages.dit.denoise import predict
-from baton_services.stages.dit.denoise_state import CacheGroup, DenoiseState
+from baton_services.stages.dit.denoise_state import CacheGroup, DenoiseState, FamilyView
 from baton_services.weights.build import BuildConfig
 from baton_services.weights.parts import Parts
 from tests.benchmarks.common import Row, median_seconds
@@ -72,7 +72,7 @@ def build_both(checkpoint):
 def denoise_with_baton(model, texts, noise, guidance):
     grid = tuple(noise.shape[1:])
     conditions = [model.condition({"hidden_states": text}, {}, grid) for text in texts]
-    groups = [CacheGroup(conditions, new_cache(None, model, conditions))]
+    groups = [CacheGroup(conditions, new_cache(None, FamilyView(model, conditions)))]
     state = DenoiseState(noise, model.schedule(STEPS, grid, 0), guidance, groups, model)
     while not state.done:
         state.advance(*predict(model, [state], grid))

@@ -13,7 +13,7 @@ from baton_services.models import flow
 from baton_services.stages.dit.caches import new_cache
 from baton_services.stages.dit.caches.step_masks import step_mask
 from baton_services.stages.dit.denoise import predict
-from baton_services.stages.dit.denoise_state import CacheGroup, DenoiseState
+from baton_services.stages.dit.denoise_state import CacheGroup, DenoiseState, FamilyView
 from tests.support.cases import assert_close
 
 STEPS, GRID = 28, (6, 4)
@@ -62,7 +62,7 @@ def ours(backend, keys):
     model = AsDitModel(wan())
     rows = [SimpleNamespace(leading=0)]
     state = DenoiseState(
-        NOISE, SIGMAS, 1, [CacheGroup(rows, new_cache(parse_config(backend, keys), model, rows))], model
+        NOISE, SIGMAS, 1, [CacheGroup(rows, new_cache(parse_config(backend, keys), FamilyView(model, rows)))], model
     )
     while not state.done:
         state.advance(predict(model, [state], GRID)[0])

@@ -11,7 +11,7 @@ from baton_services.models import flow
 from baton_services.stages.dit.caches import new_cache
 from baton_services.stages.dit.caches.base import Step
 from baton_services.stages.dit.checks import check_work
-from baton_services.stages.dit.denoise_state import CacheGroup, DenoiseState, Prediction
+from baton_services.stages.dit.denoise_state import CacheGroup, DenoiseState, FamilyView, Prediction
 from tests.support.cases import assert_close, raises
 from tests.support.in_process import InProcess
 from tests.support.step_caches import SKIPPING
@@ -35,7 +35,7 @@ def by_hand(backend, keys, predictions, cache_signal=None, guidance=1):
     model = SimpleNamespace(
         cache_signal=cache_signal, signal_uses_latents=False, guide=flow.guide, times=list, solver="euler"
     )
-    cache = new_cache(parse_config(backend, keys), model, [None])
+    cache = new_cache(parse_config(backend, keys), FamilyView(model, [None]))
     sigmas = [-float(index) for index in range(len(predictions) + 1)]
     state = DenoiseState(
         torch.zeros(len(predictions[0][0]), 1, 1), sigmas, guidance, [CacheGroup([None], cache)], model

@@ -7,14 +7,14 @@ import weakref
 import diffusers
 import pytest
 import torch
+from baton_services.stages.dit.stock.paused_call import PausedCall
+from baton_services.stages.dit.stock.runner import StockRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.config.settings import ModelSettings
 from baton_services.stages.dit.job import PreviewLatents
 from baton_services.stages.dit.scheduler import Scheduler
-from baton_services.stages.dit.stock.paused_call import PausedCall
-from baton_services.stages.dit.stock.runner import StockRunner
 from tests.support.cases import edit_json, psnr, raises
 from tests.support.in_process import InProcess
 from tests.support.stock import draw_stock, saved_stock

@@ -155,7 +155,7 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "images": _images,
     "mask": lambda mask: _image(mask, "mask"),
     "control": lambda pictures: {name: _image(picture, f"control.{name:.64}") for name, picture in pictures.items()},
-    "options": lambda values: {key: value for key, value in values.items() if value is not None},
+    "options": dict,
     "messages": lambda messages: [{**turn, "images": _images(turn.get("images") or [])} for turn in messages],
     "prompt_token_ids": _ids,
     "prompt_embeds": lambda value: _tensor("prompt_embeds", value),

@@ -3,7 +3,7 @@
 All the blocks share a part's code, so compiling takes as long for 32 as for one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, wraps
 from typing import Any, TypeVar, cast
 
@@ -11,7 +11,7 @@ import structlog
 import torch
 from torch import Tensor, nn
 
-from baton_services.backends.lora import active_loras
+from baton_services.backends.lora import LoraStack, active_loras
 
 log = structlog.get_logger()
 
@@ -49,18 +49,27 @@ def compiled_region(method: Method) -> Method:
 
 
 @cache
-def compile_function(method: Callable[..., Any]) -> Callable[..., Any]:
+def compile_function(method: Callable[..., Any], dynamic: bool | None = None) -> Callable[..., Any]:
     """A worker never compiles for a request, so arguments that fail every guard run eagerly. It then warns, once."""
     warned = False
 
-    def watched(module: nn.Module, *tensors: Tensor | None) -> Any:
+    def watched(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         nonlocal warned
         if not torch.compiler.is_compiling() and not warned:
             warned = True
-            shapes = [list(tensor.shape) for tensor in tensors if tensor is not None]
+            shapes = [list(tensor.shape) for tensor in (*args, *kwargs.values()) if isinstance(tensor, Tensor)]
             log.warning("no compiled code fits a pass, so it runs eagerly", part=method.__qualname__, shapes=shapes)
-        return method(module, *tensors)
+        return method(module, *args, **kwargs)
 
     # Dynamo limits the graphs of a code object, so each method gets its own.
     watched.__code__ = watched.__code__.replace(co_name=method.__qualname__)
-    return torch.compile(watched, fullgraph=True)
+    return torch.compile(watched, fullgraph=True, dynamic=dynamic)
+
+
+def attach_alike(blocks: Sequence[nn.Module]) -> None:
+    """Gives a layer an empty stack of adapters if another block's has one. Otherwise they could not share code."""
+    layers = [(name, layer) for block in blocks for name, layer in block.named_modules() if hasattr(layer, "weight")]
+    adapted = {name for name, layer in layers if "forward" in vars(layer)}
+    for name, layer in layers:
+        if name in adapted and "forward" not in vars(layer):
+            LoraStack({"": (torch.empty(0, 0), torch.empty(0, 0))}).attach(layer)

@@ -1,6 +1,5 @@
 """The `Loader` for diffusers' own pipelines, which `baton_services.stock` runs."""
 
-from dataclasses import replace
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -12,7 +11,10 @@ from baton.config.families import detect_family
 from baton_services.runtime.device import CPU
 from baton_services.stock import adapters
 from baton_services.stock.activations import count_activations
+from baton_services.stock.blocks import patch_blocks
+from baton_services.stock.compiling import CompiledBlocks
 from baton_services.stock.model import Findings, StockModel
+from baton_services.stock.networks import is_autoencoder
 from baton_services.stock.pipeline_call import AbsentNetwork
 from baton_services.stock.rehearsal import Rehearsal, rehearse
 from baton_services.stock.trial import try_tasks
@@ -23,13 +25,14 @@ from baton_services.weights.identity import combine
 
 log = structlog.get_logger()
 
+compiles = True
 _rehearsed: WeakKeyDictionary[Checkpoint, tuple[StockModel, Rehearsal]] = WeakKeyDictionary()
 
 
 def rehearsed(checkpoint: Checkpoint, build: BuildConfig) -> tuple[StockModel, Rehearsal]:
     """The model with every network hollow, and what its rehearsal found. Planning and loading share them."""
     if checkpoint not in _rehearsed:
-        with pretrained.loading(checkpoint, replace(build, compile=False)):
+        with pretrained.loading(checkpoint, build):
             model = StockModel(Components(checkpoint, build.controlnets), CPU, torch.float32)
             may_split = len(detect_family(checkpoint).pipelines[0].stages) > 1
             _rehearsed[checkpoint] = model, rehearse(model, may_split)
@@ -67,6 +70,7 @@ def load(checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
             model.put(name, components.read(name, build))
             build.progress(number / len(held))
         if build.kind == "dit":
+            _patch_denoisers(model, build)
             model.findings = _try(model, rehearsal, build)
         elif rehearsal.why_one_stage:
             log.info("the pipeline does not split into stages, so this worker is idle", cause=rehearsal.why_one_stage)
@@ -78,6 +82,14 @@ def load(checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
     }
     stage_id = combine({name: identity.encode() for name, identity in identities.items()})
     return LoadedModel(model, sum(weight.numel() for weight in model.modules.parameters()), "", stage_id, stage_id)
+
+
+def _patch_denoisers(model: StockModel, build: BuildConfig) -> None:
+    networks = [own for name, own in model.networks.items() if name not in model.encoders and not is_autoencoder(own)]
+    if build.compile:  # first, so that skipping happens around the compiled code
+        model.compile_blocks = CompiledBlocks(model, networks).compile
+    for network in networks:
+        patch_blocks(network)
 
 
 def _try(model: StockModel, rehearsal: Rehearsal, build: BuildConfig) -> Findings:

@@ -2,7 +2,7 @@
 
 import inspect
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +11,8 @@ import diffusers
 import torch
 from torch import Tensor, nn
 
+from baton.config.step_caches import CONFIGS
+from baton_services.backends.checked import Backends
 from baton_services.models.interfaces import TensorSpec
 from baton_services.stock import siblings
 from baton_services.stock.hollow import hollow_out
@@ -49,13 +51,25 @@ class Findings:
     previews: bool = False
     layouts: Layouts = field(default_factory=dict)
     denoisers: list[str] = field(default_factory=list)  # the networks that run in every step
+    depths: dict[str, int] = field(default_factory=dict)  # of the denoisers, if the blocks of each can be skipped
+    rows_first: bool = True  # their blocks' streams can be split by row
+    residual_bytes_per_pixel: float = 0  # of all a step's passes
     latent_bytes_per_pixel: float = 12
+
+    @property
+    def depth(self) -> int:
+        return min(self.depths.values(), default=0)
+
+    @property
+    def step_caches(self) -> list[str]:
+        return list(CONFIGS) if self.depths else ["step_cache"] if self.denoisers else []
 
 
 class StockModel:
     """It starts with every network hollow. `put` gives one its weights."""
 
     context_length = 1 << 30  # of the record, in bytes
+    compile_blocks: Callable[[Backends], None]  # only in a DiT stage that is to be compiled
 
     @property
     def reads(self) -> dict[str, TensorSpec]:

@@ -80,6 +80,11 @@ def cast_floats(tree: Any, dtype: torch.dtype) -> Any:
     return pytree.tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, tree)
 
 
+def cloned(tree: Any) -> Any:
+    """A pipeline may change its tensors in place."""
+    return pytree.tree_map_only(Tensor, torch.clone, tree)
+
+
 def bytes_of(tensor: Tensor) -> bytes:
     own = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)  # even one value may have a stride of 0
     return own.flatten().view(torch.uint8).numpy().tobytes()

@@ -31,6 +31,7 @@ from baton_services.stock.steps import StepWatcher
 from baton_services.stock.tape import Tape
 
 HANG_SECONDS = 30.0  # a pipeline's own code takes this long between two networks only if it hangs
+_LONGEST_TUPLE = 4  # of other defaults, such as a size or a list of layers
 
 
 class AbsentNetwork(BatonError):
@@ -202,6 +203,7 @@ class PipelineCall:
     def _arguments(self, pipeline: Any) -> dict[str, Any]:
         sibling = self.inputs.sibling
         arguments = {name: sibling.options[name].convert(value) for name, value in self.inputs.options.items()}
+        arguments = _fitted_schedules(sibling, self.inputs.values) | arguments
         for name, value in self.inputs.values.items():
             argument = sibling.arguments[name]
             if argument == GUIDER:
@@ -216,6 +218,20 @@ class PipelineCall:
             arguments[argument] = value
         own = {"generator": self._generator, "output_type": "pil"}
         return arguments | {name: value for name, value in own.items() if name in sibling.parameters}
+
+
+def _fitted_schedules(sibling: Sibling, values: Mapping[str, Any]) -> dict[str, Any]:
+    """A default with an entry for each of the default steps fits no others, so it is stretched to the request's.
+
+    One that is a schedule of guidance gives way to the request's own guidance.
+    """
+    usual, fitted = sibling.default("steps"), dict[str, Any]()
+    steps = values.get("steps", usual)
+    for name, parameter in sibling.parameters.items():
+        if isinstance(parameter.default, list | tuple) and len(parameter.default) == usual > _LONGEST_TUPLE:
+            stretched = [parameter.default[index * usual // steps] for index in range(steps)]
+            fitted[name] = None if "guidance" in name and "guidance" in values else stretched
+    return fitted
 
 
 def _run(call: NetworkCall) -> Any:

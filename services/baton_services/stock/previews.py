@@ -12,9 +12,8 @@ from typing import Any
 import PIL.Image
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from baton_services.stock.networks import NetworkCall, tensors_in
+from baton_services.stock.networks import NetworkCall, cloned, tensors_in
 from baton_services.stock.pipeline_call import PipelineCall
 from baton_services.stock.steps import StepWatcher
 
@@ -36,5 +35,5 @@ class Preview:
     def draw(self) -> PIL.Image.Image:
         with closing(self.start(StepWatcher(self.guess))) as call:
             while request := call.run_until(lambda request: request.is_pass and kind_of(request) in self.outputs):
-                call.resume(pytree.tree_map_only(Tensor, torch.clone, self.outputs[kind_of(request)]))
+                call.resume(cloned(self.outputs[kind_of(request)]))
             return call.result

@@ -17,7 +17,8 @@ class StepWatcher:
         self.scheduler: Any = None
         self.taken = 0  # calls of `step`. A scheduler of a higher order has several for each of the request's steps
         self.planned = 0  # the same in all, once the first has been taken
-        self.latents = torch.empty(0)
+        self.left_out = 0  # the schedule's first timesteps, which a strength below 1 leaves out
+        self.latents = self.sample = self.prediction = torch.empty(0)  # the last step's result, and its inputs
         self._forced = forced
         self._last: tuple[Any, ...] = ()
 
@@ -52,25 +53,38 @@ class StepWatcher:
             self._last = ()
 
     def _note(self, prediction: Tensor, timestep: Any, sample: Tensor, output: Any) -> None:
-        if not self.taken:  # a strength below 1 starts in the middle
+        if not self.taken:
             timesteps = torch.as_tensor(self.scheduler.timesteps).cpu().double()
             first = float(torch.as_tensor(timestep).flatten()[0])
-            start = int((timesteps - first).abs().argmin()) if timesteps.ndim == 1 else 0
-            self.planned = timesteps.shape[-1] - start
+            self.left_out = int((timesteps - first).abs().argmin()) if timesteps.ndim == 1 else 0
+            self.planned = timesteps.shape[-1] - self.left_out
         self.taken += 1
-        self.latents = output[0]
-        self._last = prediction, timestep, sample, output
+        self.latents, self.sample, self.prediction = output[0], sample, prediction
+        self._last = timestep, output
+
+    @property
+    def _is_flow(self) -> bool:
+        return not hasattr(self.scheduler, "alphas_cumprod") or self.scheduler.config.get("use_flow_sigmas")
+
+    def noise_share(self, index: int) -> float:
+        """The noise's weight in the latents before a step, when it and the picture's add up to 1."""
+        timesteps = torch.as_tensor(self.scheduler.timesteps).flatten()
+        timestep = float(timesteps[min(self.left_out + index, len(timesteps) - 1)])
+        if self._is_flow:
+            return timestep / self.scheduler.config.get("num_train_timesteps", 1000)
+        alpha = float(self.scheduler.alphas_cumprod[int(timestep)])
+        return (1 - alpha) ** 0.5 / ((1 - alpha) ** 0.5 + alpha**0.5)
 
     def guess(self) -> Tensor:
         """The last step's guess at the finished latents or, where the scheduler's form is unknown, its result."""
-        prediction, timestep, sample, output = self._last
+        prediction, sample, (timestep, output) = self.prediction, self.sample, self._last
         scheduler, config = self.scheduler, self.scheduler.config
         own = output[1] if len(output) > 1 else None
         if isinstance(own, Tensor) and own.shape == sample.shape:
             return own
         if prediction.shape != sample.shape:
             return self.latents
-        if not hasattr(scheduler, "alphas_cumprod") or config.get("use_flow_sigmas"):
+        if self._is_flow:
             index = getattr(scheduler, "step_index", None)
             if not index or config.get("invert_sigmas") or not 0 <= (sigma := float(scheduler.sigmas[index - 1])) <= 1:
                 return self.latents

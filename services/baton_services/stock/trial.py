@@ -1,5 +1,6 @@
-"""Finds out, on the weights, which tasks work and which networks' calls can share a pass."""
+"""Finds out, on the weights, which tasks work, which calls can share a pass, and whose blocks can be skipped."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from contextlib import closing, suppress
@@ -10,17 +11,17 @@ from typing import Any
 import PIL.Image
 import structlog
 import torch
-from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from baton.errors import summary
+from baton_services.stock.blocks import Plan, following
 from baton_services.stock.merging import Layout, Pass, guess_layouts, run_merged
 from baton_services.stock.model import Findings, StockModel, Task
-from baton_services.stock.networks import NetworkCall, tensors_in
+from baton_services.stock.networks import NetworkCall, cloned, tensors_in
 from baton_services.stock.pipeline_call import AbsentNetwork, Inputs, PipelineCall
 from baton_services.stock.previews import Preview, kind_of
 from baton_services.stock.rehearsal import Rehearsal
 from baton_services.stock.samples import STEPS, sample_inputs, trial_side
+from baton_services.weights.components import CONTROLNET
 from baton_services.weights.pretrained import Unservable
 
 log = structlog.get_logger()
@@ -34,7 +35,7 @@ class _NoPicture(Exception):
     pass
 
 
-class _Run:
+class TrialRun:
     """A trial call, and the latest pass of each structure with its output."""
 
     def __init__(self, model: StockModel, inputs: Inputs, seed: int, to_the_end: bool) -> None:
@@ -48,16 +49,12 @@ class _Run:
                     start = partial(PipelineCall, model, inputs, seed, None)
                     self.preview = Preview(start, call.steps.guess(), dict(outputs))
                 output = call.answer(request)
-                own = Pass(replace(request, args=_cloned(request.args), kwargs=_cloned(request.kwargs)))
+                own = Pass(replace(request, args=cloned(request.args), kwargs=cloned(request.kwargs)))
                 self.passes[own.structure] = own, output
                 outputs[kind_of(request)] = output
                 self.steps_of[request.network].add(call.steps.taken)
-                call.resume(_cloned(output))  # a pipeline may change its tensors in place
+                call.resume(cloned(output))
             self.result, self.steps = call.result, call.steps
-
-
-def _cloned(tree: Any) -> Any:
-    return pytree.tree_map_only(Tensor, torch.clone, tree)
 
 
 @torch.inference_mode()
@@ -96,19 +93,20 @@ def _untried(model: StockModel, rehearsal: Rehearsal, problem: str) -> Findings:
 
 def _try_task(model: StockModel, task: Task, found: Findings) -> Task:
     inputs = sample_inputs(model, task)
-    whole = _Run(model, inputs, 0, to_the_end=True)
+    whole = TrialRun(model, inputs, 0, to_the_end=True)
     if not isinstance(whole.result, PIL.Image.Image):
         raise _NoPicture
     # These stop after their first step, which is as far as can be from the other's last. One asks for another step.
     steps = {"steps": STEPS + 1} if inputs.values.get("steps") == STEPS else {}
-    alike = _Run(model, sample_inputs(model, task, 1, **steps), 1, to_the_end=False)
-    longer = _Run(model, sample_inputs(model, task, 2), 2, to_the_end=False)
+    alike = TrialRun(model, sample_inputs(model, task, 1, **steps), 1, to_the_end=False)
+    longer = TrialRun(model, sample_inputs(model, task, 2), 2, to_the_end=False)
     denoisers = [name for name, steps_of in whole.steps_of.items() if len(steps_of) > 1]
     found.denoisers += [name for name in denoisers if name not in found.denoisers]
     for structure, (own, _) in whole.passes.items():
         runs = [run.passes[structure] for run in (whole, alike, longer) if structure in run.passes]
         if own.call.network in denoisers and structure not in found.layouts and (layout := _checked(model, runs)):
             found.layouts[structure] = layout
+    _try_blocks(model, whole, found)
     if not found.tasks:
         width, height = whole.result.size
         found.latent_bytes_per_pixel = whole.steps.latents.nbytes / (width * height)
@@ -147,6 +145,45 @@ def _first_pass(model: StockModel, inputs: Inputs) -> tuple[int, int, int]:
         return call.calls, own.rows, sum(tensor.numel() for tensor in tensors_in(own.sample))
 
 
+def _try_blocks(model: StockModel, run: TrialRun, found: Findings) -> None:
+    """Each denoiser of each task must give its output again when its blocks' residual stands in for them."""
+    if found.tasks and not found.depths:
+        return
+    passes = [(own, output) for own, output in run.passes.values() if own.call.network in found.denoisers]
+    size = 0
+    try:
+        for own, output in passes:
+            call = own.call
+            if call.network.startswith(CONTROLNET):  # it runs whole in every step
+                continue
+            with following(whole := Plan(recorded=range(sys.maxsize))):
+                call.function(*call.args, **call.kwargs)
+            with following(first := Plan(wants_signal=True)):
+                call.function(*call.args, **call.kwargs)
+            if whole.count < 2 or first.signal is None or found.depths.get(call.network, whole.count) != whole.count:
+                raise ValueError("it has no list of blocks that every pass runs")
+            found.depths[call.network] = whole.count
+            found.rows_first &= all(len(part) == own.rows for part in whole.residual.values())
+            size = max(size, sum(part.nbytes // own.rows for part in whole.residual.values()))
+            with following(Plan({range(whole.count): whole.residual})):
+                again = call.function(*call.args, **call.kwargs)
+            if not _agree(again, output, model.dtype):
+                raise ValueError("a residual does not stand in for its blocks")
+    except Exception as error:
+        log.info("the denoiser's blocks cannot be skipped, so its only step cache is step_cache", cause=summary(error))
+        found.depths = {}
+    # For two guidance rows. The text's share counts as if it grew with the image, so this errs on the high side.
+    per_pixel = 2 * size / (run.result.width * run.result.height)
+    found.residual_bytes_per_pixel = max(found.residual_bytes_per_pixel, per_pixel)
+
+
+def _agree(got: Any, wanted: Any, dtype: torch.dtype) -> bool:
+    return all(
+        own.shape == other.shape and (own - other).abs().max() <= _TOLERANCES[dtype] * other.float().std()
+        for own, other in zip(tensors_in(got), tensors_in(wanted), strict=True)
+    )
+
+
 def _checked(model: StockModel, runs: Sequence[tuple[Pass, Any]]) -> Layout | None:
     """Returns the first layout under which a merged pass of the calls equals their own passes."""
     cause = "its calls share nothing but the network"
@@ -156,11 +193,8 @@ def _checked(model: StockModel, runs: Sequence[tuple[Pass, Any]]) -> Layout | No
             continue
         try:
             merged = run_merged([own for own, _ in group], layout)
-            wanted = tensors_in([output for _, output in group])
-            for got, alone in zip(tensors_in(merged), wanted, strict=True):
-                allowed = _TOLERANCES[model.dtype] * alone.float().std()
-                if got.shape != alone.shape or not (got - alone).abs().max() <= allowed:
-                    raise ValueError("a merged pass gives other values than separate ones")
+            if not _agree(merged, [output for _, output in group], model.dtype):
+                raise ValueError("a merged pass gives other values than separate ones")
             return layout
         except Exception as error:
             cause = summary(error)

@@ -123,7 +123,7 @@ def without_video(kind):
     return type(kind.__name__, (kind,), body)
 
 
-def vl_processor(kind, patch, **keys):
+def vl_processor(kind, patch, template=PARTS_CHAT, **keys):
     pictures = t.Qwen2VLImageProcessorPil(patch_size=patch, **keys)
     return without_video(kind)(pictures, chat_tokenizer(), chat_template=template)
 

@@ -1,4 +1,4 @@
-"""The docs' table of stock pipelines. `python -m tests.support.zoo.table` writes it, and the zoo's tests check each row."""
+"""The docs' table of stock pipelines. `python -m tests.support.zoo.table` writes it, and tests check each row."""
 
 import re
 import tempfile
@@ -7,6 +7,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from baton.config.pipeline_tasks import task_names
+from baton.config.step_caches import CONFIGS
 from tests.support.in_process import InProcess
 
 from .checkpoints import ZOO, controlnet_folder, save
@@ -31,9 +32,11 @@ def row(name, stack):
     info = stack.runner.describe()
     classes = dict.fromkeys(f"`{case.pipeline.removesuffix('Pipeline')}`" for case in ZOO[name].cases)
     features = [feature for feature in info.features if "cache" not in feature]
-    caches = len(info.features) - len(features)
-    features += [f"{caches} step caches"] if caches else []
-    return f"| {ZOO[name].family} | {', '.join(task_names(info.tasks))} | {', '.join(features)} | {', '.join(classes)} |\n"
+    caches = [feature for feature in info.features if "cache" in feature]
+    features += ["all caches"] if len(caches) == len(CONFIGS) else [f"`{cache}`" for cache in caches]
+    return (
+        f"| {ZOO[name].family} | {', '.join(task_names(info.tasks))} | {', '.join(features)} | {', '.join(classes)} |\n"
+    )
 
 
 def main():

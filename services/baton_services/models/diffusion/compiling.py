@@ -1,6 +1,5 @@
 """`torch.compile` for diffusers' blocks. Those of one class share their code, for any number of rows and tokens."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -8,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from baton_services.backends.checked import Backends
-from baton_services.backends.compiling import compile_function
+from baton_services.backends.compiling import attach_alike, compile_function
 from baton_services.backends.fp8 import narrowest_dtype
-from baton_services.backends.lora import LoraStack, active_loras
+from baton_services.backends.lora import active_loras
 from baton_services.models.diffusion.attention import attending
 from baton_services.parallel.ranks import ALONE
 
@@ -24,7 +23,7 @@ _WARM_UP_TOKENS = {"cpu": (40, 256), "cuda": (136, 4096)}  # of text and image. 
 def compile_blocks(model: "Dit", backends: Backends) -> None:
     """Compiles the blocks, warms them up and checks them. Each rank does so alone, with no collectives."""
     stack = model.stack()
-    _attach_alike(stack)
+    attach_alike(stack)
     for block in stack:
         block.forward = partial(_forward, model, block)
     first_of_class = {type(block): index for index, block in reversed(list(enumerate(stack)))}
@@ -45,15 +44,6 @@ def compile_blocks(model: "Dit", backends: Backends) -> None:
         return torch.cat([output / scale for output, scale in zip(run(compiled), largest, strict=True)])
 
     model.compiled = backends.choose("blocks", trial, False, {"compiled": True}, narrowest_dtype(model, model.dtype))
-
-
-def _attach_alike(blocks: Sequence[nn.Module]) -> None:
-    """Gives a layer an empty stack of adapters if another block's has one. Otherwise they could not share code."""
-    layers = [(name, layer) for block in blocks for name, layer in block.named_modules() if hasattr(layer, "weight")]
-    adapted = {name for name, layer in layers if "forward" in vars(layer)}
-    for name, layer in layers:
-        if name in adapted and "forward" not in vars(layer):
-            LoraStack({"": (torch.empty(0, 0), torch.empty(0, 0))}).attach(layer)
 
 
 def _random_inputs(model: "Dit", rows: int) -> list[Tensor]:

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from baton.config.information import initial_latents, shape_of_one, sigmas_of
-from baton.config.step_caches import CONFIGS, CacheConfig, backend_name, lacking, parse_config, read_struct
+from baton.config.step_caches import CONFIGS
 from baton.errors import invalid
 from baton.v1.stage_pb2 import DitInfo, DitWork, LatentGeometry, SizeChoice
 from baton_services.backends.lora import Scales
 from baton_services.models.interfaces import DitModel, Grid, Tensors
-from baton_services.stages.dit.caches import new_cache
+from baton_services.stages.dit.caches import config_of, new_cache
 from baton_services.stages.dit.denoise import predict
-from baton_services.stages.dit.denoise_state import CacheGroup, DenoiseState, Prediction
+from baton_services.stages.dit.denoise_state import CacheGroup, DenoiseState, FamilyView, Prediction
 from baton_services.stages.dit.pictures import to_picture
 from baton_services.stages.dit.redrawing import Source, Sources, check_redrawing
 from baton_services.stages.dit.references import ReferenceEncoder
@@ -45,7 +45,7 @@ class BlockRunner:
         return DitInfo(geometry=LatentGeometry(**asdict(self.model.geometry)), features=features)
 
     def check(self, work: DitWork) -> None:
-        new_cache(_cache_config(work), self.model)
+        new_cache(config_of(work), FamilyView(self.model))
         sigmas, latents = sigmas_of(work.additional_information), initial_latents(work.additional_information)
         if sigmas and len(sigmas) != work.steps + 1:
             raise invalid("steps", f"is {work.steps}, and the sigmas make {len(sigmas) - 1}")
@@ -61,7 +61,7 @@ class BlockRunner:
 
     def image_bytes(self, work: DitWork, size: SizeChoice, rows: int) -> int:
         shape = self._shape(size)
-        residuals = rows * new_cache(_cache_config(work), self.model).residuals_kept
+        residuals = rows * new_cache(config_of(work), FamilyView(self.model)).residuals_kept
         tokens = self.model.max_leading + self.model.image_tokens(shape[1:])
         copies, picture_bytes = _LATENT_COPIES, 0
         if work.HasField("redrawing"):
@@ -74,11 +74,11 @@ class BlockRunner:
 
     def start(self, work: DitWork, size: SizeChoice, rows: Sequence[Tensors], scales: Scales) -> list[DenoiseState]:
         """All the images share the rows' conditions."""
-        model, config, shape = self.model, _cache_config(work), self._shape(size)
+        model, config, shape = self.model, config_of(work), self._shape(size)
         conditions = [model.condition(tensors, scales, shape[1:]) for tensors in rows]
         if work.references.images:
             conditions[0] = self._references.add_to(conditions[0], rows[0], shape[1:], work.references)
-        grouped = [[row] for row in conditions] if new_cache(config, model).row_by_row else [conditions]
+        grouped = [[row] for row in conditions] if new_cache(config, FamilyView(model)).row_by_row else [conditions]
         sigmas = sigmas_of(work.additional_information) or model.schedule(work.steps, shape[1:], work.flow_shift)
         given = initial_latents(work.additional_information)
         generators = [torch.Generator().manual_seed(seed) for seed in seeds_of(work)]  # the same on every device
@@ -91,7 +91,7 @@ class BlockRunner:
             noises = list(torch.from_numpy(given).view(work.n, *shape))
         states = []
         for noise, source in zip(noises, sources, strict=True):
-            groups = [CacheGroup(group, new_cache(config, model, group)) for group in grouped]
+            groups = [CacheGroup(group, new_cache(config, FamilyView(model, group))) for group in grouped]
             states.append(DenoiseState(noise.to(model.device), sigmas, work.guidance, groups, model, source))
         return states
 
@@ -127,10 +127,3 @@ class BlockRunner:
 
     def _shape(self, size: SizeChoice) -> tuple[int, ...]:
         return self.model.geometry.latent_shape(size.width, size.height)
-
-
-def _cache_config(work: DitWork) -> CacheConfig | None:
-    config = parse_config(backend_name(work.cache_backend), read_struct(work.cache_config))
-    if lacking(config):
-        raise invalid("cache_config", f"has no {lacking(config)}")
-    return config

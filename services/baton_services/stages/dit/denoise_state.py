@@ -7,11 +7,38 @@ from typing import Any
 from torch import Tensor
 
 from baton_services.models import flow
-from baton_services.models.interfaces import Condition, DitModel
+from baton_services.models.interfaces import Condition, DitModel, Rows, StepInputs
 from baton_services.stages.dit.caches.base import Reuses, Step, StepCache
 from baton_services.stages.dit.redrawing import Source
 from baton_services.stages.dit.solvers import SOLVERS
 from baton_services.stages.dit.solvers.masked import Masked
+
+
+@dataclass(frozen=True)
+class FamilyView:
+    """A hand-written family and some guidance rows, as a step cache's `Network`."""
+
+    model: DitModel
+    conditions: Sequence[Condition] = ()
+
+    @property
+    def depth(self) -> int:
+        return self.model.depth
+
+    @property
+    def signal_uses_latents(self) -> bool:
+        return self.model.signal_uses_latents
+
+    def signal(self, step: Step) -> Tensor:
+        rows, grid = len(self.conditions), tuple(step.latents.shape[1:])
+        inputs = StepInputs(*step.latents.new_tensor([[step.sigma, step.sigma, step.guidance, step.time]] * rows).T)
+        return self.model.cache_signal(step.latents[None], Rows(self.conditions, inputs, [0] * rows, grid))
+
+    def guide(self, velocities: Sequence[Tensor], guidance: float) -> Tensor:
+        return self.model.guide(velocities, guidance)
+
+    def image_part(self, residual: Tensor) -> Tensor:
+        return residual[:, max(row.leading for row in self.conditions) :]
 
 
 @dataclass

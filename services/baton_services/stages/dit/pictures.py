@@ -1,5 +1,6 @@
 """Decodes latents and encodes image files, off the engine thread."""
 
+import asyncio
 import io
 import os
 from collections.abc import Iterator

@@ -3,9 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import PIL.Image
 from torch import Tensor
 
+from baton.v1.stage_pb2 import DitWork, SizeChoice
+from baton_services.stages.dit.caches import config_of
+from baton_services.stages.dit.stock_cache import StockCache
+from baton_services.stock.blocks import Plan
 from baton_services.stock.networks import NetworkCall
 from baton_services.stock.pipeline_call import PipelineCall
 from baton_services.stock.previews import Outputs, Preview, kind_of
@@ -16,16 +21,28 @@ _PATIENCE_S, _GLANCE_S = 0.25, 0.005
 
 
 class StockImage:
-    will_skip = False
-
-    def __init__(self, start: Callable[[StepWatcher], PipelineCall], steps: int, previews: bool, pixels: int) -> None:
-        """`start` makes a call for this image. `steps` is the most that the request asks for."""
+    def __init__(self, start: Callable[[StepWatcher], PipelineCall], work: DitWork, size: SizeChoice) -> None:
+        """`start` makes a call for this image."""
+        config = config_of(work)
         self.computed: list[float] = []
-        self.measured: list[dict[str, list[float]]] = []
-        self.pixels = pixels
+        self.pixels = size.width * size.height
         self.call = start(StepWatcher())
-        self._start, self._steps = start, steps
-        self._outputs: Outputs | None = {} if previews else None
+        self.cache = StockCache(config, self.call, size.height / size.width) if config else None
+        self._start, self._steps = start, work.steps
+        self._outputs: Outputs | None = {} if work.previews else None
+
+    @property
+    def plan(self) -> Plan | None:
+        """What the pass that it waits for does with its blocks."""
+        return self.cache.plan if self.cache else None
+
+    @property
+    def will_skip(self) -> bool:
+        return bool(self.cache and self.cache.skips and self.request)
+
+    @property
+    def measured(self) -> list[dict[str, list[float]]]:
+        return [self.cache.measured] if self.cache else []
 
     @property
     def request(self) -> NetworkCall | None:
@@ -67,6 +84,8 @@ class StockImage:
             return self._run_on(_GLANCE_S)
         if self._outputs is not None:
             self._outputs[kind_of(request)] = prediction
+        if self.cache:
+            self.cache.note(prediction)
         self.call.resume(prediction)
         self._run_on(_PATIENCE_S)
 
@@ -79,6 +98,10 @@ class StockImage:
         # Only the pipeline's return ends the last step.
         ended = self.total if self.done else min(steps.taken * self.total // max(1, steps.planned), self.total - 1)
         self.computed += [1.0] * (ended - len(self.computed))
+        if self.cache:
+            self.cache.reach(self.request)
+            if self.done and len(self.cache.shares) >= self.total:
+                self.computed = [float(part.mean()) for part in np.array_split(self.cache.shares, self.total)]
 
     def skip_step(self) -> bool:
         return False

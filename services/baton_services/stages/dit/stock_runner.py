@@ -10,16 +10,21 @@ import PIL.Image
 import torch
 from torch import Tensor
 
+from baton.config.step_caches import backend_name
 from baton.errors import invalid
 from baton.v1.stage_pb2 import DitInfo, DitWork, SizeChoice
 from baton_services.backends.lora import Scales, use_loras_by_row
 from baton_services.backends.threads import run_rows_in_parallel
 from baton_services.models.interfaces import Tensors
+from baton_services.stages.dit.caches import config_of, new_cache
+from baton_services.stages.dit.caches.base import StepCache
 from baton_services.stages.dit.runner import seeds_of
+from baton_services.stages.dit.stock_cache import StockView
 from baton_services.stages.dit.stock_image import StockImage
 from baton_services.stages.dit.tiles import decode_within_memory
 from baton_services.stages.pipeline_inputs import describe_task, inputs_of
 from baton_services.stock.activations import GPU_PASS_PIXELS
+from baton_services.stock.blocks import Plan, following, following_together
 from baton_services.stock.encoding import replaying
 from baton_services.stock.merging import Layout, Pass, run_merged
 from baton_services.stock.model import RECORD, StockModel
@@ -45,16 +50,25 @@ class StockRunner:
         found = self.model.findings
         has = {"stages": found.splits, "batching": bool(found.layouts), "previews": found.previews}
         tasks = [describe_task(self.model, task) for task in found.tasks]
-        return DitInfo(features=[name for name in has if has[name]], tasks=tasks)
+        return DitInfo(features=[*(name for name in has if has[name]), *found.step_caches], tasks=tasks)
 
     def check(self, work: DitWork) -> None:
-        if work.cache_backend or work.additional_information or work.emit_latents or work.HasField("redrawing"):
-            raise invalid("work", "a stock pipeline has no step caches, and keeps its latents to itself")
+        if work.additional_information or work.emit_latents or work.HasField("redrawing"):
+            raise invalid("work", "a stock pipeline keeps its latents to itself")
+        if work.cache_backend and backend_name(work.cache_backend) not in self.model.findings.step_caches:
+            raise invalid("cache_backend", f"this model's network does not allow {work.cache_backend}")
+        if self._new_cache(work).row_by_row:
+            raise invalid("cache_config", "independent_branches is not for a stock pipeline, which hides its branches")
         if work.previews and not self.model.findings.previews:
             raise invalid("previews", "this pipeline has none")
 
+    def _new_cache(self, work: DitWork) -> StepCache[Any]:
+        return new_cache(config_of(work), StockView(self.model.findings.depth))
+
     def image_bytes(self, work: DitWork, size: SizeChoice, rows: int) -> int:
-        latents = int(_LATENT_COPIES * self.model.findings.latent_bytes_per_pixel * size.width * size.height)
+        found, kept = self.model.findings, self._new_cache(work).residuals_kept
+        residuals = (kept + 1) * found.residual_bytes_per_pixel if kept else 0  # and those of the step under way
+        latents = int((_LATENT_COPIES * found.latent_bytes_per_pixel + residuals) * size.width * size.height)
         pictures = sum(len(pixels.data) for pixels in (*work.call.images, *work.call.control))
         return _CALL_BYTES + latents + _INPUT_COPIES * pictures + (_TEXT_BYTES if self.model.encoders else 0)
 
@@ -68,7 +82,7 @@ class StockRunner:
         with ExitStack() as on_failure:
             for seed in seeds_of(work):
                 start = partial(self._start_call, inputs, record, seed)
-                images.append(StockImage(start, work.steps, bool(work.previews), size.width * size.height))
+                images.append(StockImage(start, work, size))
                 on_failure.callback(images[-1].close)
                 images[-1].begin()
             on_failure.pop_all()
@@ -87,19 +101,22 @@ class StockRunner:
 
         It never raises, since a network may have changed a request's own cache, and so cannot run for it again.
         """
-        waiting = {state: request for state in states if (request := state.request)}
+        waiting = {state: request for state in states if (request := state.request) and self._may_merge(state)}
         groups: dict[tuple[Hashable, Layout | None], dict[StockImage, Pass]] = defaultdict(dict)
         outputs: dict[StockImage, Any] = {}
         for state, request in waiting.items():
             own = Pass(request) if len(waiting) > 1 and self.model.findings.layouts else None
             if own and (layout := self.model.findings.layouts.get(own.structure)):
-                groups[own.key(layout), layout][state] = own
+                groups[(own.key(layout), _plan_key(state.plan, own)), layout][state] = own
         for (_, layout), group in groups.items():
             assert layout
             for passes in self._within_a_pass(group):
                 if len(passes) > 1:
                     outputs |= self._run_together(passes, layout)
         return [outputs[state] if state in outputs else _run_alone(state) for state in states]
+
+    def _may_merge(self, state: StockImage) -> bool:
+        return self.model.findings.rows_first if state.plan else not state.will_skip
 
     def _within_a_pass(self, group: dict[StockImage, Pass]) -> list[dict[StockImage, Pass]]:
         passes: list[dict[StockImage, Pass]] = []
@@ -126,8 +143,11 @@ class StockRunner:
                 outputs[share[0]] = _run_alone(share[0])
                 return
             passes = [group[state] for state in share]
+            plans, rows = [state.plan for state in share if state.plan], [own.rows for own in passes]
             with suppress(Exception), use_loras_by_row([passes[0].call.scales]):
-                outputs.update(zip(share, run_merged(passes, layout), strict=True))
+                with following_together(plans, rows):
+                    merged = run_merged(passes, layout)
+                outputs.update(zip(share, merged, strict=True))
 
         indexes = list(range(len(states)))
         if len(states) % torch.get_num_threads():
@@ -140,9 +160,19 @@ class StockRunner:
         return result.draw() if isinstance(result, Preview) else result
 
 
+def _plan_key(plan: Plan | None, own: Pass) -> Hashable:
+    """Passes with plans must skip the same blocks. Their texts get no padding, which a residual would keep."""
+    return plan and (tuple(plan.skipped), plan.recorded, max(own.text_lengths, default=0))
+
+
 def _run_alone(state: StockImage) -> Any:
+    if not state.request:
+        return None
+    if state.cache and state.will_skip and not state.plan:
+        return state.cache.output
     try:
-        return state.call.answer(state.request) if state.request else None
+        with following(state.plan):
+            return state.call.answer(state.request)
     except Exception as error:
         return error
 

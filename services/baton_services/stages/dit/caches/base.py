@@ -7,11 +7,9 @@ branch has its own state. It lives as long as its image.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from torch import Tensor
-
-from baton_services.models.interfaces import Condition, DitModel
 
 Config = TypeVar("Config")
 
@@ -33,6 +31,24 @@ class Step:
     left_out: int = 0  # the schedule's first steps that a strength leaves out. `index` and `total` do not count them
 
 
+class Network(Protocol):
+    """The network, as the cache of one image sees it."""
+
+    @property
+    def depth(self) -> int: ...
+
+    @property
+    def signal_uses_latents(self) -> bool: ...
+
+    def signal(self, step: Step) -> Tensor:
+        """What TeaCache watches: the first block's modulated input, or the timestep's embedding."""
+
+    def guide(self, velocities: Sequence[Tensor], guidance: float) -> Tensor: ...
+
+    def image_part(self, residual: Tensor) -> Tensor:
+        """[rows, the image's tokens, width]"""
+
+
 def relative_change(new: Tensor, old: Tensor, epsilon: float) -> float:
     """The relative L1 change of the row that changed most. NaN is below no threshold, so it makes the step run."""
     new, old = new.float().flatten(1), old.float().flatten(1)
@@ -45,10 +61,10 @@ class StepCache(Generic[Config]):
     reuses = Reuses.NOTHING
     head = tail = 0  # blocks at each end that always run
     residuals_kept = 0  # the most that it holds at once, for the memory estimate
+    needs_signal = False  # it asks the network for its `signal`
     row_by_row = False  # each guidance row gets an object of its own
 
-    def __init__(self, config: Config, model: DitModel, conditions: Sequence[Condition]) -> None:
-        self.conditions = conditions
+    def __init__(self, config: Config, model: Network) -> None:
         self.config = config
         self.model = model
         self.measured: dict[str, list[float]] = {}
@@ -57,9 +73,6 @@ class StepCache(Generic[Config]):
 
     def setup(self) -> None:
         pass
-
-    def image_part(self, residual: Tensor) -> Tensor:
-        return residual[:, max(row.leading for row in self.conditions) :]
 
     def skips(self, step: Step) -> bool | None:
         """Says whether to skip the step; None leaves that to `is_close`. Called once before each step."""

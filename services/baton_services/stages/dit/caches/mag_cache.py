@@ -29,7 +29,7 @@ class Cache(StepCache[MagCacheConfig]):
 
     def store(self, step: Step, value: Tensor, probe: Tensor | None) -> None:
         if self.measured and step.index:
-            new, old = (self.image_part(residual).norm(dim=-1) for residual in (value, self._residual))
+            new, old = (self.model.image_part(residual).norm(dim=-1) for residual in (value, self._residual))
             self.measured["mag_ratios"].append(float((new / (old + 1e-8)).mean()))
         self._residual: Tensor = value
         self._growth, self._error = 1.0, 0.0

@@ -9,7 +9,6 @@ from functools import reduce
 from torch import Tensor
 
 from baton.config.step_caches import TeaCacheConfig
-from baton_services.models.interfaces import Rows, StepInputs
 from baton_services.stages.dit.caches.base import Reuses, Step, StepCache, relative_change
 
 _EPSILON = 1e-8
@@ -17,6 +16,8 @@ _THRESHOLD = 0.2
 
 
 class Cache(StepCache[TeaCacheConfig]):
+    needs_signal = True
+
     def setup(self) -> None:
         self.reuses = Reuses.RESIDUAL if self.model.signal_uses_latents else Reuses.PREDICTION
         self.residuals_kept = 2 if self.model.signal_uses_latents else 0  # the signal is as large as a residual
@@ -25,9 +26,7 @@ class Cache(StepCache[TeaCacheConfig]):
             self.measured = {"inputs": [], "outputs": []}
 
     def skips(self, step: Step) -> bool:
-        rows, grid = len(self.conditions), tuple(step.latents.shape[1:])
-        inputs = StepInputs(*step.latents.new_tensor([[step.sigma, step.sigma, step.guidance, step.time]] * rows).T)
-        signal = self.model.cache_signal(step.latents[None], Rows(self.conditions, inputs, [0] * rows, grid))
+        signal = self.model.signal(step)
         change = relative_change(signal, self._signal, _EPSILON) if step.index else None
         self._signal: Tensor = signal
         if change is None:
@@ -43,7 +42,9 @@ class Cache(StepCache[TeaCacheConfig]):
 
     def store(self, step: Step, value: Tensor, probe: Tensor | None) -> None:
         if self.measured and step.index:
-            pair = (self.image_part(own) if self.model.signal_uses_latents else own for own in (value, self._value))
+            pair = (
+                self.model.image_part(own) if self.model.signal_uses_latents else own for own in (value, self._value)
+            )
             rows = zip(*pair, strict=True)
             changes = [relative_change(new[None], old[None], _EPSILON) for new, old in rows]
             self.measured["outputs"].append(sum(changes) / len(changes))
