@@ -56,7 +56,7 @@ def test_budgets_are_those_of_the_dry_run_in_any_order_and_after_a_restart(monke
 
     monkeypatch.setattr(dry_run, "LARGE_GPU", FREE)
     monkeypatch.setattr(dry_run, "count_gpus", lambda: 0)
-    dry_run.print_plan([("m", kind, worker(kind)) for kind in ("ar", "dit")])
+    dry_run.print_plan([("m", kind, worker(kind)) for kind in ("ar", "dit")], lambda alias, _: alias)
     assert re.findall(r"  (\S+ MiB)(?:,| for requests)", capsys.readouterr().out) == [format_bytes(budgets["ar"])] * 2
 
 

@@ -3,10 +3,27 @@
 import pytest
 
 from tests.support.cases import psnr
-from tests.support.stock import in_batons_terms, paused_threads, pictures_of
+from tests.support.stock import in_batons_terms, job_for, paused_threads, pictures_of, run
 from tests.support.zoo import ZOO, Reference, requests_for, table
 
 pytestmark = pytest.mark.slow
+
+
+def check_step_caches(stack, requests, uncached):
+    """One that records and skips nothing changes nothing. One that skips draws the same alone and among others."""
+    idle, eager = {"step_cache_dit_enabled": False}, {"velocity_sim_thresholds": [-1], "velocity_skip_countdowns": [1]}
+    backend = "step_cache"
+    if "cache_dit" in stack.runner.describe().features:
+        backend, idle = "cache_dit", {"residual_diff_threshold": 0, "max_warmup_steps": 0}
+        eager = {"residual_diff_threshold": 1, "max_warmup_steps": 2, "max_continuous_cached_steps": 1}
+    drawn = pictures_of(stack, [request | {"cache_backend": backend, "cache_config": idle} for request in requests])
+    assert min(map(psnr, drawn, uncached)) >= 50
+    cached = [request | {"cache_backend": backend, "cache_config": eager, "steps": 7} for request in requests[:2]]
+    jobs = [job_for(stack, **request) for request in (*cached, cached[1] | {"seed": 1})]
+    run(stack.runner, dict.fromkeys(jobs, 0))
+    assert [job.error for job in jobs] == [None] * 3
+    assert jobs[1].report.steps.computed < jobs[1].report.steps.total
+    assert psnr(pictures_of(stack, cached[1:])[0], jobs[1].results[0]) >= 50
 
 
 @pytest.mark.parametrize("name", ZOO)
@@ -29,6 +46,11 @@ def test_each_task_draws_diffusers_picture_alone_and_in_a_mixed_batch(name, tmp_
             assert psnr(picture, drawn) >= 50, f"{case}, in the batch"
         assert not paused_threads()
         open("/tmp/rows", "a").write(table.row(name, stack))
+        assert 1, "run python -m tests.support.zoo.table"
+        check_step_caches(stack, requests[:3], [picture for _, picture in wanted[:3]])
+        expected, found = table.expected_info(stack), stack.runner.describe()
+        assert {(own.name, own.controlnet) for own in expected.tasks} == {(o.name, o.controlnet) for o in found.tasks}
+        assert set(expected.features) - {"batching"} == set(found.features) - {"batching"}
 
 
 def test_the_zoo_is_as_large_as_the_docs_say():

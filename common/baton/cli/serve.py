@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from baton.cli import options
+from baton.cli import abilities, options
 from baton.cli.options import (
     CACHE_FLAGS,
     ENGINE_FLAGS,
@@ -21,7 +21,7 @@ from baton.cli.options import (
     with_flags,
 )
 from baton.cli.service_flags import GATEWAY_FLAGS, SERVICE_FLAGS
-from baton.config.settings import EngineSettings, GatewaySettings, Place, WorkerSettings
+from baton.config.settings import EngineSettings, GatewaySettings, Place, Stack, WorkerSettings
 from baton.config.topology import Kind
 from baton.errors import invalid
 from baton.launch.launcher import launch, local_workers
@@ -42,7 +42,7 @@ def serve(
     adapter: options.Adapters = None,
     controlnet: options.Controlnets = None,
     default: options.Defaults = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Print each rank's device and memory; start nothing.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the memory plan and the tasks; start nothing.")] = False,
     **flags: Any,
 ) -> None:
     """Start a gateway (on port 50051 by default) and its workers."""
@@ -56,10 +56,15 @@ def serve(
         model, pipeline, config, server, engine, counts, step_cache, adapters, defaults, revision, controlnets
     )
     logs.configure("launcher", stack.log_level)
-    if dry_run:  # only this needs the workers' code here
-        return importlib.import_module("baton_services.runtime.dry_run").print_plan(local_workers(stack))
+    if dry_run:
+        return _print_plan(stack)
     with suppress(KeyboardInterrupt), launch(stack) as local:
         local.watch()
+
+
+def _print_plan(stack: Stack) -> None:
+    dry_run = importlib.import_module("baton_services.runtime.dry_run")  # only this needs the workers' code here
+    dry_run.print_plan(local_workers(stack), lambda alias, dit: abilities.of_planned(alias, stack.models[alias], dit))
 
 
 @with_flags(SERVICE_FLAGS, GATEWAY_FLAGS, STEP_CACHE_FLAGS)

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from typer import Option
 
-from baton.cli import options
+from baton.cli import abilities, options
 from baton.client.clients import DEFAULT_TARGET, Client
 from baton.client.events import Model
 from baton.errors import BatonError, check_range, unavailable
@@ -39,7 +39,7 @@ def status(
         console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 1000)
         console.print(_table(models))
         for model in models:
-            console.print(printable(_abilities(model)))
+            console.print(printable(f"\n{abilities.of_served(model)}"))
     if problem:
         raise problem
 
@@ -53,14 +53,6 @@ def _table(models: list[Model]) -> Table:
             backends = ", ".join(f"{job}: {name}" for job, name in sorted(r.backends.items()))
             table.add_row(*(printable(str(cell)) for cell in (model.alias, *cells, r.problem or "ready", backends)))
     return table
-
-
-def _abilities(model: Model) -> str:
-    lists = {"tasks": model.tasks, "controlnets": model.controlnets, "features": model.features}
-    lines = [f"  {title}: {', '.join(names)}" for title, names in lists.items() if names]
-    if model.options:
-        lines += ["  options:", *(f"    {name}: {described}" for name, described in model.options.items())]
-    return "\n".join(["", model.alias, *lines])
 
 
 def _poll(client: Client) -> tuple[list[Model], BatonError | None]:

@@ -113,6 +113,8 @@ def check_partial(message: pb.GenerateRequest) -> None:
 def _check_options(options: Struct) -> None:
     _check_bytes("options", options.ByteSize(), _MAX_STRUCT_BYTES)
     for key, value in options.fields.items():
+        if value.HasField("null_value"):  # the pipeline gets None
+            continue
         for entry in value.list_value.values if value.HasField("list_value") else [value]:
             if entry.WhichOneof("kind") not in ("number_value", "bool_value", "string_value"):
                 raise invalid(f"options.{key[:64]}", "must be a number, a boolean, a string, or a list of them")

@@ -10,9 +10,8 @@ from baton.config.limits import MAX_TEXT_BYTES
 from baton.config.options import range_of
 from baton.config.pipeline_tasks import controlnets_of, described_options
 from baton.config.settings import GatewaySettings
-from baton.config.step_caches import CONFIGS, backend_name
 from baton.config.topology import Pipeline
-from baton.errors import check_range, invalid, unusable
+from baton.errors import check_range, invalid
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import HIDDEN_ALL, DitInfo, InfoResponse, Prompt, Resumption
 from baton_gateway.planning.adapters import scales_by_stage
@@ -45,8 +44,6 @@ class ServedModel:
         self._special_tokens = SpecialTokens(self.prompter)
         self._step_caches = StepCaches(settings.models[alias], checkpoint) if self.pipeline.draws else None
         self._is_stock = family.name == "stock"
-        if not family.takes_prompt and backend_name(settings.models[alias].step_cache[0]):
-            raise unusable("cache_backend: would do nothing, since a pipeline that takes no prompt has no step caches")
 
     @property
     def fleets(self) -> list[Fleet]:
@@ -191,9 +188,7 @@ class ServedModel:
             return replace(work, notices=work.notices + self._special_tokens.notices(request))
         self.fleet.check_known()
         request = replace(request, dit_info=self._dit_info)
-        if not any(name in CONFIGS for name in self._dit_info.features):
-            return self.prompter.work(request)
-        choice = self._step_caches.choose(request, self._identity)
+        choice = self._step_caches.choose(request, self._identity, self._dit_info.features)
         steps = request.steps or (choice.config.num_inference_steps if choice.config else None)
         work = self.prompter.work(replace(request, steps=steps))
         if choice.config and work.dit:

@@ -1,5 +1,6 @@
 """Which step cache a request gets: its own choice, the server's default, and what calibration found for the model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +10,9 @@ from grpc import StatusCode
 from baton.config.calibrations import Calibration, find_calibrations
 from baton.config.checkpoint import Checkpoint
 from baton.config.settings import ModelSettings
-from baton.config.step_caches import CacheConfig, backend_name, lacking, parse_config
+from baton.config.step_caches import CONFIGS, CacheConfig, backend_name, lacking, parse_config
 from baton.config.strength import first_step
-from baton.errors import BatonError
+from baton.errors import BatonError, invalid
 from baton.v1.stage_pb2 import DitWork
 from baton_gateway.planning.request import Request
 
@@ -56,6 +57,8 @@ def difference_from(calibration: Calibration, dit: DitWork, request: Request, sa
         return "without these sigmas"
     if "shift" in request.options:
         return "without a shift"
+    if schedule := {"sigmas", "timesteps"} & set(request.options.get("options", ())):
+        return f"without these {min(schedule)}"
     return "" if same_guidance else "at another guidance"
 
 
@@ -72,8 +75,13 @@ class StepCaches:
         )
         self._resolve(self._backend, self._keys, next(same_shape, ""))
 
-    def choose(self, request: Request, identity: str) -> Choice:
+    def choose(self, request: Request, identity: str, features: Sequence[str]) -> Choice:
+        """`features` are the DiT workers', and name the backends that the model's network allows."""
         backend = backend_name(request.cache_backend or self._backend)
+        if backend and backend not in features:
+            whose = "" if request.cache_backend else ", the server's default"
+            allowed = ", ".join([*(name for name in features if name in CONFIGS), "none"])
+            raise invalid("cache_backend", f"this model's network does not allow {backend}{whose}; it allows {allowed}")
         return self._resolve(backend, (self._keys if backend == self._backend else {}) | request.cache_config, identity)
 
     def _of(self, backend: str) -> list[Calibration]:

@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from baton_services.backends.lora_variants import Delta, Variant
@@ -112,6 +113,21 @@ class LoraStack:
             flat_y.addmm_(flat_x.mm(down).mul_(selection.per_token(scales, len(flat_x), tokens)), up)
         return y
 
+    def add_to_convolved(self, y: Tensor, x: Tensor, layer: nn.Conv2d) -> Tensor:
+        """Like `add_to`, for x [rows, in, height, width]. A row of `down` is a flat kernel."""
+        if torch.compiler.is_compiling() or (selection := _selection.get()) is None:
+            return y
+        for ranks, scales in selection.parts(self._layout, x):
+            kernels = self._down[ranks].unflatten(1, (-1, *layer.kernel_size))
+            low = F.conv2d(x, kernels, None, layer.stride, layer.padding, layer.dilation)
+            low *= selection.per_token(scales, len(x), None)[..., None, None]
+            y += F.conv2d(low, self._up[ranks].T[..., None, None])
+        return y
+
     def attach(self, layer: nn.Module) -> None:
+        """It replaces the layer's `forward`, since a hook would slow every call, with adapters or without."""
         product: Any = layer.forward
-        layer.forward = lambda x: self.add_to(product(x), x)  # a hook would slow every call, with adapters or without
+        if isinstance(layer, nn.Conv2d):
+            layer.forward = lambda x: self.add_to_convolved(product(x), x, layer)  # type: ignore[method-assign, assignment]
+        else:
+            layer.forward = lambda x: self.add_to(product(x), x)

@@ -13,6 +13,7 @@ from baton_services.stock import adapters
 from baton_services.stock.activations import count_activations
 from baton_services.stock.blocks import patch_blocks
 from baton_services.stock.compiling import CompiledBlocks
+from baton_services.stock.expecting import expected_findings
 from baton_services.stock.model import Findings, StockModel
 from baton_services.stock.networks import is_autoencoder
 from baton_services.stock.pipeline_call import AbsentNetwork
@@ -44,6 +45,13 @@ def _networks_held(model: StockModel, rehearsal: Rehearsal, build: BuildConfig) 
         return [] if rehearsal.why_one_stage else model.encoders
     splits = not (rehearsal.why_one_stage or build.own_prefix)
     return [name for name in model.networks if not (splits and name in model.encoders)]
+
+
+def expected_model(checkpoint: Checkpoint, build: BuildConfig) -> StockModel:
+    """The hollow model, with the findings that can be expected of its trial."""
+    model, rehearsal = rehearsed(checkpoint, build)
+    model.findings = expected_findings(model, rehearsal, splits=not (rehearsal.why_one_stage or build.own_prefix))
+    return model
 
 
 def degrees(checkpoint: Checkpoint) -> list[int]:

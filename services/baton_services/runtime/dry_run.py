@@ -1,13 +1,16 @@
-"""`baton serve --dry-run`: each rank's device and memory. It reads configurations and adapters, and no weights."""
+"""`baton serve --dry-run`: each rank's device and memory, and what each model does. It reads no weights."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
 
 from baton.config.checkpoint import Checkpoint
+from baton.config.families import detect_family
 from baton.config.settings import WorkerSettings
 from baton.telemetry.logs import printable
+from baton.v1.stage_pb2 import DitInfo
 from baton_services.models import check_adapters, loader_of
 from baton_services.parallel.degrees import check_degrees
 from baton_services.parallel.ranks import ranks_for
@@ -17,6 +20,7 @@ from baton_services.runtime.device_load import LARGE_GPU, Demand, DeviceLoad, fo
 from baton_services.runtime.memory import MemoryPlan, free_memory, state_budget
 from baton_services.runtime.memory_advice import advice
 from baton_services.runtime.memory_plan import build_for, demand_of
+from baton_services.stages.dit import block_runner
 from baton_services.weights.build import BuildConfig, MemoryEstimate
 
 _HEADINGS = ("MODEL", "STAGE", "REPLICA", "RANK", "DEVICE", "DTYPE", "WEIGHTS", "ACTIVATIONS", "KV BUDGET")
@@ -33,7 +37,8 @@ class _Worker:
     demands: list[Demand]  # of each rank
 
 
-def print_plan(wanted: list[tuple[str, str, WorkerSettings]]) -> None:
+def print_plan(wanted: list[tuple[str, str, WorkerSettings]], describe: Callable[[str, DitInfo], str]) -> None:
+    """`describe` says what a model does, given what its DiT workers would report."""
     gpus = count_gpus()
     absent = []
 
@@ -54,6 +59,8 @@ def print_plan(wanted: list[tuple[str, str, WorkerSettings]]) -> None:
     rows = [_HEADINGS, *(row for worker in workers for row in _rows(worker, loads))]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] + [""]
+    for alias, last in {worker.name[0]: worker for worker in workers}.items():
+        lines += [describe(alias, _expected_info(last)), ""]
     lines += [_breakdown(worker) for worker in workers if worker.name[2] == 0]
     if any(settings.device != "cpu" for _, _, settings in wanted) and (cause := why_no_gpu()):
         lines.append(f"This machine's GPUs cannot be used: {cause}.")
@@ -81,6 +88,18 @@ def _plan(name: tuple[str, str, int], settings: WorkerSettings, devices: list[tu
         for build, (_, free) in zip(builds, devices, strict=True)
     ]
     return _Worker(name, settings, checkpoint, builds[0], estimates[0], activations, demands)
+
+
+def _expected_info(worker: _Worker) -> DitInfo:
+    if worker.build.kind != "dit":
+        return DitInfo()
+    if detect_family(worker.checkpoint).name != "stock":
+        return DitInfo(features=block_runner.FEATURES)
+    # These import diffusers, which takes seconds that the other models' plans are spared.
+    from baton_services.models.stock import expected_model
+    from baton_services.stages.dit.stock_runner import StockRunner
+
+    return StockRunner(expected_model(worker.checkpoint, worker.build)).describe()
 
 
 def _rows(worker: _Worker, loads: dict[str, DeviceLoad]) -> list[tuple[str, ...]]:

@@ -38,7 +38,7 @@ def count_activations(model: StockModel, task: Task, build: BuildConfig, batch: 
                 cast_on_meta(on_meta[request.network], build.dtype)
             kind = kind_of(request), request.method
             if kind not in counted:
-                counted[kind], peak = _run_on_meta(on_meta[request.network], request, build.dtype)
+                counted[kind], peak = run_on_meta(on_meta[request.network], request, build.dtype)
                 work = "denoise" if request.is_pass else request.method
                 peaks[work] = max(peaks[work], peak)
                 rows = Pass(request).rows if request.is_pass else rows
@@ -51,7 +51,7 @@ def count_activations(model: StockModel, task: Task, build: BuildConfig, batch: 
     return peaks | {"denoise": batch * peaks["denoise"], "batch": batch}
 
 
-def _run_on_meta(network: Any, call: NetworkCall, dtype: torch.dtype) -> tuple[Any, int]:
+def run_on_meta(network: Any, call: NetworkCall, dtype: torch.dtype) -> tuple[Any, int]:
     """Returns zeros in the output's shapes, and the peak."""
     args, kwargs = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(META), (call.args, call.kwargs))
     with PeakMemory() as memory:

@@ -18,18 +18,19 @@ class Targets(dict[str, Target]):
 
 
 def targets_of(model: StockModel, held: Sequence[str]) -> Targets:
-    """The linear layers of the networks that this stage holds."""
+    """The linear layers and plain convolutions of the networks that this stage holds."""
     adaptable = [
         name for name, own in model.networks.items() if not (is_autoencoder(own) or name.startswith(CONTROLNET))
     ]
     mixins = [kind.__name__ for kind in model.components.kind.__mro__ if kind.__name__.endswith("LoraLoaderMixin")]
     targets = Targets()
-    targets.files = diffusers_lora.LoraFiles(next(iter(mixins), None), tuple(adaptable))
+    unet_config = getattr(model.networks.get("unet"), "config", None)
+    targets.files = diffusers_lora.LoraFiles(next(iter(mixins), None), tuple(adaptable), unet_config=unet_config)
     for network in set(adaptable) & set(held):
         for name, layer in model.networks[network].named_modules(prefix=network):
-            if isinstance(layer, nn.Linear):
-                attach = partial(LoraStack.attach, layer=layer)
-                targets[name] = Target((layer.out_features, layer.in_features), layer.weight.dtype, attach, layer=layer)
+            if isinstance(layer, nn.Linear) or (type(layer) is nn.Conv2d and layer.groups == 1):
+                shape = len(layer.weight), layer.weight.shape[1:].numel()
+                targets[name] = Target(shape, layer.weight.dtype, partial(LoraStack.attach, layer=layer), layer=layer)
     return targets
 
 

@@ -77,14 +77,19 @@ def wants_signal() -> bool:
     return bool((plan := _plan.get()) and plan.wants_signal)
 
 
+def stacks_of(network: nn.Module) -> dict[str, nn.ModuleList]:
+    """The network's own lists of attention blocks. Its refiners are few, and always run."""
+    lists = ((name, part) for name, part in network.named_children() if isinstance(part, nn.ModuleList))
+    return {name: stack for name, stack in lists if "refiner" not in name and _attention_in(stack)}
+
+
 def patch_blocks(network: nn.Module) -> None:
-    """Makes the network's own lists of attention blocks follow plans. Its refiners are few, and always run."""
-    for name, stack in network.named_children():
-        if isinstance(stack, nn.ModuleList) and "refiner" not in name and _attention_in(stack):
-            for block in stack:
-                block.forward = _Block(name, block)
-            if attention := _attention_in(stack[0]):
-                attention.forward = partial(_take_signal, attention.forward)
+    """Makes the network's blocks follow plans."""
+    for name, stack in stacks_of(network).items():
+        for block in stack:
+            block.forward = _Block(name, block)
+        if attention := _attention_in(stack[0]):
+            attention.forward = partial(_take_signal, attention.forward)
 
 
 def _attention_in(module: nn.Module) -> nn.Module | None:

@@ -21,6 +21,7 @@ from baton_services.stock.networks import NetworkCall, bytes_of, tensors_in
 _TIMESTEPS = ("timestep", "t")  # diffusers' networks take one for the batch, or one for each row
 _TEXT = "encoder_hidden_states"
 _TEXT_MASKS = ("encoder_hidden_states_mask", "encoder_attention_mask")
+_Plain = bool | int | float | str | None
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,11 @@ class Pass:
         in_lists = isinstance(self.sample, list)
         named = ((name, own[:1] if in_lists else own) for name, own in ranks if own and name != self.mask)
         return self.call.network, frozenset(named)
+
+    @property
+    def has_own_objects(self) -> bool:
+        """Such as a request's own cache of keys and values. No other call's arguments can equal them."""
+        return not all(isinstance(leaf, Tensor | _Plain) for leaf in pytree.tree_leaves(self.arguments))
 
     def is_list_of_rows(self, value: Any) -> bool:
         is_fitting_list = isinstance(value, list) and len(value) == self.rows
@@ -116,7 +122,7 @@ def _describe(tree: Any, of_tensor: Callable[[Tensor], Hashable] = _by_value) ->
     def describe(leaf: Any) -> Hashable:
         if isinstance(leaf, Tensor):
             return leaf.dtype, leaf.device, of_tensor(leaf)
-        return repr(leaf) if isinstance(leaf, bool | int | float | str | None) else id(leaf)
+        return repr(leaf) if isinstance(leaf, _Plain) else id(leaf)
 
     leaves, structure = pytree.tree_flatten(tree)
     return str(structure), *map(describe, leaves)

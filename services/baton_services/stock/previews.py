@@ -17,10 +17,10 @@ from baton_services.stock.networks import NetworkCall, cloned, tensors_in
 from baton_services.stock.pipeline_call import PipelineCall
 from baton_services.stock.steps import StepWatcher
 
-Outputs = dict[Hashable, Any]  # the latest output of each kind of pass
+Outputs = dict[tuple[Hashable, ...], Any]  # the latest output of each kind of pass
 
 
-def kind_of(call: NetworkCall) -> Hashable:
+def kind_of(call: NetworkCall) -> tuple[Hashable, ...]:
     modes = [value for value in call.kwargs.values() if isinstance(value, str)]
     return call.network, *modes, *(tensor.shape for tensor in tensors_in([call.args, call.kwargs]))
 
@@ -34,6 +34,14 @@ class Preview:
     @torch.inference_mode()
     def draw(self) -> PIL.Image.Image:
         with closing(self.start(StepWatcher(self.guess))) as call:
-            while request := call.run_until(lambda request: request.is_pass and kind_of(request) in self.outputs):
-                call.resume(cloned(self.outputs[kind_of(request)]))
+            while request := call.run_until(lambda request: request.is_pass):
+                call.resume(self._output(call, request))
             return call.result
+
+    def _output(self, call: PipelineCall, request: NetworkCall) -> Any:
+        if (kind := kind_of(request)) in self.outputs:
+            return cloned(self.outputs[kind])
+        try:
+            return call.answer(request)  # one that the image has not come to yet
+        except Exception:  # it reads what an earlier pass would have kept, such as the prompt's keys and values
+            return cloned([output for own, output in self.outputs.items() if own[0] == request.network][-1])

@@ -7,11 +7,13 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import diffusers.loaders
 import torch
+from diffusers.utils import convert_unet_state_dict_to_peft
 from pydantic import ValidationError
-from torch import Tensor
+from torch import Tensor, nn
 
 from baton.errors import explain, unusable
 from baton_services.backends.lora import Update
@@ -29,6 +31,7 @@ class LoraFiles:
     converter: str | None = None  # diffusers' class that knows the publisher's own names for the transformer's layers
     networks: tuple[str, ...] = ("transformer",)  # of all the stages, as in their `adaptable`
     unused: tuple[str, ...] = ()  # layers that trainers save, and that the pipeline never runs
+    unet_config: Any = None  # for a model whose denoiser is a UNet
 
 
 def read(source: str, targets: Mapping[str, Target], files: LoraFiles) -> tuple[dict[str, Update], str]:
@@ -39,6 +42,8 @@ def read(source: str, targets: Mapping[str, Target], files: LoraFiles) -> tuple[
     if not layers:
         raise unusable(f"{path} has no LoRA tensors")
     for layer in layers:
+        if files.unet_config and layer.network == "transformer":  # trainers have one prefix for both kinds
+            layer.network = "unet"
         if layer.network not in files.networks:
             raise unusable(f"{path}: {layer.key} is for none of this model's networks: {', '.join(files.networks)}")
     updates: dict[str, Update] = {}
@@ -77,8 +82,8 @@ def _fit(
         stored = stored_update(layer, config, path)
         width_out, width_in = stored.shape
         parts = {flat_name(layer.name): torch.arange(width_out)}
-        if flat_name(layer.name) not in names and network == "transformer" and files.converter:
-            parts = _converted(layer.name, width_out, files.converter) or parts
+        if flat_name(layer.name) not in names and network in ("transformer", "unet") and files.converter:
+            parts = _converted(layer.name, width_out, files) or parts
         if not names.keys() >= parts.keys():
             if stored.is_zero:
                 continue
@@ -88,25 +93,33 @@ def _fit(
             if (shape := (len(rows), width_in)) != targets[name].shape:
                 wanted = list(targets[name].shape)
                 raise unusable(f"{path}: {layer.key} updates a weight of {list(shape)}, and {name} has {wanted}")
+            if isinstance(targets[name].layer, nn.Conv2d) and not isinstance(update, tuple):
+                raise unusable(f"{path}: {layer.key} is for a convolution, on which Baton serves only plain LoRA")
             if name in updates and not are_copies(updates[name], update):
                 raise unusable(f"{path}: {layer.key} updates {name}, and so does another of the file's layers")
             updates.setdefault(name, update)
     return updates
 
 
-def _converted(name: str, width_out: int, converter: str) -> dict[str, Tensor]:
+def _converted(name: str, width_out: int, files: LoraFiles) -> dict[str, Tensor]:
     """Returns the flat names of diffusers' layers for a publisher's layer, and which of its rows each one has.
 
     The converter gets a LoRA of rank 1 whose values are the rows' numbers, so its answer holds for any kind of update.
     """
     stem = f"{name}." if ".processor." in name else f"lora_unet_{flat_name(name)}.lora_"  # XLabs' spelling, or Kohya's
     probe = {f"{stem}down.weight": torch.ones(1, 1), f"{stem}up.weight": torch.arange(width_out).float()[:, None]}
+    convert = getattr(diffusers.loaders, str(files.converter)).lora_state_dict
     try:
-        converted = getattr(diffusers.loaders, converter).lora_state_dict(probe)
+        if files.unet_config:
+            converted = convert_unet_state_dict_to_peft(convert(probe, unet_config=files.unet_config)[0])
+        else:
+            converted = convert(probe)
     except Exception:  # the converters raise many kinds for a layer that they do not know
         return {}
     parts = {
-        flat_name(key.removeprefix("transformer.").removesuffix(".lora_B.weight")): rows.flatten().long()
+        flat_name(
+            key.removeprefix("transformer.").removeprefix("unet.").removesuffix(".lora_B.weight")
+        ): rows.flatten().long()
         for key, rows in converted.items()
         if key.endswith(".lora_B.weight")
     }

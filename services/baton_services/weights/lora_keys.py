@@ -75,4 +75,5 @@ def _role_of(key: str, path: Path) -> tuple[str, str]:
 def _network_of(module: str) -> tuple[str, str]:
     matches = ((network, re.match(prefix, module)) for network, prefix in _PREFIXES.items())
     network, name = next((network, module[match.end() :]) for network, match in matches if match)
+    name = re.sub(r"\.processor\.(to_[qkv])_lora$", r".\1", name).replace(".processor.to_out_lora", ".to_out.0")
     return network, re.sub(r"\.to_(q|k|v|out)_lora$", r".\1_proj", name)  # diffusers' oldest names for CLIP's layers

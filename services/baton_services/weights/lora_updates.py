@@ -73,6 +73,8 @@ def stored_update(layer: StoredLayer, config: LoraConfig, path: Path) -> StoredL
 def _lora(layer: StoredLayer, config: LoraConfig, path: Path) -> StoredLora:
     tensors = layer.tensors
     down, up, bias, magnitude = tensors["down"], tensors["up"], tensors.get("bias"), tensors.get("magnitude")
+    if down.ndim == up.ndim == 4:  # of a convolution: [rank, in, *kernel] and [out, rank, 1, 1]
+        down, up = down.flatten(1), up.flatten(1)
     if not _can_multiply(up, down) or any(own is not None and own.shape != up.shape[:1] for own in (bias, magnitude)):
         raise _misfit(layer, path)
     scaling = config.scaling(layer.name, len(down), float(tensors["alpha"]) if "alpha" in tensors else None)

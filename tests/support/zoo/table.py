@@ -6,8 +6,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
+import torch
+
 from baton.config.pipeline_tasks import task_names
 from baton.config.step_caches import CONFIGS
+from baton_services.models.stock import expected_model
+from baton_services.stages.dit.stock_runner import StockRunner
+from baton_services.weights.build import BuildConfig
 from tests.support.in_process import InProcess
 
 from .checkpoints import ZOO, controlnet_folder, save
@@ -26,6 +31,12 @@ def served(name, folder):
         save(name, folder)
         controlnets = {"edges": str(controlnet_folder(folder))} if entry.controlnet else {}
         yield InProcess(folder, "stock", controlnets=controlnets)
+
+
+def expected_info(stack):
+    """What `--dry-run` says."""
+    build = BuildConfig("dit", False, torch.device("cpu"), torch.float32)
+    return StockRunner(expected_model(stack.checkpoint, build)).describe()
 
 
 def row(name, stack):

@@ -3,7 +3,7 @@
 import json
 import sys
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import numpy as np
 import typer
@@ -15,14 +15,16 @@ from baton.cli.calibration import plot
 from baton.cli.calibration.sweep import Trials, is_good
 from baton.cli.sample_prompts import prompt_for
 from baton.client.clients import Client
+from baton.client.events import Model
 from baton.config.calibrations import Calibration, Trial, read_folder, user_folder
-from baton.config.options import Options
 from baton.config.step_caches import CONFIGS, backend_name
 from baton.errors import BatonError, invalid
 from baton.telemetry.logs import printable
 
 _PROMPTS, _MAX_PROMPTS = 32, 1000
-_REQUEST_FLAGS = {name: options.REQUEST_FLAGS[name] for name in ("steps", "guidance", "size")}
+_REQUEST_FLAGS = {
+    name: options.REQUEST_FLAGS[name] for name in ("steps", "guidance", "size", "images", "mask", "options")
+}
 
 
 @options.with_flags(_REQUEST_FLAGS, options.CLIENT_FLAGS)
@@ -45,16 +47,18 @@ def calibrate(
         raise invalid("cache_backend", f"none has nothing to calibrate; the backends are {', '.join(CONFIGS)}")
     texts = _read_prompts(prompts) if prompts else [prompt_for(number) for number in range(_PROMPTS)]
     # With no sampled text, a seed draws from the same prefix in every trial.
-    request = options.given_flags(_REQUEST_FLAGS, flags) | {
-        "mode": "direct",
-        "model": model if flags["target"] else None,
-    }
+    request = options.request_options(dict.fromkeys(options.REQUEST_FLAGS) | flags | {"model": model})
+    request["mode"] = "direct"
     if output:
         output.mkdir(parents=True, exist_ok=True)
     with options.gateway_access(context) as access, Client(**access) as client:
-        print(f"drawing {len(texts)} prompts with no cache", file=sys.stderr)
-        trials = Trials(client, texts, cast(Options, request), _report)
-        identity = next(found.identity for found in client.models() if request["model"] in (None, found.alias))
+        served = _model_named(client, request.get("model"))
+        if "all" in cache_backend:  # those that its network allows. An older server names none, and has them all
+            backends = [name for name in backends if name in served.features] or backends
+        if "unconditional" in served.tasks and not prompts:
+            texts = [""] * _PROMPTS
+        print(f"drawing {len(texts)} pictures with no cache", file=sys.stderr)
+        trials, identity = Trials(client, texts, request, _report), served.identity
         folder = output or user_folder() / identity
         folder.mkdir(parents=True, exist_ok=True)
         for backend in backends:
@@ -64,6 +68,13 @@ def calibrate(
     alike = [found for found in read_folder(folder) if (found.model, found.steps) == (identity, trials.steps)]
     plot.draw(alike, folder / "calibration.png")
     print(folder / "calibration.png")
+
+
+def _model_named(client: Client, alias: str | None) -> Model:
+    models = client.models()
+    if served := next((found for found in models if alias in (None, found.alias)), None):
+        return served
+    raise invalid("MODEL", f"the server has no model {alias!r}; it has {', '.join(own.alias for own in models)}")
 
 
 def _read_prompts(path: Path) -> list[str]:

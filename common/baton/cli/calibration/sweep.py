@@ -44,7 +44,8 @@ class Trials:
         self._requests = [(prompt, shared | {"seed": seed}) for seed, prompt in enumerate(prompts)]
         self._references = self._draw({})
         for (_, own), reference in zip(self._requests, self._references, strict=True):
-            own["size"] = f"{reference.images[0].width}x{reference.images[0].height}"
+            if not own.get("images"):  # an AR stage may choose the size. With a picture, the size follows from that
+                own["size"] = f"{reference.images[0].width}x{reference.images[0].height}"
         self.steps = self._references[0].steps.total
 
     @cached_property

@@ -17,8 +17,8 @@ def load_tokenizer(checkpoint: Checkpoint, folder: str = "") -> Any:
     transformers.logging.set_verbosity(logging.CRITICAL)  # its lines are not JSON
     kind = transformers.AutoTokenizer
     files, subfolder = checkpoint.locate(folder) if folder else (checkpoint, "")
-    if "tokenizer" in folder:  # as diffusers does, since the folder has no config.json to go by
-        kind = getattr(transformers, checkpoint.components[folder][1], kind)
+    if folder and "Tokenizer" in (name := checkpoint.components[folder][1]):  # and not a processor that has one
+        kind = getattr(transformers, name, kind)  # as diffusers does, since the folder has no config.json to go by
     try:
         tokenizer: Any = kind.from_pretrained(**files.source, subfolder=subfolder)
     except Exception as error:  # the library raises many kinds

@@ -9,7 +9,7 @@ from baton.config.checkpoint import Checkpoint
 from baton.config.limits import PROMPT_FIELDS
 from baton.config.options import names_in
 from baton.config.pipeline_tasks import controlnets_of, task_names
-from baton.config.step_caches import backend_name, read_struct
+from baton.config.step_caches import read_struct
 from baton.config.topology import Pipeline
 from baton.errors import invalid
 from baton.v1.stage_pb2 import DitInfo, DitWork, EncoderWork, PipelineCall, PipelineTask, Prompt, SizeChoice
@@ -21,7 +21,7 @@ from baton_gateway.planning.families.stock_texts import Texts
 from baton_gateway.planning.request import Request
 
 _VALUES = ("prompt", "negative_prompt", "steps", "guidance", "true_cfg_scale", "strength", "control_scale")
-_ALWAYS_TAKEN = ["seed", "steps", "n", "size", "format", "quality", "previews"]
+_ALWAYS_TAKEN = ["seed", "steps", "n", "size", "format", "quality", "previews", "cache_backend", "cache_config"]
 # The gateway acts on these itself, or has let through only a value that asks for nothing.
 _SETTLED = ["model", "adapters", "mode", "temperature", "images", "keep_unmasked", "options", *names_in("routing")]
 _SCHEDULES = ("sigmas", "timesteps")  # options that take the place of the steps
@@ -42,11 +42,18 @@ class Prompter(BasePrompter):
         fixed = [task for task in dit.tasks if not ({"size", "images"} & set(task.fields))]
         return [(task.size.width, task.size.height) for task in fixed]
 
+    def guidance_scales(self, request: Request) -> tuple[float | None, ...]:
+        assert request.dit_info
+        task = request.dit_info.tasks[0]
+        has_one_scale = task.guidance_is_true_cfg or "true_cfg_scale" not in task.fields
+        default = task.negative_scale if has_one_scale else None
+        return default if request.guidance is None else request.guidance, request.true_cfg_scale
+
     def work(self, request: Request) -> Work:
         info = request.dit_info
         assert info
         task = _choose_task(request, info.tasks)
-        notices = _check_fields(request, task, info)
+        notices = _check_fields(request, task)
         options = checked_options(_struct(request, "options"), task, self._texts.escape)
         values = self._values(request, task, options, notices)
         pictures = self._pictures.read(request)
@@ -130,7 +137,7 @@ def _choose_task(request: Request, tasks: Sequence[PipelineTask]) -> PipelineTas
     raise invalid(field, f"this model does not do the task {name}; {own}")
 
 
-def _check_fields(request: Request, task: PipelineTask, info: DitInfo) -> list[str]:
+def _check_fields(request: Request, task: PipelineTask) -> list[str]:
     """Refuses any option that the pipeline would ignore. Returns notices."""
     notices, taken = [], list(dict.fromkeys([*task.fields, *_ALWAYS_TAKEN]))
     for name, value in request.options.items():
@@ -138,11 +145,7 @@ def _check_fields(request: Request, task: PipelineTask, info: DitInfo) -> list[s
             continue
         if name in ("prompt", "negative_prompt") and not value.strip():
             continue
-        if name in ("cache_backend", "cache_config"):
-            backend = backend_name(request.cache_backend)
-            if backend and backend not in info.features:
-                raise invalid(name, f"this model's network does not allow {backend}")
-        elif name == "true_cfg_scale":
+        if name == "true_cfg_scale":
             if request.true_cfg_scale is not None:
                 raise NoTrueCfg
         elif name == "prompt" and request.template.lenient:  # OpenAI's clients must send one

@@ -29,6 +29,7 @@ _LATENT_COPIES = 8  # the latents and velocities, a cache's signal and predictio
 _SOURCE_COPIES = 3  # a picture to redraw has its latents, its noise and its mask
 # The image tokens of one pass on a GPU: two guided pictures of 1024 x 1024. More would add memory, and no speed.
 GPU_PASS_TOKENS = 16_384
+FEATURES = ("batching", "previews", *CONFIGS)
 
 
 class BlockRunner:
@@ -41,8 +42,7 @@ class BlockRunner:
         self._autoencoder = nullcontext() if model.device.type == "cpu" else threading.Lock()
 
     def describe(self) -> DitInfo:
-        features = ["batching", "previews", *CONFIGS]
-        return DitInfo(geometry=LatentGeometry(**asdict(self.model.geometry)), features=features)
+        return DitInfo(geometry=LatentGeometry(**asdict(self.model.geometry)), features=FEATURES)
 
     def check(self, work: DitWork) -> None:
         new_cache(config_of(work), FamilyView(self.model))

@@ -1,0 +1,57 @@
+"""What the trial on the weights can be expected to find, for `--dry-run`, from passes on the meta device."""
+
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from baton_services.stock.activations import run_on_meta
+from baton_services.stock.blocks import stacks_of
+from baton_services.stock.merging import Layout, Pass
+from baton_services.stock.model import Findings, StockModel, Task
+from baton_services.stock.pipeline_call import PipelineCall
+from baton_services.stock.rehearsal import Rehearsal
+from baton_services.stock.samples import sample_inputs
+from baton_services.weights.build import cast_on_meta
+
+
+@torch.inference_mode()
+def expected_findings(model: StockModel, rehearsal: Rehearsal, splits: bool) -> Findings:
+    """`model` is hollow."""
+    if not rehearsal.has_run:
+        return Findings(rehearsal.tasks)
+    found, on_meta = Findings([], splits=splits, previews=True), dict[str, Any]()
+    for task in rehearsal.tasks:
+        if any((own.name, own.controlnet) == (task.name, task.controlnet) for own in found.tasks):
+            continue
+        passes: list[Pass] = []
+        try:
+            _take_a_step(model, task, on_meta, passes)
+        except Exception as error:  # a pipeline may raise anything
+            if "meta" not in str(error).lower():  # or else it only needs real values
+                continue
+        found.tasks.append(task)
+        for own in passes:
+            _note(own, model, found)
+    return found
+
+
+def _take_a_step(model: StockModel, task: Task, on_meta: dict[str, Any], passes: list[Pass]) -> None:
+    with model.imitating(), closing(PipelineCall(model, sample_inputs(model, task), 0)) as call:
+        while (request := call.run_until(lambda own: own.network not in model.encoders)) and not call.steps.taken:
+            if request.network not in on_meta:
+                on_meta[request.network] = model.components.without_weights(request.network)
+                cast_on_meta(on_meta[request.network], model.dtype)
+            if request.is_pass:
+                passes.append(Pass(request))
+            call.resume(run_on_meta(on_meta[request.network], request, model.dtype)[0])
+
+
+def _note(own: Pass, model: StockModel, found: Findings) -> None:
+    name = own.call.network
+    found.denoisers.append(name)
+    if not own.has_own_objects:
+        found.layouts[own.structure] = Layout(frozenset(), ragged=False)
+    stacks = stacks_of(model.networks[name]).values()
+    if stacks and "transformer" in name:  # a UNet's blocks change their shapes
+        found.depths[name] = sum(map(len, stacks))
