@@ -9,7 +9,7 @@ from tests.benchmarks.common import hardware
 
 NAMES = ["loading", "memory", "step_caches", "decode_counts", "expert_traffic"]  # these time nothing
 NAMES += ["denoise", "serving", "http", "transfer", "handoff", "text", "scheduling", "prefix", "skipping", "batching"]
-NAMES += ["editing", "adapters", "ranks", "int8", "pipelines", "compiled", "stock"]
+NAMES += ["editing", "adapters", "ranks", "int8", "pipelines", "compiled", "stock", "stock_pipelines", "by_hand"]
 
 os.environ["CACHE_DIT_LOG_LEVEL"] = "error"  # its log would go into the table
 print(hardware(), "", "| Measure | Ratio | Target | Met | From |", "|---|---|---|---|---|", sep="\n", flush=True)

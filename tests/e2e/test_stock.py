@@ -95,6 +95,7 @@ def test_it_describes_itself_and_keeps_the_pipelines_default_steps(client, ddim)
         {"negative_prompt": "fog"},
         {"max_tokens": 3},
         {"cache_backend": "sea_cache"},
+        {"options": {"colour": 1}},
         {"outputs": "latents"},
         {"adapters": "ink"},
         {"additional_information": {"sigmas": [1]}},
@@ -147,9 +148,13 @@ def test_it_is_refused_more_ranks(folder, ddim):
     assert (run.returncode, "runs a denoise step on one rank" in run.stderr) == (1, True)
 
 
-@pytest.mark.parametrize(
-    "flag", ["--quantize=int8", "--compile", "--vae-tile=64", "--cache-backend=sea_cache", "--no-cache"]
-)
+def test_a_pipeline_with_no_prompt_is_calibrated(stack, tmp_path):
+    run = baton("calibrate", "ddim", "--target", stack.address, "--cache-backend=all", "--steps=8", "-o", tmp_path)
+    assert run.returncode == 0, run.stderr
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["calibration.png", "step_cache.json"]
+
+
+@pytest.mark.parametrize("flag", ["--compile", "--vae-tile=64", "--no-cache"])
 def test_a_setting_that_would_do_nothing_is_refused(folder, ddim, flag):
     run = baton("serve", folder / "ddim", "--port=0", flag)
     assert (run.returncode, "would do nothing" in run.stderr) == (1, True)

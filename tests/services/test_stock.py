@@ -1,23 +1,21 @@
 """The runner for stock pipelines, in process, against the pipelines themselves."""
 
 import gc
-import threading
+import time
 import weakref
 
 import diffusers
 import pytest
 import torch
-from baton_services.stages.dit.stock.paused_call import PausedCall
-from baton_services.stages.dit.stock.runner import StockRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.config.settings import ModelSettings
 from baton_services.stages.dit.job import PreviewLatents
 from baton_services.stages.dit.scheduler import Scheduler
+from baton_services.stock.paused_call import PausedCall
 from tests.support.cases import edit_json, psnr, raises
 from tests.support.in_process import InProcess
-from tests.support.stock import draw_stock, saved_stock
+from tests.support.stock import draw_stock, job_for, paused_threads, run, saved_stock
 
 KINDS = {
     "ddpm": {},
@@ -34,30 +32,10 @@ def ddpm(tmp_path_factory):
     return saved_stock(folder), InProcess(folder)
 
 
-def job_for(stack, **options):
-    return stack.dit_job(stack.work(**options))
-
-
-@torch.inference_mode()
-def run(runner, arrivals, max_batch=8):
-    """`arrivals` has the pass before which each job comes."""
-    scheduler, now = Scheduler(runner, max_batch), 0
-    while not all(job.finished for job in arrivals):
-        if ready := [job for job, arrival in arrivals.items() if arrival <= now and not job.finished]:
-            scheduler.step(ready, [])
-        now += 1
-    for job in arrivals:
-        job.release()
-
-
 def watch_rows(stack):
     rows = []
-    hook = stack.dit.denoiser.register_forward_hook(lambda _, inputs, output: rows.append(len(output[0])))
+    hook = stack.dit.networks["unet"].conv_in.register_forward_hook(lambda _, inputs, y: rows.append(len(y)))
     return rows, hook
-
-
-def paused_threads():
-    return [thread for thread in threading.enumerate() if thread.name == "pipeline"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -102,7 +80,7 @@ def test_two_threads_each_take_half_of_a_pass(ddpm):
 
 def test_a_seed_draws_the_same_noise_in_bfloat16(tmp_path):
     pipeline, stack = saved_stock(tmp_path), InProcess(tmp_path, dtype=torch.bfloat16)
-    assert stack.dit.denoiser.dtype == torch.bfloat16
+    assert stack.dit.networks["unet"].conv_in.weight.dtype == torch.bfloat16
     assert 25 < psnr(stack.draw(job_for(stack, seed=1, steps=4)), draw_stock(pipeline, 1, 4)) < 70
 
 
@@ -120,7 +98,7 @@ def test_a_cancelled_request_leaves_no_thread_and_no_state_behind(ddpm):
     _, stack = ddpm
     Scheduler(stack.runner, 8).step([job := job_for(stack, steps=50, n=3)], [])
     assert len(paused_threads()) == 3
-    sample = weakref.ref(job.states[0].denoiser_call.sample)
+    sample = weakref.ref(job.states[0].request.args[0])
     job.release()
     gc.collect()
     assert (paused_threads(), sample()) == ([], None)
@@ -151,13 +129,37 @@ def test_steps_that_the_scheduler_refuses_are_named(tmp_path):
     assert not paused_threads()
 
 
-def test_a_denoiser_that_mixes_its_rows_takes_turns(tmp_path):
-    def mix(denoiser, inputs, output):
+def test_a_pipeline_that_hangs_fails_alone_and_holds_nobody_up(ddpm, monkeypatch):
+    pipeline, stack = ddpm
+    real, jobs = diffusers.DDPMScheduler.step, [job_for(stack, seed=seed, steps=4) for seed in range(2)]
+
+    def step(self, output, timestep, sample, generator):
+        while generator.initial_seed() == 1:
+            time.sleep(0.01)
+        return real(self, output, timestep, sample, generator)
+
+    monkeypatch.setattr(diffusers.DDPMScheduler, "step", step)
+    monkeypatch.setattr(stack.runner, "_hang_seconds", 3)
+    with torch.inference_mode():
+        while not jobs[0].finished:
+            Scheduler(stack.runner, 8).step(jobs, [])
+    assert not jobs[1].finished
+    run(stack.runner, dict.fromkeys(jobs, 0))
+    assert "own code hung for 3 s" in str(jobs[1].error)
+    assert psnr(jobs[0].results[0], draw_stock(pipeline, 0, 4)) >= 60
+    assert not paused_threads()
+
+
+def test_a_denoiser_that_mixes_its_rows_takes_turns(tmp_path, monkeypatch):
+    real = diffusers.UNet2DModel.forward
+
+    def mixing(self, sample, timestep):
+        output = real(self, sample, timestep)
         return type(output)(sample=output.sample - 0.5 * output.sample.mean(0))
 
+    monkeypatch.setattr(diffusers.UNet2DModel, "forward", mixing)
     pipeline, stack = saved_stock(tmp_path), InProcess(tmp_path)
-    for denoiser in (pipeline.unet, stack.dit.denoiser):
-        denoiser.register_forward_hook(mix)
+    assert "batching" not in stack.runner.describe().features
     jobs = [job_for(stack, seed=seed, steps=3) for seed in range(2)]
     rows, _ = watch_rows(stack)
     run(stack.runner, dict.fromkeys(jobs, 0))
@@ -165,34 +167,28 @@ def test_a_denoiser_that_mixes_its_rows_takes_turns(tmp_path):
     assert all(psnr(job.results[0], draw_stock(pipeline, seed, 3)) >= 70 for seed, job in enumerate(jobs))
 
 
-def test_a_pipeline_that_ignores_its_generator_is_refused(ddpm, monkeypatch):
-    real = diffusers.DDPMScheduler.step
-    monkeypatch.setattr(diffusers.DDPMScheduler, "step", lambda *arguments, generator: real(*arguments))
-    with raises("FAILED_PRECONDITION", "DDPMPipeline cannot be served: it draws random numbers"):
-        StockRunner(ddpm[1].dit)
-    assert not paused_threads()
+def test_a_pipeline_that_ignores_its_generator_still_draws_its_seeds_picture(ddpm, monkeypatch):
+    real, (_, stack) = diffusers.DDPMScheduler.step, ddpm
+    monkeypatch.setattr(diffusers.DDPMScheduler, "step", lambda self, y, t, x, generator: real(self, y, t, x))
+    alone = stack.draw(job_for(stack, seed=1, steps=4))
+    run(stack.runner, dict.fromkeys(jobs := [job_for(stack, seed=seed, steps=4) for seed in range(3)], 0))
+    assert psnr(jobs[1].results[0], alone) >= 60
 
 
-@pytest.mark.parametrize(
-    ("change", "reason"),
-    [
-        ({"text_encoder": ["transformers", "CLIPTextModel"]}, "it has text_encoder.*QwenImagePipeline"),
-        ({"unet": ["my_module", "MyUNet"]}, "runs no code from a checkpoint"),
-        ({"scheduler": [None, None]}, "must have a scheduler"),
-    ],
-)
-def test_what_the_index_rules_out_is_refused_before_any_worker_starts(tmp_path, change, reason):
+def test_a_checkpoints_own_code_is_refused_and_never_run(tmp_path):
     saved_stock(tmp_path)
-    edit_json(tmp_path / "model_index.json", change)
-    with raises("FAILED_PRECONDITION", f"DDPMPipeline cannot be served: .*{reason}"):
-        ModelSettings(model=str(tmp_path)).open()
+    (tmp_path / "unet" / "my_module.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    edit_json(tmp_path / "model_index.json", {"unet": ["my_module", "MyUNet"]})
+    with raises("FAILED_PRECONDITION", "runs no code from a checkpoint"):
+        _ = InProcess(tmp_path).runner
+    assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
         ({"_class_name": "MyPipeline"}, "diffusers has no DiffusionPipeline named MyPipeline"),
-        ({"unet": ["diffusers", "DDPMScheduler"]}, "no ModelMixin named DDPMScheduler"),
+        ({"unet": ["diffusers", "randn"]}, "randn"),
         ({"scheduler": ["diffusers", "PNDMScheduler"]}, "a trial of 4 steps failed.*generator"),
     ],
 )
@@ -216,5 +212,7 @@ def test_a_call_that_raises_while_it_is_cancelled_harms_nobody():
         finally:
             raise ValueError("its clean-up failed")
 
-    PausedCall(function, torch.device("cpu")).close()
+    call = PausedCall(function, torch.device("cpu"))
+    assert call.wait(10)
+    call.close()
     assert not paused_threads()

@@ -45,8 +45,7 @@ def test_each_task_draws_diffusers_picture_alone_and_in_a_mixed_batch(name, tmp_
         for picture, (case, drawn) in zip(mixed, wanted, strict=True):
             assert psnr(picture, drawn) >= 50, f"{case}, in the batch"
         assert not paused_threads()
-        open("/tmp/rows", "a").write(table.row(name, stack))
-        assert 1, "run python -m tests.support.zoo.table"
+        assert table.row(name, stack) in table.PAGE.read_text(), "run python -m tests.support.zoo.table"
         check_step_caches(stack, requests[:3], [picture for _, picture in wanted[:3]])
         expected, found = table.expected_info(stack), stack.runner.describe()
         assert {(own.name, own.controlnet) for own in expected.tasks} == {(o.name, o.controlnet) for o in found.tasks}

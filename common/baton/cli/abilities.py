@@ -35,5 +35,5 @@ def of_planned(alias: str, settings: ModelSettings, dit: DitInfo) -> str:
 def _described(alias: str, lists: Mapping[str, Sequence[str]], options: Mapping[str, str]) -> str:
     lines = [f"  {title}: {', '.join(names)}" for title, names in lists.items() if names]
     if options:
-        lines += ["  options:", *(f"    {name}: {described}" for name, described in options.items())]
+        lines += ["  options:", *(f"    {name}: {described}" for name, described in sorted(options.items()))]
     return "\n".join([alias, *lines])

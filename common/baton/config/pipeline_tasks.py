@@ -17,8 +17,8 @@ def controlnets_of(tasks: Sequence[PipelineTask]) -> list[str]:
 
 
 def type_of(option: PipelineOption) -> str:
-    one = " or ".join(option.types)
-    return ", or ".join([one] * option.single + [f"a list of {one}"] * option.list)
+    one, many = " or ".join(option.types), " or ".join(f"{kind}s" for kind in option.types)
+    return ", or ".join([one] * option.single + [f"a list of {many}"] * option.list)
 
 
 def described_options(tasks: Sequence[PipelineTask]) -> dict[str, str]:

@@ -126,7 +126,7 @@ def _breakdown(worker: _Worker) -> str:
     parts = [f"{format_bytes(size)} to {work}" for work, size in sizes.items() if size]
     if allowance := worker.demands[0].allowance:
         parts.append(f"{format_bytes(allowance)} for CUDA's overhead")
-    return f"{alias}: {stage}: {', '.join(parts)}."
+    return f"{alias}: {stage}: {', '.join(parts) or 'next to no activations'}."
 
 
 def _verdict(workers: list[_Worker], loads: dict[str, DeviceLoad]) -> list[str]:

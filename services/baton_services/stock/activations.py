@@ -1,7 +1,8 @@
 """Counts the memory that a stock pipeline's passes need, by answering one call's pauses on the meta device."""
 
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
@@ -54,7 +55,7 @@ def count_activations(model: StockModel, task: Task, build: BuildConfig, batch: 
 def run_on_meta(network: Any, call: NetworkCall, dtype: torch.dtype) -> tuple[Any, int]:
     """Returns zeros in the output's shapes, and the peak."""
     args, kwargs = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(META), (call.args, call.kwargs))
-    with PeakMemory() as memory:
+    with PeakMemory() as memory, patch("torch.autocast", lambda *_, **__: nullcontext()):  # it knows no meta device
         output = getattr(network, call.method)(*cast_floats(args, dtype), **cast_floats(kwargs, dtype))
 
     def zeros(leaf: Any) -> Any:

@@ -116,7 +116,7 @@ class _Block:
         index, plan.count = plan.count, plan.count + 1
         if index == plan.stop:
             raise _GivenUp
-        inputs = [*args, *map(kwargs.get, self._names[len(args) :])]
+        inputs: list[Any] = [*args, *map(kwargs.get, self._names[len(args) :])]
         for blocks, residual in plan.skipped.items():
             if index in blocks:
                 return self._skip(inputs, residual)

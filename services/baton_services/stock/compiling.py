@@ -50,7 +50,8 @@ class CompiledBlocks:
 
         dtype = narrowest_dtype(self._model.modules, self._model.dtype)
         # Sizes that happen to be equal in a trial need not be so in a request.
-        with shape_config.patch(use_duck_shape=False), torch._dynamo.config.patch(recompile_limit=_MAX_GRAPHS):
+        no_ducks = shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+        with no_ducks, torch._dynamo.config.patch(recompile_limit=_MAX_GRAPHS):
             self._is_on = backends.choose("blocks", trial, False, {"compiled": True}, dtype)
 
     def _warm_up_passes(self) -> Iterator[Callable[[], Any]]:

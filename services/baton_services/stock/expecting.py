@@ -21,30 +21,35 @@ def expected_findings(model: StockModel, rehearsal: Rehearsal, splits: bool) -> 
     if not rehearsal.has_run:
         return Findings(rehearsal.tasks)
     found, on_meta = Findings([], splits=splits, previews=True), dict[str, Any]()
+    passes: list[Pass] = []
+    failed = [task for task in rehearsal.tasks if not _takes_a_step(model, task, on_meta, passes)]
+    # Where every task fails, the cause is the meta device.
+    working = {task.controlnet for task in rehearsal.tasks if task not in failed}
     for task in rehearsal.tasks:
-        if any((own.name, own.controlnet) == (task.name, task.controlnet) for own in found.tasks):
-            continue
-        passes: list[Pass] = []
-        try:
-            _take_a_step(model, task, on_meta, passes)
-        except Exception as error:  # a pipeline may raise anything
-            if "meta" not in str(error).lower():  # or else it only needs real values
-                continue
-        found.tasks.append(task)
-        for own in passes:
-            _note(own, model, found)
+        is_known = any((own.name, own.controlnet) == (task.name, task.controlnet) for own in found.tasks)
+        if not is_known and not (task in failed and task.controlnet in working):
+            found.tasks.append(task)
+    for own in passes:
+        _note(own, model, found)
     return found
 
 
-def _take_a_step(model: StockModel, task: Task, on_meta: dict[str, Any], passes: list[Pass]) -> None:
-    with model.imitating(), closing(PipelineCall(model, sample_inputs(model, task), 0)) as call:
-        while (request := call.run_until(lambda own: own.network not in model.encoders)) and not call.steps.taken:
-            if request.network not in on_meta:
-                on_meta[request.network] = model.components.without_weights(request.network)
-                cast_on_meta(on_meta[request.network], model.dtype)
-            if request.is_pass:
-                passes.append(Pass(request))
-            call.resume(run_on_meta(on_meta[request.network], request, model.dtype)[0])
+def _takes_a_step(model: StockModel, task: Task, on_meta: dict[str, Any], passes: list[Pass]) -> bool:
+    """Adds its passes to `passes`."""
+    try:
+        with model.imitating(), closing(PipelineCall(model, sample_inputs(model, task), 0)) as call:
+            request = call.run_until(lambda own: own.network not in model.encoders)
+            while request and not call.steps.taken and request.method != "decode":
+                if request.network not in on_meta:
+                    on_meta[request.network] = model.components.without_weights(request.network)
+                    cast_on_meta(on_meta[request.network], model.dtype)
+                if request.is_pass:
+                    passes.append(Pass(request))
+                call.resume(run_on_meta(on_meta[request.network], request, model.dtype)[0])
+                request = call.run_until(lambda _: True)
+    except Exception as error:  # a pipeline may raise anything
+        return "meta" in str(error).lower()  # it only needs real values
+    return True
 
 
 def _note(own: Pass, model: StockModel, found: Findings) -> None:

@@ -12,6 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from baton_services.stock.networks import NetworkCall
+
+_WRITTEN_TOKENS = 4
+
 
 def hollow_out(network: nn.Module, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Takes a network whose parameters are on the meta device. Returns the one number."""
@@ -39,3 +43,16 @@ class Imitation(TorchFunctionMode):
         by_token = torch.randn(*x.shape[:-1], 1, generator=self._generator).to(x)
         by_channel = torch.randn(2, len(weight), generator=self._generator).to(x)
         return torch.addcmul(by_channel[0], by_token, by_channel[1])
+
+
+def imitate_writing(network: Any, call: NetworkCall) -> Any:
+    """Random logits never end a text, so it writes only a few tokens.
+
+    A head with a vocabulary of its own writes a picture's tokens. All of those are needed, so the last is repeated.
+    """
+    wanted = call.kwargs.get("max_new_tokens") or _WRITTEN_TOKENS
+    written = min(wanted, _WRITTEN_TOKENS)
+    ids = call.function(*call.args, **call.kwargs | {"max_new_tokens": written, "min_new_tokens": written})
+    if len(network.get_output_embeddings().weight) == len(network.get_input_embeddings().weight):
+        return ids
+    return torch.cat([ids, ids[:, -1:].expand(-1, wanted - written)], dim=1)

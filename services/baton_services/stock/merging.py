@@ -48,8 +48,8 @@ class Pass:
         for name, value in signature.bind(*call.args, **call.kwargs).arguments.items():
             is_rest = signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
             self.arguments |= value if is_rest else {name: value}
-        self.sample = next((value for value in self.arguments.values() if tensors_in(value)), [])
-        self.rows = len(self.sample) if isinstance(self.sample, list) or getattr(self.sample, "ndim", 0) else 0
+        self.sample: Any = next((value for value in self.arguments.values() if tensors_in(value)), [])
+        self.rows = len(self.sample) if isinstance(self.sample, list) or getattr(self.sample, "ndim", False) else 0
         for name in self.arguments.keys() & _TIMESTEPS:
             if isinstance(self.arguments[name], Tensor | int | float):
                 timestep = torch.as_tensor(self.arguments[name])

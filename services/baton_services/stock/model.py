@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import diffusers
 import torch
 from torch import Tensor, nn
 
@@ -163,7 +162,7 @@ def _build_classic(kind: Any, parts: Mapping[str, Any], index: Mapping[str, Any]
             arguments[name] = None
     pipeline = kind(**arguments)
     for own in (pipeline, *vars(pipeline).values()):
-        if isinstance(own, diffusers.DiffusionPipeline):
+        if hasattr(own, "set_progress_bar_config"):
             own.set_progress_bar_config(disable=True)
     return pipeline
 

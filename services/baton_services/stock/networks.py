@@ -73,7 +73,8 @@ def pose_as_float32(denoiser: Any) -> None:
         return cast_floats(forward(sample.to(dtype), *args, **kwargs), torch.float32)
 
     denoiser.forward = casting
-    denoiser.__class__ = type(type(denoiser).__name__, (type(denoiser),), {"dtype": torch.float32})
+    posed = property(lambda _: torch.float32 if pause.get() else dtype)  # its own code asks too, on the engine thread
+    denoiser.__class__ = type(type(denoiser).__name__, (type(denoiser),), {"dtype": posed})
 
 
 def cast_floats(tree: Any, dtype: torch.dtype) -> Any:

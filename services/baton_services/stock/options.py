@@ -8,7 +8,7 @@ from typing import Any
 
 _TYPES = {"int": "integer", "float": "number", "bool": "boolean", "str": "string"}
 _SEQUENCES = {"list", "List", "tuple", "Tuple", "Sequence"}
-_FILLERS = {"None", "NoneType", "Optional", "Union", "typing", "collections", "abc", "class"}
+_FILLERS = {"None", "NoneType", "Optional", "Union", "typing", "collections", "abc", "class", "torch", "Tensor"}
 # Baton decides these, or has a field of its own for them.
 _RESERVED = re.compile("_.*|.*callback.*|output_type|return_dict|num_.*_per_prompt|batch_size|generator|seed")
 # A pipeline would open a string here as a file or a URL, or needs a tensor whatever its annotation says.

@@ -19,7 +19,7 @@ from baton.errors import BatonError, invalid, summary, unusable
 from baton_services.backends.lora import Scales, use_loras_by_row
 from baton_services.runtime.faults import is_out_of_memory, not_finite
 from baton_services.stock import memo, networks
-from baton_services.stock.hollow import Imitation
+from baton_services.stock.hollow import Imitation, imitate_writing
 from baton_services.stock.model import StockModel
 from baton_services.stock.networks import NetworkCall, cast_floats, is_autoencoder, tensors_in
 from baton_services.stock.notices import collected
@@ -129,7 +129,8 @@ class PipelineCall:
                 Imitation(self._seed) if is_imitated else nullcontext(),
                 self._draws if call.method == "generate" else nullcontext(),
             ):
-                output = self.decode(call) if call.method == "decode" else _run(call)
+                run = self.decode if call.method == "decode" else _run
+                output = imitate_writing(network, call) if is_imitated and call.method == "generate" else run(call)
         finally:
             memo.scope.reset(scope)
         if call.method == "decode" and not all(tensor.isfinite().all() for tensor in tensors_in(output)):

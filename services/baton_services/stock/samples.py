@@ -63,7 +63,7 @@ def sample_inputs(model: StockModel, task: Task, number: int = 0, **changes: Any
 
     mask = PIL.Image.new("L", (side, side))
     mask.paste(255, (0, 0, side // 2, side - 8 * number))
-    steps = min(STEPS, sibling.default("steps") or STEPS)
+    steps = min(STEPS, max(2, sibling.default("steps") or STEPS))  # a denoiser is told by running in several
     values = {"prompt": PROMPTS[number], "width": side, "height": side, "steps": steps}
     if (guidance := sibling.default("guidance")) and guidance > 1:
         values["guidance"] = guidance + number

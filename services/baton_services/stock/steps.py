@@ -38,7 +38,8 @@ class StepWatcher:
         @wraps(step)
         def watched(*args: Any, **kwargs: Any) -> Any:
             output = step(*args, **kwargs)
-            self._note(*list(signature.bind(*args, **kwargs).arguments.values())[:3], output)
+            prediction, timestep, sample, *_ = signature.bind(*args, **kwargs).arguments.values()
+            self._note(prediction, timestep, sample, output)
             if self._forced is None:
                 return output
             if isinstance(output, tuple):
@@ -56,7 +57,8 @@ class StepWatcher:
         if not self.taken:
             timesteps = torch.as_tensor(self.scheduler.timesteps).cpu().double()
             first = float(torch.as_tensor(timestep).flatten()[0])
-            self.left_out = int((timesteps - first).abs().argmin()) if timesteps.ndim == 1 else 0
+            distances = (timesteps - first).abs()  # of a timestep that comes twice, a call starts at the second
+            self.left_out = len(distances) - 1 - int(distances.flip(0).argmin()) if timesteps.ndim == 1 else 0
             self.planned = timesteps.shape[-1] - self.left_out
         self.taken += 1
         self.latents, self.sample, self.prediction = output[0], sample, prediction

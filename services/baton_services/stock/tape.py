@@ -33,7 +33,7 @@ class Tape:
         own = vars(pipeline)
         own[_TAPE] = self
         if "_blocks" not in own:
-            for name in _methods_of(type(pipeline)):
+            for name in _methods_of(pipeline.__class__):
                 own[name] = partial(self._method, name, getattr(pipeline, name), own)
 
     def note_encoder(self) -> None:

@@ -18,7 +18,7 @@ from baton_services.stock.merging import Layout, Pass, guess_layouts, run_merged
 from baton_services.stock.model import Findings, StockModel, Task
 from baton_services.stock.networks import NetworkCall, cloned, tensors_in
 from baton_services.stock.pipeline_call import AbsentNetwork, Inputs, PipelineCall
-from baton_services.stock.previews import Preview, kind_of
+from baton_services.stock.previews import Outputs, Preview, kind_of
 from baton_services.stock.rehearsal import Rehearsal
 from baton_services.stock.samples import STEPS, sample_inputs, trial_side
 from baton_services.weights.components import CONTROLNET
@@ -42,7 +42,7 @@ class TrialRun:
         self.passes: dict[Hashable, tuple[Pass, Any]] = {}
         self.steps_of: dict[str, set[int]] = defaultdict(set)  # by network
         self.preview: Preview | None = None
-        outputs = {}
+        outputs: Outputs = {}
         with closing(PipelineCall(model, inputs, seed)) as call:
             while (request := call.run_until(lambda own: own.is_pass)) and (to_the_end or not call.steps.taken):
                 if call.steps.taken == 1 and not self.preview:

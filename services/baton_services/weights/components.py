@@ -9,6 +9,7 @@ from typing import Any
 import diffusers
 import torch
 import transformers
+from diffusers.configuration_utils import ConfigMixin
 from diffusers.pipelines.pipeline_loading_utils import simple_get_class_obj
 from torch import nn
 
@@ -112,14 +113,14 @@ def _source_in(checkpoint: Checkpoint, name: str) -> _Source:
     if not (isinstance(kind, type) and hasattr(kind, "from_pretrained")):
         raise pretrained.Unservable(f"its {name} is {library}.{class_name}, which is no component of a pipeline")
     files, folder = checkpoint.locate(name)
-    if files is checkpoint and folder == name and issubclass(kind, diffusers.ConfigMixin):
-        folder = posixpath.dirname(checkpoint.component_file(name, kind.config_name))
+    if files is checkpoint and folder == name and issubclass(kind, ConfigMixin):
+        folder = posixpath.dirname(checkpoint.component_file(name, str(kind.config_name)))
     return _Source(kind, files, folder)
 
 
 def _read_other(source: _Source) -> Any:
     kind = source.kind
-    if issubclass(kind, diffusers.ConfigMixin):
+    if issubclass(kind, ConfigMixin):
         return kind.from_config(source.json(kind.config_name))
     if issubclass(kind, transformers.ProcessorMixin):
         kind = _without_video(kind)

@@ -11,7 +11,7 @@ from typing import Any
 
 import diffusers.loaders
 import torch
-from diffusers.utils import convert_unet_state_dict_to_peft
+from diffusers.utils.state_dict_utils import convert_unet_state_dict_to_peft
 from pydantic import ValidationError
 from torch import Tensor, nn
 

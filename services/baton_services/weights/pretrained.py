@@ -102,7 +102,7 @@ def _find_stored(kind: Any, checkpoint: Checkpoint, subfolder: str) -> WeightFil
 
 def stored_identity(kind: Any, checkpoint: Checkpoint, subfolder: str) -> str:
     """A hash of a network's weights as they are stored, and so the same in whatever dtype it runs."""
-    digests = {}
+    digests: dict[str, bytes] = {}
     for filename in set(_find_stored(kind, checkpoint, subfolder).filenames.values()):
         with open_safetensors(checkpoint.file(filename)) as file:
             digests |= {name: digest(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118

@@ -35,6 +35,7 @@ def served(name, folder):
 
 def expected_info(stack):
     """What `--dry-run` says."""
+    assert stack.dit  # the rehearsal, with its ControlNet, is shared
     build = BuildConfig("dit", False, torch.device("cpu"), torch.float32)
     return StockRunner(expected_model(stack.checkpoint, build)).describe()
 

@@ -71,7 +71,8 @@ class Prompter(BasePrompter):
         if dit.previews and "previews" not in info.features:
             dit.previews = 0
             notices.append("This model's unfinished pictures cannot be shown, so there are no previews.")
-        ids = {name: self._texts.ids(name, values[name]) for name in ("prompt", "negative_prompt") if name in values}
+        texts: list[str] = [name for name in ("prompt", "negative_prompt") if name in values]
+        ids = {name: self._texts.ids(name, values[name]) for name in texts}
         notices += self._truncation_notices(ids, options.get("max_sequence_length") or task.text_tokens)
         prompt = Prompt(ids=ids.get("prompt"), cache_salt=request.cache_salt)
         *encoders, last = self._pipeline.chain

@@ -22,7 +22,7 @@ def checked_options(given: Mapping[str, Any], task: PipelineTask, text: Callable
         raise invalid("options", f"unknown option {unknown[0][:64]!r}; {known}")
     if missing := sorted(name for name, option in task.options.items() if not option.default and name not in given):
         raise invalid("options", f"{missing[0]} is missing; {task.pipeline} needs {type_of(task.options[missing[0]])}")
-    checked = {}
+    checked: dict[str, Any] = {}
     for name, value in given.items():
         option = task.options[name]
         if value is None and option.default:

@@ -19,7 +19,9 @@ class ImageState(Protocol):
     """The state of one image during denoising. Only the engine thread touches it."""
 
     computed: list[float]  # for each step so far, the share of the model that ran in it
-    latents: Tensor
+
+    @property
+    def latents(self) -> Tensor: ...
 
     @property
     def total(self) -> int:

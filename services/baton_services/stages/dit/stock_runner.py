@@ -181,7 +181,7 @@ def _decode(call: NetworkCall, tile: int, scale: int) -> Any:
     """Runs an autoencoder's `decode`, in tiles if the image is larger than one or if memory runs out."""
     if not (call.args and isinstance(call.args[0], Tensor) and call.args[0].ndim > 3 and len(call.args[0]) == 1):
         return call.function(*call.args, **call.kwargs)
-    outputs = []
+    outputs: list[Any] = []
 
     def decode_tile(latents: Tensor) -> Tensor:
         outputs[:] = [call.function(latents, *call.args[1:], **call.kwargs)]
