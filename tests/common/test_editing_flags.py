@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from baton.cli import options, serve, status
+from baton.cli import abilities, options, serve
 from baton.cli.batch.folder import open_folder
 from baton.cli.batch.prompts import PromptFile
 from baton.cli.batch.run import Batch
@@ -120,8 +120,7 @@ def test_the_services_take_controlnets(pipelines, monkeypatch):
 def test_the_status_lists_what_a_model_does():
     described = {"eta": "number; default 0.0", "clip_skip": "integer; default null"}
     model = pb.Model(alias="m", tasks=["image", "control"], controlnets=["depth"], options=described)
-    assert status._abilities(read_model(model)).splitlines() == [
-        "",
+    assert abilities.of_served(read_model(model)).splitlines() == [
         "m",
         "  tasks: image, control",
         "  controlnets: depth",

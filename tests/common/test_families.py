@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from baton.config import families
-from baton.config.builtin_families import CAUSAL_LM, FLUX
+from baton.config.builtin_families import CAUSAL_LM, STOCK
 from baton.config.checkpoint import Checkpoint
 from tests.support.cases import raises
 
@@ -36,7 +36,7 @@ def test_an_exact_name_beats_a_pattern_and_a_broken_package_costs_only_itself(in
     install("no_such_module:FAMILY", "json:loads", f"{__name__}:OWN")
     assert families.detect_family(checkpoint_of(tmp_path, "OwnForCausalLM")).name == "own"
     assert families.detect_family(checkpoint_of(tmp_path, "LlamaForCausalLM")) is CAUSAL_LM
-    assert families.detect_family(checkpoint_of(tmp_path, "FluxPipeline")) is FLUX
+    assert families.detect_family(checkpoint_of(tmp_path, "OtherPipeline")) is STOCK
 
 
 def test_two_families_for_one_architecture_are_an_error(install, tmp_path):

@@ -172,7 +172,7 @@ def test_calibration_belongs_to_the_weights_that_it_was_made_on(tmp_path, monkey
         flags = ("--cache-backend", "tea_cache", "--cache-backend", "mag_cache", "--prompts", prompts, "--psnr", 25)
         run = baton("calibrate", "--target", served.address, *flags)
     *files, plot = run.stdout.split()
-    assert "drawing 2 prompts" in run.stderr
+    assert "drawing 2 pictures" in run.stderr
     assert Image.open(plot).size == (880, 550)
 
     shutil.rmtree(tuned / "calibration")

@@ -16,6 +16,7 @@ def test_a_stuck_engine_fails_its_liveness_check_and_a_long_step_does_not(tmp_pa
         Client(gateway.address) as client,
         ThreadPoolExecutor() as threads,
     ):
+        worker.wait_for_record("model loaded")
         wait_for_replicas(client, 1)
         events = client.stream("a cat", steps=20)
         next(events)

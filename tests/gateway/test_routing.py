@@ -9,7 +9,7 @@ from baton.errors import StageFailure, unavailable
 from baton.rpc.stage_calls import Cluster, Peer
 from baton.v1.gateway_pb2 import GenerateRequest
 from baton.v1.stage_pb2 import InfoResponse
-from baton_gateway.routing import failover
+from baton_gateway.routing import quarantine
 from baton_gateway.routing.pool import Pool
 from tests.support.cases import raises
 
@@ -34,22 +34,22 @@ def test_a_pool_keeps_its_last_infos_though_nothing_read_them(monkeypatch):
 
 def test_the_quarantine_hashes_off_the_loop_and_drops_its_oldest_request(monkeypatch):
     threads = set()
-    real = failover._request_hash
+    real = quarantine._request_hash
 
     def request_hash(message):
         threads.add(threading.current_thread())
         return real(message)
 
     async def main():
-        gateway = failover.Failover(SETTINGS)
-        for prompt in "abac":  # giving "a" up again does not make it newer
-            await gateway._give_up(GenerateRequest(prompt=prompt), "ar", 4)
-        await gateway.check_quarantine(GenerateRequest(prompt="a"))
+        held = quarantine.Quarantine()
+        for prompt in "abc":
+            assert await held.record(GenerateRequest(prompt=prompt), 2)
+        await held.check(GenerateRequest(prompt="a"))
         for prompt in "bc":
             with raises("ABORTED", "refused for 300 s"):
-                await gateway.check_quarantine(GenerateRequest(prompt=prompt, request_id="again"))
+                await held.check(GenerateRequest(prompt=prompt, request_id="again"))
 
-    monkeypatch.setattr(failover, "_request_hash", request_hash)
-    monkeypatch.setattr(failover, "_MAX_QUARANTINED", 2)
+    monkeypatch.setattr(quarantine, "_request_hash", request_hash)
+    monkeypatch.setattr(quarantine, "_MAX_REMEMBERED", 2)
     asyncio.run(main())
     assert threading.current_thread() not in threads

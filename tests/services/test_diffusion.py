@@ -256,11 +256,8 @@ def test_a_size_is_rounded_down_and_one_step_works(stacks):
     assert stacks("qwen_image").work("a", size="auto").dit.sizes[0].width == 1024
 
 
-def test_another_pipeline_or_scheduler_is_refused_with_what_is_served(pipelines, tmp_path):
+def test_with_another_scheduler_a_family_runs_as_a_stock_pipeline(pipelines, tmp_path):
     folder = shutil.copytree(pipelines("z_image")[1], tmp_path / "model")
-    edit_json(folder / "model_index.json", {"scheduler": ["diffusers", "DDIMScheduler"]})
-    with raises("FAILED_PRECONDITION", "its scheduler is DDIMScheduler"):
-        InProcess(folder).dit  # noqa: B018
-    edit_json(folder / "model_index.json", {"_class_name": "StableDiffusionXLPipeline"})
-    with raises("FAILED_PRECONDITION", "XLPipeline.*FluxPipeline, GlmImagePipeline, QwenImagePipeline, ZImagePipeline"):
-        ModelSettings(model=str(folder)).open()
+    assert ModelSettings(model=str(folder)).open()[1].name == "z_image"
+    edit_json(folder / "model_index.json", {"scheduler": ["diffusers", "UniPCMultistepScheduler"]})
+    assert ModelSettings(model=str(folder)).open()[1].name == "stock"

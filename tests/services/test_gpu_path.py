@@ -131,7 +131,7 @@ def test_a_pass_too_long_for_int32_stays_compiled_and_any_other_miss_is_reported
         return lambda *arguments: runs.append(1) or graph(*arguments)
 
     compile_with(with_inductors_guard)
-    monkeypatch.setattr(compiling, "_MAX_VALUES", most_values)
+    monkeypatch.setattr(compiling, "MAX_VALUES", most_values)
     compiled, eager = InProcess(CHECKPOINT, compile=True).ar, InProcess(CHECKPOINT).ar
     inputs = (
         torch.randn(601, 64),

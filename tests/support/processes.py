@@ -97,7 +97,11 @@ def serving(address, name=""):
 
 def wait_for_replicas(client, count):
     """Until just so many are ready."""
-    wait_for(lambda: sum(replica.ready for model in client.models() for replica in model.replicas) == count)
+    try:
+        wait_for(lambda: sum(replica.ready for model in client.models() for replica in model.replicas) == count)
+    except AssertionError as error:
+        error.add_note(str([replica.problem for model in client.models() for replica in model.replicas]))
+        raise
 
 
 @contextmanager

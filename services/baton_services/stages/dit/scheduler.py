@@ -20,8 +20,14 @@ class Scheduler:
 
     def step(self, ready: list[DitJob], stalled: list[DitJob]) -> dict[DitJob, int]:
         first = ready[0]
-        if first.own_prefix:
-            return self._prefill(first)
+        # Those behind it in its lane never come first while it runs, and must have their prefixes to join its passes.
+        room = self._max_batch
+        for job in ready:
+            if room <= 0 or (job.share, job.lane) != (first.share, first.lane):
+                break
+            if job.own_prefix:
+                return self._prefill(job)
+            room -= job.width
         alike = [job for job in ready if job.batch_key == first.batch_key and not job.own_prefix]
         sitting_out = heavier_keys(alike)
         return self._denoise([job for job in alike if job.share not in sitting_out])

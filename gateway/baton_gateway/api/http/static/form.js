@@ -26,7 +26,7 @@ const backendsOf = (model) => gateway.backends.filter((name) => name === "none" 
 function controlsOf(model) {
   const draws = isDrawing(model);
   const prompted = !does(model, "unconditional");
-  const hasCaches = draws && prompted && backendsOf(model).length > 1;
+  const hasCaches = draws && backendsOf(model).length > 1;
   const controls = {
     prompt: prompted,
     cache_backend: hasCaches,
@@ -59,11 +59,15 @@ function setChoices(list, values) {
 export function fitForm() {
   setChoices($("model"), gateway.models.map(({ alias }) => alias));
   const model = chosenModel();
-  setChoices($("cache_backend"), backendsOf(model));
-  setChoices($("compare"), backendsOf(model));
+  const controls = controlsOf(model);
+  if (controls.cache_backend) {
+    // A model that has none hides these, and leaves the user's choices for the next.
+    setChoices($("cache_backend"), backendsOf(model));
+    setChoices($("compare"), backendsOf(model));
+  }
   $("options").append(...gateway.numbers.filter(({ name }) => !$(name)).map(numberControl));
   setChoices($("sizes"), model.limits.sizes ?? []);
-  for (const [id, isUsed] of Object.entries(controlsOf(model))) {
+  for (const [id, isUsed] of Object.entries(controls)) {
     $(id).disabled = !isUsed;
     $(id).parentElement.hidden = !isUsed;
   }
