@@ -1,6 +1,6 @@
 """Mid-size random SDXL, FLUX.2 klein and Qwen-Image-Edit, served as stock pipelines, against diffusers in this process.
 
-Every request has a new prompt and a new picture, so no cache helps.
+Every request has a new prompt. Each side encodes one new picture for a request, or for a batch of them.
 """
 
 import statistics
@@ -63,6 +63,11 @@ def compare(name, pipeline, address):
         own = {"prompt": f"{n}: {'a cat ' * (n % 5 + 1)}", "seed": n, "steps": steps, "size": f"{side}x{side}"}
         return own | {"options": options} | ({"images": [picture("256x256", n)]} if edits else {})
 
+    def mixed():
+        requests = [request(steps) for steps in MIXED_STEPS]
+        shared = {"images": requests[0]["images"]} if edits else {}
+        return concurrently(address, [own | shared for own in requests], len(requests))
+
     def draw(own, copies=1):
         """The copies are equal requests, so diffusers encodes their prompt and their picture once."""
         keys = {"width": side, "height": side, "num_inference_steps": own["steps"], "num_images_per_prompt": copies}
@@ -79,11 +84,7 @@ def compare(name, pipeline, address):
         detail = f"{ours_s:.2f} s against {theirs_s:.2f} s"
         yield Row(f"{name}: speed of one request / diffusers", theirs_s / ours_s, detail, at_least=0.97)
 
-        both_s = median_seconds(
-            lambda: draw(request(STEPS), len(MIXED_STEPS)),
-            lambda: concurrently(address, [request(steps) for steps in MIXED_STEPS], len(MIXED_STEPS)),
-            rounds=1,
-        )
+        both_s = median_seconds(lambda: draw(request(STEPS), len(MIXED_STEPS)), mixed, rounds=1)
         theirs, ours = (sum(MIXED_STEPS) / seconds for seconds in both_s)
         detail = f"{ours:.1f} against {theirs:.1f} passes of one image a second"
         yield Row(f"{name}: 8 mixed requests / diffusers' batch of 8", ours / theirs, detail, at_least=0.9)
@@ -114,4 +115,5 @@ def measure():
         pipeline.save_pretrained(folder)
         pipeline.set_progress_bar_config(disable=True)
         with running("serve", folder, "--dtype=float32", "--device=cpu") as served:
+            served.wait_for_record("ready", seconds=600)
             yield from compare(name, pipeline, served.address)

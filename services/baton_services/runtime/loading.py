@@ -51,6 +51,7 @@ class Stage(Protocol):
 
 # The launcher does not read a restarted worker's reports, so all of them must fit the socket's buffer.
 _PROGRESS_REPORTS = 50
+_STOCK_REUSE = 4  # a pipeline applies each weight at hundreds of places or more, so a smaller one gains from threads
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,8 @@ def load_stage(settings: WorkerSettings, processes: RankProcesses, report: Repor
     model, info = rank.loaded.model, _describe(settings, rank)
     threads = torch.get_num_threads() if settings.compile else settings.threads
     followers = settings.local_ranks - 1 if model.device.type == "cpu" else 0
-    cores = CoreShare(threads, settings.cores, rank.loaded.weights, followers)
+    weights = rank.loaded.weights * (_STOCK_REUSE if info.family == "stock" else 1)
+    cores = CoreShare(threads, settings.cores, weights, followers)
     mark_progress_in_layers(model, cores)
     make = _stock_stage if info.family == "stock" else _stage
     stage, cache = make(settings, rank, info, cores, Upstreams(Cluster(settings)))
