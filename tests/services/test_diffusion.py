@@ -261,3 +261,12 @@ def test_with_another_scheduler_a_family_runs_as_a_stock_pipeline(pipelines, tmp
     assert ModelSettings(model=str(folder)).open()[1].name == "z_image"
     edit_json(folder / "model_index.json", {"scheduler": ["diffusers", "UniPCMultistepScheduler"]})
     assert ModelSettings(model=str(folder)).open()[1].name == "stock"
+
+
+@pytest.mark.parametrize(("capability", "backend"), [("AVX512", "onednn"), ("AVX2", None)])
+def test_the_blocks_are_packed_only_where_that_is_faster(pipelines, monkeypatch, capability, backend):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    pipeline, folder = pipelines("flux")
+    stack = InProcess(folder)
+    assert psnr(picture(stack, **CAT), draw(pipeline, **CAT)) >= 60
+    assert stack.backends.get("linear layers") == backend

@@ -86,6 +86,8 @@ class Dit(nn.Module):
         compiling.compile_blocks(self, backends)
 
     def _pack(self, build: BuildConfig) -> None:
+        if torch.backends.cpu.get_cpu_capability() == "AVX2":  # there torch's own product is an eighth faster
+            return
         inside = {layer for block in self.stack() for layer in block.modules() if type(layer) is nn.Linear}
         names = [name for name, layer in self.transformer.named_modules() if layer in inside]
         del inside  # so that each weight goes as soon as it is packed
