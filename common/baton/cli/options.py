@@ -49,6 +49,13 @@ Controlnets = Annotated[
     list[str] | None,
     Option("--controlnet", envvar="BATON_CONTROLNETS", help="NAME=SOURCE, a folder or a hub name; repeatable."),
 ]
+AdapterDir = Annotated[
+    str | None, Option(envvar="BATON_ADAPTER_DIR", help="A folder of LoRAs, which may change while serving.")
+]
+Components = Annotated[
+    list[str] | None,
+    Option("--component", envvar="BATON_COMPONENTS", help="NAME=FILE, in place of that network; repeatable."),
+]
 Defaults = Annotated[
     list[str] | None,
     Option("--default", envvar="BATON_DEFAULTS", help="OPTION=VALUE, for requests that leave it unset; repeatable."),
@@ -102,9 +109,21 @@ _BUILD_FLAGS = {
     "sequence_parallel": flag(
         int, "The devices that share a DiT's tokens. Default: 1.", envvar="BATON_SEQUENCE_PARALLEL"
     ),
-    "quantize": flag(settings.Quantization, "Keep the blocks' weights in 8 bits.", envvar="BATON_QUANTIZE"),
+    "quantize": flag(settings.Quantization, "Keep the blocks' weights in 8 or 4 bits.", envvar="BATON_QUANTIZE"),
+    "offload": flag(
+        settings.Offload, "What waits in the host's memory. Default: the least that fits.", envvar="BATON_OFFLOAD"
+    ),
+    "device_memory": flag(
+        str, "The most to take of each device, such as 16GB. Default: what is free.", envvar="BATON_DEVICE_MEMORY"
+    ),
 }
-_LOCAL_FLAGS = {"revision": Revision, "pipeline": Pipeline, **_BUILD_FLAGS, "log_level": LogLevel}
+_LOCAL_FLAGS = {
+    "revision": Revision,
+    "pipeline": Pipeline,
+    "components": Components,
+    **_BUILD_FLAGS,
+    "log_level": LogLevel,
+}
 CONTROLNET_FLAGS = {"controlnets": Controlnets}  # for a local stack whose requests may have `--control`
 CLIENT_FLAGS = {"target": Target, **ACCESS_FLAGS, **_LOCAL_FLAGS}
 CACHE_FLAGS = {
@@ -123,6 +142,7 @@ ENGINE_FLAGS = {
     "kv_size": flag(str, "An AR rank's memory for running requests, such as 4GiB.", envvar="BATON_KV_SIZE"),
     "resume_seconds": flag(float, "How long a resumable request is held. Default: 300.", envvar="BATON_RESUME_SECONDS"),
     "request_memory": flag(str, "A DiT worker's memory for admitted requests.", envvar="BATON_REQUEST_MEMORY"),
+    "adapter_memory": flag(str, "A worker's device memory for a folder's adapters.", envvar="BATON_ADAPTER_MEMORY"),
     "vae_tile": flag(int, "Decode larger images in tiles of this side. Default: the model's.", envvar="BATON_VAE_TILE"),
     "stuck_seconds": flag(float, "One layer that takes longer is stuck. Default: 60.", envvar="BATON_STUCK_SECONDS"),
 }
@@ -185,6 +205,10 @@ def named_controlnets(values: list[str] | None) -> dict[str, str]:
     return by_name("--controlnet", "NAME=SOURCE", values)
 
 
+def named_components(values: list[str] | None) -> dict[str, str]:
+    return by_name("--component", "NAME=FILE", values)
+
+
 def parse_defaults(values: list[str] | None) -> dict[str, Any]:
     """Parses `--default OPTION=VALUE` flags.
 
@@ -217,20 +241,25 @@ def build_stack(
     defaults: dict[str, Any] | None = None,
     revision: str | None = None,
     controlnets: dict[str, str] | None = None,
+    components: dict[str, str] | None = None,
+    adapter_dir: str | None = None,
 ) -> Stack:
     """Returns the stack file's stack, or a stack of one model, with the flags overriding its settings."""
+    of_model: dict[str, Any] = {}
     for name, key, value in (
         ("--adapter", "adapters", adapters),
+        ("--adapter-dir", "adapter_dir", adapter_dir),
         ("--controlnet", "controlnets", controlnets),
+        ("--component", "components", components),
         ("--revision", "revision", revision),
     ):
         if config and value:
             raise invalid(name, f"belongs to one model, so with --config it goes under that model's `{key}`")
+        if value not in (None, {}):
+            of_model[key] = value
     if config is None:
         alias = _MINIATURE if model is None else _short_name(model)
-        entry = ModelSettings(
-            model=model, revision=revision, pipeline=pipeline, adapters=adapters or {}, controlnets=controlnets or {}
-        )
+        entry = ModelSettings(model=model, pipeline=pipeline, **of_model)
         stack = Stack(version=1, models={alias: entry})
     elif model or pipeline:
         raise invalid("--config", "names its own models and pipelines, so it cannot go with MODEL or --pipeline")
@@ -321,8 +350,9 @@ def served(flags: dict[str, Any]) -> dict[str, Any]:
     if flags["target"]:
         return {}
     sources: dict[str, Any] = {name: _short_name(source) for name in ("model", "adapter") if (source := flags[name])}
-    if controlnets := named_controlnets(flags.get("controlnets")):
-        sources["controlnets"] = {name: _short_name(source) for name, source in controlnets.items()}
+    for key, parse in (("controlnets", named_controlnets), ("components", named_components)):
+        if named := parse(flags.get(key)):
+            sources[key] = {name: _short_name(source) for name, source in named.items()}
     chosen = given(revision=flags["revision"], pipeline=_local_pipeline(flags), quantize=flags["quantize"])
     return {"model": _MINIATURE} | sources | chosen
 
@@ -362,6 +392,7 @@ def gateway_access(context: typer.Context) -> Iterator[dict[str, Any]]:
         adapters=adapters,
         revision=flags["revision"],
         controlnets=named_controlnets(flags.get("controlnets")),
+        components=named_components(flags["components"]),
     )
     logs.configure("launcher", stack.log_level)
     with launch(stack) as local:

@@ -15,6 +15,7 @@ from baton.cli.options import (
     build_stack,
     given_flags,
     named_adapters,
+    named_components,
     named_controlnets,
     parse_defaults,
     split_pairs,
@@ -40,7 +41,9 @@ def serve(
     config: options.Config = None,
     replicas: Annotated[list[str] | None, Option(envvar="BATON_REPLICAS", help="STAGE=N; repeatable.")] = None,
     adapter: options.Adapters = None,
+    adapter_dir: options.AdapterDir = None,
     controlnet: options.Controlnets = None,
+    component: options.Components = None,
     default: options.Defaults = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the memory plan and the tasks; start nothing.")] = False,
     **flags: Any,
@@ -53,7 +56,19 @@ def serve(
     adapters, controlnets = named_adapters(adapter), named_controlnets(controlnet)
     defaults = parse_defaults(default)
     stack = build_stack(
-        model, pipeline, config, server, engine, counts, step_cache, adapters, defaults, revision, controlnets
+        model,
+        pipeline,
+        config,
+        server,
+        engine,
+        counts,
+        step_cache,
+        adapters,
+        defaults,
+        revision,
+        controlnets,
+        named_components(component),
+        adapter_dir,
     )
     logs.configure("launcher", stack.log_level)
     if dry_run:
@@ -109,7 +124,9 @@ def worker(
         bool, Option("--stock", envvar="BATON_STOCK", help="Run diffusers' own pipeline, for --pipeline stock.")
     ] = False,
     adapter: options.Adapters = None,
+    adapter_dir: options.AdapterDir = None,
     controlnet: options.Controlnets = None,
+    component: options.Components = None,
     supervised: options.Supervised = False,
     **flags: Any,
 ) -> None:
@@ -129,7 +146,9 @@ def worker(
         own_prefix=own_prefix,
         stock=stock,
         adapters=named_adapters(adapter),
+        adapter_dir=adapter_dir,
         controlnets=named_controlnets(controlnet),
+        components=named_components(component),
         **_under_torchrun(given_flags(ENGINE_FLAGS, flags)),
         **cache,
         **server,

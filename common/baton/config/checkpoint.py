@@ -5,6 +5,7 @@ import json
 import os
 import posixpath
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -35,12 +36,19 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 class Checkpoint:
     def __init__(
-        self, name: str | None, kind: str = "model", config_file: str | None = None, revision: str | None = None
+        self,
+        name: str | None,
+        kind: str = "model",
+        config_file: str | None = None,
+        revision: str | None = None,
+        replacements: Mapping[str, str] | None = None,
     ) -> None:
         """`name` is a folder, a hub name, or None for the bundled miniature.
 
         `config_file` is a file that it must have. `revision` is a branch, a tag or a commit on the hub.
+        `replacements` has the source of each component that `--component` gives.
         """
+        self.replacements = dict(replacements or {})
         self.name = str(MINIATURE) if name is None else name
         self._title = f"{kind} {self.name!r}"
         self._folder = Path(os.path.expanduser(self.name))

@@ -21,7 +21,8 @@ Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Size = Annotated[ByteSize, Field(gt=0, lt=2**60)]  # bytes, or text such as 2GiB and 500 MB
 Adapters = dict[Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")], Annotated[str, Field(min_length=1)]]  # name: source
-Quantization = Literal["int8", "fp8"]
+Quantization = Literal["int8", "fp8", "int4"]
+Offload = Literal["none", "components", "blocks"]
 CacheType = Literal["ram", "disk"]
 ChatImages = Literal["content", "images"]
 File = Annotated[str, Field(min_length=1)]
@@ -82,6 +83,9 @@ class EngineSettings(Strict):
     guidance_parallel: Annotated[int, Field(ge=1, le=2)] = 1
     sequence_parallel: Annotated[int, Field(ge=1, le=128)] = 1
     quantize: Quantization | None = None
+    offload: Offload | None = None  # None is the least that fits
+    device_memory: Size | None = None  # what Baton's workers may take of each device, together
+    adapter_memory: Size | None = None
     compile: bool = False
     plain_backends: bool = False
     threads: PositiveInt | None = None
@@ -160,7 +164,9 @@ class ModelSettings(Strict):
     cache_config: dict[str, Any] | None = None
     calibration: Annotated[str, Field(min_length=1)] | None = None  # a folder
     adapters: Adapters = Field(default_factory=dict)
+    adapter_dir: File | None = None
     controlnets: Adapters = Field(default_factory=dict)
+    components: Adapters = Field(default_factory=dict)  # files that take the place of the checkpoint's own networks
     defaults: Annotated[dict[str, Any], AfterValidator(check_defaults)] = Field(default_factory=dict)
 
     @property
@@ -170,7 +176,7 @@ class ModelSettings(Strict):
         return backend, self.cache_config or self.defaults.get("cache_config")
 
     def open(self) -> tuple[Checkpoint, Pipeline]:
-        checkpoint = Checkpoint(self.model, revision=self.revision)
+        checkpoint = Checkpoint(self.model, revision=self.revision, replacements=self.components)
         bridges = [stage.bridge for stage in self.pipeline.stages] if isinstance(self.pipeline, Pipeline) else []
         if self.pipeline in STOCK_PIPELINES or "record2diffusion" in bridges or self.controlnets:
             checkpoint.family = _stock_family(checkpoint, "controlnets" if self.controlnets else "pipeline")
@@ -240,7 +246,9 @@ class WorkerSettings(ServiceSettings, EngineSettings, CacheSettings):
     own_prefix: bool = False
     stock: bool = False  # runs diffusers' own pipeline, even where a hand-written family fits
     adapters: Adapters = Field(default_factory=dict)
+    adapter_dir: File | None = None
     controlnets: Adapters = Field(default_factory=dict)
+    components: Adapters = Field(default_factory=dict)
     metrics_host: str | None = None  # from a launcher, whose workers listen on loopback
     cores: tuple[int, int] | None = None  # from a launcher: the file descriptor of its busy table, and a slot in it
     memory_table: SharedTable | None = None  # from a launcher; see `baton_services.runtime.memory_table`
@@ -248,7 +256,7 @@ class WorkerSettings(ServiceSettings, EngineSettings, CacheSettings):
     place: Place = Place()
 
     def open(self) -> Checkpoint:
-        checkpoint = Checkpoint(self.model, revision=self.revision)
+        checkpoint = Checkpoint(self.model, revision=self.revision, replacements=self.components)
         if self.stock or self.controlnets:
             checkpoint.family = _stock_family(checkpoint, "controlnets" if self.controlnets else "stock")
         return checkpoint
@@ -288,7 +296,7 @@ def read_stack(path: Path) -> Stack:
 
     for alias, entry in stack.models.items():
         folders: dict[str, Any] = {"model": folder_or_hub_name(entry.model)} if entry.model else {}
-        for key in ("adapters", "controlnets"):
+        for key in ("adapters", "controlnets", "components"):
             if sources := getattr(entry, key):
                 folders[key] = {name: folder_or_hub_name(source) for name, source in sources.items()}
         if isinstance(entry.pipeline, Pipeline):
@@ -297,7 +305,6 @@ def read_stack(path: Path) -> Stack:
                 for stage in entry.pipeline.stages
             ]
             folders["pipeline"] = entry.pipeline.model_copy(update={"stages": tuple(stages)})
-        if entry.calibration:
-            folders["calibration"] = beside(entry.calibration)
+        folders |= {key: beside(folder) for key in ("calibration", "adapter_dir") if (folder := getattr(entry, key))}
         stack.models[alias] = entry.model_copy(update=folders)
     return stack.model_copy(update={key: beside(getattr(stack, key)) for key in _FILE_KEYS if getattr(stack, key)})

@@ -126,10 +126,12 @@ def local_workers(stack: Stack) -> list[tuple[str, str, WorkerSettings]]:
         _, own_stages = pipeline.split()
         family_ids = family.own_stage_ids(own_stages)
         is_remote = all(model.stages.get(stage.id, StageSettings()).addresses for stage in own_stages.chain)
-        for key in ("adapters", "controlnets"):
+        for key in ("adapters", "adapter_dir", "controlnets"):
             if is_remote and getattr(model, key):
                 raise unusable(f"{key}: would do nothing, since no worker of model {alias!r} is started here")
-        of_model = model.model_dump(include={"model", "revision", "adapters", "controlnets"})
+        of_model = model.model_dump(
+            include={"model", "revision", "adapters", "adapter_dir", "controlnets", "components"}
+        )
         of_model["stock"] = checkpoint.family == "stock"
         for stage in pipeline.chain:
             settings = model.stages.get(stage.id, StageSettings())

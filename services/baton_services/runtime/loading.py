@@ -70,6 +70,7 @@ class LoadedStage:
     cores: CoreShare
     cache: PromptCache | None
     device: torch.device
+    rank: LoadedRank
 
 
 def load_rank(
@@ -121,7 +122,7 @@ def load_stage(settings: WorkerSettings, processes: RankProcesses, report: Repor
     info.caches = cache is not None
     info.backends.update(rank.build.backends.running)
     log.info("model loaded", device=info.device, dtype=info.dtype, seconds=round(time.perf_counter() - started, 2))
-    return LoadedStage(stage, info, cores, cache, model.device)
+    return LoadedStage(stage, info, cores, cache, model.device, rank)
 
 
 def _open_cache(settings: WorkerSettings, rank: LoadedRank, layout: Stateful) -> PromptCache | None:

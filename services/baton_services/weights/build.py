@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from baton.config.settings import Quantization
+from baton.config.settings import Offload, Quantization
 from baton.config.topology import Kind
 from baton_services.backends.checked import Backends
 from baton_services.parallel.ranks import ALONE, Ranks
@@ -29,6 +29,12 @@ class BuildConfig:
     stage: str = ""  # the family's id for the stage, which tells apart several of one kind
     controlnets: Mapping[str, str] = field(default_factory=dict)  # each one's folder or hub name, by its name
     backends: Backends = field(default_factory=Backends)  # the model records in it what it has chosen
+    offload: Offload = "none"
+
+    @property
+    def home(self) -> torch.device:
+        """Where the weights are loaded. Offloaded ones stay in the host's memory, and visit `device`."""
+        return self.device if self.offload == "none" else torch.device("cpu")
 
     @property
     def precision(self) -> str:

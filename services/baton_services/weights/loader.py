@@ -145,12 +145,12 @@ def _allocate(model: nn.Module, build: BuildConfig) -> None:
         for module, name, weight, dtype in _weights(model, build.dtype, bool(build.quantize)):
             module.register_parameter(name, nn.Parameter(_empty(weight.shape, dtype, build), requires_grad=False))
     except RuntimeError as error:
-        raise unusable(f"{build.device} has no room for {size:.1f} GiB of weights ({summary(error)})") from error
+        raise unusable(f"{build.home} has no room for {size:.1f} GiB of weights ({summary(error)})") from error
 
 
 def _empty(shape: torch.Size, dtype: torch.dtype | None, build: BuildConfig) -> Tensor:
     if dtype is None:
-        return quantizer(build).empty(shape, build.device, build.dtype)
+        return quantizer(build).empty(shape, build.home, build.dtype)
     # Convolutions on channels-last activations would otherwise reorder their kernel at every call.
     layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(len(shape), torch.contiguous_format)
-    return torch.empty(shape, device=build.device, dtype=dtype, memory_format=layout)
+    return torch.empty(shape, device=build.home, dtype=dtype, memory_format=layout)

@@ -84,12 +84,12 @@ class Parts:
     def fill(self) -> list[LoadedModel]:
         loaded = [pretrained.place(network, self.build) for network in self._read]
         for module in self._aside:
-            module.to(self.build.device)
+            module.to(self.build.home)
         for folder, network in self._own.items():
             loaded.append(
                 load_weights(network, self.checkpoint, self.build, "", stem=f"{folder}/diffusion_pytorch_model")
             )
-            network.to(self.build.device)  # its buffers
+            network.to(self.build.home)  # its buffers
         return loaded
 
 

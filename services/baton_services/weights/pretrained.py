@@ -140,8 +140,8 @@ def move(network: nn.Module, build: BuildConfig) -> None:
     """Moves the network to its device, quantized if that is asked for."""
     if build.quantize:
         for layer in _quantizable(network):
-            layer.weight = nn.Parameter(quantizer(build).quantized(layer.weight.to(build.device)), requires_grad=False)
-    network.to(build.device)
+            layer.weight = nn.Parameter(quantizer(build).quantized(layer.weight.to(build.home)), requires_grad=False)
+    network.to(build.home)
     fp8.choose_products(network, build.backends)
 
 
