@@ -252,6 +252,9 @@ class WorkerSettings(ServiceSettings, EngineSettings, CacheSettings):
     metrics_host: str | None = None  # from a launcher, whose workers listen on loopback
     cores: tuple[int, int] | None = None  # from a launcher: the file descriptor of its busy table, and a slot in it
     memory_table: SharedTable | None = None  # from a launcher; see `baton_services.runtime.memory_table`
+    # From a launcher whose models take turns on a device: what each device has with none loaded, once that is known.
+    device_capacity: dict[str, int] = Field(default_factory=dict)
+    wait_for_room: bool = False  # from such a launcher, which must agree before the weights are read
     first_gpu: int = 0  # from a launcher, which assigns the GPUs
     place: Place = Place()
 
