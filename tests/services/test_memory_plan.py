@@ -83,3 +83,26 @@ def test_on_a_cpu_no_worker_waits_and_the_last_checks_all_the_weights(monkeypatc
     assert budget_of(worker("ar", device.table, "cpu")) > 0
     with raises("FAILED_PRECONDITION", "the dit worker and 1 more need"):
         budget_of(worker("dit", device.table, "cpu"))
+
+
+def plan_of(settings):
+    checkpoint = Checkpoint(settings.model)
+    build = memory_plan.build_for(checkpoint, settings, torch.device(settings.device))
+    return memory_plan.check_fit(checkpoint, settings, build)
+
+
+@pytest.mark.parametrize("name", ["cpu", "cuda:0"])
+def test_a_worker_plans_with_the_launchers_capacity_and_within_device_memory(device, name):
+    device.free = MIB
+    keys = {"device": name, "device_capacity": {name: FREE}, "request_memory": 20 * MIB}
+    assert plan_of(worker("dit", **keys)).free == {name: FREE}
+    plan = plan_of(worker("dit", device_memory=FREE // 2, **keys))
+    assert plan.free == {name: FREE // 2}
+    assert plan.estimate.weight_bytes + 20 * MIB < plan.needs[name] < FREE // 2
+    with raises("FAILED_PRECONDITION", f"{name} has 20.0 MiB"):
+        plan_of(worker("dit", device_memory=20 * MIB, **keys))
+
+
+def test_a_worker_that_takes_turns_leaves_the_spare_memory_to_other_models(device):
+    device.free = 80 << 30
+    assert plan_of(worker("dit", wait_for_room=True)).needs["cuda:0"] < 2 << 30 < plan_of(worker("dit")).needs["cuda:0"]

@@ -17,7 +17,7 @@ from baton_services.parallel.ranks import ranks_for
 from baton_services.runtime.activations import Activations, count_activations
 from baton_services.runtime.device import count_gpus, local_devices, why_no_gpu
 from baton_services.runtime.device_load import LARGE_GPU, Demand, DeviceLoad, format_bytes, loads_of
-from baton_services.runtime.memory import MemoryPlan, free_memory, state_budget
+from baton_services.runtime.memory import MemoryPlan, free_memory, state_budget, usable_memory
 from baton_services.runtime.memory_advice import advice
 from baton_services.runtime.memory_plan import build_for, demand_of
 from baton_services.stages.dit import block_runner
@@ -52,7 +52,9 @@ def print_plan(wanted: list[tuple[str, str, WorkerSettings]], describe: Callable
     workers: list[_Worker] = []
     for alias, stage, settings in wanted:
         replica = sum(worker.name[:2] == (alias, stage) for worker in workers)
-        devices = [(device, free_on(device)) for device in local_devices(settings, gpus)]
+        devices = [
+            (device, usable_memory(settings, device, free_on(device))) for device in local_devices(settings, gpus)
+        ]
         workers.append(_plan((alias, stage, replica), settings, devices))
     loads = loads_of(demand for worker in workers for demand in worker.demands)
 

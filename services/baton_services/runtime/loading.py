@@ -73,16 +73,18 @@ class LoadedStage:
     rank: LoadedRank
 
 
-def load_rank(
-    settings: WorkerSettings, processes: RankProcesses, progress: Callable[[float], None] = lambda _: None
-) -> LoadedRank:
+def load_rank(settings: WorkerSettings, processes: RankProcesses, report: Report = lambda **_: None) -> LoadedRank:
+    """Only rank 0 has a launcher to `report` to."""
     checkpoint = settings.open()
     check_degrees(checkpoint, settings)
     device = pick_device(settings)
     use(device)
-    build = replace(build_for(checkpoint, settings, device), ranks=processes.connect(device), progress=progress)
+    build = build_for(checkpoint, settings, device)
+    build = replace(build, ranks=processes.connect(device), progress=_reporting(report))
     _check_alike(settings, checkpoint, build)
     plan = check_fit(checkpoint, settings, build)
+    waiting = {"wait": True} if settings.wait_for_room else {}  # the report then returns once there is room
+    build.ranks.all_gather(lambda: report(loaded=0.0, needs=plan.needs, free=plan.free, **waiting))
     if settings.compile:  # code is compiled for one number of threads
         torch.set_num_threads(settings.threads or max(1, torch.get_num_threads() // settings.local_ranks))
     loaded = load_model(checkpoint, build, settings.adapters)
@@ -110,7 +112,7 @@ def _check_alike(settings: WorkerSettings, checkpoint: Checkpoint, build: BuildC
 
 def load_stage(settings: WorkerSettings, processes: RankProcesses, report: Report) -> LoadedStage:
     started = time.perf_counter()
-    rank = load_rank(settings, processes, _reporting(report))
+    rank = load_rank(settings, processes, report)
     model, info = rank.loaded.model, _describe(settings, rank)
     threads = torch.get_num_threads() if settings.compile else settings.threads
     followers = settings.local_ranks - 1 if model.device.type == "cpu" else 0

@@ -2,7 +2,7 @@
 
 import resource
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -17,7 +17,7 @@ from baton_services.kv.store import KvStore, PromptCache, block_bytes
 from baton_services.models.interfaces import SequenceModel, Stateful
 from baton_services.weights.build import MemoryEstimate
 
-_CPU_KV_BYTES = 2 << 30
+_FIXED_KV_BYTES = 2 << 30
 _MIN_REQUEST_MEMORY = 512 << 20
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
@@ -26,6 +26,8 @@ _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 class MemoryPlan:
     estimate: MemoryEstimate
     default_state: int  # the bytes that the fullest of the worker's GPUs has for its state
+    needs: dict[str, int] = field(default_factory=dict)  # what the worker's local ranks hold of each device at most
+    free: dict[str, int] = field(default_factory=dict)  # what the plan took each of those devices to have
 
 
 def free_memory(device: torch.device) -> int:
@@ -42,21 +44,36 @@ def free_memory(device: torch.device) -> int:
     return min(limits)
 
 
+def usable_memory(settings: WorkerSettings, device: torch.device, free: int) -> int:
+    """What the workers on a device may take together, given what it has `free` now."""
+    capacity = settings.device_capacity.get(str(device), free)
+    return min(capacity, settings.device_memory or capacity)
+
+
+def is_budgeted(settings: WorkerSettings, device: torch.device) -> bool:
+    """Whether activations and state are planned for. Without a limit, a CPU's plan has only the weights."""
+    return device.type == "cuda" or settings.device_memory is not None
+
+
 def state_budget(settings: WorkerSettings, device: torch.device, plan: MemoryPlan, free: int) -> int:
     """An AR rank's `kv_size` or a DiT worker's `request_memory`.
 
     `free` is what its device has now, which is less than planned only if another program has taken some since.
     """
-    estimate, on_gpu = plan.estimate, device.type == "cuda"
-    planned = min(plan.default_state, free // 2)
+    estimate = plan.estimate
     if settings.kind == "encoder":
         return 0
+    limits = []
+    if is_budgeted(settings, device):
+        limits.append(min(plan.default_state, free // 2))
+    if device.type != "cuda" or settings.wait_for_room:  # the spare memory is for the other models
+        limits.append(
+            _FIXED_KV_BYTES if settings.kind == "ar" else max(_MIN_REQUEST_MEMORY, estimate.weight_bytes // 8)
+        )
     if settings.kind == "dit":
-        default = planned if on_gpu else max(_MIN_REQUEST_MEMORY, estimate.weight_bytes // 8)
-        return settings.request_memory or default
+        return settings.request_memory or min(limits)
     full_batch = 2 * settings.batch_size * blocks_for(estimate.context_length) * BLOCK_SIZE * estimate.token_bytes
-    available = planned if on_gpu else _CPU_KV_BYTES
-    return settings.kv_size or min(available, full_batch, estimate.max_state_bytes or full_batch)
+    return settings.kv_size or min(*limits, full_batch, estimate.max_state_bytes or full_batch)
 
 
 def open_cache(settings: CacheSettings, model: Stateful, identity: str) -> PromptCache | None:

@@ -17,7 +17,7 @@ from baton_services.runtime import memory_table
 from baton_services.runtime.activations import Activations, count_activations
 from baton_services.runtime.device import pick_dtype
 from baton_services.runtime.device_load import Demand, format_bytes, loads_of
-from baton_services.runtime.memory import MemoryPlan, free_memory
+from baton_services.runtime.memory import MemoryPlan, free_memory, is_budgeted, state_budget, usable_memory
 from baton_services.runtime.memory_advice import advice
 from baton_services.weights.build import BuildConfig, MemoryEstimate
 
@@ -49,7 +49,7 @@ def demand_of(
     own = (activations or Activations()).of_rank(build.ranks.rank)
     demand = Demand(str(build.device), free, estimate.weight_bytes, own.peak, least_activations=own.least_peak)
     demand = replace(demand, is_lone=build.ranks.size == 1 and settings.kind != "ar")
-    if build.device.type != "cuda" or settings.kind == "encoder":
+    if not is_budgeted(settings, build.device) or settings.kind == "encoder":
         return demand
     given = settings.kv_size or settings.request_memory
     return replace(demand, state=int(given or 0), shares_spare=not given)
@@ -60,10 +60,11 @@ def check_fit(checkpoint: Checkpoint, settings: WorkerSettings, build: BuildConf
 
     On a CPU only the weights count: no budget depends on the activations there, and counting them takes a second.
     """
-    ranks, on_gpu = build.ranks, build.device.type == "cuda"
+    ranks, budgeted = build.ranks, is_budgeted(settings, build.device)
     estimate = loader_of(checkpoint).estimate(checkpoint, build)
-    activations = count_activations(checkpoint, settings, build) if on_gpu else None
-    own = demand_of(settings, build, estimate, activations, free_memory(build.device))
+    activations = count_activations(checkpoint, settings, build) if budgeted else None
+    free = usable_memory(settings, build.device, free_memory(build.device))
+    own = demand_of(settings, build, estimate, activations, free)
     first = settings.place.rank - settings.place.local_rank
     local = ranks.all_gather(lambda: asdict(own))[first : first + settings.local_ranks]
 
@@ -71,10 +72,11 @@ def check_fit(checkpoint: Checkpoint, settings: WorkerSettings, build: BuildConf
         if ranks.rank or not settings.memory_table:
             return local
         # On a CPU the last worker to post sees all the others, so none needs to wait.
-        return [fields for row in memory_table.exchange(settings.memory_table, local, wait=on_gpu) for fields in row]
+        return [fields for row in memory_table.exchange(settings.memory_table, local, wait=budgeted) for fields in row]
 
     on_this_machine = ranks.all_gather(with_other_workers)[first]
-    load = loads_of(Demand(**fields) for fields in on_this_machine)[own.device]
+    loads = loads_of(Demand(**fields) for fields in on_this_machine)
+    load = loads[own.device]
 
     def default_state() -> int:
         if load.fits:
@@ -88,6 +90,9 @@ def check_fit(checkpoint: Checkpoint, settings: WorkerSettings, build: BuildConf
         raise unusable(f"{who} {load.describe()}, and {own.device} has {format_bytes(load.free)} free. {remedy}")
 
     plan = MemoryPlan(estimate, min(ranks.all_gather(default_state)))
-    if on_gpu:
+    if budgeted:
         log.info("memory planned", device=own.device, free=format_bytes(load.free), needs=load.describe())
-    return plan
+    state = state_budget(settings, build.device, plan, load.free)
+    own_loads = loads_of(replace(Demand(**fields), state=state) for fields in local)
+    needs = {device: sum(demand.total for demand in own.demands) for device, own in own_loads.items()}
+    return replace(plan, needs=needs, free={device: loads[device].free for device in needs})
