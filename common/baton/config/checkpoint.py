@@ -13,8 +13,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError, safe_open
 
-from baton.config.hub import HubRepo, HubUnreachable, is_offline
+from baton.config.hub import Header, HubRepo, HubUnreachable, is_offline
+from baton.config.single_files import ALL, infer_base, is_file, is_gguf, split_file
 from baton.errors import BatonError, explain, not_found, unusable
 
 MINIATURE = Path(__file__).parents[1] / "miniature"
@@ -24,6 +26,8 @@ HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _VOCABULARIES = ("vocab.json", "merges.txt", "spiece.model", "tokenizer.model")  # read when there is no tokenizer.json
+_NO_WEIGHTS = re.compile("scheduler|tokenizer|processor|feature_extractor|guider")  # in a component's name
+LANGUAGE_MODEL = "model"  # what `--component` calls the one network of a language model
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -43,7 +47,7 @@ class Checkpoint:
         revision: str | None = None,
         replacements: Mapping[str, str] | None = None,
     ) -> None:
-        """`name` is a folder, a hub name, or None for the bundled miniature.
+        """`name` is a folder, a hub name, a single file, or None for the bundled miniature.
 
         `config_file` is a file that it must have. `revision` is a branch, a tag or a commit on the hub.
         `replacements` has the source of each component that `--component` gives.
@@ -51,6 +55,12 @@ class Checkpoint:
         self.replacements = dict(replacements or {})
         self.name = str(MINIATURE) if name is None else name
         self._title = f"{kind} {self.name!r}"
+        self.file_revision = None  # of the repo that a single file is in
+        if kind == "model" and is_file(self.name):  # the same as its base, with every network that it has replaced
+            file, self.file_revision, revision = self.name, revision, None
+            self.replacements = {ALL: file} | self.replacements
+            self.name = _base_of(file, self.file_revision)
+            self._title = f"model {self.name!r} (the base of {file!r}; for another, serve BASE --component all=FILE)"
         self._folder = Path(os.path.expanduser(self.name))
         self._is_local = self._folder.is_dir()
         self._repo: HubRepo | None = None  # None when all the files are in `_folder`
@@ -71,6 +81,16 @@ class Checkpoint:
         if self._repo:
             snapshot = config.parents[(config_file or "").count("/")]
             self._repo = replace(self._repo, revision=snapshot.name)  # the commit, so that the files belong together
+        self._check_replacements()
+
+    def _check_replacements(self) -> None:
+        for name, source in self.replacements.items():
+            networks = [own for own in self.components if not _NO_WEIGHTS.search(own)] if self.has_parts else []
+            known = [*networks, ALL] if self.has_parts else [LANGUAGE_MODEL]
+            if name not in known:
+                raise unusable(f"components: model {self.name!r} has no network {name!r}; it has {', '.join(known)}")
+            if name == ALL and not is_file(source):
+                raise unusable(f"components: {ALL} takes a single file, and {source!r} is none")
 
     def _model_config(self) -> Path:
         """Finds config.json or else one of diffusers' indexes.
@@ -117,6 +137,13 @@ class Checkpoint:
         if path is None:
             raise self.missing(filename)
         return path
+
+    def header(self, filename: str) -> Header | None:
+        """What a safetensors file holds, with no download of its weights. None if there is no such file."""
+        if self._repo and not self._repo.is_cached(filename):
+            return self._repo.header(filename)
+        path = self.find(filename)
+        return read_header(path) if path else None
 
     def missing(self, what: str) -> BatonError:
         return not_found(f"{self._title} has no {what}")
@@ -212,6 +239,42 @@ class Checkpoint:
             else:
                 content[name] = hashlib.sha256(b"\n".join(path.read_bytes().splitlines())).hexdigest()
         return content
+
+
+def read_header(path: Path) -> Header:
+    try:
+        with safe_open(path, "numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            return {name: (own.get_dtype(), own.get_shape()) for name, own in slices.items()}
+    except (SafetensorError, OSError) as error:
+        refuse_lfs_pointer(path)
+        raise unusable(f"{path} is truncated or damaged: {error}") from error
+
+
+def fetch_file(source: str, kind: str, revision: str | None = None) -> Path:
+    """`source` is a path or OWNER/NAME/FILE."""
+    name, filename = split_file(source, kind)
+    return Checkpoint(name, kind, filename, revision).file(filename)
+
+
+def file_header(source: str, kind: str, revision: str | None = None) -> Header:
+    """The header of the safetensors file that `fetch_file` would download."""
+    name, filename = split_file(source, kind)
+    repo = HubRepo(name, kind, revision)
+    if os.path.isdir(name) or is_offline() or repo.is_cached(filename):
+        return read_header(fetch_file(source, kind, revision))
+    header = repo.header(filename)
+    if header is None:
+        raise not_found(f"{kind} {name!r} has no {filename}")
+    return header
+
+
+def _base_of(file: str, revision: str | None) -> str:
+    base = None if is_gguf(file) else infer_base(file_header(file, "model", revision))
+    if base is None:
+        advice = "name the model that it belongs in, as in BASE --component transformer=FILE"
+        raise unusable(f"model {file!r} has no configuration, and Baton cannot tell its base; {advice}")
+    return base
 
 
 def _source_of(entry: list[Any]) -> dict[str, Any]:

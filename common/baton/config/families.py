@@ -103,6 +103,8 @@ def detect_family(checkpoint: Checkpoint) -> FamilySpec:
     if len(best) > 1:
         raise unusable(f"the families {' and '.join(sorted(best))} both serve {named}; uninstall one")
     [family] = best.values()
+    if checkpoint.replacements and not checkpoint.has_parts and family.name != "causal_lm":
+        raise unusable(f"components: would do nothing, since a {family.name} model has no network to replace")
     return family.for_checkpoint(checkpoint) if family.for_checkpoint else family
 
 

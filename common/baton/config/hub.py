@@ -5,7 +5,9 @@ from pathlib import Path
 
 import grpc
 
-from baton.errors import BatonError, not_found, summary
+from baton.errors import BatonError, not_found, summary, unusable
+
+Header = dict[str, tuple[str, list[int]]]  # each tensor's dtype, as safetensors names it, and its shape
 
 
 class HubUnreachable(BatonError):
@@ -38,6 +40,26 @@ class HubRepo:
             if not isinstance(try_to_load_from_cache(self.name, filename, revision=self.revision), str | None):
                 return None  # the hub's cache records that it does not exist
             raise self._explain(error, filename) from error
+
+    def is_cached(self, filename: str) -> bool:
+        """Whether the hub's cache has the file, or records that it does not exist."""
+        from huggingface_hub import try_to_load_from_cache
+
+        return try_to_load_from_cache(self.name, filename, revision=self.revision) is not None
+
+    def header(self, filename: str) -> Header | None:
+        """Fetches only the start of a safetensors file. Returns None if the repo has no such file."""
+        from huggingface_hub import errors, parse_safetensors_file_metadata
+
+        try:
+            tensors = parse_safetensors_file_metadata(self.name, filename, revision=self.revision).tensors
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.SafetensorsParsingError as error:
+            raise unusable(f"{self._title}: {filename} is truncated or damaged: {summary(error)}") from error
+        except Exception as error:
+            raise self._explain(error, filename) from error
+        return {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
 
     def filenames(self) -> list[str]:
         from huggingface_hub import model_info
