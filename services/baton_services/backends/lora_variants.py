@@ -50,11 +50,11 @@ class Dora:
     magnitude: Tensor
 
     def bind(self, layer: Any, device: torch.device, dtype: torch.dtype) -> Delta:
-        weight, update = _dense(layer.weight).float(), self.up.to(device).T @ self.down.to(device)
+        weight, update = _dense(layer, dtype).to(device).float(), self.up.to(device).T @ self.down.to(device)
         # A row's squared length is a quadratic in the scale, which each request chooses.
         constant, linear, quadratic = weight.square().sum(1), 2 * (weight * update).sum(1), update.square().sum(1)
         down, up, magnitude = self.down.to(device, dtype), self.up.to(device, dtype), self.magnitude.to(device)
-        bias = 0 if layer.bias is None else layer.bias
+        bias = 0 if layer.bias is None else layer.bias.to(device, dtype)
 
         def delta(x: Tensor, y: Tensor, scales: Tensor) -> Tensor:
             scale = scales.float()
@@ -68,7 +68,17 @@ class Dora:
 Variant = Lokr | BiasedLora | Dora
 
 
-def _dense(weight: Tensor) -> Tensor:
-    if type(weight) in (Tensor, nn.Parameter):
-        return weight.to_dense()  # from oneDNN's layout
-    return F.linear(torch.eye(weight.shape[1], device=weight.device, dtype=weight.dtype), weight).T  # from 8 bits
+def is_plain(weight: Tensor) -> bool:
+    """Whether the tensor holds the layer's values, in the dtype that the layer computes in."""
+    return type(weight) in (Tensor, nn.Parameter) and weight.is_floating_point() and weight.itemsize > 1
+
+
+def _dense(layer: Any, dtype: torch.dtype) -> Tensor:
+    """The layer's weight as [out, in], on the device where it is now."""
+    if is_plain(layer.weight):
+        return layer.weight.to_dense()  # from oneDNN's layout
+    bias, layer.bias = layer.bias, None
+    try:  # only a quantized layer's own code knows its format
+        return layer.forward(torch.eye(layer.in_features, device=layer.weight.device, dtype=dtype)).T
+    finally:
+        layer.bias = bias

@@ -48,7 +48,9 @@ def check_adapters(checkpoint: Checkpoint, build: BuildConfig, adapters: Mapping
             loader.read_adapter(source, targets)
 
 
-def load_model(checkpoint: Checkpoint, build: BuildConfig, adapters: Mapping[str, str] | None = None) -> LoadedModel:
+def load_model(
+    checkpoint: Checkpoint, build: BuildConfig, adapters: Mapping[str, str] | None = None, more_adapters: bool = False
+) -> LoadedModel:
     """Loads the model and its adapters, and compiles it if that is asked for. Every rank calls it."""
     loader = loader_of(checkpoint)
     if adapters:

@@ -1,16 +1,15 @@
 """LoRA adapters for a stock pipeline's networks. Baton applies them, since PEFT's would hold for every request."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 
 from torch import nn
 
-from baton_services.backends.lora import LoraStack, Update
+from baton_services.backends.lora import Update
 from baton_services.stock.model import StockModel
 from baton_services.stock.networks import is_autoencoder
 from baton_services.weights import diffusers_lora
 from baton_services.weights.components import CONTROLNET
-from baton_services.weights.peft_files import Target
+from baton_services.weights.peft_files import Target, target_of
 
 
 class Targets(dict[str, Target]):
@@ -29,8 +28,7 @@ def targets_of(model: StockModel, held: Sequence[str]) -> Targets:
     for network in set(adaptable) & set(held):
         for name, layer in model.networks[network].named_modules(prefix=network):
             if isinstance(layer, nn.Linear) or (type(layer) is nn.Conv2d and layer.groups == 1):
-                shape = len(layer.weight), layer.weight.shape[1:].numel()
-                targets[name] = Target(shape, layer.weight.dtype, partial(LoraStack.attach, layer=layer), layer=layer)
+                targets[name] = target_of(layer, model.dtype)
     return targets
 
 

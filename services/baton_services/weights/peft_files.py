@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, PositiveInt
 from baton.config.checkpoint import Checkpoint
 from baton.errors import unusable
 from baton_services.backends.lora import Factors, LoraStack, Update
-from baton_services.backends.lora_variants import Delta
+from baton_services.backends.lora_variants import Delta, is_plain
 from baton_services.weights.files import open_safetensors
 from baton_services.weights.identity import adapter_version, combine, digest
 from baton_services.weights.slices import Shard
@@ -34,6 +35,21 @@ class Target:
     attach: Callable[[LoraStack], None] | None  # None when another rank has the weight
     shard: Shard | None = None
     layer: torch.nn.Module | None = None  # for DoRA, which reads the weight
+
+
+def target_of(layer: Any, dtype: torch.dtype) -> Target:
+    """The target for a linear layer or a convolution of a model that computes in `dtype`.
+
+    A quantized layer's `weight` may be packed, in another shape and dtype than those that it stands for.
+    """
+    weight = layer.weight
+    if isinstance(layer, torch.nn.Linear):
+        shape = layer.out_features, layer.in_features
+    else:
+        shape = weight.shape[0], weight.shape[1:].numel()
+    return Target(
+        shape, weight.dtype if is_plain(weight) else dtype, partial(LoraStack.attach, layer=layer), layer=layer
+    )
 
 
 class LoraConfig(BaseModel):
