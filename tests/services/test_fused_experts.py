@@ -7,11 +7,12 @@ import torch
 from structlog.testing import capture_logs
 from torch import nn
 
-from baton_services.backends import fp8, int8
+from baton_services.backends import fp8, int4, int8
 from baton_services.backends import fused_experts as operations
 from baton_services.backends.checked import Backends
 from baton_services.backends.experts import Experts, choose_experts
 from baton_services.backends.kernels import experts as kernels
+from baton_services.backends.quantized import QuantizedWeight
 from baton_services.parallel.ranks import Ranks
 from tests.benchmarks import expert_traffic
 from tests.support import kernels as hopper
@@ -43,9 +44,20 @@ def random_inputs(tokens, dtype=torch.float32, width=WIDTH):
     return x, chosen, scores.softmax(-1).to(dtype), total / 8
 
 
+def in_groups(weight, columns):
+    rows = fp8.quantized(weight.unflatten(-1, (-1, columns)))
+    return QuantizedWeight(rows.qdata.flatten(-2), rows.scale.flatten(-2), weight.dtype)
+
+
+def dense(weight):
+    if isinstance(weight, QuantizedWeight):
+        return weight.widened(torch.float32).double()
+    return weight.qdata.double() * weight.scale if hasattr(weight, "qdata") else weight.double()
+
+
 def by_definition(experts, x, chosen, weights, total, rounded=lambda row: row):
     """Pair by pair, in float64."""
-    up, down = (w.qdata.double() * w.scale if hasattr(w, "qdata") else w.double() for w in experts.parameters())
+    up, down = map(dense, experts.parameters())
     result = total.double()
     for token, row in enumerate(chosen.tolist()):
         for expert, weight in zip(row, weights[token].tolist(), strict=True):
@@ -85,6 +97,10 @@ def test_the_kernels_equal_the_definition_and_the_loop(monkeypatch, tiling, toke
         (torch.bfloat16, lambda weight: weight, 0.015),  # the interpreter's bfloat16 truncates
         (torch.float32, int8.quantized, 1e-6),
         (torch.float32, fp8.quantized, 1e-6),
+        (torch.float32, int4.quantized, 1e-6),
+        (torch.bfloat16, int4.quantized, 0.015),
+        (torch.float32, lambda weight: in_groups(weight, 16), 1e-6),
+        (torch.float32, lambda weight: in_groups(weight, weight.shape[-1] // 2), 1e-6),  # 40 takes two steps
     ],
 )
 def test_narrow_weights(dtype, quantized, most):
@@ -145,16 +161,19 @@ def test_four_ranks_move_a_third_of_the_bytes_that_grouped_products_did():
     assert against_one_rank.ratio < 1 / 2
 
 
-def product(first, tiling, x_type, weight_type):
+def product(first, tiling, x_type, weight_type, group=None):
     """At the real sizes, on one rank."""
     types = {"x": f"*{x_type}", "stack": f"*{weight_type}", "pairs": "*i32", "ends": "*i32", "out": "*bf16"}
     optional = {
         "x_scale": "*fp32" if x_type != "bf16" else None,
-        "scale": "*fp32" if weight_type != "bf16" else None,
+        "scale": {"bf16": None, "u8": "*bf16"}.get(weight_type, "*fp32"),
         "weights": None if first else "*bf16",
     }
     shape = (64, 6144, 4096) if first else (64, 4096, 3072)
-    constants = kernels.product_constants(shape, 8, 2 if x_type == "bf16" else 1, tiling) | {"INTERPRETED": False}
+    scales = shape[2] // group if group else 1
+    constants = kernels.product_constants(shape, 8, 2 if x_type == "bf16" else 1, tiling, scales) | {
+        "INTERPRETED": False
+    }
     constants |= {name: None for name, kind in optional.items() if not kind}
     types |= {name: kind for name, kind in optional.items() if kind}
     options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
@@ -176,8 +195,10 @@ def test_the_kernels_compile_for_hopper(tmp_path):
     shapes = [(True, kernels.WIDE), (False, kernels.WIDE), (False, kernels.MEDIUM), (True, kernels.NARROW)]
     cases = [(*shape, kind, kind) for shape in shapes for kind in ("bf16", "fp8e4nv")]
     cases.append((True, kernels.WIDE, "bf16", "i8"))
+    cases += [(True, kernels.WIDE, "bf16", "u8", 64), (False, kernels.NARROW, "bf16", "u8", 64)]
+    cases.append((False, kernels.WIDE, "bf16", "fp8e4nv", 128))
     built = hopper.compile_for_hopper(tmp_path, [*(product(*case) for case in cases), *other_kernels()])
-    for (_, tiling, x_type, _), kernel in zip(cases, built[: len(cases)], strict=True):
+    for (_, tiling, x_type, *_), kernel in zip(cases, built[: len(cases)], strict=True):
         assert "cp.async" in kernel["ptx"]
         assert tiling.programs * kernel["shared_bytes"] <= hopper.HOPPER_SHARED_BYTES
         if tiling is not kernels.NARROW:

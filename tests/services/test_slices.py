@@ -101,9 +101,9 @@ def test_a_slice_of_the_wrong_shape_is_refused_with_the_whole_shape(tmp_path):
         load_model(Checkpoint(str(checkpoint_copy(tmp_path, {"num_attention_heads": 16}))), build(1, 2))
 
 
-@pytest.mark.parametrize("quantize", ["int8", "fp8"])
-def test_8_bits_take_what_the_outline_says_and_keep_the_identity(quantize):
+@pytest.mark.parametrize(("quantize", "most"), [("int8", 0.29), ("fp8", 0.29), ("int4", 0.17)])
+def test_few_bits_take_what_the_outline_says_and_keep_the_identity(quantize, most):
     small, full = (load_model(TINY, build(0, 1, quantize=kind)) for kind in (quantize, None))
     assert held_bytes(small.model) == hunyuan_image3.estimate(TINY, build(0, 1, quantize=quantize)).weight_bytes
-    assert held_bytes(small.model.model.layers) < 0.29 * held_bytes(full.model.model.layers)
+    assert held_bytes(small.model.model.layers) < most * held_bytes(full.model.model.layers)
     assert small.whole_id == full.whole_id

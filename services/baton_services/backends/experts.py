@@ -1,12 +1,14 @@
 """Routed experts: tokens are sorted by expert, and each expert multiplies only its own."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from baton_services.backends.checked import Backends
+from baton_services.backends.fp8 import narrowest_dtype
 from baton_services.backends.fused_experts import MEDIUM_TOKENS, NARROW_TOKENS, fused_experts
 from baton_services.backends.lora import LoraStack, active_loras
 from baton_services.parallel.ranks import Ranks
@@ -73,21 +75,26 @@ def choose_experts(layers: Sequence[tuple[Experts, int]], backends: Backends) ->
 
     The check builds every kernel that a pass may need, so no request waits for one and a CUDA graph can hold it.
     """
-    one_of_each_shape = {(experts.down_proj.shape, top_k): (experts, top_k) for experts, top_k in layers}.values()
+    one_of_each_kind = {(*map(_kind, experts.parameters()), top_k): (experts, top_k) for experts, top_k in layers}
     like = layers[0][0].down_proj
 
     def trial(fused: bool) -> Tensor:
         outputs = []
-        for experts, top_k in one_of_each_shape:
+        for experts, top_k in one_of_each_kind.values():
             experts.fused = fused
             outputs += [experts(*_trial_inputs(experts, top_k, tokens)) for tokens in _TRIAL_TOKENS]
         # A last bit can move one large fp8 value by a whole step. In a sum that fades, and a wrong token does not.
         return torch.cat(outputs).float().unflatten(0, (-1, _SUMMED_TOKENS)).sum(1)
 
-    narrowest = torch.bfloat16 if getattr(like, "native", False) else like.dtype  # both paths round alike to fp8
+    narrowest = narrowest_dtype(nn.ModuleList(experts for experts, _ in layers), like.dtype)
     fused = backends.choose("experts", trial, False, {"triton": True} if like.is_cuda else {}, narrowest)
     for experts, _ in layers:
         experts.fused = fused
+
+
+def _kind(stack: Any) -> object:
+    """What a kernel is built for."""
+    return (stack.shape, stack.qdata.dtype, stack.scale.shape) if hasattr(stack, "qdata") else stack.shape
 
 
 def _trial_inputs(experts: Experts, top_k: int, tokens: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -12,76 +12,34 @@ from torch import Tensor, nn
 from torch.library import custom_op
 
 from baton_services.backends.checked import Backends
+from baton_services.backends.quantized import QuantizedWeight
 
 log = structlog.get_logger()
-aten = torch.ops.aten
 
 DTYPE = torch.float8_e4m3fn
 _LARGEST = torch.finfo(DTYPE).max
 _SIDE_MULTIPLE = 16  # `torch._scaled_mm` takes no other weights
 
 
-class Fp8Weight(Tensor):
-    """Stands for `qdata * scale` in `F.linear`. It reports the model's dtype, which layers and adapters read."""
-
-    qdata: Tensor  # [..., out, in]
-    scale: Tensor  # float32 [..., out, 1]
-    native: bool  # its products are in fp8
-
+class Fp8Weight(QuantizedWeight):
     @staticmethod
-    def __new__(cls: Any, qdata: Tensor, scale: Tensor, dtype: torch.dtype, native: bool = False) -> "Fp8Weight":
-        return Tensor._make_wrapper_subclass(cls, qdata.shape, dtype=dtype, device=qdata.device)
+    def widen(qdata: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+        if not qdata.is_cpu:
+            return QuantizedWeight.widen(qdata, scale, dtype)
+        # A CPU converts fp8 one value at a time. The same bits in float16's places make the value divided by 256.
+        halves = qdata.view(torch.int8).short().mul_(128).bitwise_and_(~0x4000).view(torch.float16)
+        return QuantizedWeight.widen(halves, 256 * scale, dtype)
 
-    def __init__(self, qdata: Tensor, scale: Tensor, dtype: torch.dtype, native: bool = False) -> None:
-        self.qdata, self.scale, self.native = qdata, scale, native
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"Fp8Weight({list(self.shape)}, {self.dtype}, native={self.native})"
-
-    def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["qdata", "scale"], (self.dtype, self.native)
-
-    @staticmethod
-    def __tensor_unflatten__(parts: dict[str, Tensor], context: Any, size: Any, stride: Any) -> "Fp8Weight":
-        return Fp8Weight(parts["qdata"], parts["scale"], *context)
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-        if function is F.linear:
-            return linear(*arguments, **(options or {}))
-        with torch._C.DisableTorchFunctionSubclass():
-            return function(*arguments, **(options or {}))
-
-    @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, arguments: Any, options: Any) -> Any:  # type: ignore[override]
-        weight, *rest = arguments
-        if function is aten.detach.default or (function is aten.select.int and rest[0] == 0):
-            return Fp8Weight(function(weight.qdata, *rest), function(weight.scale, *rest), weight.dtype, weight.native)
-        if function.overloadpacket is aten.to:  # in inference mode, even a move that changes nothing comes here
-            return function.decompose(*arguments, **(options or {}))
-        if function is aten._has_compatible_shallow_copy_type.default:  # `Module.to` asks
-            return False
-        raise NotImplementedError(f"an fp8 weight does not support {function}")
-
-
-def linear(x: Tensor, weight: Fp8Weight, bias: Tensor | None = None) -> Tensor:
-    if weight.native:
+    def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if not self.native:
+            return F.linear(x, self.widened(x.dtype), bias)
         values, scales = quantize_rows(x.reshape(-1, x.shape[-1]).contiguous(), None)
         # With a scale for each row, bfloat16 is the one result that every version of CUDA's kernel gives.
         narrow_bias = None if bias is None else bias.bfloat16()
         y = torch._scaled_mm(
-            values, weight.qdata.T, scales, weight.scale.T, narrow_bias, out_dtype=torch.bfloat16, use_fast_accum=True
+            values, self.qdata.T, scales, self.scale.T, narrow_bias, out_dtype=torch.bfloat16, use_fast_accum=True
         )
         return y.to(x.dtype).view(*x.shape[:-1], y.shape[-1])
-    return F.linear(x, _widened(weight).to(x.dtype), bias)
-
-
-def _widened(weight: Fp8Weight) -> Tensor:
-    if not weight.qdata.is_cpu:
-        return weight.qdata.float().mul_(weight.scale)
-    # A CPU converts fp8 one value at a time. The same bits in float16's places make the value divided by 256.
-    halves = weight.qdata.view(torch.int8).short().mul_(128).bitwise_and_(~0x4000).view(torch.float16)
-    return halves.float().mul_(256 * weight.scale)
 
 
 @custom_op("baton::quantize_rows", mutates_args=())
@@ -110,7 +68,7 @@ def empty(shape: torch.Size, device: torch.device, dtype: torch.dtype) -> Fp8Wei
 
 
 def fill(target: Any, weight: Tensor) -> None:
-    source = quantized(weight.to(target.device))
+    source = quantized(weight)
     target.qdata.copy_(source.qdata)
     target.scale.copy_(source.scale)
 
@@ -124,29 +82,34 @@ def narrowest_dtype(network: nn.Module, dtype: torch.dtype) -> torch.dtype:
     return torch.bfloat16 if any(getattr(weight, "native", False) for weight in network.parameters()) else dtype
 
 
-def choose_products(network: nn.Module, backends: Backends) -> None:
-    """Makes the products of the network's fp8 weights native, if their device can and passes the check."""
+def choose_products(network: nn.Module, backends: Backends, device: torch.device | None = None) -> None:
+    """Makes the products of the network's fp8 weights native, if the device can and passes the check.
+
+    `device` is where they run, if that is not where they are kept.
+    """
     weights = [weight for weight in network.parameters() if isinstance(weight, Fp8Weight)]
     if not weights:
         return
-    able = [weight for weight in weights if not any(side % _SIDE_MULTIPLE for side in weight.shape[-2:])]
+    device = device or weights[0].device
+    by_rows = [weight for weight in weights if weight.scale.shape[-1] == 1]
+    able = [weight for weight in by_rows if not any(side % _SIDE_MULTIPLE for side in weight.shape[-2:])]
     one_of_each_shape = {weight.shape: weight for weight in able}.values()
 
     def trial(native: bool) -> Tensor:
-        products = [_trial_product(weight, native) for weight in one_of_each_shape]
+        products = [_trial_product(weight, native, device) for weight in one_of_each_shape]
         return torch.cat(products, dim=1)
 
-    fast = {"scaled_mm": True} if able and has_products(weights[0].device) else {}
+    fast = {"scaled_mm": True} if able and has_products(device) else {}
     if backends.choose("fp8 products", trial, False, fast, torch.bfloat16):
         for weight in able:
             weight.native = True
     else:
-        log.warning("fp8 only saves memory here, since each product widens its weight", device=str(weights[0].device))
+        log.warning("fp8 only saves memory here, since each product widens its weight", device=str(device))
 
 
-def _trial_product(weight: Fp8Weight, native: bool) -> Tensor:
+def _trial_product(weight: Fp8Weight, native: bool, device: torch.device) -> Tensor:
     """Its input is exact in fp8, so that rounding it changes nothing."""
     values, scale = (weight.qdata[0], weight.scale[0]) if weight.ndim == 3 else (weight.qdata, weight.scale)
     rows = quantized(torch.randn(8, weight.shape[-1], generator=torch.Generator().manual_seed(0)))
     x = rows.qdata.float() / 2.0 ** torch.arange(4, 12)[:, None]
-    return linear(x.to(weight.device, weight.dtype), Fp8Weight(values, scale, weight.dtype, native))
+    return Fp8Weight(values.to(device), scale.to(device), weight.dtype, native).linear(x.to(device, weight.dtype))

@@ -35,7 +35,7 @@ def fused_experts(
 
 
 def _operands(x: Tensor, stack: Any, ends: Tensor | None = None) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None]:
-    """The values and the row scales of a product's input, and those of its weights."""
+    """The values and the row scales of a product's input, and the values and the scales of its weights."""
     if not hasattr(stack, "qdata"):
         return x, None, stack, None
     if getattr(stack, "native", False):

@@ -26,6 +26,6 @@ def empty(shape: torch.Size, device: torch.device, dtype: torch.dtype) -> Any:
 
 
 def fill(target: Any, weight: Tensor) -> None:
-    source = quantized(weight.to(target.device, torch.float32))
+    source = quantized(weight.float())
     target.qdata.copy_(source.qdata)
     target.scale.copy_(source.scale)

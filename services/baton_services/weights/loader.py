@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from baton.config.checkpoint import Checkpoint
+from baton.config.settings import Quantization
 from baton.errors import summary, unusable
-from baton_services.backends import fp8
+from baton_services.backends import fp8, int4
 from baton_services.weights.build import BuildConfig, LoadedModel
 from baton_services.weights.files import check_float, find_weights, open_safetensors, read_dtypes, refuse_unknown
 from baton_services.weights.identity import combine, merge_digests, partial_digest
@@ -33,7 +34,7 @@ def load_weights(
     """
     partials = build.ranks.all_gather(lambda: _fill(model, _locate(model, checkpoint, stem, is_spare), build))
     digests = merge_digests(partials, build.ranks.tensor)
-    fp8.choose_products(model, build.backends)
+    fp8.choose_products(model, build.backends, build.device)
     shared_id = combine({name: value for name, value in digests.items() if name.startswith(shared)})
     stage_id = combine({name: value for name, value in digests.items() if not name.startswith(optional)})
     count = sum(weight.numel() for weight in model.parameters())
@@ -41,21 +42,29 @@ def load_weights(
 
 
 def quantizer(build: BuildConfig) -> Any:
-    """The module with `quantized`, `empty` and `fill` for the build's 8-bit weights."""
+    """The module with `quantized`, `empty` and `fill` for the build's quantization."""
     if build.quantize == "fp8":
         return fp8
+    if build.quantize == "int4":
+        return int4
     from baton_services.backends import int8  # slow to import
 
     return int8
 
 
+def quantized_bytes(shape: torch.Size, kind: Quantization) -> int:
+    if kind == "int4":
+        return int4.weight_bytes(shape)
+    return shape.numel() + 4 * shape[:-1].numel()  # a float32 scale for each row
+
+
 def weight_bytes(model: nn.Module, build: BuildConfig) -> int:
     size = 0
     for _, _, weight, dtype in _weights(model, build.dtype, bool(build.quantize)):
-        if dtype is None:
-            size += weight.numel() + 4 * weight.shape[:-1].numel()  # a float32 scale for each row
-        else:
+        if dtype:
             size += weight.numel() * dtype.itemsize
+        elif build.quantize:
+            size += quantized_bytes(weight.shape, build.quantize)
     return size
 
 
@@ -120,7 +129,7 @@ def _put(target: Tensor, tensor: Tensor, build: BuildConfig) -> None:
     if type(target) is Tensor:
         target.copy_(tensor)
     else:
-        quantizer(build).fill(target, tensor)
+        quantizer(build).fill(target, tensor.to(build.device))  # devices round differently
 
 
 def _weights(

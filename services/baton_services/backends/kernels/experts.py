@@ -9,10 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton_services.backends import int4
 from baton_services.backends.fused_experts import MEDIUM_TOKENS, NARROW_TOKENS
 
 _SORT_BLOCK = 4096
 _COMBINE_VALUES = 2048  # for each program
+_HALF = tl.constexpr(int4.GROUP // 2)
 _GROUP = tl.constexpr(8)  # tiles of rows that pass over a weight together, so that it is read from the L2 cache
 
 
@@ -37,8 +39,8 @@ def sort_kernel(chosen, pairs, ends, count, first, BLOCK: tl.constexpr):
 def product_kernel(
     x,  # [tokens, DEPTH] in the first product, [rows, DEPTH] in the second
     x_scale,  # for each row of x, if that is fp8
-    stack,  # [HELD, COLUMNS, DEPTH]
-    scale,  # [HELD, COLUMNS], if the stack has 8 bits
+    stack,  # [HELD, COLUMNS, DEPTH], or the bytes of an `Int4Weight` of that shape
+    scale,  # [HELD, COLUMNS, SCALES], if the stack is quantized
     pairs,
     ends,
     weights,  # the routing weights in the second product, None in the first
@@ -48,6 +50,7 @@ def product_kernel(
     HELD_BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    SCALES: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -83,11 +86,20 @@ def product_kernel(
             stack_rows = stack_rows // 2 + stack_rows % 2 * (COLUMNS // 2)  # each value beside its gate
         stack_rows = expert.to(tl.int64) * COLUMNS + stack_rows
 
-        y = _dot_rows(x + read_rows * DEPTH, stack + stack_rows * DEPTH, DEPTH, BLOCK_K, INTERPRETED)
+        left = x + read_rows * DEPTH
+        if stack.dtype.element_ty == tl.uint8:
+            y = _dot_int4(
+                left, stack + stack_rows * SCALES * _HALF, scale + stack_rows * SCALES * 2, DEPTH, INTERPRETED
+            )
+        elif SCALES > 1:
+            right, scales = stack + stack_rows * DEPTH, scale + stack_rows * SCALES
+            y = _dot_groups(left, right, scales, DEPTH // SCALES, SCALES, BLOCK_K, INTERPRETED)
+        else:
+            y = _dot_rows(left, stack + stack_rows * DEPTH, DEPTH, BLOCK_K, INTERPRETED)
+            if scale is not None:
+                y *= tl.load(scale + stack_rows)[None, :]
         if x_scale is not None:
             y *= tl.load(x_scale + read_rows)[:, None]
-        if scale is not None:
-            y *= tl.load(scale + stack_rows)[None, :]
 
         if weights is None:
             value, gate = tl.split(tl.reshape(y, BLOCK_M, BLOCK_N // 2, 2))
@@ -119,6 +131,44 @@ def _dot_rows(left, right, DEPTH: tl.constexpr, BLOCK_K: tl.constexpr, INTERPRET
         y = tl.dot(a, b.to(a.dtype), y, input_precision="ieee")
         left += BLOCK_K
         right += BLOCK_K
+    return y
+
+
+@triton.jit
+def _dot_groups(
+    left, right, scales, WIDTH: tl.constexpr, GROUPS: tl.constexpr, BLOCK_K: tl.constexpr, INTERPRETED: tl.constexpr
+):
+    """Like `_dot_rows`, where each WIDTH values of a right row have a scale. A step stays within one group."""
+    k = tl.arange(0, BLOCK_K)
+    steps: tl.constexpr = (WIDTH + BLOCK_K - 1) // BLOCK_K
+    y = tl.zeros((left.shape[0], right.shape[0]), tl.float32)
+    for step in range(GROUPS * steps):
+        group, within = step // steps, step % steps * BLOCK_K + k
+        a = tl.load(left[:, None] + group * WIDTH + within[None, :], within[None, :] < WIDTH, other=0.0)
+        b = tl.load(right[None, :] + group * WIDTH + within[:, None], within[:, None] < WIDTH, other=0.0)
+        if INTERPRETED:
+            a = a.to(tl.float32)
+        b = b.to(tl.float32) * tl.load(scales + group)[None, :]
+        y = tl.dot(a, b.to(a.dtype), y, input_precision="ieee")
+    return y
+
+
+@triton.jit
+def _dot_int4(left, right, scales, DEPTH: tl.constexpr, INTERPRETED: tl.constexpr):
+    """Like `_dot_rows`, for the rows of an `Int4Weight`. A step takes one group, in its two halves."""
+    k = tl.arange(0, _HALF)
+    y = tl.zeros((left.shape[0], right.shape[0]), tl.float32)
+    for group in range((DEPTH + 2 * _HALF - 1) // (2 * _HALF)):
+        pairs = tl.load(right[None, :] + group * _HALF + k[:, None])
+        step = tl.load(scales + 2 * group).to(tl.float32)[None, :]
+        least = tl.load(scales + 2 * group + 1).to(tl.float32)[None, :]
+        for half in tl.static_range(2):
+            columns = (2 * group + half) * _HALF + k[None, :]
+            a = tl.load(left[:, None] + columns, columns < DEPTH, other=0.0)
+            if INTERPRETED:
+                a = a.to(tl.float32)
+            b = ((pairs >> 4 * half) & 15).to(tl.float32) * step + least
+            y = tl.dot(a, b.to(a.dtype), y, input_precision="ieee")
     return y
 
 
@@ -178,17 +228,23 @@ def tiling_for(x: Tensor, tokens: int) -> Tiling:
     return WIDE
 
 
-def product_constants(stack_shape: Sequence[int], top_k: int, x_bytes: int, tiling: Tiling) -> dict[str, int]:
+def product_constants(
+    stack_shape: Sequence[int], top_k: int, x_bytes: int, tiling: Tiling, scales: int = 1
+) -> dict[str, int]:
     held, columns, depth = stack_shape
+    block_k = tiling.depth_bytes // x_bytes
+    if scales > 1:
+        block_k = min(block_k, max(16, triton.next_power_of_2(depth // scales)))  # `tl.dot` takes no less than 16
     return {
         "TOP_K": top_k,
         "HELD": held,
         "HELD_BLOCK": triton.next_power_of_2(held),
         "COLUMNS": columns,
         "DEPTH": depth,
+        "SCALES": scales,
         "BLOCK_M": tiling.rows,
         "BLOCK_N": tiling.columns,
-        "BLOCK_K": tiling.depth_bytes // x_bytes,
+        "BLOCK_K": block_k,
     }
 
 
@@ -205,9 +261,10 @@ def multiply(
 ) -> None:
     tiling = tiling_for(x, len(pairs) // top_k)
     processors = 1 if x.is_cpu else torch.cuda.get_device_properties(x.device).multi_processor_count
+    shape, scales = (*stack.shape[:2], x.shape[1]), 1 if scale is None else scale.shape[2]
     product_kernel[(processors * tiling.programs,)](
         *(x, x_scale, stack, scale, pairs, ends, weights, out),
-        **product_constants(stack.shape, top_k, x.itemsize, tiling),
+        **product_constants(shape, top_k, x.itemsize, tiling, scales),
         INTERPRETED=x.is_cpu,
         num_warps=tiling.warps,
         num_stages=tiling.stages,

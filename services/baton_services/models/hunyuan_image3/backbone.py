@@ -124,8 +124,9 @@ class Backbone(nn.Module):
         reorder = decodes or like.dtype == torch.float32  # thousands of bfloat16 rows are faster on the plain layout
         if pack(self.layers, names, backends, reorder):
             for layer in self._layers():
-                layer.mlp.set_submodule("experts", PackedExperts(layer.mlp.experts))
-            backends.running["experts"] = backends.running["linear layers"]
+                if not any(hasattr(stack, "qdata") for stack in layer.mlp.experts.parameters()):
+                    layer.mlp.set_submodule("experts", PackedExperts(layer.mlp.experts))
+                    backends.running["experts"] = backends.running["linear layers"]
             if not compiles:
                 choose_norms(self.layers, backends)
 
