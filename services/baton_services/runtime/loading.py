@@ -87,7 +87,7 @@ def load_rank(settings: WorkerSettings, processes: RankProcesses, report: Report
     build.ranks.all_gather(lambda: report(loaded=0.0, needs=plan.needs, free=plan.free, **waiting))
     if settings.compile:  # code is compiled for one number of threads
         torch.set_num_threads(settings.threads or max(1, torch.get_num_threads() // settings.local_ranks))
-    loaded = load_model(checkpoint, build, settings.adapters)
+    loaded = load_model(checkpoint, build, settings.adapters, more_adapters=bool(settings.adapter_dir))
     if settings.compile:  # from here on, no request waits for the compiler
         torch.compiler.set_stance("eager_on_recompile")
     devices, free = zip(*build.ranks.all_gather(lambda: (str(device), free_memory(device))), strict=True)
@@ -102,6 +102,7 @@ def _check_alike(settings: WorkerSettings, checkpoint: Checkpoint, build: BuildC
     """Refuses ranks whose settings differ. They can under torchrun, where each machine has its own command line."""
     keys = {"kind", "quantize", "guidance_parallel", "sequence_parallel"}
     own = settings.model_dump(include=keys) | {"dtype": dtype_name(build.dtype)}
+    own["adapter_dir"] = bool(settings.adapter_dir)
     first, *others = build.ranks.all_gather(
         lambda: own | {"model": checkpoint.fingerprint, "adapters": sorted(settings.adapters)}
     )

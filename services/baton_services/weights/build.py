@@ -30,6 +30,7 @@ class BuildConfig:
     controlnets: Mapping[str, str] = field(default_factory=dict)  # each one's folder or hub name, by its name
     backends: Backends = field(default_factory=Backends)  # the model records in it what it has chosen
     offload: Offload = "none"
+    stored: set[str] = field(default_factory=set)  # loading and estimating record in it the checkpoint's quantizations
 
     @property
     def home(self) -> torch.device:
@@ -39,8 +40,8 @@ class BuildConfig:
     @property
     def precision(self) -> str:
         """The dtype and any quantization, such as "bfloat16+int8". It is part of the disk cache's keys."""
-        name = dtype_name(self.dtype)
-        return f"{name}+{self.quantize}" if self.quantize else name
+        kinds = [self.quantize, *(f"stored-{kind}" for kind in sorted(self.stored))]
+        return "+".join([dtype_name(self.dtype), *filter(None, kinds)])
 
 
 @dataclass(frozen=True)
@@ -79,3 +80,4 @@ class LoadedModel:
     stage_id: str  # identifies those that every worker of this kind holds
     whole_id: str  # identifies all that this stage holds
     adapters: dict[str, str] = field(default_factory=dict)  # a hash of each, by its name
+    adapter_layers: Any = None  # an `AdapterLayers`, if adapters may be added while serving

@@ -10,14 +10,14 @@ from torch import nn
 
 from baton.config.checkpoint import Checkpoint
 from baton_services.backends.checked import Backends
-from baton_services.backends.lora import LoraStack, Update
+from baton_services.backends.lora import Update
 from baton_services.backends.packing import Packed
 from baton_services.models import causal_lm
 from baton_services.weights import diffusers_lora, pretrained
 from baton_services.weights.build import META, BuildConfig, LoadedModel, MemoryEstimate, cast_on_meta
 from baton_services.weights.identity import combine
 from baton_services.weights.parts import Parts
-from baton_services.weights.peft_files import Target
+from baton_services.weights.peft_files import Target, target_of
 
 _MAX_STATE = 4 << 30  # some 80 of GLM-Image's priors
 
@@ -57,12 +57,11 @@ class DiffusersLoader:
 
     def adapter_targets(self, model: Any) -> dict[str, Target]:
         targets = {}
+        dtype = getattr(model, "dtype", torch.float32)  # a model that is not `ready` has none
         for prefix, network in model.adaptable.items():
             for name, layer in network.named_modules(prefix=prefix):
                 if isinstance(layer, nn.Linear | Packed):
-                    shape = layer.weight.shape[0], layer.weight.shape[1]
-                    attach = partial(LoraStack.attach, layer=layer)
-                    targets[name] = Target(shape, layer.weight.dtype, attach, layer=layer)
+                    targets[name] = target_of(layer, dtype)
         return targets
 
     def read_adapter(self, source: str, targets: Mapping[str, Target]) -> tuple[dict[str, Update], str]:
