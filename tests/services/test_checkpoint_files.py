@@ -58,7 +58,7 @@ def each_of(*names):
     return pytest.mark.parametrize("network", names or NETWORKS, indirect=True)
 
 
-@each_of()
+@each_of("encoder", "causal_lm", "stock")
 def test_scaled_float8_is_refused_and_plain_float8_loads(network):
     network.store({network.name: network.weight.to(torch.float8_e4m3fn)})
     network.load()

@@ -35,10 +35,13 @@ class Experts(nn.Module):
         self.updates: dict[tuple[int, str], LoraStack] = {}  # adapters, by expert and projection
         self.fused = False
 
+    def stored_names(self, prefix: str, projection: str) -> list[str]:
+        return [f"{prefix}{expert}.{projection}.weight" for expert in self.own]
+
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         for name, stack in self.named_parameters():
-            for expert in self.own:
-                destination[f"{prefix}{expert}.{name}.weight"] = stack.detach()[expert - self.first]
+            for index, key in enumerate(self.stored_names(prefix, name)):
+                destination[key] = stack.detach()[index]
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, total: Tensor) -> Tensor:
         """Returns `total`, which it may overwrite, plus the weighted outputs.
@@ -46,7 +49,7 @@ class Experts(nn.Module):
         x, total: [tokens, width]; chosen, weights: [tokens, top k].
         """
         fused = self.fused or x.is_meta  # counts and memory estimates on the meta device are those of a GPU
-        if fused and not (self.updates and active_loras()):
+        if fused and not (active_loras() and not all(map(LoraStack.is_empty, self.updates.values()))):
             return fused_experts(x, chosen, weights, total, self.gate_and_up_proj, self.down_proj, self.first)
         return self._looped_forward(x, chosen, weights, total)
 

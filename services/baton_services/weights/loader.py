@@ -1,21 +1,49 @@
 """Fills a model from safetensors shards, one tensor at a time."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+import posixpath
+from collections.abc import Callable, Container
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import structlog
 import torch
 from torch import Tensor, nn
 
-from baton.config.checkpoint import Checkpoint
-from baton.config.settings import Quantization
-from baton.errors import summary, unusable
-from baton_services.backends import fp8, int4
+from baton.config.checkpoint import Checkpoint, read_header
+from baton.config.hub import Header, HubUnreachable
+from baton.errors import unusable
+from baton_services.backends import fp8
 from baton_services.weights.build import BuildConfig, LoadedModel
-from baton_services.weights.files import check_float, find_weights, open_safetensors, read_dtypes, refuse_unknown
+from baton_services.weights.files import check_float, find_weights, open_safetensors, refuse_unknown
 from baton_services.weights.identity import combine, merge_digests, partial_digest
+from baton_services.weights.scaled import COMPANIONS, Read, Scaled, find_scaled
 from baton_services.weights.slices import Shard, shard_of
+from baton_services.weights.storage import allocate
+from baton_services.weights.storage import quantized_bytes as quantized_bytes
+from baton_services.weights.storage import quantizer as quantizer
+from baton_services.weights.storage import weight_bytes as weight_bytes
+
+log = structlog.get_logger()
+
+T = TypeVar("T")
+# A tool scales a matrix to fill its dtype's range, which ends at 240 or more. No trained block has such a weight.
+_LEAST_SCALED_PEAK = 200
+
+
+@dataclass(frozen=True)
+class _Stored:
+    paths: dict[str, Path]  # of the model's tensors, and of those that belong to them
+    scaled: dict[str, Scaled]
+
+    def read(self, open_path: Path, open_file: Any, name: str) -> Tensor:
+        if self.paths[name] == open_path:
+            return open_file.get_tensor(name)
+        with open_safetensors(self.paths[name]) as file:  # a shard may end between a weight and its scale
+            return file.get_tensor(name)
 
 
 def load_weights(
@@ -34,87 +62,116 @@ def load_weights(
     """
     partials = build.ranks.all_gather(lambda: _fill(model, _locate(model, checkpoint, stem, is_spare), build))
     digests = merge_digests(partials, build.ranks.tensor)
-    fp8.choose_products(model, build.backends, build.device)
+    if build.quantize == "fp8":  # products in fp8 round the activations, which a checkpoint alone does not ask for
+        fp8.choose_products(model, build.backends, build.device)
     shared_id = combine({name: value for name, value in digests.items() if name.startswith(shared)})
     stage_id = combine({name: value for name, value in digests.items() if not name.startswith(optional)})
     count = sum(weight.numel() for weight in model.parameters())
     return LoadedModel(model, count, shared_id, stage_id, combine(digests))
 
 
-def quantizer(build: BuildConfig) -> Any:
-    """The module with `quantized`, `empty` and `fill` for the build's quantization."""
-    if build.quantize == "fp8":
-        return fp8
-    if build.quantize == "int4":
-        return int4
-    from baton_services.backends import int8  # slow to import
-
-    return int8
-
-
-def quantized_bytes(shape: torch.Size, kind: Quantization) -> int:
-    if kind == "int4":
-        return int4.weight_bytes(shape)
-    return shape.numel() + 4 * shape[:-1].numel()  # a float32 scale for each row
+def stored_bytes(model: nn.Module, checkpoint: Checkpoint, build: BuildConfig) -> int:
+    """What `load_weights` will allocate. It downloads no weights, and counts those that it cannot find as floats."""
+    header: Header = {}
+    wanted = model.state_dict()
+    with suppress(HubUnreachable):
+        index = find_weights(checkpoint, "model") if checkpoint.find("model.safetensors.index.json") else None
+        filenames = _own(index.filenames, wanted).values() if index else ["model.safetensors"]
+        for filename in set(filenames):
+            header |= (checkpoint.header(filename) if checkpoint.folder else _hub_header(checkpoint, filename)) or {}
+    scaled = find_scaled(_own(header, wanted), _quantization_config(checkpoint, "model"))
+    build.stored.update(own.kind for own in scaled.values())
+    return weight_bytes(model, build, scaled)
 
 
-def weight_bytes(model: nn.Module, build: BuildConfig) -> int:
-    size = 0
-    for _, _, weight, dtype in _weights(model, build.dtype, bool(build.quantize)):
-        if dtype:
-            size += weight.numel() * dtype.itemsize
-        elif build.quantize:
-            size += quantized_bytes(weight.shape, build.quantize)
-    return size
+@lru_cache(maxsize=256)  # the advice for a model that does not fit estimates it many times
+def _hub_header(checkpoint: Checkpoint, filename: str) -> Header | None:
+    return checkpoint.header(filename)
+
+
+def _own(by_name: dict[str, T], wanted: Container[str]) -> dict[str, T]:
+    """The entries of the wanted tensors, and of those that belong to one."""
+    return {name: entry for name, entry in by_name.items() if name in wanted or _owner(name) in wanted}
+
+
+def _owner(name: str) -> str:
+    """The weight that a scale or the like belongs to. Any other tensor is its own."""
+    layer, _, last = name.rpartition(".")
+    return f"{layer}.weight" if last in COMPANIONS else name
+
+
+def _quantization_config(checkpoint: Checkpoint, stem: str) -> Any:
+    return checkpoint.json(posixpath.join(posixpath.dirname(stem), "config.json")).get("quantization_config")
 
 
 def _shards(model: nn.Module) -> dict[str, Shard]:
     return {f"{name}.weight": shard for name, layer in model.named_modules() if (shard := shard_of(layer))}
 
 
-def _locate(
-    model: nn.Module, checkpoint: Checkpoint, stem: str, is_spare: Callable[[str], bool]
-) -> dict[Path, list[str]]:
-    """Returns the model's tensors by file. It checks every header, so that a fault in the last does not wait."""
+def _locate(model: nn.Module, checkpoint: Checkpoint, stem: str, is_spare: Callable[[str], bool]) -> _Stored:
+    """It checks every header, so that a fault in the last does not wait."""
     wanted, shards, stored = model.state_dict(), _shards(model), find_weights(checkpoint, stem)
     if stored is None:
         raise checkpoint.missing(
             f"{stem}.safetensors.index.json or {stem}.safetensors, and Baton reads no other format"
         )
-    by_filename = defaultdict(list)
-    for name in wanted:
-        if name not in stored.filenames:
-            raise unusable(f"{stored.listing} lists no tensor {name}")
-        by_filename[stored.filenames[name]].append(name)
-    refuse_unknown(stored.listing, (name for name in stored.filenames if name not in wanted and not is_spare(name)))
-    files = {checkpoint.file(filename): names for filename, names in by_filename.items()}
-    for path, names in files.items():
-        refuse_unknown(path, (name for name in read_dtypes(path) if name not in wanted and not is_spare(name)))
-        with open_safetensors(path) as file:
-            for name in names:
-                header = file.get_slice(name)
-                if wanted[name].is_floating_point():
-                    check_float(path, name, header.get_dtype())
-                found, shape = header.get_shape(), list(shards[name].shape if name in shards else wanted[name].shape)
-                if found != shape:
-                    raise unusable(f"{path}: {name} has the shape {found}, and config.json calls for {shape}")
-    return files
+    if missing := next((name for name in wanted if name not in stored.filenames), None):
+        raise unusable(f"{stored.listing} lists no tensor {missing}")
+
+    def unplaced(by_name: dict[str, Any]) -> list[str]:
+        others = by_name.keys() - _own(by_name, wanted).keys()
+        return [name for name in others if not (is_spare(name) or is_spare(_owner(name)))]
+
+    refuse_unknown(stored.listing, unplaced(stored.filenames))
+    listed = _own(stored.filenames, wanted)
+    paths, header = {}, {}
+    for filename in dict.fromkeys(listed.values()):
+        own = read_header(path := checkpoint.file(filename))
+        refuse_unknown(path, unplaced(own))
+        for name, entry in _own(own, wanted).items():
+            if listed.get(name, filename) == filename:
+                paths[name], header[name] = path, entry
+    if missing := next((name for name in listed if name not in header), None):
+        raise unusable(f"{checkpoint.file(listed[missing])} is truncated or damaged: it has no tensor {missing}")
+    scaled = find_scaled(header, _quantization_config(checkpoint, stem))
+    for name, target in wanted.items():
+        dtype, found = header[name]
+        if target.is_floating_point() and name not in scaled:
+            check_float(paths[name], name, dtype)
+        if found != (shape := list(shards[name].shape if name in shards else target.shape)):
+            raise unusable(f"{paths[name]}: {name} has the shape {found}, and config.json calls for {shape}")
+    if stray := header.keys() - wanted.keys() - {name for own in scaled.values() for name in own.companions}:
+        name = min(stray)
+        raise unusable(
+            f"{paths[name]}: {name} belongs to quantized weights, but {_owner(name)} is not stored in 8 bits"
+        )
+    return _Stored(paths, scaled)
 
 
-def _fill(model: nn.Module, files: dict[Path, list[str]], build: BuildConfig) -> dict[str, Any]:
+def _fill(model: nn.Module, stored: _Stored, build: BuildConfig) -> dict[str, Any]:
     shards = _shards(model)
+    build.stored.update(own.kind for own in stored.scaled.values())
+    if stored.scaled and build.quantize:
+        log.warning("quantize rounds only the weights that the checkpoint stores as floats; its 8-bit ones stay")
     with torch.inference_mode(bool(build.quantize)):  # torchao's views of a tensor need the mode in which it was made
-        _allocate(model, build)
+        allocate(model, build, stored.scaled)
         targets = model.state_dict()
         total = sum(target.numel() for target in targets.values())
         partials = {}
         done = 0
-        for path, names in files.items():
+        for path, names in groupby(sorted(targets, key=stored.paths.__getitem__), stored.paths.__getitem__):
             with open_safetensors(path) as file:
+                read = partial(stored.read, path, file)
                 for name in names:
-                    tensor = _read_slice(path, name, shards[name]) if name in shards else file.get_tensor(name)
-                    _put(targets[name], tensor, build)
-                    partials[name] = partial_digest(tensor, shards.get(name))
+                    shard = shards.get(name)
+                    tensor = _read_slice(path, name, shard) if shard else read(name)
+                    partials[name] = partial_digest(tensor, shard)
+                    if scaled := stored.scaled.get(name):
+                        _put_scaled(targets[name], name, tensor, scaled, read, shard)
+                        if scaled.scale:
+                            partials[scaled.scale] = partial_digest(read(scaled.scale), None)
+                    else:
+                        _put(targets[name], tensor, build)
                     done += tensor.numel()
                     build.progress(done / total)
     return partials
@@ -132,34 +189,13 @@ def _put(target: Tensor, tensor: Tensor, build: BuildConfig) -> None:
         quantizer(build).fill(target, tensor.to(build.device))  # devices round differently
 
 
-def _weights(
-    module: nn.Module, dtype: torch.dtype, quantize: bool, inside: bool = False
-) -> Iterator[tuple[nn.Module, str, Tensor, torch.dtype | None]]:
-    """Yields each weight with the dtype that it is kept in, or with None if it is quantized.
-
-    A module's `keeps_float32` or `quantizable` holds for all inside it.
-    """
-    if getattr(module, "keeps_float32", False):
-        dtype, quantize = torch.float32, False
-    inside = inside or getattr(module, "quantizable", False)
-    for name, weight in list(module.named_parameters(recurse=False)):
-        yield module, name, weight, None if quantize and inside and weight.ndim > 1 else dtype
-    for child in module.children():
-        yield from _weights(child, dtype, quantize, inside)
-
-
-def _allocate(model: nn.Module, build: BuildConfig) -> None:
-    size = weight_bytes(model, build) / 2**30
-    try:
-        for module, name, weight, dtype in _weights(model, build.dtype, bool(build.quantize)):
-            module.register_parameter(name, nn.Parameter(_empty(weight.shape, dtype, build), requires_grad=False))
-    except RuntimeError as error:
-        raise unusable(f"{build.home} has no room for {size:.1f} GiB of weights ({summary(error)})") from error
-
-
-def _empty(shape: torch.Size, dtype: torch.dtype | None, build: BuildConfig) -> Tensor:
-    if dtype is None:
-        return quantizer(build).empty(shape, build.home, build.dtype)
-    # Convolutions on channels-last activations would otherwise reorder their kernel at every call.
-    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(len(shape), torch.contiguous_format)
-    return torch.empty(shape, device=build.home, dtype=dtype, memory_format=layout)
+def _put_scaled(target: Any, name: str, values: Tensor, scaled: Scaled, read: Read, shard: Shard | None) -> None:
+    weight = scaled.weight(values, read, target.dtype, shard)
+    if type(target) is Tensor:
+        target.copy_(weight.widened(target.dtype) if values.ndim == 2 else weight)
+        return
+    # The codes of a float8's magnitudes are in their order.
+    if not scaled.scale and (values.view(torch.uint8) & 0x7F).max().view(values.dtype).float() >= _LEAST_SCALED_PEAK:
+        raise unusable(f"{name} fills the range of float8 as a scaled weight does, but has no scale beside it")
+    target.qdata.copy_(weight.qdata)
+    target.scale.copy_(weight.scale)

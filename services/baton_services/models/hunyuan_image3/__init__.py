@@ -17,7 +17,7 @@ from baton_services.models.hunyuan_image3.config import Config, at_layer
 from baton_services.models.hunyuan_image3.model import HunyuanImage3
 from baton_services.runtime.peak_memory import with_autocast
 from baton_services.weights.build import BuildConfig, LoadedModel, MemoryEstimate, cast_on_meta
-from baton_services.weights.loader import load_weights, weight_bytes
+from baton_services.weights.loader import load_weights, stored_bytes
 from baton_services.weights.peft_files import Target
 from baton_services.weights.peft_files import read_adapter as read_adapter
 from baton_services.weights.slices import shard_of
@@ -31,6 +31,7 @@ _PARTS = (
     *("patch_embed.", "final_layer.", "time_embed.", "time_embed_2."),
     *("timestep_emb.", "guidance_emb.", "timestep_r_emb."),
 )
+_KV_SCALES = ("self_attn.k_scale", "self_attn.v_scale")  # for 8-bit key/value state, which Baton does not keep
 splits_steps = True  # its DiT runs on guidance and sequence ranks
 
 
@@ -51,7 +52,7 @@ def estimate(checkpoint: Checkpoint, build: BuildConfig) -> MemoryEstimate:
     processor = model.config.vit_processor
     tower_side = math.isqrt(processor.max_num_patches) * processor.patch_size
     return MemoryEstimate(
-        weight_bytes(model, build),
+        stored_bytes(model, checkpoint, build),
         token_bytes,
         model.context_length,
         meta_model=partial(_meta_model, checkpoint, build),
@@ -86,7 +87,7 @@ def _spare_tensors(model: HunyuanImage3) -> Callable[[str], bool]:
     held = list(model.state_dict())
     absent = tuple(part for part in _PARTS if not any(name.startswith(part) for name in held))
     matrices = {f"{name}.weight" for name in adapter_targets(model)}  # with every rank's experts
-    return lambda name: name.startswith(absent) or name in matrices
+    return lambda name: name.startswith(absent) or name in matrices or name.endswith(_KV_SCALES)
 
 
 def _without_weights(checkpoint: Checkpoint, build: BuildConfig) -> HunyuanImage3:
