@@ -26,7 +26,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("kind", "fingerprint", "weights_id", "dtype", "device", "reads_tokens", "max_batch", "max_queue", "running", "waiting", "context_tokens", "stage_weights_id", "vocabulary", "embedding_width", "adapters", "resume_seconds", "instance", "caches", "stage", "dit", "backends", "tokenizers_id", "family")
+    __slots__ = ("kind", "fingerprint", "weights_id", "dtype", "device", "reads_tokens", "max_batch", "max_queue", "running", "waiting", "context_tokens", "stage_weights_id", "vocabulary", "embedding_width", "adapters", "resume_seconds", "instance", "caches", "stage", "dit", "backends", "tokenizers_id", "family", "adapter_folder")
     class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -64,6 +64,7 @@ class InfoResponse(_message.Message):
     BACKENDS_FIELD_NUMBER: _ClassVar[int]
     TOKENIZERS_ID_FIELD_NUMBER: _ClassVar[int]
     FAMILY_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FOLDER_FIELD_NUMBER: _ClassVar[int]
     kind: str
     fingerprint: str
     weights_id: str
@@ -87,7 +88,46 @@ class InfoResponse(_message.Message):
     backends: _containers.ScalarMap[str, str]
     tokenizers_id: str
     family: str
-    def __init__(self, kind: _Optional[str] = ..., fingerprint: _Optional[str] = ..., weights_id: _Optional[str] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., reads_tokens: _Optional[bool] = ..., max_batch: _Optional[int] = ..., max_queue: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., context_tokens: _Optional[int] = ..., stage_weights_id: _Optional[str] = ..., vocabulary: _Optional[int] = ..., embedding_width: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ..., resume_seconds: _Optional[float] = ..., instance: _Optional[str] = ..., caches: _Optional[bool] = ..., stage: _Optional[str] = ..., dit: _Optional[_Union[DitInfo, _Mapping]] = ..., backends: _Optional[_Mapping[str, str]] = ..., tokenizers_id: _Optional[str] = ..., family: _Optional[str] = ...) -> None: ...
+    adapter_folder: AdapterFolder
+    def __init__(self, kind: _Optional[str] = ..., fingerprint: _Optional[str] = ..., weights_id: _Optional[str] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., reads_tokens: _Optional[bool] = ..., max_batch: _Optional[int] = ..., max_queue: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., context_tokens: _Optional[int] = ..., stage_weights_id: _Optional[str] = ..., vocabulary: _Optional[int] = ..., embedding_width: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ..., resume_seconds: _Optional[float] = ..., instance: _Optional[str] = ..., caches: _Optional[bool] = ..., stage: _Optional[str] = ..., dit: _Optional[_Union[DitInfo, _Mapping]] = ..., backends: _Optional[_Mapping[str, str]] = ..., tokenizers_id: _Optional[str] = ..., family: _Optional[str] = ..., adapter_folder: _Optional[_Union[AdapterFolder, _Mapping]] = ...) -> None: ...
+
+class AdapterFolder(_message.Message):
+    __slots__ = ("marks",)
+    class MarksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    MARKS_FIELD_NUMBER: _ClassVar[int]
+    marks: _containers.ScalarMap[str, str]
+    def __init__(self, marks: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class AdapterQuery(_message.Message):
+    __slots__ = ("names",)
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class AdapterAnswer(_message.Message):
+    __slots__ = ("adapters",)
+    class AdaptersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: AdapterVersions
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[AdapterVersions, _Mapping]] = ...) -> None: ...
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    adapters: _containers.MessageMap[str, AdapterVersions]
+    def __init__(self, adapters: _Optional[_Mapping[str, AdapterVersions]] = ...) -> None: ...
+
+class AdapterVersions(_message.Message):
+    __slots__ = ("hashes",)
+    HASHES_FIELD_NUMBER: _ClassVar[int]
+    hashes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, hashes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DitInfo(_message.Message):
     __slots__ = ("geometry", "features", "tasks")
@@ -203,7 +243,7 @@ class LatentGeometry(_message.Message):
     def __init__(self, leading: _Optional[_Iterable[int]] = ..., scale: _Optional[int] = ..., size_multiple: _Optional[int] = ...) -> None: ...
 
 class RunRequest(_message.Message):
-    __slots__ = ("stage", "fingerprint", "ar", "dit", "encoder", "upstream", "priority", "adapters", "silence_s", "retry", "caller", "weight", "adapter_versions")
+    __slots__ = ("stage", "fingerprint", "ar", "dit", "encoder", "adapter_query", "upstream", "priority", "adapters", "silence_s", "retry", "caller", "weight", "adapter_versions")
     class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -223,6 +263,7 @@ class RunRequest(_message.Message):
     AR_FIELD_NUMBER: _ClassVar[int]
     DIT_FIELD_NUMBER: _ClassVar[int]
     ENCODER_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_QUERY_FIELD_NUMBER: _ClassVar[int]
     UPSTREAM_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
@@ -236,6 +277,7 @@ class RunRequest(_message.Message):
     ar: ArWork
     dit: DitWork
     encoder: EncoderWork
+    adapter_query: AdapterQuery
     upstream: Upstream
     priority: int
     adapters: _containers.ScalarMap[str, float]
@@ -244,7 +286,7 @@ class RunRequest(_message.Message):
     caller: str
     weight: float
     adapter_versions: _containers.ScalarMap[str, str]
-    def __init__(self, stage: _Optional[str] = ..., fingerprint: _Optional[str] = ..., ar: _Optional[_Union[ArWork, _Mapping]] = ..., dit: _Optional[_Union[DitWork, _Mapping]] = ..., encoder: _Optional[_Union[EncoderWork, _Mapping]] = ..., upstream: _Optional[_Union[Upstream, _Mapping]] = ..., priority: _Optional[int] = ..., adapters: _Optional[_Mapping[str, float]] = ..., silence_s: _Optional[float] = ..., retry: _Optional[bool] = ..., caller: _Optional[str] = ..., weight: _Optional[float] = ..., adapter_versions: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    def __init__(self, stage: _Optional[str] = ..., fingerprint: _Optional[str] = ..., ar: _Optional[_Union[ArWork, _Mapping]] = ..., dit: _Optional[_Union[DitWork, _Mapping]] = ..., encoder: _Optional[_Union[EncoderWork, _Mapping]] = ..., adapter_query: _Optional[_Union[AdapterQuery, _Mapping]] = ..., upstream: _Optional[_Union[Upstream, _Mapping]] = ..., priority: _Optional[int] = ..., adapters: _Optional[_Mapping[str, float]] = ..., silence_s: _Optional[float] = ..., retry: _Optional[bool] = ..., caller: _Optional[str] = ..., weight: _Optional[float] = ..., adapter_versions: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Upstream(_message.Message):
     __slots__ = ("address", "plan", "server_name", "tensors", "max_tokens")
@@ -487,7 +529,7 @@ class SizeChoice(_message.Message):
     def __init__(self, token_id: _Optional[int] = ..., width: _Optional[int] = ..., height: _Optional[int] = ...) -> None: ...
 
 class RunResponse(_message.Message):
-    __slots__ = ("tokens", "tensor", "progress", "image", "report", "preview", "output")
+    __slots__ = ("tokens", "tensor", "progress", "image", "report", "preview", "output", "adapter_answer")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
@@ -495,6 +537,7 @@ class RunResponse(_message.Message):
     REPORT_FIELD_NUMBER: _ClassVar[int]
     PREVIEW_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_ANSWER_FIELD_NUMBER: _ClassVar[int]
     tokens: Tokens
     tensor: NamedChunk
     progress: _gateway_pb2.Progress
@@ -502,7 +545,8 @@ class RunResponse(_message.Message):
     report: Report
     preview: _gateway_pb2.Preview
     output: _gateway_pb2.OutputChunk
-    def __init__(self, tokens: _Optional[_Union[Tokens, _Mapping]] = ..., tensor: _Optional[_Union[NamedChunk, _Mapping]] = ..., progress: _Optional[_Union[_gateway_pb2.Progress, _Mapping]] = ..., image: _Optional[_Union[_gateway_pb2.ImageChunk, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., preview: _Optional[_Union[_gateway_pb2.Preview, _Mapping]] = ..., output: _Optional[_Union[_gateway_pb2.OutputChunk, _Mapping]] = ...) -> None: ...
+    adapter_answer: AdapterAnswer
+    def __init__(self, tokens: _Optional[_Union[Tokens, _Mapping]] = ..., tensor: _Optional[_Union[NamedChunk, _Mapping]] = ..., progress: _Optional[_Union[_gateway_pb2.Progress, _Mapping]] = ..., image: _Optional[_Union[_gateway_pb2.ImageChunk, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., preview: _Optional[_Union[_gateway_pb2.Preview, _Mapping]] = ..., output: _Optional[_Union[_gateway_pb2.OutputChunk, _Mapping]] = ..., adapter_answer: _Optional[_Union[AdapterAnswer, _Mapping]] = ...) -> None: ...
 
 class Tokens(_message.Message):
     __slots__ = ("ids", "logprob", "report", "stage")

@@ -12,6 +12,7 @@ from baton.errors import invalid
 from baton.rpc import tensors
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import HIDDEN_LAST, HIDDEN_MEAN, ArWork, Prompt
+from baton_gateway.api.adapter_versions import VersionChoice, Versions
 from baton_gateway.api.call import TOKENIZERS, Call
 from baton_gateway.api.keys import Tenant
 from baton_gateway.planning.request import Truncation
@@ -27,14 +28,15 @@ async def embed(call: Call, message: pb.EmbedRequest) -> pb.EmbedResponse:
     works = await TOKENIZERS.run(call.tenant.share, partial(_works, model, message, call.tenant))
     left = dict(enumerate(works))
     scales = model.scales(message.adapters)
+    used: Versions = {}
     response = pb.EmbedResponse()
     response.embeddings.extend(pb.Embedding() for _ in message.inputs)
 
-    async def run_inputs(route: Route, waiting: Iterator[tuple[int, ArWork]]) -> None:
+    async def run_inputs(route: Route, versions: Versions, waiting: Iterator[tuple[int, ArWork]]) -> None:
         for number, work in waiting:
             decoder = tensors.Decoder("output", MAX_REQUEST_BYTES)
             cached = 0
-            plan = model.planner.plan({route.last.stage.id: work}, route, message.priority, scales)
+            plan = model.planner.plan({route.last.stage.id: work}, route, message.priority, scales, versions)
             async with call.events(route, plan) as events:
                 async for event in events:
                     cached += event.report.cached_tokens
@@ -45,17 +47,24 @@ async def embed(call: Call, message: pb.EmbedRequest) -> pb.EmbedResponse:
             response.usage.cached_tokens += cached
             response.usage.prompt_tokens += len(left.pop(number).prompt.ids)
 
-    async def attempt(route: Route) -> None:
+    async def attempt(route: Route, versions: Versions) -> None:
         """Runs all the remaining inputs on one replica, so that fatal inputs cannot reach every worker at once."""
+        nonlocal used
+        if versions != used:  # all the vectors come from one version of each adapter
+            used = versions
+            left.update(enumerate(works))
+            response.ClearField("usage")
         waiting = iter(list(left.items()))
-        runners = [asyncio.create_task(run_inputs(route, waiting)) for _ in range(min(_IN_FLIGHT, model.min_capacity))]
+        count = min(_IN_FLIGHT, model.min_capacity)
+        runners = [asyncio.create_task(run_inputs(route, versions, waiting)) for _ in range(count)]
         try:
             await asyncio.gather(*runners)
         finally:
             for runner in runners:
                 runner.cancel()
 
-    await call.failover.run(model.fleet, model.route_hints(message, left[0].prompt, scales), message, attempt)
+    hints, choice = model.route_hints(message, left[0].prompt, scales), VersionChoice(model.planner, scales)
+    await call.failover.run(model.fleet, hints, message, partial(choice.run, call.caller, attempt))
     return response
 
 

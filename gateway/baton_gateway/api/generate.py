@@ -12,6 +12,7 @@ from baton.fairness.executor import FairExecutor
 from baton.telemetry import metrics, tracing
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import ArWork
+from baton_gateway.api.adapter_versions import VersionChoice, Versions
 from baton_gateway.api.call import TOKENIZERS, Call
 from baton_gateway.api.prepared import Prepared, SharedPlan
 from baton_gateway.planning import rewriting
@@ -25,6 +26,7 @@ log = structlog.get_logger()
 # Requests with images wait for one of these threads, which bounds the memory of decoded pictures.
 _DECODERS = FairExecutor(2, "images")
 _SHORT_BYTES = 1024  # a request of this size is planned on the event loop
+_RESULTS = ("tokens", "image", "output")  # the events that another attempt does not replace
 _MAX_WAITED_S = 600  # caps the wait in the metrics, so that one wrong `arrival_time` cannot swamp them
 
 
@@ -54,18 +56,20 @@ async def _run(call: Call, prepared: Prepared, message: pb.GenerateRequest, arri
     log.info("request started", model=model.alias, seed=request.seed, prompt_tokens=work.prompt_tokens)
     responses = Responses(request, work, model.prompter.part_after, call.caller.request_id, arrived, waited)
 
-    async def attempt(route: Route) -> None:
+    async def attempt(route: Route, versions: Versions) -> None:
         for stage_id, stage_work in work.stages.items():
             if isinstance(stage_work, ArWork):
                 stage_work.replay[:] = responses.token_ids_by_stage[stage_id]
         if work.ar and request.resumable:
             work.ar.hold_as = secrets.token_hex(16)
         responses.begin_attempt(route)
-        plan = model.planner.plan(work.stages, route, prepared.message.priority, prepared.scales)
+        plan = model.planner.plan(work.stages, route, prepared.message.priority, prepared.scales, versions)
         async with call.events(route, plan) as events:
             async for event in events:
                 if event.HasField("report"):
                     route.release(event.report.timing.stage)
+                if event.WhichOneof("event") in _RESULTS:
+                    prepared.versions.keep(versions)
                 for response in responses.translate(event):
                     await call.caller.write(response)
                 if responses.stopped:
@@ -73,7 +77,7 @@ async def _run(call: Call, prepared: Prepared, message: pb.GenerateRequest, arri
 
     if hints.holder and not model.fleet.find(hints.holder):
         await model.fleet.refresh()  # another gateway may have heard of that worker sooner
-    await call.failover.run(model.fleet, hints, message, attempt)
+    await call.failover.run(model.fleet, hints, message, partial(prepared.versions.run, call.caller, attempt))
     return responses
 
 
@@ -131,4 +135,4 @@ def _plan(call: Call, model: ServedModel, message: pb.GenerateRequest, rewritten
         tenant.check_drawing(work.dit, work.costly_option)
     hints = model.route_hints(message, work.prompt, scales)
     hints = replace(hints, prefix=None, holder=request.resume.holder) if request.resume else hints
-    return Prepared(model, message, request, scales, work, hints)
+    return Prepared(model, message, request, scales, work, hints, VersionChoice(model.planner, scales))

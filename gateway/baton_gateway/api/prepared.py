@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from baton.v1 import gateway_pb2 as pb
+from baton_gateway.api.adapter_versions import VersionChoice
 from baton_gateway.planning.families import Work
 from baton_gateway.planning.plan import Scales
 from baton_gateway.planning.request import Request, random_seed
@@ -23,6 +24,7 @@ class Prepared:
     scales: Scales
     work: Work
     hints: RouteHints
+    versions: VersionChoice  # the choices of one prompt share it
     drawing: pb.GenerateRequest | None = None  # when this one rewrites the prompt: the request that follows it
 
     def with_notices(self, notices: Iterable[str]) -> "Prepared":

@@ -5,7 +5,7 @@ from itertools import zip_longest
 
 from baton.config.families import FamilySpec
 from baton.config.topology import Pipeline
-from baton.v1.stage_pb2 import ArWork, DitWork, RunRequest
+from baton.v1.stage_pb2 import AdapterQuery, ArWork, DitWork, RunRequest
 from baton_gateway.planning.families import StageWork
 from baton_gateway.routing.failover import Route
 
@@ -27,7 +27,10 @@ class Planner:
                 assert not isinstance(work, DitWork)
                 work.send[:] = names
 
-    def plan(self, works: Mapping[str, StageWork], route: Route, priority: int, scales: Scales) -> RunRequest:
+    def plan(
+        self, works: Mapping[str, StageWork], route: Route, priority: int, scales: Scales, versions: Mapping[str, str]
+    ) -> RunRequest:
+        """`versions` has the hash of each adapter in `scales`."""
         plan = inner = RunRequest()
         token_limits = max_tokens(works)
         # It is filled in place, since nesting a finished plan would copy its tensors again.
@@ -47,10 +50,13 @@ class Planner:
             inner.silence_s = self._silence_s
             inner.retry = route.retries > 0
             inner.adapters.update(scales[stage.id])
-            held = route.replicas[stage.id].info.adapters  # the fleet keeps only replicas that agree on these
-            inner.adapter_versions.update({name: held.get(name, "") for name in scales[stage.id]})
+            inner.adapter_versions.update({name: versions[name] for name in scales[stage.id]})
             getattr(inner, stage.kind).CopyFrom(works[stage.id])
         return plan
+
+    def adapter_query(self, stage: str, names: list[str]) -> RunRequest:
+        query = AdapterQuery(names=names)
+        return RunRequest(stage=stage, fingerprint=self._fingerprint, silence_s=self._silence_s, adapter_query=query)
 
 
 def max_tokens(works: Mapping[str, StageWork]) -> dict[str, list[int]]:

@@ -14,7 +14,7 @@ from baton.config.topology import Pipeline
 from baton.errors import check_range, invalid
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import HIDDEN_ALL, DitInfo, InfoResponse, Prompt, Resumption
-from baton_gateway.planning.adapters import scales_by_stage
+from baton_gateway.planning.adapters import offered_adapters, scales_by_stage
 from baton_gateway.planning.defaults import Defaults
 from baton_gateway.planning.edits import task_of
 from baton_gateway.planning.families import NoTrueCfg, Work, load_prompter
@@ -79,17 +79,8 @@ class ServedModel:
         return next(iter(self.fleet.pools[0].infos), InfoResponse())
 
     @property
-    def _adapters(self) -> dict[str, set[str]]:
-        """For each stage, the adapters that all its ready workers have loaded."""
-        held = {pool.stage.id: [set(info.adapters) for info in pool.infos] for pool in self.fleet.pools}
-        return {stage: set.intersection(*names or [set()]) for stage, names in held.items()}
-
-    @property
-    def _adapter_weights(self) -> dict[str, str]:
-        """For each adapter, its hashes at all the ready workers."""
-        names = set().union(*self._adapters.values())
-        hashes = {name: {info.adapters[name] for info in self._infos if name in info.adapters} for name in names}
-        return {name: "+".join(sorted(found)) for name, found in hashes.items()}
+    def _infos_by_stage(self) -> dict[str, list[InfoResponse]]:
+        return {pool.stage.id: pool.infos for pool in self.fleet.pools}
 
     @property
     def _features(self) -> list[str]:
@@ -117,7 +108,7 @@ class ServedModel:
     def scales(self, adapters: Iterable[pb.AdapterChoice]) -> Scales:
         if adapters:
             self.fleet.check_known()
-        return scales_by_stage(adapters, self._adapters)
+        return scales_by_stage(adapters, self._infos_by_stage)
 
     def work(self, request: Request, scales: Scales) -> Work:
         """Turns a request into each stage's work. It may be slow, and it is thread-safe."""
@@ -216,6 +207,7 @@ class ServedModel:
         dit = self._dit_info
         sizes = [f"{width}x{height}" for width, height in self.prompter.sizes_with(dit)]
         steps = int(range_of("steps")[1]) if self.pipeline.draws else 0
+        adapters = offered_adapters(self._infos_by_stage)
         return pb.Model(
             alias=self.alias,
             pipeline=self.pipeline.name,
@@ -223,8 +215,8 @@ class ServedModel:
             replicas=[replica for fleet in self.fleets for pool in fleet.pools for replica in pool.describe()],
             identity=self._identity,
             tasks=self.tasks,
-            adapters=sorted(set().union(*self._adapters.values())),
-            adapter_weights=self._adapter_weights,
+            adapters=sorted(adapters),
+            adapter_weights=adapters,
             controlnets=controlnets_of(dit.tasks),
             options=described_options(dit.tasks),
             features=self._features,

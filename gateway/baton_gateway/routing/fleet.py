@@ -43,7 +43,7 @@ class Fleet:
         self._timeout = settings.worker_timeout
         stages, cluster = settings.models[alias].stages, Cluster(settings)
         for stage in pipeline.chain:
-            if stage.id not in stages or not stages[stage.id].addresses:
+            if stage.id not in stages or "addresses" not in stages[stage.id].model_fields_set:
                 raise unusable(
                     f"stage {stage.id!r} of model {alias!r} has no address; give --worker {stage.id}=HOST:PORT"
                 )

@@ -11,7 +11,8 @@ from baton.config.checkpoint import Checkpoint
 from baton.config.families import detect_family
 from baton_services.backends.lora import Update
 from baton_services.weights.build import BuildConfig, LoadedModel, MemoryEstimate
-from baton_services.weights.peft_files import Target, install_adapters
+from baton_services.weights.lora_layers import AdapterLayers
+from baton_services.weights.peft_files import Target
 
 log = structlog.get_logger()
 
@@ -51,16 +52,22 @@ def check_adapters(checkpoint: Checkpoint, build: BuildConfig, adapters: Mapping
 def load_model(
     checkpoint: Checkpoint, build: BuildConfig, adapters: Mapping[str, str] | None = None, more_adapters: bool = False
 ) -> LoadedModel:
-    """Loads the model and its adapters, and compiles it if that is asked for. Every rank calls it."""
+    """Loads the model and its adapters, and compiles it if that is asked for. Every rank calls it.
+
+    With `more_adapters`, others can be added later through the result's `adapter_layers`.
+    """
     loader = loader_of(checkpoint)
     if adapters:
         build.ranks.all_gather(lambda: check_adapters(checkpoint, build, adapters))
     loaded = loader.load(checkpoint, build)
     build.ranks.register(loaded.model)
-    if adapters:
-        targets = loader.adapter_targets(loaded.model)
-        by_rank = build.ranks.all_gather(lambda: install_adapters(adapters, loader.read_adapter, targets, build.device))
+    if adapters or more_adapters:
+        layers = AdapterLayers(loader.read_adapter, loader.adapter_targets(loaded.model), build.device, build.ranks)
+        by_rank = build.ranks.all_gather(lambda: layers.install(adapters or {}, every_layer=more_adapters))
         loaded = replace(loaded, adapters=by_rank[0])
+        if more_adapters:
+            build.ranks.register(layers)
+            loaded = replace(loaded, adapter_layers=layers)
     if build.compile and hasattr(loaded.model, "compile_blocks"):
         loaded.model.compile_blocks(build.backends)
     elif build.compile:  # under `baton serve`, the flag reaches all the stages

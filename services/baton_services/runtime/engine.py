@@ -11,6 +11,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
@@ -137,8 +138,9 @@ class Engine(Generic[J]):
         self._queue = FairQueue()
         self._cores = cores
         self._device = device
-        self._changed = threading.Condition()  # guards `_handles`
+        self._changed = threading.Condition()  # guards `_handles` and `_chores`
         self._handles: list[_JobHandle[J]] = []
+        self._chores: list[tuple[Callable[[], None], Future[None]]] = []
         self._stopped = False
 
     @contextmanager
@@ -171,6 +173,14 @@ class Engine(Generic[J]):
         if job.error:
             raise job.error
 
+    async def between_steps(self, chore: Callable[[], None]) -> None:
+        """Calls the function on the engine's thread. No step after it runs a job that was abandoned before it."""
+        done = Future[None]()
+        with self._changed:
+            self._chores.append((chore, done))
+            self._changed.notify()
+        await asyncio.wrap_future(done)
+
     def run(self) -> None:
         with torch.inference_mode():
             while not self._stopped:
@@ -184,6 +194,8 @@ class Engine(Generic[J]):
     def _run_once(self) -> None:
         """Retires the jobs that have ended, then runs one step or waits until a job can run."""
         self._retire()
+        if self._chores:
+            self._do_chores()
         ready: list[_JobHandle[J]] = []
         stalled: list[_JobHandle[J]] = []
         with self._changed:
@@ -197,11 +209,27 @@ class Engine(Generic[J]):
             if not ready:
                 self.running = 0
                 self._cores.release()
-                self._changed.wait_for(lambda: self._stopped or any(map(self._needs_attention, self._handles)))
+                self._changed.wait_for(
+                    lambda: self._stopped or self._chores or any(map(self._needs_attention, self._handles))
+                )
                 return
         self._run_step([handle.job for handle in ready], [handle.job for handle in stalled])
         if updated := [handle for handle in ready if handle.job.outbox or handle.job.finished]:
             updated[0].loop.call_soon_threadsafe(_wake, updated)
+
+    def _do_chores(self) -> None:
+        with self._changed:
+            chores, self._chores = self._chores, []
+        for chore, done in chores:
+            if not done.set_running_or_notify_cancel():
+                continue
+            try:
+                chore()
+            except Exception as error:
+                check_device(self._device)
+                done.set_exception(error)
+            else:
+                done.set_result(None)
 
     def _run_step(self, ready: list[J], stalled: list[J]) -> None:
         self._cores.claim()

@@ -2,8 +2,9 @@
 
 import asyncio
 import secrets
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import grpc
@@ -18,7 +19,10 @@ from baton.rpc import credentials
 from baton.rpc.server import AuthInterceptor, Caller, Context, Server, as_status
 from baton.rpc.stage_calls import BEATS_PER_SILENCE, HEARTBEAT
 from baton.telemetry import metrics, tracing
-from baton.v1.stage_pb2 import InfoRequest, InfoResponse, RunRequest
+from baton.v1.stage_pb2 import InfoRequest, InfoResponse, RunRequest, RunResponse
+from baton_services.adapters.budget import adapter_budget
+from baton_services.adapters.folder import Folder
+from baton_services.adapters.library import Library
 from baton_services.backends.threads import use_one_thread
 from baton_services.parallel.processes import RankProcesses
 from baton_services.runtime.device import use
@@ -26,7 +30,6 @@ from baton_services.runtime.fair_queue import share_of
 from baton_services.runtime.faults import is_out_of_memory, out_of_memory
 from baton_services.runtime.loading import LoadedStage, load_stage
 from baton_services.runtime.watchdog import stall_ratios
-from baton_services.stages.prompt import check_adapter_versions, select_loras
 from baton_services.transfer import wire
 
 log = structlog.get_logger()
@@ -44,6 +47,10 @@ class Worker:
         self._name = f"the {settings.kind} worker"
         self._instance = secrets.token_hex(4)
         self._loaded: LoadedStage | None = None
+        self._adapters: Library  # set together with `_loaded`
+        self._folder = Folder(settings.adapter_dir, settings.adapters) if settings.adapter_dir else None
+        if settings.adapter_memory and not self._folder:  # under `baton serve`, the flag reaches all the workers
+            log.warning("adapter_memory does nothing in this worker, since it has no adapter_dir")
         self._stuck = False
         self._places = Places()
         tls = credentials.serving(settings.cluster_cert, settings.cluster_key, settings.cluster_ca)
@@ -70,7 +77,10 @@ class Worker:
         """Listens before it loads the model, so that health checks are answered meanwhile."""
         report(address=await self.server.start())
         processes = RankProcesses(self._settings)
-        await asyncio.gather(self._run(processes, report), processes.ended, self._stop_with_ranks(processes))
+        following = [self._folder.follow()] if self._folder else []
+        await asyncio.gather(
+            self._run(processes, report), processes.ended, self._stop_with_ranks(processes), *following
+        )
 
     async def drain(self) -> None:
         await self.server.drain()
@@ -84,7 +94,12 @@ class Worker:
 
     async def _run(self, processes: RankProcesses, report: Report) -> None:
         loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "engine")
-        self._loaded = loaded = await loop.run_in_executor(thread, load_stage, self._settings, processes, report)
+        loaded = await loop.run_in_executor(thread, load_stage, self._settings, processes, report)
+        if self._folder:
+            await self._folder.listed.wait()
+        budget, between_steps = adapter_budget(self._settings), loaded.stage.engine.between_steps
+        self._adapters = Library(loaded.rank.loaded, self._folder, budget, between_steps)
+        self._loaded = loaded
         use(loaded.device)
         use_one_thread()  # or the event loop would keep helpers; see `release_threads`
         await self.server.set_ready(True)
@@ -113,12 +128,17 @@ class Worker:
         info = InfoResponse(instance=self._instance, running=self._running)
         info.waiting = self._places.taken - info.running
         info.MergeFrom(facts)
+        self._adapters.describe(info)
         return info
 
     async def Run(self, plan: RunRequest, context: Context) -> None:
         async with as_status(context), self.server.request("Run", context) as caller:
             loaded = self._check_plan(plan)
             tracing.describe(stage=plan.stage)
+            if plan.HasField("adapter_query"):
+                async with self._attending(plan, caller):
+                    answer = await self._adapters.answer(plan.adapter_query)
+                    return await caller.write(RunResponse(adapter_answer=answer))
             capacity = loaded.info.max_batch + loaded.info.max_queue
             if plan.retry:
                 capacity *= 2
@@ -128,13 +148,18 @@ class Worker:
                 await self._run_plan(loaded, plan, caller)
 
     async def _run_plan(self, loaded: LoadedStage, plan: RunRequest, caller: Caller) -> None:
-        check_adapter_versions(plan.adapter_versions, loaded.info.adapters)
-        loras = select_loras(plan.adapters, loaded.info.adapters)
+        loras = self._adapters.select(plan)
+        async with self._attending(plan, caller), self._adapters.holding(plan):
+            await loaded.stage.run(plan, loras, caller)
+
+    @asynccontextmanager
+    async def _attending(self, plan: RunRequest, caller: Caller) -> AsyncIterator[None]:
+        """Sends heartbeats while the block runs."""
         heartbeats = asyncio.create_task(self._send_heartbeats(caller, plan.silence_s)) if plan.silence_s > 0 else None
         try:
             if heartbeats:  # before any work, so that the caller knows who had the request if it is fatal
                 await caller.write(HEARTBEAT)
-            await loaded.stage.run(plan, loras, caller)
+            yield
         except (RuntimeError, MemoryError) as error:  # outside the engine: a copy of the state, or the decoder
             if not is_out_of_memory(error):
                 raise
@@ -161,7 +186,7 @@ class Worker:
     def _check_plan(self, plan: RunRequest) -> LoadedStage:
         loaded = self._check_ready()
         info = loaded.info
-        if plan.WhichOneof("work") != info.kind:
+        if plan.WhichOneof("work") not in (info.kind, "adapter_query"):
             raise invalid("work", f"this worker is of kind {info.kind}, and the plan is for {plan.WhichOneof('work')}")
         if plan.fingerprint != info.fingerprint:
             raise unusable(f"{self._name} holds another model: its fingerprint is {info.fingerprint}")

@@ -33,13 +33,21 @@ def _cache_name(version: str, loaded: Mapping[str, str]) -> str:
     return version if any(other != version and other.startswith(identity) for other in loaded.values()) else identity
 
 
-def select_loras(scales: Mapping[str, float], loaded: Mapping[str, str]) -> LoraSelection:
-    """Checks a plan's adapters against the worker's. `loaded` maps each adapter's name to its hash."""
-    if unknown := [name for name in scales if name not in loaded]:
+def select_loras(
+    scales: Mapping[str, float], loaded: Mapping[str, str], pooled: Mapping[str, str] | None = None
+) -> LoraSelection:
+    """Checks a plan's adapters against the worker's.
+
+    `loaded` has the hash of each that the worker was started with, and `pooled` of each of the plan's others.
+    """
+    pooled = pooled or {}
+    if unknown := [name for name in scales if name not in loaded and name not in pooled]:
         raise invalid("adapters", f"this worker has no adapter {unknown[0][:80]!r}")
     if not scales:
         return NO_LORAS
-    described = json.dumps(sorted((_cache_name(loaded[name], loaded), scale.hex()) for name, scale in scales.items()))
+    described = json.dumps(
+        sorted((pooled.get(name) or _cache_name(loaded[name], loaded), scale.hex()) for name, scale in scales.items())
+    )
     return LoraSelection(dict(scales), hashlib.sha256(described.encode()).digest())
 
 

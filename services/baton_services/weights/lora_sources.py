@@ -8,12 +8,13 @@ from baton.errors import not_found, unusable
 
 _USUAL, _PEFT = "pytorch_lora_weights.safetensors", "adapter_model.safetensors"
 _PEFT_CONFIG = "adapter_config.json"
+PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 
 def find_lora(source: str) -> tuple[Path, Path | None]:
     """Returns the weights of a file, a folder, OWNER/NAME or OWNER/NAME/FILE, and PEFT's settings if it has them."""
     name, filename = _split(source)
-    if not filename.endswith(".safetensors") and Path(filename).suffix in (".bin", ".pt", ".pth", ".ckpt"):
+    if Path(filename).suffix.lower() in PICKLES:
         raise unusable(f"adapter {source!r} is a pickle, and Baton reads only safetensors")
     files = Checkpoint(name, "adapter", filename)
     is_peft = Path(filename).name == _PEFT
@@ -43,7 +44,7 @@ def _choose_on_hub(name: str) -> str:
 
 
 def _choose(source: str, filenames: list[str]) -> str:
-    found = sorted(name for name in filenames if name.endswith(".safetensors") and not name.startswith("."))
+    found = sorted(name for name in filenames if name.lower().endswith(".safetensors") and not name.startswith("."))
     found = [name for name in found if "/" not in name] or found  # trainers keep their earlier states in folders
     for usual in (_USUAL, _PEFT):
         if usual in found:

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
 from baton.config.checkpoint import Checkpoint
-from baton.errors import unusable
-from baton_services.backends.lora import Factors, LoraStack, Update
-from baton_services.backends.lora_variants import Delta, is_plain
+from baton.errors import explain, unusable
+from baton_services.backends.lora import Factors, LoraStack
+from baton_services.backends.lora_variants import is_plain
 from baton_services.weights.files import open_safetensors
 from baton_services.weights.identity import adapter_version, combine, digest
 from baton_services.weights.slices import Shard
@@ -86,49 +86,30 @@ def _for_layer(patterns: Mapping[str, Any] | None, layer: str, default: Any) -> 
     return next((value for key, value in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({key})", layer)), default)
 
 
-Reader = Callable[[str, Mapping[str, Target]], tuple[Mapping[str, Update], str]]  # returns the updates and their hash
-
-
-def install_adapters(
-    sources: Mapping[str, str], read: Reader, targets: Mapping[str, Target], device: torch.device
-) -> dict[str, str]:
-    """Reads the adapters and attaches them to their layers. Returns each adapter's hash."""
-    stacks: dict[str, tuple[dict[str, Factors], dict[str, Delta]]] = defaultdict(lambda: ({}, {}))
-    identities = {}
-    for name, source in sources.items():
-        updates, identities[name] = read(source, targets)
-        for layer, update in updates.items():
-            target = targets[layer]
-            if not target.attach:
-                continue
-            factors, variants = stacks[layer]
-            if isinstance(update, tuple):
-                factors[name] = _placed(update, target, device)
-            else:
-                variants[name] = update.bind(target.layer, device, target.dtype)
-    while stacks:
-        layer, (factors, variants) = stacks.popitem()
-        if attach := targets[layer].attach:
-            attach(LoraStack(factors, variants))
-    return identities
-
-
-def _placed(factors: Factors, target: Target, device: torch.device) -> Factors:
-    down, up = factors
-    if shard := target.shard:
-        down, up = (shard.take(down, 1), up) if shard.dim else (down, shard.take(up, 1))
-    return down.to(device, target.dtype), up.to(device, target.dtype)
-
-
 def read_adapter(source: str, targets: Mapping[str, Target]) -> tuple[dict[str, Factors], str]:
-    """Returns an adapter's factors by layer, and its hash. `source` is a folder or a hub name."""
-    files = Checkpoint(source, "adapter", "adapter_config.json")
-    config, path = files.parse("adapter_config.json", LoraConfig), files.file("adapter_model.safetensors")
+    """Returns an adapter's factors by layer, and its hash. `source` is a folder, a hub name or a file."""
+    if (path := Path(source).expanduser()).is_file():
+        config = _config_in(path)
+    else:
+        files = Checkpoint(source, "adapter", "adapter_config.json")
+        config, path = files.parse("adapter_config.json", LoraConfig), files.file("adapter_model.safetensors")
     factors = fit_factors(read_safetensors(path)[0], config, targets, path)
     if not factors:
         raise unusable(f"{path} has no tensors")
     digests = {layer: layer.encode() + digest(down) + digest(up) for layer, (down, up) in factors.items()}
     return factors, adapter_version(combine(digests), (part for layer in sorted(factors) for part in factors[layer]))
+
+
+def _config_in(path: Path) -> LoraConfig:
+    """A lone file's settings. PEFT keeps no alpha among the tensors, so without them the strength would be a guess."""
+    with open_safetensors(path) as file:
+        described = (file.metadata() or {}).get("lora_adapter_metadata")
+    if not described:
+        raise unusable(f"{path} does not say its lora_alpha; give the folder that has PEFT's adapter_config.json")
+    try:
+        return LoraConfig.model_validate_json(described)
+    except ValidationError as error:
+        raise explain(path, error) from error
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
