@@ -25,7 +25,7 @@ def exchange(table: SharedTable, own: Any, wait: bool) -> list[Any]:
 
 
 def _post(table: SharedTable, own: Any) -> dict[str, Any]:
-    fcntl.lockf(table.descriptor, fcntl.LOCK_EX)
+    fcntl.lockf(table.descriptor, fcntl.LOCK_EX, 1)  # the later bytes are locked by `offload.turns`
     try:
         rows = json.loads(os.pread(table.descriptor, os.fstat(table.descriptor).st_size, 0) or "{}")
         if str(table.slot) not in rows:
@@ -33,4 +33,4 @@ def _post(table: SharedTable, own: Any) -> dict[str, Any]:
             os.pwrite(table.descriptor, json.dumps(rows).encode(), 0)
         return rows
     finally:
-        fcntl.lockf(table.descriptor, fcntl.LOCK_UN)
+        fcntl.lockf(table.descriptor, fcntl.LOCK_UN, 1)

@@ -2,6 +2,7 @@
 
 import inspect
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 from baton.config.step_caches import CONFIGS
 from baton_services.backends.checked import Backends
 from baton_services.models.interfaces import TensorSpec
+from baton_services.offload.layout import component_of
+from baton_services.offload.offloader import Offloader
 from baton_services.stock import siblings
 from baton_services.stock.hollow import hollow_out
 from baton_services.stock.memo import Memo
@@ -20,6 +23,7 @@ from baton_services.stock.merging import Layouts
 from baton_services.stock.networks import intercept, is_autoencoder, pose_as_float32
 from baton_services.stock.siblings import Sibling
 from baton_services.stock.tape import tape_blocks
+from baton_services.weights.build import Component, Work
 from baton_services.weights.components import CONTROLNET, Components
 
 RECORD = "record"  # the tensor that crosses between the stages: the bytes of `record.to_bytes`
@@ -74,8 +78,9 @@ class StockModel:
     def reads(self) -> dict[str, TensorSpec]:
         return {RECORD: TensorSpec((None,), upper_bound=256)} if self.findings.splits else {}
 
-    def __init__(self, components: Components, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, components: Components, device: torch.device, dtype: torch.dtype, offloader: Offloader | None = None) -> None:
         self.components, self.device, self.dtype = components, device, dtype
+        self.offloader = offloader
         self.encoders = components.encoders
         self.networks: dict[str, Any] = {}
         self.absent: dict[str, Tensor] = {}  # each hollow network's one number
@@ -94,6 +99,8 @@ class StockModel:
             intercept(name, network, name in self.encoders)
 
     def put(self, name: str, network: Any) -> None:
+        if self.offloader:  # first, so that a call which pauses, or which the memo answers, takes no turn
+            self.offloader.add(self._component_of(name)[0], network)
         if len(self.networks) == 1 and network.dtype != torch.float32:
             pose_as_float32(network)
         if is_autoencoder(network) and hasattr(network, "encode"):
@@ -105,6 +112,23 @@ class StockModel:
         self.modules.append(network)
         del self.absent[name]
         self._pipelines.clear()
+
+    def _component_of(self, name: str) -> tuple[str, Work]:
+        """The denoisers and the ControlNets alternate within a step, so they have the device together."""
+        if name in self.encoders:
+            return name, "encode"
+        return (name, "decode") if is_autoencoder(self.networks[name]) else ("denoisers", "denoise")
+
+    def offloaded_sizes(self, weight_bytes: Mapping[str, int], dtype: torch.dtype) -> list[Component]:
+        """`weight_bytes` has each network that a stage holds."""
+        groups = defaultdict(list)
+        for name in weight_bytes:
+            groups[self._component_of(name)].append(name)
+        sizes = []
+        for (_, work), names in groups.items():
+            networks = [self.components.without_weights(name) for name in names]
+            sizes.append(component_of(work, networks, sum(weight_bytes[name] for name in names), dtype.itemsize))
+        return sizes
 
     @contextmanager
     def imitating(self) -> Iterator[None]:

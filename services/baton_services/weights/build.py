@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -14,6 +14,7 @@ from baton_services.parallel.ranks import ALONE, Ranks
 from baton_services.transfer.tensors import dtype_name
 
 META = torch.device("meta")
+Work = Literal["encode", "denoise", "decode"]
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class BuildConfig:
     backends: Backends = field(default_factory=Backends)  # the model records in it what it has chosen
     offload: Offload = "none"
     stored: set[str] = field(default_factory=set)  # loading and estimating record in it the checkpoint's quantizations
+    shared_file: int | None = None  # a launcher's, through which its workers that offload take turns on a device
 
     @property
     def home(self) -> torch.device:
@@ -42,6 +44,16 @@ class BuildConfig:
         """The dtype and any quantization, such as "bfloat16+int8". It is part of the disk cache's keys."""
         kinds = [self.quantize, *(f"stored-{kind}" for kind in sorted(self.stored))]
         return "+".join([dtype_name(self.dtype), *filter(None, kinds)])
+
+
+@dataclass(frozen=True)
+class Component:
+    """Networks that visit the device together when they are offloaded. The sizes are bytes of weights."""
+
+    work: Work
+    staying: int  # on the device at all times
+    whole: int  # the others
+    streamed: int  # the most of those on the device at once, when the blocks come one by one
 
 
 @dataclass(frozen=True)
@@ -58,6 +70,7 @@ class MemoryEstimate:
     count_activations: Callable[[int], dict[str, int]] | None = None
     image_side: int = 1024  # of the square picture that activations are counted for
     image_views: tuple[tuple[int, int], ...] = ()  # the height and width of each view of an input image of that size
+    components: Callable[[], list[Component]] | None = None  # None if the stage cannot be offloaded
 
 
 def cast_on_meta(module: nn.Module, dtype: torch.dtype) -> None:

@@ -19,11 +19,13 @@ from baton_services.backends.packing import Packed, pack
 from baton_services.models import flow
 from baton_services.models.diffusion import compiling, step
 from baton_services.models.interfaces import Grid, Rows, Tensors, TensorSpec
-from baton_services.weights.build import BuildConfig
+from baton_services.offload.offloader import Offloader
+from baton_services.weights.build import BuildConfig, Work
 from baton_services.weights.parts import Parts
 
 Streams = tuple[Tensor, Tensor]  # the text and the image, each [rows, tokens, width]
 PATCH = 2  # latents, along each side of an image's token
+_WITH_TRANSFORMER = ("condition", "with_references", "embed", "cache_signal", "blocks", "output")
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,18 @@ class Dit(nn.Module):
     def compile_blocks(self, backends: Backends) -> None:
         compiling.compile_blocks(self, backends)
 
+    def components(self) -> dict[Work, list[nn.Module]]:
+        """The networks that have the device together when they are offloaded."""
+        return {"denoise": list(self.adaptable.values()), "decode": [self.vae]}
+
+    def offload(self, offloader: Offloader) -> None:
+        self.offloader = offloader
+        self.visitors = {work: offloader.add(work, own) for work, group in self.components().items() for own in group}
+        self.visitors["denoise"].take_turns_in(self, *(name for name in _WITH_TRANSFORMER if hasattr(self, name)))
+
     def _pack(self, build: BuildConfig) -> None:
+        if build.offload != "none":  # the weights are on the CPU, but do not run there
+            return
         if torch.backends.cpu.get_cpu_capability() == "AVX2":  # there torch's own product is an eighth faster
             return
         inside = {layer for block in self.stack() for layer in block.modules() if type(layer) is nn.Linear}

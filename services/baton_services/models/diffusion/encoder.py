@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from baton_services.models.interfaces import Tensors, TensorSpec
-from baton_services.weights.build import BuildConfig
+from baton_services.offload.offloader import Offloader
+from baton_services.weights.build import BuildConfig, Work
 
 
 class Encoder(nn.Module):
@@ -24,6 +25,15 @@ class Encoder(nn.Module):
     def ready(self, build: BuildConfig) -> Self:
         self.device, self.dtype = build.device, build.dtype
         return self
+
+    def components(self) -> dict[Work, list[nn.Module]]:
+        return {"encode": list(self.adaptable.values())}
+
+    def offload(self, offloader: Offloader) -> None:
+        self.offloader = offloader
+        for network in self.adaptable.values():
+            visitor = offloader.add("encode", network)
+        visitor.take_turns_in(self, "encode")
 
     def hidden_states(self, ids: Tensor) -> Tensor:
         """[texts, tokens] to [texts, tokens, width]."""

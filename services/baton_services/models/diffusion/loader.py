@@ -13,8 +13,10 @@ from baton_services.backends.checked import Backends
 from baton_services.backends.lora import Update
 from baton_services.backends.packing import Packed
 from baton_services.models import causal_lm
+from baton_services.offload.layout import component_of
+from baton_services.offload.offloader import offloader_for
 from baton_services.weights import diffusers_lora, pretrained
-from baton_services.weights.build import META, BuildConfig, LoadedModel, MemoryEstimate, cast_on_meta
+from baton_services.weights.build import META, BuildConfig, Component, LoadedModel, MemoryEstimate, cast_on_meta
 from baton_services.weights.identity import combine
 from baton_services.weights.parts import Parts
 from baton_services.weights.peft_files import Target, target_of
@@ -39,7 +41,9 @@ class DiffusersLoader:
             model = self._maker(build)(parts)
             token_bytes = model.kv_shape.values * build.dtype.itemsize if build.kind == "ar" else 0
             meta_model = partial(self._meta_model, checkpoint, build)
-            return MemoryEstimate(parts.weight_bytes(), token_bytes, model.context_length, _MAX_STATE, meta_model)
+            size = parts.weight_bytes()
+            components = partial(_components, model, size, build.dtype.itemsize) if build.kind != "ar" else None
+            return MemoryEstimate(size, token_bytes, model.context_length, _MAX_STATE, meta_model, components=components)
 
     @torch.inference_mode()
     def load(self, checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
@@ -48,8 +52,11 @@ class DiffusersLoader:
             model = self._maker(build)(parts)
             filled = parts.fill()
             weights_id = combine({str(number): part.whole_id.encode() for number, part in enumerate(filled)})
+            model = model.ready(build)
+            if offloader := offloader_for(build):
+                model.offload(offloader)
             # The stages have no weights in common.
-            return LoadedModel(model.ready(build), sum(part.weights for part in filled), "", weights_id, weights_id)
+            return LoadedModel(model, sum(part.weights for part in filled), "", weights_id, weights_id)
 
     def meta_adapter_targets(self, checkpoint: Checkpoint, build: BuildConfig) -> dict[str, Target]:
         with pretrained.loading(checkpoint, build):
@@ -68,7 +75,7 @@ class DiffusersLoader:
         return diffusers_lora.read(source, targets, self.lora_files)
 
     def _meta_model(self, checkpoint: Checkpoint, build: BuildConfig) -> Any:
-        build = replace(build, device=META, quantize=None, compile=False, backends=Backends())
+        build = replace(build, device=META, quantize=None, compile=False, backends=Backends(), offload="none")
         model = self._maker(build)(Parts(checkpoint, build, reading=False))
         if build.kind == "ar":  # its `ready` would probe the weights
             return causal_lm.meta_model(model._network, model.kv_shape, model.context_length, build.dtype)
@@ -77,3 +84,13 @@ class DiffusersLoader:
 
     def _maker(self, build: BuildConfig) -> Callable[[Parts], Any]:
         return self.dit if build.kind == "dit" else self.first
+
+
+def _components(model: Any, weight_bytes: int, itemsize: int) -> list[Component]:
+    """An autoencoder is never quantized, and the stage's other networks have the rest of the bytes."""
+    groups = model.components()
+    autoencoder = itemsize * sum(weight.numel() for own in groups.get("decode", []) for weight in own.parameters())
+    return [
+        component_of(work, networks, autoencoder if work == "decode" else weight_bytes - autoencoder, itemsize)
+        for work, networks in groups.items()
+    ]
