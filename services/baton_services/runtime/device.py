@@ -59,6 +59,12 @@ def use(device: torch.device) -> None:
         torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every length, and a decode step has a new one
 
 
+def limit_memory(device: torch.device, size: int) -> None:
+    """Makes this process run out of memory rather than hold more than `size` bytes of tensors on the GPU."""
+    total = torch.cuda.get_device_properties(device).total_memory
+    torch.cuda.set_per_process_memory_fraction(min(1.0, size / total), device)
+
+
 def local_devices(settings: WorkerSettings, gpus: int) -> list[torch.device]:
     """The device of each local rank, on a machine with `gpus` GPUs. With too few, it names some that do not exist."""
     ranks = settings.local_ranks

@@ -1,7 +1,7 @@
 """`baton serve --dry-run`: each rank's device and memory, and what each model does. It reads no weights."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import torch
@@ -15,11 +15,12 @@ from baton_services.models import check_adapters, loader_of
 from baton_services.parallel.degrees import check_degrees
 from baton_services.parallel.ranks import ranks_for
 from baton_services.runtime.activations import Activations, count_activations
-from baton_services.runtime.device import count_gpus, local_devices, why_no_gpu
-from baton_services.runtime.device_load import LARGE_GPU, Demand, DeviceLoad, format_bytes, loads_of
+from baton_services.runtime.device import CPU, count_gpus, local_devices, why_no_gpu
+from baton_services.runtime.device_load import HOST, LARGE_GPU, Demand, DeviceLoad, format_bytes, loads_of
 from baton_services.runtime.memory import MemoryPlan, free_memory, state_budget, usable_memory
 from baton_services.runtime.memory_advice import advice
-from baton_services.runtime.memory_plan import build_for, demand_of
+from baton_services.runtime.memory_demands import degrees_for, demands_of, least_offloading, why_idle
+from baton_services.runtime.memory_plan import build_for
 from baton_services.stages.dit import block_runner
 from baton_services.weights.build import BuildConfig, MemoryEstimate
 
@@ -34,28 +35,31 @@ class _Worker:
     build: BuildConfig  # rank 0's, like the next two
     estimate: MemoryEstimate
     activations: Activations | None
-    demands: list[Demand]  # of each rank
+    options: list[list[Demand]]  # of each rank, with each degree of offloading
+    demands: list[Demand] = field(default_factory=list)  # the chosen one of each rank
 
 
 def print_plan(wanted: list[tuple[str, str, WorkerSettings]], describe: Callable[[str, DitInfo], str]) -> None:
     """`describe` says what a model does, given what its DiT workers would report."""
     gpus = count_gpus()
-    absent = []
+    absent: dict[torch.device, int] = {}
+    free_on = cache(free_memory)
 
-    @cache
-    def free_on(device: torch.device) -> int:
+    def room_on(device: torch.device, settings: WorkerSettings) -> int:
         if device.type == "cuda" and device.index >= gpus:
-            absent.append(device)
-            return LARGE_GPU
-        return free_memory(device)
+            absent[device] = settings.device_memory or LARGE_GPU
+            return absent[device]
+        return usable_memory(settings, device, free_on(device))
 
     workers: list[_Worker] = []
     for alias, stage, settings in wanted:
         replica = sum(worker.name[:2] == (alias, stage) for worker in workers)
-        devices = [
-            (device, usable_memory(settings, device, free_on(device))) for device in local_devices(settings, gpus)
-        ]
-        workers.append(_plan((alias, stage, replica), settings, devices))
+        # Without a GPU here, a size describes the card that the model is to run on, which its workers then share.
+        assumed = settings.local_ranks if settings.device_memory and not gpus else gpus
+        devices = [(device, room_on(device, settings)) for device in local_devices(settings, assumed)]
+        workers.append(_plan((alias, stage, replica), settings, devices, free_on(CPU)))
+    chosen = iter(least_offloading([options for worker in workers for options in worker.options]))
+    workers = [replace(worker, demands=[next(chosen) for _ in worker.options]) for worker in workers]
     loads = loads_of(demand for worker in workers for demand in worker.demands)
 
     rows = [_HEADINGS, *(row for worker in workers for row in _rows(worker, loads))]
@@ -64,15 +68,23 @@ def print_plan(wanted: list[tuple[str, str, WorkerSettings]], describe: Callable
     for alias, last in {worker.name[0]: worker for worker in workers}.items():
         lines += [describe(alias, _expected_info(last)), ""]
     lines += [_breakdown(worker) for worker in workers if worker.name[2] == 0]
+    lines += _offloading(workers, loads)
     if any(settings.device != "cpu" for _, _, settings in wanted) and (cause := why_no_gpu()):
         lines.append(f"This machine's GPUs cannot be used: {cause}.")
     if absent:
-        lines.append(f"This machine lacks {', '.join(map(str, absent))}; the plan gives each {LARGE_GPU // 10**9} GB.")
+        sizes = " or ".join(dict.fromkeys(f"{size / 10**9:.3g} GB" for size in absent.values()))
+        lines.append(f"This machine lacks {', '.join(map(str, absent))}; the plan gives each {sizes}.")
+    if not gpus and any(settings.device == "auto" and settings.device_memory for _, _, settings in wanted):
+        lines.append("Served here, it would run on the CPU; --device cpu shows that plan.")
+    if absent and HOST in loads and not any(worker.build.device == CPU for worker in workers):
+        del loads[HOST]  # the plan is for another machine
     lines += _verdict(workers, loads)
     print(printable("\n".join(lines)))
 
 
-def _plan(name: tuple[str, str, int], settings: WorkerSettings, devices: list[tuple[torch.device, int]]) -> _Worker:
+def _plan(
+    name: tuple[str, str, int], settings: WorkerSettings, devices: list[tuple[torch.device, int]], host_free: int
+) -> _Worker:
     """`devices` has each rank's device, and its free bytes."""
     checkpoint = settings.open()
     check_degrees(checkpoint, settings)
@@ -85,11 +97,12 @@ def _plan(name: tuple[str, str, int], settings: WorkerSettings, devices: list[tu
     # All the followers are alike, so rank 1's estimate stands for the later ones.
     estimates = [loader_of(checkpoint).estimate(checkpoint, build) for build in builds[:2]]
     activations = count_activations(checkpoint, settings, builds[0])
-    demands = [
-        demand_of(settings, build, estimates[min(build.ranks.rank, 1)], activations, free)
+    degrees = degrees_for(checkpoint, settings, builds[0], estimates[0])
+    options = [
+        demands_of(settings, build, estimates[min(build.ranks.rank, 1)], activations, degrees, free, host_free)
         for build, (_, free) in zip(builds, devices, strict=True)
     ]
-    return _Worker(name, settings, checkpoint, builds[0], estimates[0], activations, demands)
+    return _Worker(name, settings, checkpoint, builds[0], estimates[0], activations, options)
 
 
 def _expected_info(worker: _Worker) -> DitInfo:
@@ -112,7 +125,7 @@ def _rows(worker: _Worker, loads: dict[str, DeviceLoad]) -> list[tuple[str, ...]
     if worker.build.kind == "ar":
         state = f"{format_bytes(budget)}, {budget // worker.estimate.token_bytes:,} tokens"
     rows = []
-    for rank, demand in enumerate(worker.demands):
+    for rank, demand in enumerate(own.fullest for own in worker.demands):
         place = (*map(str, worker.name), f"{rank} of {len(worker.demands)}", demand.device, worker.build.precision)
         activations = format_bytes(demand.activations) if worker.activations else "unknown"
         rows.append((*place, format_bytes(demand.weights), activations, state))
@@ -126,9 +139,31 @@ def _breakdown(worker: _Worker) -> str:
         return f"{alias}: {stage}: its activations cannot be counted, so no room is kept for them."
     sizes = {work: size for work, size in vars(worker.activations).items() if work != "batch"}
     parts = [f"{format_bytes(size)} to {work}" for work, size in sizes.items() if size]
-    if allowance := worker.demands[0].allowance:
+    if adapters := worker.demands[0].adapters:
+        parts.append(f"{format_bytes(adapters)} for adapters")
+    if allowance := worker.demands[0].fullest.allowance:
         parts.append(f"{format_bytes(allowance)} for CUDA's overhead")
     return f"{alias}: {stage}: {', '.join(parts) or 'next to no activations'}."
+
+
+def _offloading(workers: list[_Worker], loads: dict[str, DeviceLoad]) -> list[str]:
+    lines = []
+    for worker in workers:
+        (alias, stage, _), own = worker.name, worker.demands[0]
+        if idle := why_idle(worker.checkpoint, worker.settings, worker.build):
+            lines.append(f"{alias}: {stage}: {idle}.")
+        elif own.offload != "none":
+            reason = "" if worker.settings.offload else ", the least that fits," if loads[own.device].fits else ""
+            size = format_bytes(own.host_weights)
+            lines.append(f"{alias}: {stage}: --offload {own.offload}{reason} keeps {size} in the host's memory.")
+    for device, load in loads.items():
+        if any(demand.visits for demand in load.demands):
+            peak = format_bytes(load.free - load.spare)
+            lines.append(f"Offloaded networks take turns on {device}, which holds at most {peak} beside default state.")
+    if any(worker.demands[0].host_weights for worker in workers):
+        host = loads[HOST]
+        lines.append(f"The host needs {host.describe()}, and this one has {format_bytes(host.free)} free.")
+    return list(dict.fromkeys(lines))
 
 
 def _verdict(workers: list[_Worker], loads: dict[str, DeviceLoad]) -> list[str]:
@@ -147,4 +182,6 @@ def _verdict(workers: list[_Worker], loads: dict[str, DeviceLoad]) -> list[str]:
         own = next((demand for demand in worker.demands if demand.device in too_small), None)
         if own and worker.name[:2] not in remedies:
             remedies[worker.name[:2]] = advice(worker.checkpoint, worker.settings, worker.build, loads[own.device], own)
+    if HOST in too_small and any(worker.demands[0].host_weights for worker in workers):
+        lines.append("--quantize or a quantized checkpoint makes the offloaded weights smaller.")
     return lines + [f"{alias}: {stage}: {remedy}." for (alias, stage), remedy in remedies.items()]

@@ -22,9 +22,10 @@ from baton_services.kv.row import LoraSelection
 from baton_services.kv.store import PromptCache
 from baton_services.models import load_model
 from baton_services.models.interfaces import Stateful
+from baton_services.offload.runner import OffloadedRunner
 from baton_services.parallel.degrees import check_degrees
 from baton_services.parallel.processes import RankProcesses
-from baton_services.runtime.device import CoreShare, pick_device, use
+from baton_services.runtime.device import CoreShare, limit_memory, pick_device, use
 from baton_services.runtime.engine import Engine
 from baton_services.runtime.memory import free_memory, open_cache, open_store, state_budget
 from baton_services.runtime.memory_plan import build_for, check_fit
@@ -85,6 +86,11 @@ def load_rank(settings: WorkerSettings, processes: RankProcesses, report: Report
     plan = check_fit(checkpoint, settings, build)
     waiting = {"wait": True} if settings.wait_for_room else {}  # the report then returns once there is room
     build.ranks.all_gather(lambda: report(loaded=0.0, needs=plan.needs, free=plan.free, **waiting))
+    build = replace(build, offload=plan.offload)
+    if plan.offload != "none":
+        build.backends.running["offload"] = plan.offload
+    if plan.ceiling is not None:
+        limit_memory(device, plan.ceiling)
     if settings.compile:  # code is compiled for one number of threads
         torch.set_num_threads(settings.threads or max(1, torch.get_num_threads() // settings.local_ranks))
     loaded = load_model(checkpoint, build, settings.adapters, more_adapters=bool(settings.adapter_dir))
@@ -120,6 +126,8 @@ def load_stage(settings: WorkerSettings, processes: RankProcesses, report: Repor
     weights = rank.loaded.weights * (_STOCK_REUSE if info.family == "stock" else 1)
     cores = CoreShare(threads, settings.cores, weights, followers)
     mark_progress_in_layers(model, cores)
+    if offloader := getattr(model, "offloader", None):
+        offloader.turns.on_wait = cores.mark_progress
     make = _stock_stage if info.family == "stock" else _stage
     stage, cache = make(settings, rank, info, cores, Upstreams(Cluster(settings)))
     info.caches = cache is not None
@@ -154,7 +162,7 @@ def _stage(
     elif settings.kind == "encoder":
         stage = EncoderStage(model, info.max_batch, cores, upstreams, cache)
     else:
-        runner = BlockRunner(model, settings.vae_tile)
+        runner = (BlockRunner if rank.build.offload == "none" else OffloadedRunner)(model, settings.vae_tile)
         info.dit.CopyFrom(runner.describe())
         stage = DitStage(
             runner, info.max_batch, cores, upstreams, own_prefix=settings.own_prefix, cache=cache, memory=rank.budget

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from baton.config.settings import CacheSettings, WorkerSettings
+from baton.config.settings import CacheSettings, Offload, WorkerSettings
 from baton.errors import summary, unusable
 from baton_services.kv.disk_cache import DiskCache
 from baton_services.kv.ram_cache import RamCache
@@ -28,6 +28,8 @@ class MemoryPlan:
     default_state: int  # the bytes that the fullest of the worker's GPUs has for its state
     needs: dict[str, int] = field(default_factory=dict)  # what the worker's local ranks hold of each device at most
     free: dict[str, int] = field(default_factory=dict)  # what the plan took each of those devices to have
+    offload: Offload = "none"
+    ceiling: int | None = None  # for this rank's allocator, if `device_memory` limits its GPU
 
 
 def free_memory(device: torch.device) -> int:
@@ -48,6 +50,11 @@ def usable_memory(settings: WorkerSettings, device: torch.device, free: int) -> 
     """What the workers on a device may take together, given what it has `free` now."""
     capacity = settings.device_capacity.get(str(device), free)
     return min(capacity, settings.device_memory or capacity)
+
+
+def host_memory(settings: WorkerSettings) -> int:
+    """What offloaded weights may take."""
+    return settings.device_capacity.get("cpu") or free_memory(torch.device("cpu"))
 
 
 def is_budgeted(settings: WorkerSettings, device: torch.device) -> bool:

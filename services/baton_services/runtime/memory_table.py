@@ -15,13 +15,13 @@ from baton.config.settings import SharedTable
 _POLL_S = 0.05
 
 
-def exchange(table: SharedTable, own: Any, wait: bool) -> list[Any]:
-    """Posts a JSON value, unless this worker's slot has one. Returns the values so far or, with `wait`, all of them."""
+def exchange(table: SharedTable, own: Any, wait: bool) -> dict[int, Any]:
+    """Posts a JSON value, unless this worker's slot has one. Returns each slot's so far or, with `wait`, all."""
     rows = _post(table, own)
     while wait and len(rows) < table.slots:  # if another worker fails to start, the launcher ends this one
         time.sleep(_POLL_S)
         rows = _post(table, own)
-    return list(rows.values())
+    return {int(slot): rows[slot] for slot in sorted(rows, key=int)}
 
 
 def _post(table: SharedTable, own: Any) -> dict[str, Any]:

@@ -78,7 +78,9 @@ class StockModel:
     def reads(self) -> dict[str, TensorSpec]:
         return {RECORD: TensorSpec((None,), upper_bound=256)} if self.findings.splits else {}
 
-    def __init__(self, components: Components, device: torch.device, dtype: torch.dtype, offloader: Offloader | None = None) -> None:
+    def __init__(
+        self, components: Components, device: torch.device, dtype: torch.dtype, offloader: Offloader | None = None
+    ) -> None:
         self.components, self.device, self.dtype = components, device, dtype
         self.offloader = offloader
         self.encoders = components.encoders

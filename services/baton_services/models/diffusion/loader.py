@@ -43,7 +43,9 @@ class DiffusersLoader:
             meta_model = partial(self._meta_model, checkpoint, build)
             size = parts.weight_bytes()
             components = partial(_components, model, size, build.dtype.itemsize) if build.kind != "ar" else None
-            return MemoryEstimate(size, token_bytes, model.context_length, _MAX_STATE, meta_model, components=components)
+            return MemoryEstimate(
+                size, token_bytes, model.context_length, _MAX_STATE, meta_model, components=components
+            )
 
     @torch.inference_mode()
     def load(self, checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
