@@ -125,10 +125,11 @@ def _rows(worker: _Worker, loads: dict[str, DeviceLoad]) -> list[tuple[str, ...]
     if worker.build.kind == "ar":
         state = f"{format_bytes(budget)}, {budget // worker.estimate.token_bytes:,} tokens"
     rows = []
-    for rank, demand in enumerate(own.fullest for own in worker.demands):
+    for rank, demand in enumerate(worker.demands):
+        moments = [demand, *map(demand.during, demand.visits)]
         place = (*map(str, worker.name), f"{rank} of {len(worker.demands)}", demand.device, worker.build.precision)
-        activations = format_bytes(demand.activations) if worker.activations else "unknown"
-        rows.append((*place, format_bytes(demand.weights), activations, state))
+        activations = format_bytes(max(own.activations for own in moments)) if worker.activations else "unknown"
+        rows.append((*place, format_bytes(max(own.weights for own in moments)), activations, state))
     return rows
 
 

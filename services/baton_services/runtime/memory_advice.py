@@ -62,7 +62,7 @@ def _offloading_that_fits(
 
 
 def _flags_that_fit(checkpoint: Checkpoint, settings: WorkerSettings, build: BuildConfig, room: int) -> Iterator[str]:
-    """Yields the flags for smaller passes, then for the fewest devices, and then for the fewest with 8-bit or 4-bit weights.
+    """Yields the flags for smaller passes, then for the fewest devices, and then for the fewest with quantization.
 
     On a CPU more ranks do not help, since they share its memory.
     """

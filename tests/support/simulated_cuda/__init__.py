@@ -2,8 +2,8 @@
 
 A tensor is on `cuda:N` when its storage carries that mark (`placement`). Each torch call passes the marks on, and
 raises where CUDA would (`operations`). A copy to the host that does not block holds garbage until its event is awaited
-(`streams`). CUDA graphs are recorded and replayed (`graphs`). NCCL's calls run over gloo (`patches`). It cannot show
-kernels, races between streams, memory or speed.
+(`streams`), and so does an upload of bytes on a side stream. CUDA graphs are recorded and replayed (`graphs`). NCCL's
+calls run over gloo (`patches`). It counts the bytes of tensors. It cannot show kernels, most races, or speed.
 
 It changes torch for good, so it belongs in processes of its own: start them with `environment()`.
 """

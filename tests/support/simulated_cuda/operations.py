@@ -145,6 +145,8 @@ def _copy(target, source, non_blocking=False):
         _check_capturable(source, target)
         if non_blocking and device_of(target) == CPU:
             return (current.stream or Stream()).download(target, source)
+        if non_blocking and current.stream and not current.graph and target.dtype == torch.uint8:  # offloaded weights
+            return current.stream.upload(target, source)
     return target.copy_(source)
 
 

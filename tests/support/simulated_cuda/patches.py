@@ -18,6 +18,7 @@ from tests.support.simulated_cuda.placement import (
     resolve,
     tensors_in,
     unchecked,
+    usage,
 )
 from tests.support.simulated_cuda.streams import Stream, on_stream, set_sync_debug_mode
 
@@ -73,6 +74,12 @@ def _patch_cuda_module():
         "set_device": set_device,
         "current_stream": Stream,
         "stream": on_stream,
+        "synchronize": lambda device=None: None,
+        "cudart": lambda: SimpleNamespace(cudaHostRegister=lambda *_: 0, cudaHostUnregister=lambda _: 0),
+        "set_per_process_memory_fraction": lambda fraction, device: setattr(usage, "limit", fraction * _MEMORY_BYTES),
+        "memory_allocated": lambda device=None: usage.held,
+        "max_memory_allocated": lambda device=None: usage.peak,
+        "reset_peak_memory_stats": lambda device=None: setattr(usage, "peak", usage.held),
         "empty_cache": lambda: None,
         "mem_get_info": lambda device: (_MEMORY_BYTES, _MEMORY_BYTES),
         "set_sync_debug_mode": set_sync_debug_mode,

@@ -1,6 +1,7 @@
 """Which device a tensor is on. The mark is on the storage, so views share it."""
 
 import threading
+import weakref
 
 import torch
 from torch import Tensor
@@ -19,7 +20,26 @@ class _ThreadState(threading.local):
     graph = None  # the one that is being captured
 
 
-current = _ThreadState()
+class _Usage:
+    """The bytes of this process's marked storages, on all its devices."""
+
+    held = peak = 0
+    limit = float("inf")
+    _lock = threading.RLock()  # the collector may free a storage at any line
+
+    def follow(self, storage):
+        self._add(storage.nbytes())
+        weakref.finalize(storage, self._add, -storage.nbytes())
+        if self.held > self.limit:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    def _add(self, size):
+        with self._lock:
+            self.held += size
+            self.peak = max(self.peak, self.held)
+
+
+current, usage = _ThreadState(), _Usage()
 
 
 def tensors_in(*values):
@@ -58,6 +78,7 @@ def place(result, device):
             if device_of(tensor) == CPU:
                 for storage in _storages(tensor):
                     storage.simulated_device = device
+                    usage.follow(storage)
     return result
 
 

@@ -25,9 +25,9 @@ def host_waits(operation):
 
 
 class Event:
-    def __init__(self, device, downloads):
+    def __init__(self, device, downloads, uploads):
         self._device = device
-        self._downloads = downloads
+        self._downloads, self._uploads = downloads, uploads
 
     def query(self):
         return not self._downloads
@@ -35,28 +35,41 @@ class Event:
     def synchronize(self):
         if self._device != resolve("cuda"):  # CUDA allows it, at the price of a context on the thread's own device
             raise RuntimeError(f"a thread on {resolve('cuda')} waits for an event of {self._device}")
-        with torch.inference_mode(), unchecked():
-            for target, source in list(self._downloads):
-                target.copy_(source)
-        self._downloads.clear()
+        _finish(self._downloads)
+        _finish(self._uploads)
+
+
+def _finish(copies):
+    with torch.inference_mode(), unchecked():
+        for target, source in list(copies):
+            target.copy_(source)
+    copies.clear()
 
 
 class Stream:
     def __init__(self, device=None):
         self.device = resolve(device or "cuda")
-        self._downloads = []
+        self._downloads, self._uploads = [], []
 
     def download(self, target, source):
         """The target holds garbage until the stream's next event is awaited, so an early read shows."""
         self._downloads.append((target, source))
         return target.fill_(torch.nan if target.is_floating_point() else -1)
 
+    def upload(self, target, source):
+        """On a side stream. It spoils the target at once, and fills it when another stream waits for the event."""
+        self._uploads.append((target, source))
+        return target.fill_(torch.nan if target.is_floating_point() else -1)
+
+    def wait_event(self, event):
+        _finish(event._uploads)
+
     def wait_stream(self, other):
         """All other work is done by the time that its call returns."""
 
     def record_event(self):
-        event = Event(self.device, self._downloads)
-        self._downloads = []
+        event = Event(self.device, self._downloads, self._uploads)
+        self._downloads, self._uploads = [], []
         return event
 
 
