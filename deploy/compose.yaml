@@ -22,20 +22,23 @@ services:
     command: [gateway]
     environment:
       <<: *environment
-      BATON_WORKERS: ar=dns:///ar:50052 dit=dns:///dit:50053
+      BATON_WORKERS: prompt=dns:///ar:50052 image=dns:///dit:50053
       BATON_API_KEY: ${BATON_API_KEY:-}
     ports: ["${BATON_PUBLISH:-127.0.0.1:50051}:50051", "${BATON_PUBLISH_HTTP:-127.0.0.1:8000}:8000"]
     depends_on: [ar, dit] # so that it drains before they stop. Any order works at the start
 
-  ar:
+  ar: # the model's AR stage or its encoder
     <<: *service
-    command: [worker, ar]
-    environment: *environment
+    command: [worker, prompt]
+    environment: &worker
+      <<: *environment
+      BATON_QUANTIZE: ${BATON_QUANTIZE:-}
+      BATON_OFFLOAD: ${BATON_OFFLOAD:-}
 
   dit:
     <<: *service
-    command: [worker, dit]
-    environment: *environment
+    command: [worker, image]
+    environment: *worker
 
   prometheus:
     profiles: [monitoring]

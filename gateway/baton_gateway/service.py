@@ -4,7 +4,9 @@ import asyncio
 
 from baton.config.limits import MAX_REQUEST_BYTES
 from baton.config.settings import GatewaySettings
-from baton.launch.process import Report
+from baton.config.stack_changes import StackChanges
+from baton.launch.messages import Update, Use
+from baton.launch.process import LauncherLink, Report
 from baton.rpc import credentials
 from baton.rpc.server import Context, Server, as_status
 from baton.v1 import gateway_pb2 as pb
@@ -12,26 +14,24 @@ from baton.v1.gateway_pb2_grpc import add_GatewayServicer_to_server
 from baton_gateway.api.endpoints import Endpoints
 from baton_gateway.api.keys import Keys
 from baton_gateway.planning.request import TemplateOptions
-from baton_gateway.planning.rewriting import check_writer
-from baton_gateway.planning.served_model import ServedModel
-from baton_gateway.planning.start_checks import try_defaults
+from baton_gateway.routing.catalogue import Catalogue
 
 _TICK_S = 0.1
 
 
 class Gateway:
-    def __init__(self, settings: GatewaySettings) -> None:
-        self._settings = settings
-        keys = Keys(settings)
-        self._models = {alias: ServedModel(alias, settings, *entry.open()) for alias, entry in settings.models.items()}
-        for writer in filter(None, (model.writer for model in self._models.values())):
-            check_writer(writer)
+    def __init__(self, settings: GatewaySettings, changes: LauncherLink | StackChanges) -> None:
+        """Changes to the models come from the launcher or, if there is none, from the stack file."""
+        self._settings, self._changes = settings, changes
+        self._keys = keys = Keys(settings)
+        self._catalogue = Catalogue(settings)
+        self._reported_use = Use()
         options = [("grpc.max_receive_message_length", MAX_REQUEST_BYTES)]
         if age := settings.max_connection_age:  # streams go on; the client's next call finds the newer gateways
             options.append(("grpc.max_connection_age_ms", int(age * 1000)))
         tls = credentials.serving(settings.tls_cert, settings.tls_key)
         self.server = Server("baton.v1.Gateway", settings, options, tls, keys.auth)
-        self._endpoints = Endpoints(settings, self._models, keys, self.server)
+        self._endpoints = Endpoints(settings, self._catalogue, keys, self.server)
         add_GatewayServicer_to_server(self, self.server.grpc)
         self._http = None
         if settings.http_port is not None:
@@ -42,30 +42,44 @@ class Gateway:
             )
 
     async def serve(self, report: Report) -> None:
-        fleets = [fleet for model in self._models.values() for fleet in model.fleets]
-        background = [asyncio.create_task(pool.follow_dns()) for fleet in fleets for pool in fleet.pools]
-        if self._http:
-            background.append(self._http.start())
+        background = [self._http.start()] if self._http else []
         report(address=await self.server.start())
+        first = [entry.current for entry in self._catalogue.entries.values()]
         reported = False
-        launched = set(self._settings.launched)
-        tried = set[ServedModel]()
         while True:
             for task in filter(asyncio.Task.done, background):
                 task.result()
-            for fleet in fleets:
-                fleet.tick()
-            ready = [not any(fleet.problem for fleet in model.fleets) for model in self._models.values()]
-            for model, is_ready in zip(self._models.values(), ready, strict=True):
-                if is_ready and model not in tried:
-                    tried.add(model)
-                    try_defaults(model)
-            await self.server.set_ready(any(ready))
-            if not reported and all(ready):
-                reported = not any(r.problem and r.address in launched for fleet in fleets for r in fleet.replicas)
-                if reported:
-                    report(ready=True)
+            self._keys.refresh()
+            self._take_changes()
+            self._catalogue.tick()
+            editions = [entry.current for entry in self._catalogue.entries.values()]
+            await self.server.set_ready(any(edition.takes_requests for edition in editions))
+            first = [edition for edition in first if not (edition.is_loaded or edition.must_wait)]
+            for edition in first:
+                if edition.refusal:  # at start-up, a default that does not fit stops the gateway
+                    raise edition.refusal
+            if not reported and not first and self._launched_are_ready():
+                reported = True
+                report(ready=True)
+            self._report_use(report)
             await asyncio.sleep(_TICK_S)
+
+    def _launched_are_ready(self) -> bool:
+        pools = [pool for entry in self._catalogue.entries.values() for pool in entry.current.pools]
+        return {replica.address for pool in pools for replica in pool.ready}.issuperset(self._settings.launched)
+
+    def _take_changes(self) -> None:
+        if isinstance(self._changes, LauncherLink):
+            while not self._changes.messages.empty():
+                self._catalogue.follow(Update.model_validate_json(self._changes.messages.get()))
+        elif models := self._changes.new_models():
+            self._catalogue.follow_file(models)
+
+    def _report_use(self, report: Report) -> None:
+        """A launcher reads these only once it has sent an update."""
+        if (use := self._catalogue.use()).serial and use != self._reported_use:
+            self._reported_use = use
+            report(use=use.model_dump(mode="json"))
 
     async def drain(self) -> None:
         await self.server.drain()
@@ -82,4 +96,5 @@ class Gateway:
             return await self._endpoints.embed(message, context)
 
     async def ListModels(self, message: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
-        return await self._endpoints.list_models()
+        async with as_status(context):
+            return await self._endpoints.list_models(message.load if message.HasField("load") else None)

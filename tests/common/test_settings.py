@@ -3,7 +3,7 @@ import yaml
 
 from baton.cli.options import build_stack
 from baton.config.settings import ModelSettings, listed_gpus, read_stack
-from baton.launch.launcher import local_workers
+from baton.launch.placement import local_workers
 from baton_services.runtime.device import local_devices
 from tests.support.cases import CHECKPOINT, ROOT, checkpoint_copy, raises
 

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import urllib.parse
 import zipfile
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
 
 import pytest
@@ -20,6 +20,7 @@ from baton import Client
 from tests.deploy.dockerfile import compiler_folders, instructions
 from tests.support.cases import ROOT
 from tests.support.processes import BATON, baton, fetch, free_port, started, wait_for, wait_for_replicas
+from tests.support.stock import saved_stock
 from tests.support.tools import Names, require, tool
 from tests.support.web import openai_client
 
@@ -34,14 +35,15 @@ def config(*files, **env):
     return json.loads(subprocess.check_output(command, env=os.environ | env))["services"]
 
 
-@pytest.fixture(scope="module")
-def composed(tmp_path_factory):
-    (names := Names(tmp_path_factory.mktemp("compose"))).set(**HOSTS)
+@contextmanager
+def compose_up(folder, hosts, replicas, **env):
+    (names := Names(folder)).set(**hosts)
     image_env = dict(pair.split("=") for pair in shlex.split(instructions("ENV")[-1]))
     assert json.loads(*instructions("ENTRYPOINT")) == ["baton"]
+    services = config("compose.yaml", BATON_API_KEY=KEY, BATON_CLUSTER_TOKEN="compose-token", **env)
     with ExitStack() as stack:
-        for name, service in config("compose.yaml", BATON_API_KEY=KEY, BATON_CLUSTER_TOKEN="compose-token").items():
-            for host in HOSTS[name]:
+        for name, service in services.items():
+            for host in hosts[name]:
                 env = image_env | service["environment"] | {"BATON_HOST": host}
                 env |= names.env if name == "gateway" else {}  # it tells the workers each other's addresses
                 stack.enter_context(started(BATON, *service["command"], env=env))
@@ -49,8 +51,35 @@ def composed(tmp_path_factory):
                 address, http = (f"{host}:{port['target']}" for port in service["ports"])
         assert baton("status", "--target", address, "--api-key", KEY, "--wait", 180).returncode == 0
         client = stack.enter_context(Client(address, api_key=KEY))
-        wait_for_replicas(client, 3)
+        wait_for_replicas(client, replicas)
         yield SimpleNamespace(address=address, client=client, url=f"http://{http}/")
+
+
+@pytest.fixture(scope="module")
+def composed(tmp_path_factory):
+    with compose_up(tmp_path_factory.mktemp("compose"), HOSTS, 3) as up:
+        yield up
+
+
+def assert_healthy(hosts):
+    _, *check = json.loads(instructions("HEALTHCHECK")[0].partition("CMD")[2])
+    for host, *_ in hosts.values():
+        assert baton(*(word.replace("127.0.0.1", host) for word in check)).returncode == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stages", [["encoder", "dit"], ["dit"]])
+def test_the_same_file_serves_a_model_with_other_stages(pipelines, tmp_path, stages):
+    hosts = {name: [f"{_NET}.{10 + number}"] for number, name in enumerate(HOSTS)}
+    has_encoder, folder = len(stages) == 2, tmp_path / "model"
+    if has_encoder:
+        folder = pipelines("qwen_image")[1]
+    else:
+        saved_stock(folder)
+    with compose_up(tmp_path, hosts, len(stages), BATON_MODEL=str(folder)) as up:
+        result = up.client.generate("a fox", size="32x32", steps=2) if has_encoder else up.client.generate(steps=2)
+        assert [stage.stage for stage in result.timings.stages] == stages
+        assert_healthy(hosts)
 
 
 def test_the_stack_draws_and_every_container_is_healthy(composed):
@@ -59,9 +88,7 @@ def test_the_stack_draws_and_every_container_is_healthy(composed):
     assert {result.timings.stages[-1].replica for result in results} == {0, 1}
     with openai_client(composed, KEY) as api:
         assert api.images.generate(prompt="a fox", size="64x64", extra_body={"num_inference_steps": 2}).size == "64x64"
-    _, *check = json.loads(instructions("HEALTHCHECK")[0].partition("CMD")[2])
-    for host, *_ in HOSTS.values():
-        assert baton(*(word.replace("127.0.0.1", host) for word in check)).returncode == 0
+    assert_healthy(HOSTS)
 
 
 def test_prometheus_answers_every_panel_of_the_dashboard(composed, tmp_path):

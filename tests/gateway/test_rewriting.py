@@ -5,7 +5,7 @@ import pytest
 from baton.client.requests import build_request
 from baton.config.checkpoint import MINIATURE
 from baton.config.settings import GatewaySettings, Stack
-from baton.launch.launcher import local_workers
+from baton.launch.placement import local_workers
 from baton.v1 import gateway_pb2 as pb
 from baton_gateway.planning import rewriting
 from baton_gateway.planning.request import check_request

@@ -21,7 +21,7 @@ from baton.config.options import OPTIONS, Options, json_or_text, names_in
 from baton.config.options import Option as RequestOption
 from baton.config.settings import STAGE_KINDS, ModelSettings, Stack, read_stack
 from baton.config.step_caches import BACKENDS_HELP, backend_name
-from baton.config.topology import STOCK_PIPELINES
+from baton.config.topology import ROLES, STOCK_PIPELINES
 from baton.errors import describe_errors, invalid
 from baton.launch.launcher import launch
 from baton.telemetry import logs
@@ -243,6 +243,7 @@ def build_stack(
     controlnets: dict[str, str] | None = None,
     components: dict[str, str] | None = None,
     adapter_dir: str | None = None,
+    idle_seconds: float | None = None,
 ) -> Stack:
     """Returns the stack file's stack, or a stack of one model, with the flags overriding its settings."""
     of_model: dict[str, Any] = {}
@@ -267,11 +268,13 @@ def build_stack(
         stack = read_stack(config)
     content = stack.model_dump(exclude_unset=True) | server
     known: dict[str, None] = {}
+    roles: set[str] = set()
     applied: set[str] = set()
     applied_defaults: set[str] = set()
     for alias, entry in stack.models.items():
         own_settings = content["models"][alias]
         _, resolved = entry.open()
+        own_settings |= given(idle_seconds=idle_seconds)
         if step_cache and resolved.draws:
             if backend_name(step_cache.get("cache_backend", entry.cache_backend)) != backend_name(entry.cache_backend):
                 own_settings.pop("cache_config", None)  # it was for the file's backend
@@ -284,14 +287,17 @@ def build_stack(
         stages = own_settings.setdefault("stages", {})
         for stage in resolved.chain:
             known[stage.id] = None
-            flags, own = by_stage.get(stage.id, {}), stages.get(stage.id, {})
+            role = next(role for role, kinds in ROLES.items() if stage.kind in kinds)
+            roles.add(role)
+            flags, own = by_stage.get(stage.id) or by_stage.get(role, {}), stages.get(stage.id, {})
             if "addresses" in flags:
                 stages[stage.id] = flags
             else:
                 shared = {k: v for k, v in local_stages.items() if STAGE_KINDS.get(k, stage.kind) == stage.kind}
                 stages[stage.id] = own | ({} if own.get("addresses") else shared) | flags
                 applied.update(stages[stage.id])
-    if unknown := [name for name in by_stage if name not in known]:
+    by_role = [name for name, flags in by_stage.items() if name in ROLES and ("addresses" in flags or name in roles)]
+    if unknown := [name for name in by_stage if name not in (*known, *by_role)]:
         raise invalid("stage", f"no pipeline here has a stage {unknown[0]!r}; the stages are {', '.join(known)}")
     if idle := sorted({*local_stages, *(step_cache or ())} - applied):
         raise invalid(

@@ -3,7 +3,8 @@
 import importlib
 import os
 from contextlib import suppress
-from typing import Annotated, Any
+from functools import partial
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -22,15 +23,27 @@ from baton.cli.options import (
     with_flags,
 )
 from baton.cli.service_flags import GATEWAY_FLAGS, SERVICE_FLAGS
-from baton.config.settings import EngineSettings, GatewaySettings, Place, Stack, WorkerSettings
-from baton.config.topology import Kind
+from baton.config.settings import (
+    EngineSettings,
+    GatewaySettings,
+    ModelSettings,
+    Place,
+    ServiceSettings,
+    Stack,
+    WorkerSettings,
+)
+from baton.config.stack_changes import StackChanges
+from baton.config.topology import ROLES, Kind, Role
 from baton.errors import invalid
-from baton.launch.launcher import launch, local_workers
+from baton.launch.launcher import launch
+from baton.launch.placement import local_workers
 from baton.launch.process import LauncherLink, run_service
 from baton.rpc.channels import DEFAULT_PORT
 from baton.telemetry import logs
+from baton.telemetry.logs import printable
 
 _WORKER_PORTS = {"ar": DEFAULT_PORT + 1, "dit": DEFAULT_PORT + 2, "encoder": DEFAULT_PORT + 3}
+_WORKER_PORTS |= {"prompt": _WORKER_PORTS["ar"], "image": _WORKER_PORTS["dit"]}
 
 
 @with_flags(SERVICE_FLAGS, GATEWAY_FLAGS, STEP_CACHE_FLAGS, ENGINE_FLAGS, CACHE_FLAGS)
@@ -45,6 +58,10 @@ def serve(
     controlnet: options.Controlnets = None,
     component: options.Components = None,
     default: options.Defaults = None,
+    idle_seconds: Annotated[
+        float | None,
+        Option(envvar="BATON_IDLE_SECONDS", help="Load each model on demand, and unload it when idle for so long."),
+    ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the memory plan and the tasks; start nothing.")] = False,
     **flags: Any,
 ) -> None:
@@ -53,9 +70,8 @@ def serve(
     server = given_flags(SERVICE_FLAGS | GATEWAY_FLAGS | CACHE_FLAGS, flags)
     engine = given_flags(ENGINE_FLAGS, flags)
     step_cache = given_flags(STEP_CACHE_FLAGS, flags)
-    adapters, controlnets = named_adapters(adapter), named_controlnets(controlnet)
-    defaults = parse_defaults(default)
-    stack = build_stack(
+    build = partial(
+        build_stack,
         model,
         pipeline,
         config,
@@ -63,23 +79,33 @@ def serve(
         engine,
         counts,
         step_cache,
-        adapters,
-        defaults,
-        revision,
-        controlnets,
-        named_components(component),
-        adapter_dir,
+        adapters=named_adapters(adapter),
+        defaults=parse_defaults(default),
+        revision=revision,
+        controlnets=named_controlnets(controlnet),
+        components=named_components(component),
+        adapter_dir=adapter_dir,
+        idle_seconds=idle_seconds,
     )
-    logs.configure("launcher", stack.log_level)
+    changes = StackChanges(config, build)
+    logs.configure("launcher", changes.first.log_level)
     if dry_run:
-        return _print_plan(stack)
-    with suppress(KeyboardInterrupt), launch(stack) as local:
-        local.watch()
+        return _print_plan(changes.first)
+    with suppress(KeyboardInterrupt), launch(changes.first) as local:
+        local.watch(changes)
 
 
 def _print_plan(stack: Stack) -> None:
     dry_run = importlib.import_module("baton_services.runtime.dry_run")  # only this needs the workers' code here
-    dry_run.print_plan(local_workers(stack), lambda alias, dit: abilities.of_planned(alias, stack.models[alias], dit))
+    wanted = local_workers(stack)
+    on_demand = [alias for alias, model in stack.models.items() if model.idle_seconds is not None]
+    always = [own for own in wanted if own[0] not in on_demand]
+    # A model that loads on demand must fit beside those that stay, but not beside the others of its kind.
+    for number, alias in enumerate(on_demand or [""]):
+        if len(on_demand) > 1:
+            print(("\n" if number else "") + printable(f"With {alias} loaded:"))
+        together = always + [own for own in wanted if own[0] == alias]
+        dry_run.print_plan(together, lambda name, dit: abilities.of_planned(name, stack.models[name], dit))
 
 
 @with_flags(SERVICE_FLAGS, GATEWAY_FLAGS, STEP_CACHE_FLAGS)
@@ -98,20 +124,30 @@ def gateway(
     """Run only a gateway (on port 50051 by default), in front of workers that run elsewhere."""
     if supervised:
         launcher = LauncherLink()
-        run_service(GatewaySettings.model_validate_json(launcher.settings), launcher)
+        run_service(GatewaySettings.model_validate_json(launcher.settings), launcher, changes=launcher)
     by_stage: dict[str, dict[str, Any]] = {}
     for stage, address in split_pairs("--worker", "STAGE=HOST:PORT", worker):
         by_stage.setdefault(stage, {"addresses": []})["addresses"].append(address)
     server = given_flags(SERVICE_FLAGS | GATEWAY_FLAGS, flags)
     step_cache = given_flags(STEP_CACHE_FLAGS, flags)
     defaults = parse_defaults(default)
-    stack = build_stack(model, pipeline, config, server, {}, by_stage, step_cache, defaults=defaults, revision=revision)
-    run_service(GatewaySettings.model_validate(stack.model_dump(exclude_unset=True)))
+
+    def build() -> GatewaySettings:
+        stack = build_stack(model, pipeline, config, server, {}, by_stage, step_cache, None, defaults, revision)
+        settings = GatewaySettings.model_validate(stack.model_dump(exclude_unset=True))
+        settings.check_addresses()
+        return settings
+
+    changes = StackChanges(config, build)
+    run_service(changes.first, changes=changes)
 
 
 @with_flags(SERVICE_FLAGS, ENGINE_FLAGS, CACHE_FLAGS)
 def worker(
-    kind: Annotated[Kind, Argument(help="The kind of stage.")],
+    kind: Annotated[
+        Literal[Kind, Role],
+        Argument(help="The kind of stage. prompt is the model's ar or encoder, and image its dit, if it has one."),
+    ],
     model: options.ModelArgument = None,
     revision: options.Revision = None,
     stage: Annotated[
@@ -130,16 +166,26 @@ def worker(
     supervised: options.Supervised = False,
     **flags: Any,
 ) -> None:
-    """Run only one worker (by default on port 50052 for ar, 50053 for dit and 50054 for encoder)."""
+    """Run only one worker (by default on port 50052 for ar or prompt, 50053 for dit or image, and 50054 for encoder)."""
     if supervised:
         launcher = LauncherLink()
         run_service(WorkerSettings.model_validate_json(launcher.settings), launcher)
-    if own_prefix and kind != "dit":
+    if own_prefix and kind not in ("dit", "image"):
         raise invalid("--own-prefix", "is for a dit worker")
     cache = given_flags(CACHE_FLAGS, flags)
     server = {"port": _WORKER_PORTS[kind]} | given_flags(SERVICE_FLAGS, flags)
+    of_model = ModelSettings(
+        model=model,
+        revision=revision,
+        pipeline="stock" if stock else None,
+        controlnets=named_controlnets(controlnet),
+        components=named_components(component),
+    )
+    own_kind = _kind_in_role(kind, of_model) if kind in ROLES else kind
+    if own_kind is None:
+        run_service(ServiceSettings(**server))
     settings = WorkerSettings(
-        kind=kind,
+        kind=own_kind,
         stage=stage,
         model=model,
         revision=revision,
@@ -147,8 +193,8 @@ def worker(
         stock=stock,
         adapters=named_adapters(adapter),
         adapter_dir=adapter_dir,
-        controlnets=named_controlnets(controlnet),
-        components=named_components(component),
+        controlnets=of_model.controlnets,
+        components=of_model.components,
         **_under_torchrun(given_flags(ENGINE_FLAGS, flags)),
         **cache,
         **server,
@@ -157,6 +203,10 @@ def worker(
         raise invalid(min(cache), "is for a worker that reads prompts: ar, encoder, or dit with --own-prefix")
     settings.check_cache()
     run_service(settings)
+
+
+def _kind_in_role(role: str, model: ModelSettings) -> Kind | None:
+    return next((stage.kind for stage in model.open()[1].chain if stage.kind in ROLES[role]), None)
 
 
 def _under_torchrun(engine: dict[str, Any]) -> dict[str, Any]:

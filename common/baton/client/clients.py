@@ -46,8 +46,8 @@ class _Connection:
         headers = metadata_of(options) + self._key
         return self._stub.Embed(build_embed_request(inputs, options), timeout=timeout, metadata=headers)
 
-    def _list_models(self, timeout: float | None) -> Any:
-        return self._stub.ListModels(pb.ListModelsRequest(), timeout=timeout, metadata=self._key)
+    def _list_models(self, timeout: float | None, load: str | None) -> Any:
+        return self._stub.ListModels(pb.ListModelsRequest(load=load), timeout=timeout, metadata=self._key)
 
 
 class Client(_Connection):
@@ -83,9 +83,10 @@ class Client(_Connection):
         except grpc.RpcError as error:
             raise from_call(error, self._peer) from None
 
-    def models(self, *, timeout: float | None = None) -> list[Model]:
+    def models(self, *, timeout: float | None = None, load: str | None = None) -> list[Model]:
+        """With `load`, an alias or "" for the default, it waits until that model is loaded, if it loads on demand."""
         try:
-            return [read_model(model) for model in self._list_models(timeout).models]
+            return [read_model(model) for model in self._list_models(timeout, load).models]
         except grpc.RpcError as error:
             raise from_call(error, self._peer) from None
 
@@ -135,9 +136,9 @@ class AsyncClient(_Connection):
         except grpc.RpcError as error:
             raise from_call(error, self._peer) from None
 
-    async def models(self, *, timeout: float | None = None) -> list[Model]:
+    async def models(self, *, timeout: float | None = None, load: str | None = None) -> list[Model]:
         try:
-            response = await self._list_models(timeout)
+            response = await self._list_models(timeout, load)
         except grpc.RpcError as error:
             raise from_call(error, self._peer) from None
         return [read_model(model) for model in response.models]

@@ -167,6 +167,7 @@ class ModelSettings(Strict):
     adapter_dir: File | None = None
     controlnets: Adapters = Field(default_factory=dict)
     components: Adapters = Field(default_factory=dict)  # files that take the place of the checkpoint's own networks
+    idle_seconds: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None  # with it, it loads on demand
     defaults: Annotated[dict[str, Any], AfterValidator(check_defaults)] = Field(default_factory=dict)
 
     @property
@@ -219,6 +220,17 @@ class Stack(ServiceSettings, CacheSettings):
 
 class GatewaySettings(Stack):
     launched: tuple[str, ...] = ()  # the addresses of a launcher's own workers, which must all be ready before it is
+    versions: dict[str, int] = Field(default_factory=dict)  # from a launcher: its number for each model's version
+
+    def check_addresses(self) -> None:
+        """For a gateway with no launcher."""
+        for alias, model in self.models.items():
+            if model.idle_seconds is not None:
+                raise unusable("idle_seconds: would do nothing, since only `baton serve` starts and stops workers")
+            for stage in model.open()[1].chain:
+                if not model.stages.get(stage.id, StageSettings()).addresses:
+                    remedy = f"give --worker {stage.id}=HOST:PORT"
+                    raise unusable(f"stage {stage.id!r} of model {alias!r} has no address; {remedy}")
 
 
 class Place(Strict):

@@ -9,6 +9,9 @@ from pydantic import Field, PositiveInt, model_validator
 from baton.config.strict import Strict
 
 Kind = Literal["ar", "encoder", "dit"]
+# A deployment that is to fit any model names its workers by role: the stage that draws, and the one that does not.
+Role = Literal["prompt", "image"]
+ROLES: dict[str, tuple[Kind, ...]] = {"prompt": ("ar", "encoder"), "image": ("dit",)}
 
 REWRITE = "text2prompt"  # the gateway itself turns the upstream's text into the prompt of the stages after it
 STOCK_PIPELINES = ("stock", "stock_dit")  # diffusers' own pipeline, in stages or in one worker

@@ -5,6 +5,7 @@ import gc
 import importlib
 import json
 import os
+import queue
 import signal
 import socket
 import sys
@@ -16,7 +17,7 @@ from typing import Any, NoReturn, Protocol
 import grpc
 import structlog
 
-from baton.config.settings import GatewaySettings, WorkerSettings
+from baton.config.settings import GatewaySettings, ServiceSettings, WorkerSettings
 from baton.errors import BatonError, summary
 from baton.telemetry import logs
 from baton.telemetry.progress import LoadingBars
@@ -25,24 +26,30 @@ log = structlog.get_logger()
 
 
 class LauncherLink:
-    """The socket that a launcher gives as standard input. Settings come in, and one-line reports go out.
+    """The socket that a launcher gives as standard input. Settings and messages come in, and reports go out.
 
     It closes when the launcher dies, even by SIGKILL, and that ends this process.
     """
 
     def __init__(self) -> None:
         self._socket = socket.socket(fileno=0)
-        self.settings = self._socket.makefile("rb").readline()
+        self._lines = self._socket.makefile("rb")
+        self.settings = self._lines.readline()
         if not self.settings:
             os._exit(1)
-        threading.Thread(target=self._exit_with_launcher, daemon=True).start()
+        self.messages = queue.SimpleQueue[bytes]()
+        threading.Thread(target=self._listen, daemon=True).start()
 
     def report(self, **fields: object) -> None:
+        """With `wait`, it returns only once the launcher has answered."""
         self._socket.sendall(json.dumps(fields).encode() + b"\n")
+        if fields.get("wait"):
+            self.messages.get()
 
-    def _exit_with_launcher(self) -> None:
+    def _listen(self) -> None:
         try:
-            self._socket.recv(1)
+            for line in self._lines:
+                self.messages.put(line)
         finally:
             os._exit(1)
 
@@ -58,20 +65,19 @@ class Service(Protocol):
         """Lets the requests in flight end, and returns when the process may stop."""
 
 
-def run_service(settings: GatewaySettings | WorkerSettings, launcher: LauncherLink | None = None) -> NoReturn:
-    """SIGTERM drains the service first. SIGINT, or a second signal, stops it at once."""
-    role: str
+def run_service(settings: ServiceSettings, launcher: LauncherLink | None = None, **extra: object) -> NoReturn:
+    """SIGTERM drains the service first. SIGINT, or a second signal, stops it at once. `extra` goes to its class."""
+    role, module, name = "standby", "baton.launch.standby", "Standby"
+    metrics_host = settings.host
     if isinstance(settings, WorkerSettings):
         role = settings.kind
         module, name = "baton_services.runtime.worker", "Worker"
+        metrics_host = settings.metrics_host or settings.host
         if settings.place.rank:
             module, name = "baton_services.parallel.follower", "Follower"
             settings = settings.model_copy(update={"metrics_port": None})
-        metrics_host = settings.metrics_host or settings.host
-    else:
-        role = "gateway"
-        module, name = "baton_gateway.service", "Gateway"
-        metrics_host = settings.host
+    elif isinstance(settings, GatewaySettings):
+        role, module, name = "gateway", "baton_gateway.service", "Gateway"
     logs.configure(role, settings.log_level)
     gc.disable()  # a quarter of the imports' time would go to scanning the objects that they create
     # Imported here, so that only a service's own process pays for them.
@@ -100,7 +106,7 @@ def run_service(settings: GatewaySettings | WorkerSettings, launcher: LauncherLi
             tracing.configure(role)
             if settings.metrics_port is not None:
                 metrics.serve(role, metrics_host, settings.metrics_port)
-            await _serve_until_signalled(kind(settings), launcher.report if launcher else show)
+            await _serve_until_signalled(kind(settings, **extra), launcher.report if launcher else show)
             log.info("stopped")
             status = 0
         except BatonError as error:

@@ -4,10 +4,12 @@ import hashlib
 import os
 import ssl
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 
 import grpc
 
+from baton.config.watching import Watched
 from baton.errors import unusable
 
 Headers = Iterable[tuple[str, str | bytes]]
@@ -17,18 +19,47 @@ def client_credentials(authorities: str | os.PathLike[str] | None) -> grpc.Chann
     return grpc.ssl_channel_credentials(_authorities(authorities) if authorities else None)
 
 
-def mutual_credentials(cert: str | None, key: str | None, authorities: str | None) -> grpc.ChannelCredentials | None:
-    if not (cert and key and authorities):
-        return None
-    return grpc.ssl_channel_credentials(_authorities(authorities), *_identity(cert, key))
+@cache
+def mutual_credentials(cert: str, key: str, authorities: str) -> Watched[grpc.ChannelCredentials]:
+    def read() -> grpc.ChannelCredentials:
+        return grpc.ssl_channel_credentials(_authorities(authorities), *_identity(cert, key))
+
+    return Watched([cert, key, authorities], read)
 
 
 def serving(cert: str | None, key: str | None, authorities: str | None = None) -> grpc.ServerCredentials | None:
-    """Returns a server's TLS credentials, if any. With `authorities`, callers need a certificate from one of them."""
+    """Returns a server's TLS credentials, if any. With `authorities`, callers need a certificate from one of them.
+
+    Each new connection gets the files as they were at their last good change.
+    """
     if not (cert and key):
         return None
-    trusted = _authorities(authorities) if authorities else None
-    return grpc.ssl_server_credentials([_identity(cert, key)], trusted, require_client_auth=bool(trusted))
+
+    def read() -> grpc.ServerCertificateConfiguration:
+        trusted = _authorities(authorities) if authorities else None
+        return grpc.ssl_server_certificate_configuration([_identity(cert, key)], trusted)
+
+    watched = Watched([path for path in (cert, key, authorities) if path], read)
+    in_use = watched.value
+
+    def fetch() -> grpc.ServerCertificateConfiguration | None:
+        """gRPC calls it before each handshake. None keeps what it has."""
+        nonlocal in_use
+        before, in_use = in_use, watched.value
+        return None if in_use is before else in_use
+
+    return grpc.dynamic_ssl_server_credentials(in_use, fetch, require_client_authentication=bool(authorities))  # type: ignore[arg-type]
+
+
+def server_context(cert: str, key: str) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(cert, key, password=b"")
+    except OSError as error:
+        raise unusable(
+            f"{cert} and {key} must be a PEM certificate and its unencrypted key: {error.strerror}"
+        ) from error
+    return context
 
 
 def digest(secret: str) -> bytes:
@@ -51,10 +82,5 @@ def _authorities(path: str | os.PathLike[str]) -> bytes:
 
 
 def _identity(cert: str, key: str) -> tuple[bytes, bytes]:
-    try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password=b"")
-    except OSError as error:
-        raise unusable(
-            f"{cert} and {key} must be a PEM certificate and its unencrypted key: {error.strerror}"
-        ) from error
+    server_context(cert, key)
     return Path(key).read_bytes(), Path(cert).read_bytes()

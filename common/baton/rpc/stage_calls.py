@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import grpc
@@ -28,18 +29,45 @@ class Cluster:
 
     def __init__(self, settings: ServiceSettings) -> None:
         self.headers = bearer(settings.cluster_token)
-        self._certificates = mutual_credentials(settings.cluster_cert, settings.cluster_key, settings.cluster_ca)
+        cert, key, authorities = settings.cluster_cert, settings.cluster_key, settings.cluster_ca
+        self._watched = mutual_credentials(cert, key, authorities) if cert and key and authorities else None
 
-    def channel(self, address: str, server_name: str) -> grpc.aio.Channel:
+    @property
+    def certificates(self) -> grpc.ChannelCredentials | None:
+        return self._watched.value if self._watched else None
+
+
+class _Channel:
+    """A channel keeps the certificates that it was opened with."""
+
+    def __init__(
+        self,
+        address: str,
+        server_name: str,
+        certificates: grpc.ChannelCredentials | None,
+        parse: Callable[[bytes], Any],
+    ) -> None:
+        self.certificates = certificates
         target = f"dns:///{address}"  # so that a host named `unix` is not read as a scheme
-        if self._certificates is None:
-            return grpc.aio.insecure_channel(target, CHANNEL_OPTIONS)
-        named = [("grpc.default_authority", server_name)] if server_name else []
-        return grpc.aio.secure_channel(target, self._certificates, [*CHANNEL_OPTIONS, *named])
+        if certificates is None:
+            channel = grpc.aio.insecure_channel(target, CHANNEL_OPTIONS)
+        else:
+            named = [("grpc.default_authority", server_name)] if server_name else []
+            channel = grpc.aio.secure_channel(target, certificates, [*CHANNEL_OPTIONS, *named])
+        self._channel = channel
+        self.info = channel.unary_unary(f"{_SERVICE}/Info", InfoRequest.SerializeToString, InfoResponse.FromString)
+        self.run = channel.unary_stream(f"{_SERVICE}/Run", RunRequest.SerializeToString, parse)
+        self.users = 1  # its peer, and each open call
+
+    def release(self) -> None:
+        self.users -= 1
+        if not self.users:
+            _closing.add(task := asyncio.create_task(self._channel.close()))
+            task.add_done_callback(_closing.discard)
 
 
 class Peer:
-    """A connection to a worker. `parse` reads the messages of `Run`."""
+    """A connection to a worker, which opens at the first call. `parse` reads the messages of `Run`."""
 
     def __init__(
         self,
@@ -48,16 +76,15 @@ class Peer:
         server_name: str = "",
         parse: Callable[[bytes], Any] = RunResponse.FromString,
     ) -> None:
-        self._headers = cluster.headers
-        self._channel = channel = cluster.channel(address, server_name)
-        self._info = channel.unary_unary(f"{_SERVICE}/Info", InfoRequest.SerializeToString, InfoResponse.FromString)
-        self._run = channel.unary_stream(f"{_SERVICE}/Run", RunRequest.SerializeToString, parse)
-        self._users = 1  # its owner, and each open call
+        self._cluster, self._headers = cluster, cluster.headers
+        self._open = partial(_Channel, address, server_name, parse=parse)
+        self._channel: _Channel | None = None
+        self._is_retired = False
 
     async def info(self, stage: str, timeout: float) -> InfoResponse:
-        with self._in_use():
+        with self._in_use() as channel:
             try:
-                return await self._info(InfoRequest(), timeout=timeout, metadata=self._headers)
+                return await channel.info(InfoRequest(), timeout=timeout, metadata=self._headers)
             except grpc.RpcError as error:
                 failure = _read_error(error, stage)
         if failure.code == grpc.StatusCode.DEADLINE_EXCEEDED:
@@ -67,8 +94,8 @@ class Peer:
     async def run(self, plan: RunRequest, caller: Caller) -> AsyncGenerator[Any]:
         """Yields the stage's events, without heartbeats. Closing the generator cancels the call."""
         headers = (("x-request-id", caller.request_id), *caller.trace_headers, *self._headers)
-        with self._in_use():
-            call = self._run(plan, timeout=caller.link.time_remaining(), metadata=headers)
+        with self._in_use() as channel:
+            call = channel.run(plan, timeout=caller.link.time_remaining(), metadata=headers)
             idle_timeout, accepted = _IdleTimeout(plan.silence_s, call.cancel), False
             try:
                 while (event := await idle_timeout.wait_for(call.read())) is not grpc.aio.EOF:
@@ -89,22 +116,29 @@ class Peer:
                 call.cancel()
 
     def retire(self) -> None:
-        """Drops one reference to the connection, which closes when its last call has ended.
+        """Closes the connection when its last call has ended."""
+        self._is_retired = True
+        self._drop_channel()
 
-        Its owner calls this once.
-        """
-        self._users -= 1
-        if not self._users:
-            _closing.add(task := asyncio.create_task(self._channel.close()))
-            task.add_done_callback(_closing.discard)
+    def _drop_channel(self) -> None:
+        if self._channel:
+            self._channel.release()
+        self._channel = None
 
     @contextmanager
-    def _in_use(self) -> Iterator[None]:
-        self._users += 1
+    def _in_use(self) -> Iterator[_Channel]:
+        certificates = self._cluster.certificates
+        if self._channel is None or self._channel.certificates is not certificates:
+            self._drop_channel()
+            self._channel = self._open(certificates)
+        channel = self._channel
+        channel.users += 1
+        if self._is_retired:  # a request had chosen this worker just before
+            self._drop_channel()
         try:
-            yield
+            yield channel
         finally:
-            self.retire()
+            channel.release()
 
 
 class _IdleTimeout:

@@ -9,7 +9,7 @@ spec:
       serviceAccountName: baton-ar
       containers:
         - name: baton
-          args: [worker, ar]
+          args: [worker, prompt] # the model's AR stage or its encoder
           ports: [{name: grpc, containerPort: 50052}]
           resources: {requests: {cpu: "1", memory: 5Gi}}
 ---

@@ -9,7 +9,7 @@ spec:
       serviceAccountName: baton-dit
       containers:
         - name: baton
-          args: [worker, dit]
+          args: [worker, image]
           ports: [{name: grpc, containerPort: 50053}]
           resources: {requests: {cpu: "1", memory: 2Gi}}
 ---

@@ -14,7 +14,7 @@ spec:
           resources: {requests: {cpu: "1", memory: 1Gi}}
           env:
             - {name: BATON_API_KEY, valueFrom: {secretKeyRef: {name: baton, key: api-key}}}
-            - {name: BATON_WORKERS, value: "ar=dns:///baton-ar:50052 dit=dns:///baton-dit:50053"}
+            - {name: BATON_WORKERS, value: "prompt=dns:///baton-ar:50052 image=dns:///baton-dit:50053"}
             - {name: BATON_MAX_CONNECTION_AGE, value: "300"} # so that clients spread over new gateways
           lifecycle: {preStop: {sleep: {seconds: 5}}} # until the Service has stopped sending calls
 ---

@@ -31,4 +31,4 @@ patches:
               - name: baton
                 env:
                   - {name: BATON_MESH, value: "true"}
-                  - {name: BATON_WORKERS, value: "ar=baton-ar:50052 dit=baton-dit:50053"}
+                  - {name: BATON_WORKERS, value: "prompt=baton-ar:50052 image=baton-dit:50053"}

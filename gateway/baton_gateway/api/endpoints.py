@@ -3,16 +3,16 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
+from functools import partial
 
-import grpc
 import structlog
 
 from baton.config.settings import GatewaySettings
 from baton.errors import BatonError, invalid, unavailable
 from baton.fairness.places import Places
 from baton.rpc.credentials import Headers
-from baton.rpc.server import Link, Server
+from baton.rpc.server import Caller, Link, Server
 from baton.telemetry import metrics, tracing
 from baton.v1 import gateway_pb2 as pb
 from baton_gateway.api.call import Call
@@ -22,19 +22,17 @@ from baton_gateway.api.keys import Keys, Tenant
 from baton_gateway.api.prepared import SharedPlan
 from baton_gateway.planning.request import TemplateOptions
 from baton_gateway.planning.served_model import ServedModel
+from baton_gateway.routing.catalogue import Catalogue, Entry
 from baton_gateway.routing.failover import Failover, Message
 
 log = structlog.get_logger()
 
 
 class Endpoints:
-    def __init__(self, settings: GatewaySettings, models: dict[str, ServedModel], keys: Keys, server: Server) -> None:
-        self._settings, self._models, self._keys, self._server = settings, models, keys, server
+    def __init__(self, settings: GatewaySettings, catalogue: Catalogue, keys: Keys, server: Server) -> None:
+        self._settings, self._catalogue, self._keys, self._server = settings, catalogue, keys, server
         self._failover = Failover(settings)
-        # Clients of other servers name a model as it was loaded. Of several aliases for it, the first wins.
-        self._by_source = {entry.model: models[alias] for alias, entry in reversed(settings.models.items())}
         self._places = Places()
-        self._places_of = {model: Places() for model in models.values()}
         self._timeouts: set[asyncio.Timeout] = set()  # of the requests in flight
 
     async def generate(
@@ -50,9 +48,16 @@ class Endpoints:
         async with self._serving("Embed", message, link, TemplateOptions()) as call:
             return await embed(call, message)
 
-    async def list_models(self) -> pb.ListModelsResponse:
-        await asyncio.gather(*(fleet.refresh() for model in self._models.values() for fleet in model.fleets))
-        return pb.ListModelsResponse(models=[model.describe() for model in self._models.values()])
+    async def list_models(self, load: str | None = None) -> pb.ListModelsResponse:
+        async with nullcontext() if load is None else self._catalogue.using(self._catalogue.find(load)):
+            editions = [entry.current for entry in self._catalogue.entries.values()]
+            await asyncio.gather(*(fleet.refresh() for edition in editions for fleet in edition.model.fleets))
+            return pb.ListModelsResponse(
+                models=[entry.current.describe() for entry in self._catalogue.entries.values()]
+            )
+
+    def describe(self, alias: str) -> pb.Model:
+        return self._catalogue.find(alias).current.describe()
 
     @asynccontextmanager
     async def _serving(
@@ -63,30 +68,32 @@ class Endpoints:
             tenant = self.tenant(link.invocation_metadata())
             if tenant.name:
                 structlog.contextvars.bind_contextvars(key_name=tenant.name)
-            model = self.find(message.model)
-            tracing.describe(model=model.alias)
-            with tenant.admit(message), self._take_places(tenant, model):
-                if self._must_queue(tenant, model):
+            entry = self._catalogue.find(message.model)
+            tracing.describe(model=entry.current.model.alias)
+            with tenant.admit(message), self._take_places(tenant, entry):
+                if self._must_queue(tenant, entry):
                     await tenant.burst.passed()
                 await self._failover.quarantine.check(message)
                 self._check_mesh(message)
                 if self._settings.log_prompts:
                     log.info("prompt", **_texts(message))
-                for fleet in model.fleets:
-                    if fleet.problem:
-                        await fleet.refresh()
-                yield Call(model, tenant, caller, self._failover, template)
+                on_wait = partial(_say_loading, caller, entry) if method == "Generate" else None
+                async with self._catalogue.using(entry, on_wait) as edition:
+                    for fleet in edition.model.fleets:
+                        if fleet.problem:
+                            await fleet.refresh()
+                    yield Call(edition.model, tenant, caller, self._failover, template)
 
     def _shed_burst(self, message: Message, link: Link) -> None:
         """During a burst, refuses a call that has no place before it gets an id, a span or a line in the log."""
         tenant = self.tenant(link.invocation_metadata())
         tenant.burst.note_arrival()
-        model = self._model_named(message.model)
-        if not model or self._server.draining:
+        entry = self._catalogue.named(message.model)
+        if not entry or self._server.draining:
             return
         try:
             tenant.check_room()
-            for places, capacity, when_full in self._limits(model):
+            for places, capacity, when_full in self._limits(entry):
                 places.check_room(tenant.share, capacity, when_full)
         except BatonError as refusal:
             tenant.burst.note_refusal()
@@ -97,23 +104,23 @@ class Endpoints:
             self._server.add_retry_hint(refusal)
             raise
 
-    def _limits(self, model: ServedModel) -> Iterator[tuple[Places, float, str]]:
-        last, max_requests = model.fleet.pools[-1], self._settings.max_requests
-        yield self._places_of[model], last.capacity, f"every worker of stage {last.stage.id!r} is full"
+    def _limits(self, entry: Entry) -> Iterator[tuple[Places, float, str]]:
+        last, max_requests = entry.current.model.fleet.pools[-1], self._settings.max_requests
+        yield entry.places, last.capacity, f"every worker of stage {last.stage.id!r} is full"
         yield self._places, max_requests, f"the gateway is full, with {max_requests} requests"
 
     @contextmanager
-    def _take_places(self, tenant: Tenant, model: ServedModel) -> Iterator[None]:
+    def _take_places(self, tenant: Tenant, entry: Entry) -> Iterator[None]:
         """Counts a request from before it is planned, so the excess of a burst costs no work."""
         with ExitStack() as stack:
-            for places, capacity, when_full in self._limits(model):
+            for places, capacity, when_full in self._limits(entry):
                 stack.enter_context(places.take(tenant.share, capacity, when_full))
             yield
 
-    def _must_queue(self, tenant: Tenant, model: ServedModel) -> bool:
+    def _must_queue(self, tenant: Tenant, entry: Entry) -> bool:
         """Whether the key's other requests fill the last stage's batches. Behind a proxy that is unknown."""
-        batches = sum(info.max_batch for info in model.fleet.pools[-1].infos)
-        return not self._settings.mesh and self._places_of[model].held_by(tenant.share) > batches
+        batches = sum(info.max_batch for info in entry.current.model.fleet.pools[-1].infos)
+        return not self._settings.mesh and entry.places.held_by(tenant.share) > batches
 
     @asynccontextmanager
     async def _until_stopped(self) -> AsyncIterator[None]:
@@ -146,19 +153,17 @@ class Endpoints:
         return min(filter(None, limits))
 
     def find(self, alias: str) -> ServedModel:
-        model = self._model_named(alias)
-        if model is None:
-            message = f"model: unknown model {alias[:80]!r}; this gateway serves {', '.join(self._models)}"
-            raise BatonError(grpc.StatusCode.NOT_FOUND, message, "model")
-        return model
-
-    def _model_named(self, alias: str) -> ServedModel | None:
-        return self._models.get(alias or next(iter(self._models))) or self._by_source.get(alias)
+        return self._catalogue.find(alias).current.model
 
     def _check_mesh(self, message: Message) -> None:
         for field, _ in message.ListFields() if self._settings.mesh else ():
             if field.name in ("data_parallel_rank", "resumable", "resume"):
                 raise invalid(field.name, "needs one certain replica, and here a proxy chooses them")
+
+
+async def _say_loading(caller: Caller, entry: Entry) -> None:
+    notice = f"The model {entry.current.model.alias} has to be loaded first, so this request waits."
+    await caller.write(pb.GenerateResponse(notice=pb.Notice(message=notice)))
 
 
 def _texts(message: Message) -> dict[str, object]:

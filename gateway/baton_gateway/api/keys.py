@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from baton.config.settings import GatewaySettings, Secret, Size
 from baton.config.strict import Strict
+from baton.config.watching import Watched
 from baton.config.yaml_files import read_yaml
 from baton.errors import BatonError, invalid, overloaded, unusable
 from baton.fairness.share import Share
@@ -58,14 +59,17 @@ class Tenant:
     """The holder of one key. With no keys, everyone is the tenant with no name."""
 
     def __init__(self, name: str, allowance: Allowance) -> None:
-        self.name, self.max_requests = name, allowance.max_requests
-        self.max_request_bytes = allowance.max_request_bytes
-        self.share = Share(name, allowance.weight)
+        self.name = name
+        self.allow(allowance)
         self.burst = Burst(name)
-        self._allowance = allowance
         self._in_flight = 0
         self._uploads = 0
         self._request_ids: set[str] = set()  # the ids that it gave to requests in flight
+
+    def allow(self, allowance: Allowance) -> None:
+        self._allowance = allowance
+        self.max_requests, self.max_request_bytes = allowance.max_requests, allowance.max_request_bytes
+        self.share = Share(self.name, allowance.weight)
 
     def salt(self, own: str) -> str:
         """Prefixes a cache salt with the tenant's name. No name has a NUL, so tenants never share cached state."""
@@ -136,23 +140,44 @@ class Tenant:
 
 class Keys:
     def __init__(self, settings: GatewaySettings) -> None:
-        entries = dict(read_yaml(Path(settings.api_keys), _KeyFile).keys) if settings.api_keys else {}
-        if settings.api_key:
-            if "default" in entries:
-                raise unusable(f"api_key: has the name default, which {settings.api_keys} gives to another key")
-            entries["default"] = _Entry(key=settings.api_key)
-        self._tenants: dict[bytes | None, Tenant] = {}
-        for name, entry in entries.items():
-            first = self._tenants.setdefault(digest(entry.key), Tenant(name, entry))
-            if first.name != name:
-                raise unusable(f"api_keys: {first.name} and {name} have the same key")
-        if not entries and (blank := sorted(settings.model_fields_set & {"api_key", "api_keys"})):
+        self._watched = Watched([settings.api_keys] if settings.api_keys else [], lambda: _read_entries(settings))
+        self._entries: dict[str, _Entry] = {}
+        self._tenants: dict[bytes | None, Tenant] = {}  # by the key's digest
+        self.refresh()
+        if not self._entries and (blank := sorted(settings.model_fields_set & {"api_key", "api_keys"})):
             structlog.get_logger().warning(f"{blank[0]} is blank in the stack file, so anyone may call with no key")
         self._anyone = Tenant("", Allowance())
-        self.auth = (
-            AuthInterceptor(self._tenants, "a valid API key, as `authorization: Bearer KEY`") if entries else None
-        )
+        wanted = "a valid API key, as `authorization: Bearer KEY`"
+        self.auth = AuthInterceptor(self._tenants, wanted) if self._entries else None
+
+    def refresh(self) -> None:
+        """Takes in a changed key file. A name keeps its tenant, and so its count of requests in flight."""
+        if (entries := self._watched.value) is self._entries:
+            return
+        self._entries = entries
+        by_name = {tenant.name: tenant for tenant in self._tenants.values()}
+        self._tenants.clear()  # in place, since `auth` holds it
+        for name, entry in entries.items():
+            tenant = self._tenants[digest(entry.key)] = by_name.get(name) or Tenant(name, entry)
+            tenant.allow(entry)
 
     def tenant(self, headers: Headers | None) -> Tenant:
-        """Returns the tenant of a call that has been authenticated."""
-        return self._tenants[bearer_digest(headers)] if self._tenants else self._anyone
+        """Returns the tenant of a call that has been authenticated. Its key may have been removed since."""
+        if self.auth is None:
+            return self._anyone
+        if tenant := self._tenants.get(bearer_digest(headers)):
+            return tenant
+        raise BatonError(grpc.StatusCode.UNAUTHENTICATED, "this API key has just been removed")
+
+
+def _read_entries(settings: GatewaySettings) -> dict[str, _Entry]:
+    entries = dict(read_yaml(Path(settings.api_keys), _KeyFile).keys) if settings.api_keys else {}
+    if settings.api_key:
+        if "default" in entries:
+            raise unusable(f"api_key: has the name default, which {settings.api_keys} gives to another key")
+        entries["default"] = _Entry(key=settings.api_key)
+    names: dict[str, str] = {}
+    for name, entry in entries.items():
+        if (first := names.setdefault(entry.key, name)) != name:
+            raise unusable(f"api_keys: {first} and {name} have the same key")
+    return entries

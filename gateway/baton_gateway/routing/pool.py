@@ -30,12 +30,31 @@ class Pool:
         self.stage, self._mesh = stage, mesh
         self.replicas: list[Replica] = []
         self._cluster = cluster
-        self._listed = dict.fromkeys((address for address in addresses if not address.startswith(DNS)), "")
-        self._found = {address.removeprefix(DNS): list[str]() for address in addresses if address.startswith(DNS)}
+        self._given: tuple[str, ...] = ()
+        self._listed: dict[str, str] = {}
+        self._found: dict[str, list[str]] = {}  # the addresses behind each DNS name
         self._last_infos: list[InfoResponse] = []
+        self.set_addresses(addresses)
         if mesh and (self._found or len(self._listed) > 1):
             raise unusable(f"mesh: the proxy finds the replicas, so stage {stage.id!r} takes one plain HOST:PORT")
+
+    def set_addresses(self, addresses: tuple[str, ...]) -> None:
+        """A replica that leaves finishes the calls that it has."""
+        if addresses == self._given:
+            return
+        self._given = addresses
+        self._listed = dict.fromkeys((address for address in addresses if not address.startswith(DNS)), "")
+        names = [address.removeprefix(DNS) for address in addresses if address.startswith(DNS)]
+        self._found = {name: self._found.get(name, []) for name in names}
         self._update()
+
+    def close(self) -> None:
+        for replica in self.replicas:
+            replica.peer.retire()
+
+    @property
+    def addresses(self) -> list[str]:
+        return [replica.address for replica in self.replicas]
 
     @property
     def ready(self) -> list[Replica]:
@@ -48,6 +67,8 @@ class Pool:
 
     @property
     def problem(self) -> BatonError | None:
+        if not self._given:
+            return unavailable("not loaded")
         if not self.replicas:
             return unavailable(f"stage {self.stage.id!r} is unavailable: DNS has no address for {min(self._found)}")
         problem = None if self.ready else self.replicas[0].problem
@@ -81,18 +102,19 @@ class Pool:
         return chosen
 
     async def follow_dns(self) -> None:
-        while self._found:
-            for name in self._found:
-                self._found[name] = await self._look_up(name)
+        while True:
+            names = self._found  # `set_addresses` may put another in its place meanwhile
+            for name, before in names.items():
+                names[name] = await self._look_up(name, before)
             self._update()
             await asyncio.sleep(_LOOK_UP_S)
 
-    async def _look_up(self, name: str) -> list[str]:
+    async def _look_up(self, name: str, before: list[str]) -> list[str]:
         host, _, port = name.rpartition(":")
         try:
             entries = await asyncio.get_running_loop().getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError):  # a failure of DNS must not take away workers that answer
-            return [replica.address for replica in self.ready if replica.address in self._found[name]]
+            return [replica.address for replica in self.ready if replica.address in before]
         hosts = {str(entry[4][0]) for entry in entries}
         # A worker with both kinds of address is one replica.
         ipv4 = {ip for ip in hosts if ":" not in ip}

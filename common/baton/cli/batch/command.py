@@ -54,9 +54,9 @@ def run_file(
             failures.append({"line": number, "code": error.code.name, "message": str(error)})
             console.print(printable(f"{path}, line {number}: {' '.join(str(error).split())}"), style="red")
 
-    sources = find_sources(context, shared.get("model") or "")
+    source_of = find_sources(context, shared.get("model") or "")
     with open_folder(output) as folder:
-        batch = Batch(file, folder, shared, sources, report, name_by)
+        batch = Batch(file, folder, shared, source_of, report, name_by)
         try:
             if jobs := batch.plan():
                 with options.gateway_access(context) as access:

@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 from grpc import StatusCode
@@ -30,7 +30,7 @@ Report = Callable[[int, BatonError | None], None]  # called with the number of e
 class Batch:
     """One run over a file of prompts. `shared` are the command's options, which a line's own override.
 
-    `sources` has each model by its alias, with "" for the default. `name_by` is the column that names the files.
+    `source_of` gives a model by its alias, with "" for the default. `name_by` is the column that names the files.
     """
 
     def __init__(
@@ -38,14 +38,14 @@ class Batch:
         file: PromptFile,
         folder: Folder,
         shared: Options,
-        sources: Mapping[str, Source],
+        source_of: Callable[[str], Source],
         report: Report,
         name_by: str | None = None,
     ) -> None:
         self._file = file
         self._folder = folder
         self._shared = shared
-        self._sources = sources
+        self._source_of = source_of
         self._report = report
         self._name_by = name_by
         self._shared_settings = records.settings_of(shared)  # once, since it hashes images
@@ -72,7 +72,7 @@ class Batch:
         prompt, options, settings = self._request(number)
         request = build_request(prompt, options)
         check_limits(request)
-        source = self._sources.get(request.model, self._sources[""])
+        source = self._source_of(request.model)
         if not source.name:
             raise unavailable("model: its workers are not ready")
         labels = self._file.labels(number)

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -39,17 +40,28 @@ def _known(hashes: Mapping[str, str], names: Sequence[str]) -> dict[str, str] | 
     return {name: found for name in names if (found := hashes.get(name))} or None
 
 
-def find_sources(context: typer.Context, default_alias: str) -> dict[str, Source]:
-    """Returns the sources by alias, with "" for the default. A local model is not loaded for this."""
+def find_sources(context: typer.Context, default_alias: str) -> Callable[[str], Source]:
+    """Returns what gives an alias's source, with "" for the default. A local model is not loaded for this."""
     if not context.params["target"]:
-        return {"": _local_source(context.params)}
-    with options.gateway_access(context) as access, Client(**access) as client:
-        models = client.models()
-    sources = {model.alias: _remote_source(model) for model in models}
-    sources[""] = sources[models[0].alias]
-    if default_alias in sources and not sources[default_alias].name:
+        local = _local_source(context.params)
+        return lambda alias: local
+
+    def list_models(load: str | None = None) -> dict[str, Model]:
+        with options.gateway_access(context) as access, Client(**access) as client:
+            return {model.alias: model for model in client.models(load=load)}
+
+    models = list_models()
+
+    @cache
+    def source_of(alias: str) -> Source:
+        model = models.get(alias) or next(iter(models.values()))
+        if model.ready and not any(replica.ready for replica in model.replicas):  # it loads on demand
+            model = list_models(load=model.alias)[model.alias]  # only its workers know its weights
+        return _remote_source(model)
+
+    if default_alias in ("", *models) and not source_of(default_alias).name:
         raise unavailable("the model's workers are not ready; `baton status --wait SECONDS` waits for them")
-    return sources
+    return source_of
 
 
 def _remote_source(model: Model) -> Source:
@@ -66,7 +78,8 @@ def _local_source(flags: dict[str, Any]) -> Source:
     sources = options.named_controlnets(flags.get("controlnets"))
     controlnets = {name: _hash_weights(source) for name, source in sources.items()}
     name = json.dumps([served, whole], sort_keys=True)
-    return Source(name, served, _hash_weights(flags["model"]), adapters, controlnets)
+    files = [flags["model"], *options.named_components(flags["components"]).values()]
+    return Source(name, served, "+".join(filter(None, map(_hash_weights, files))), adapters, controlnets)
 
 
 def _hash_weights(source: str | None) -> str:

@@ -104,8 +104,10 @@ async def _run(
             bar.advance(task)
 
     async with AsyncClient(**access) as client:
-        models = await client.models()  # this also connects, so the first request's time does not include that
+        models = await client.models()
         model = next((model for model in models if model.alias == shared.get("model")), models[0])
+        # So that no request's time includes connecting or loading.
+        model = next(own for own in await client.models(load=model.alias) if own.alias == model.alias)
         takes_prompt = "unconditional" not in model.tasks
         console = Console(stderr=True)
         with Progress(console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal) as bar:

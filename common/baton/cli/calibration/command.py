@@ -73,7 +73,7 @@ def calibrate(
 def _model_named(client: Client, alias: str | None) -> Model:
     models = client.models()
     if served := next((found for found in models if alias in (None, found.alias)), None):
-        return served
+        return next(loaded for loaded in client.models(load=served.alias) if loaded.alias == served.alias)
     raise invalid("MODEL", f"the server has no model {alias!r}; it has {', '.join(own.alias for own in models)}")
 
 

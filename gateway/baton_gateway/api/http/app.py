@@ -44,7 +44,7 @@ def create(endpoints: Endpoints, server: Server, auth: AuthInterceptor | None, c
 
     @app.get("/v1/models/{alias:path}")  # a hub name has a slash
     async def model(alias: str) -> Response:
-        return whole(entry(endpoints.find(alias).describe())) if alias else await models()
+        return whole(entry(endpoints.describe(alias))) if alias else await models()
 
     @app.get("/openapi.json", include_in_schema=False)
     async def schema() -> Response:

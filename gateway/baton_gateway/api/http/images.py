@@ -116,10 +116,8 @@ async def edits(exchange: Current) -> Response:
 async def _draw(exchange: Exchange, body: _Generation, kind: str, params: dict[str, str]) -> Response:
     exchange.params = _PARAMS | params
     model = exchange.endpoints.find(body.model)
-    if not model.pipeline.draws:
-        model.check_task("image", "model")
-    if "image" not in model.tasks and not (isinstance(body, _Edit) or body.control):
-        model.fleet.check_known()  # a stock pipeline has no tasks until its workers answer
+    may_edit = model.pipeline.draws and (isinstance(body, _Edit) or body.control)
+    if model.tasks and not may_edit:  # a stock pipeline has none until its workers answer
         model.check_task("image", "model")
     events = exchange.events([await asyncio.to_thread(body.message, body.prompt)], body.template)
     if body.stream:

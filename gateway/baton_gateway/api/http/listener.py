@@ -19,7 +19,9 @@ from cachetools import TTLCache
 from starlette.types import ASGIApp
 
 from baton.config.settings import GatewaySettings
+from baton.config.watching import Watched
 from baton.errors import unusable
+from baton.rpc.credentials import server_context
 from baton_gateway.api.http.connections import IDLE_S, Connection, connection_cap
 
 log = structlog.get_logger()
@@ -68,9 +70,9 @@ class Listener:
             timeout_keep_alive=IDLE_S,
             timeout_graceful_shutdown=_LAST_WRITES_S,
             limit_connection_max_age=math.ceil(settings.max_connection_age or 0) or None,
-            ssl_certfile=settings.tls_cert,
-            ssl_keyfile=settings.tls_key,
         )
+        cert, key = settings.tls_cert, settings.tls_key
+        self._tls = Watched([cert, key], lambda: server_context(cert, key)) if cert and key else None
         self._server = _Server(self._config)
         self._open: dict[Connection, asyncio.Task[None]] = {}
         self._repeats = _Repeats()
@@ -135,10 +137,10 @@ class Listener:
         return False
 
     async def _hold(self, connection: Connection, accepted: socket.socket) -> None:
-        loop = asyncio.get_running_loop()
+        loop, tls = asyncio.get_running_loop(), self._tls.value if self._tls else None
         try:
             with suppress(OSError):  # a failed TLS handshake
-                await loop.connect_accepted_socket(lambda: connection, accepted, ssl=self._config.ssl)
+                await loop.connect_accepted_socket(lambda: connection, accepted, ssl=tls)
                 await connection.closed.wait()
         finally:
             self._open.pop(connection, None)

@@ -8,8 +8,8 @@ export const findModel = (alias) => gateway.models.find((model) => model.alias =
 export const does = (model, ...tasks) => tasks.some((task) => model?.tasks?.includes(task));
 export const isDrawing = (model) => model.limits.steps > 0;
 export const changesPictures = (model) => does(model, "edit", "redraw");
-// The workers report the features, so none is ruled out until they are ready.
-export const mayHave = (model, feature) => !model?.ready || (model.features ?? []).includes(feature);
+// The workers report the features, so none is ruled out until they have answered.
+export const mayHave = (model, feature) => !model?.ready || !model.identity || (model.features ?? []).includes(feature);
 
 const UNREACHABLE = "The gateway cannot be reached. Check that the server is running.";
 const LOST = "The connection closed before the result came. Check that the server is running.";
