@@ -82,7 +82,7 @@ def test_their_parts_fit_together(name, scheme):
         assert policy["ingress"][0]["ports"] == [{"port": port} for port in ports]
         if role != "gateway":
             assert (service.get("clusterIP") == "None") == bool(scheme)
-            workers.append(f"{role}={scheme}baton-{role}:{ports[0]}")
+            workers.append(f"{container['args'][1]}={scheme}baton-{role}:{ports[0]}")
     assert f"BATON_HTTP_PORT={ports[1]} " in (ROOT / "deploy/Dockerfile").read_text()
     assert (env["BATON_WORKERS"], "BATON_MESH" in env) == (" ".join(workers), not scheme)
 

@@ -166,7 +166,7 @@ def worker(
     supervised: options.Supervised = False,
     **flags: Any,
 ) -> None:
-    """Run only one worker (by default on port 50052 for ar or prompt, 50053 for dit or image, and 50054 for encoder)."""
+    """Run only one worker (on port 50052 for ar or prompt, 50053 for dit or image, and 50054 for encoder)."""
     if supervised:
         launcher = LauncherLink()
         run_service(WorkerSettings.model_validate_json(launcher.settings), launcher)

@@ -82,6 +82,11 @@ class LocalModel:
             return False
         return not self.is_busy or time.monotonic() - own.loaded_at >= own.loaded_at - own.started_at
 
+    @property
+    def is_past_its_time(self) -> bool:
+        limit = self.current.settings.idle_seconds
+        return limit is not None and not (self.is_busy or self.next) and time.monotonic() - self.used_at >= limit
+
     def note(self, use: ModelUse) -> None:
         self.is_busy = bool(use.running or use.waiting)
         if self.is_busy or use.arrivals != self._arrivals:

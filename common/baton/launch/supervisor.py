@@ -118,9 +118,8 @@ class Supervisor:
             for worker in own.workers:
                 worker.has_served = True
             log.info("model ready", model=model.alias, seconds=round(now - own.started_at, 1))
-        elif own.loaded_at and not (model.is_busy or model.next):
-            if own.on_demand and now - model.used_at >= (own.settings.idle_seconds or 0):
-                self._unload(model, "idle")
+        elif own.loaded_at and model.is_past_its_time:
+            self._unload(model, "idle")
 
     def _unload(self, model: LocalModel, cause: str) -> None:
         log.info("unloading model", model=model.alias, cause=cause)
@@ -149,11 +148,11 @@ class Supervisor:
         if not new or any(worker.needs is None for worker in new):
             return
         holders = [worker for worker in self._workers.all if worker.has_room]
-        if short := self._workers.short_devices(new, kept.intersection(holders)):
-            if victim := self._victim(self._models[new[0].alias], short):
-                if victim.alias == new[0].alias or victim.has_had_its_turn:
-                    self._unload(victim, f"{new[0].alias} needs the room")
-                return
+        needy = self._models[new[0].alias]
+        if victim := self._victim(needy, self._workers.short_devices(new, kept.intersection(holders))):
+            if victim is needy or victim.has_had_its_turn:
+                self._unload(victim, f"{needy.alias} needs the room")
+            return
         if self._workers.short_devices(new, holders) and not kept.issuperset(holders):
             return  # some are still finishing their requests
         for worker in new:  # if they still seem not to fit, their own plan has found that they fit tightly
