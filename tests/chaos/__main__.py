@@ -7,7 +7,7 @@ from tests.benchmarks.common import hardware
 
 print(hardware(), "", "| Measure | Figure | Target | Met |", "|---|---|---|---|", sep="\n", flush=True)
 missed = False
-for name in sys.argv[1:] or ["faults", "overload", "floods", "connections", "leaks", "scaling"]:
+for name in sys.argv[1:] or ["faults", "changes", "overload", "floods", "connections", "leaks", "scaling"]:
     for finding in importlib.import_module(f"tests.chaos.{name}").measure():
         print(finding, flush=True)
         missed |= finding.met is False
