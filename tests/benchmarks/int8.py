@@ -1,4 +1,4 @@
-"""8-bit weights against float32: speed on the mid-size model, and what they change in trained ones."""
+"""Quantized weights against float32: speed on the mid-size model, and what they change in trained ones."""
 
 import statistics
 
@@ -51,6 +51,6 @@ def quality(quantize):
 
 @torch.inference_mode()
 def measure():
-    for quantize in ("int8", "fp8"):
+    for quantize in ("int8", "fp8", "int4"):
         yield from speed(quantize)
         yield quality(quantize)

@@ -1,5 +1,8 @@
 """int4 weights, against torchao's group-wise rounding and against models whose weights were rounded beforehand."""
 
+import math
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,12 +13,15 @@ from torch import nn
 
 from baton.config.checkpoint import MINIATURE, Checkpoint
 from baton_services.backends import fp8, int4
-from baton_services.models import load_model
+from baton_services.models import load_model, loader_of
 from baton_services.weights.build import BuildConfig
+from baton_services.weights.pretrained import block_linears
 from tests.support.adapters import HUNYUAN_LAYERS, linear_layers, with_adapter
 from tests.support.cases import CHECKPOINT, checkpoint_copy, psnr
 from tests.support.causal_lms import tiny_causal_lm, tiny_config
 from tests.support.in_process import InProcess, last_logits
+from tests.support.pipelines import draw, saved
+from tests.support.stock import draw_stock, saved_stock
 
 TEXTS = [list(range(9)), list(range(40, 70))]
 
@@ -112,7 +118,37 @@ def test_a_causal_lm_equals_its_own_pass_over_rounded_weights(tmp_path):
     torch.testing.assert_close(last_logits(model, TEXTS), wanted, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["z_image", "stock"])
+def test_a_diffusers_model_equals_its_pipeline_with_rounded_weights_and_is_counted(tmp_path, name):
+    pipeline = saved_stock(tmp_path) if name == "stock" else saved(name, tmp_path)
+    stack, options = InProcess(tmp_path, quantize="int4"), {"seed": 1, "steps": 3}
+    work = stack.work(**options) if name == "stock" else stack.work("a cat", size="64x64", **options)
+    picture = stack.draw(stack.dit_job(work))
+    draw_own = partial(draw_stock, pipeline) if name == "stock" else partial(draw, pipeline, "a cat", size="64x64")
+    assert psnr(picture, draw_own(**options)) < 55
+    if name == "stock":
+        denoising = rounding = block_linears(pipeline.unet)
+    else:
+        denoising = block_linears(nn.ModuleList([*pipeline.transformer.noise_refiner, *pipeline.transformer.layers]))
+        rounding = denoising + block_linears(pipeline.text_encoder)
+    for layer in rounding:
+        layer.weight.data = rounded(layer.weight.data)
+    assert psnr(picture, draw_own(**options)) >= 60
+    checkpoint = Checkpoint(str(tmp_path))
+    builds = (BuildConfig("dit", False, torch.device("cpu"), torch.float32, own) for own in (None, "int4"))
+    wide, small = (loader_of(checkpoint).estimate(checkpoint, build).weight_bytes for build in builds)
+    groups = sum(layer.out_features * math.ceil(layer.in_features / 64) for layer in denoising)
+    assert wide - small == sum(layer.weight.nbytes for layer in denoising) - 36 * groups
+
+
+def test_its_products_compile():
+    weight, x = int4.quantized(torch.randn(32, 100)), torch.randn(3, 100)
+    compiled = torch.compile(lambda x, weight: F.linear(x, weight), backend="aot_eager", fullgraph=True)
+    with torch.compiler.set_stance("default"):
+        torch.testing.assert_close(compiled(x, weight), F.linear(x, weight))
+
+
 def test_the_miniature_draws_nearly_the_same_picture():
     fox = {"prompt": "a fox in the snow", "mode": "direct", "size": "64x64", "seed": 1, "steps": 6}
     stacks = InProcess(MINIATURE, quantize="int4"), InProcess(MINIATURE)
-    assert 22 <= psnr(*(stack.draw(stack.dit_job(stack.work(**fox))) for stack in stacks)) < 50
+    assert 28 <= psnr(*(stack.draw(stack.dit_job(stack.work(**fox))) for stack in stacks)) < 50

@@ -27,19 +27,22 @@ def per_tensor(matrix):
     return {"weight": values, "weight_scale": scale, "input_scale": torch.tensor(0.02)}, values.float() * scale
 
 
-def compressed_tensors(dtype, group=None):
-    """A scale in bfloat16 for each row, or for each group of its columns."""
+def compressed_tensors(**weights):
+    """Written and widened by the library, with scales in bfloat16."""
 
     def convert(matrix):
-        groups, top = matrix.unflatten(1, (-1, group or matrix.shape[1])), 448 if dtype == E4M3 else 127
-        scale = (groups.abs().amax(2, keepdim=True) / top).bfloat16()
-        scaled = (groups / scale).clamp(-top, top)
-        values = (scaled if dtype == E4M3 else scaled.round()).to(dtype)
-        stored = {"weight": values.flatten(1), "weight_scale": scale[..., 0]}
-        stored["weight_zero_point"] = torch.zeros_like(scale[..., 0], dtype=dtype)
-        return stored, (values.float() * scale.float()).flatten(1)
+        from compressed_tensors.compressors import NaiveQuantizationCompressor as Compressor
+        from compressed_tensors.quantization import QuantizationScheme
 
-    return convert
+        scheme = QuantizationScheme(targets=["Linear"], weights=weights)
+        groups = matrix.unflatten(1, (-1, weights.get("group_size", matrix.shape[1])))
+        scale = (groups.abs().amax(2) / (448 if weights["type"] == "float" else 127)).bfloat16()
+        stored = Compressor.compress({"weight": matrix, "weight_scale": scale}, scheme)
+        floats = Compressor.decompress(stored | {"weight_scale": scale.float()}, scheme)["weight"]
+        zeros = torch.zeros_like(scale, dtype=stored["weight"].dtype)  # which its older releases save
+        return stored | {"weight_zero_point": zeros}, floats
+
+    return Layout(convert, {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": weights}}})
 
 
 def blocks(matrix):
@@ -69,10 +72,6 @@ def all_linear_but_attention(name, weight):
     return weight.ndim == 2 and name.startswith(("model.layers.", "lm_head.", "time_embed.")) and "attn" not in name
 
 
-def compressed(**weights):
-    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": {"num_bits": 8} | weights}}}
-
-
 @dataclass(frozen=True)
 class Layout:
     convert: Any
@@ -84,10 +83,10 @@ LAYOUTS = {
     "e4m3": Layout(cast(E4M3), takes=lambda name, weight: not name.startswith("vae.")),
     "e5m2": Layout(cast(torch.float8_e5m2)),
     "per tensor": Layout(per_tensor, {"quant_method": "modelopt", "quant_algo": "FP8"}),
-    "per row": Layout(compressed_tensors(E4M3), compressed(type="float", strategy="channel")),
+    "per row": compressed_tensors(type="float", strategy="channel"),
     "blocks": Layout(blocks, {"quant_method": "fp8", "weight_block_size": BLOCK}),
-    "int8": Layout(compressed_tensors(torch.int8), compressed(type="int", strategy="channel")),
-    "int8 groups": Layout(compressed_tensors(torch.int8, 16), compressed(type="int", strategy="group", group_size=16)),
+    "int8": compressed_tensors(type="int", strategy="channel"),
+    "int8 groups": compressed_tensors(type="int", strategy="group", group_size=16),
     "bitsandbytes": Layout(
         bitsandbytes, {"quant_method": "bitsandbytes", "load_in_8bit": True}, all_linear_but_attention
     ),
