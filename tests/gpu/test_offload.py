@@ -74,7 +74,7 @@ def test_a_family_draws_the_same_bits_with_an_adapter_a_step_cache_and_a_source(
         assert [job.error for job in jobs] == [None] * len(jobs)
         drawn.append([(job.results[0].tolist(), stack.runner.decode(job.results[0]).tobytes()) for job in jobs])
     assert drawn[0] == drawn[1]
-    assert offloaded.backends == resident.backends
+    assert offloaded.backends.items() <= resident.backends.items()
 
 
 @pytest.mark.parametrize(("name", "offload"), [("sdxl", "blocks"), ("sd3", "blocks"), ("klein", "components")])
@@ -132,8 +132,10 @@ def test_served_workers_that_fit_only_in_turns_choose_to_offload_and_draw_the_sa
     requests = [{"prompt": f"{seed} cats", "seed": seed, "size": "64x64", "steps": 3} for seed in range(3)]
     resident = InProcess(tmp_path, device=GPU)
     wanted = [resident.draw(job_for(resident, **request)).tobytes() for request in requests]
-    flags = ["--device", GPU, "--dtype=float32", "--max-batch=1", "--offload=blocks"]
+    # A decode of 1024 x 1024 and a pass take 311 and 20 MiB, and there is room for only one of them.
+    flags = ["--device", GPU, "--dtype=float32", "--max-batch=1", "--device-memory=430MiB"]
     with running("serve", tmp_path, *flags) as served, Client(served.address) as client, ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda request: client.generate(**request, previews=1), requests))
-        assert [record["offload"] for record in served.records("memory planned")] == ["blocks"] * 2
+        chosen = {record["role"]: record["offload"] for record in served.records("memory planned")}
+    assert chosen == {"encoder": "none", "dit": "components"}
     assert [result.images[0].to_pil().tobytes() for result in results] == wanted

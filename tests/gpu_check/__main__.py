@@ -18,6 +18,7 @@ def all_parts(wheels, target):
         Part("Machine", [*python, "tests.gpu_check.machine"], share=2, prints_markdown=True),
         *(pytest_part(str(file), file, "-k", "not compile", share=4) for file in files),
         Part("HunyuanImage-3's layers", [*python, "tests.benchmarks", "real_width"], share=4, prints_markdown=True),
+        Part("Offloading", [*python, "tests.benchmarks", "real_offload"], share=5, prints_markdown=True),
         Part("Against diffusers", [*python, "tests.benchmarks", "real_pipelines"], share=8, prints_markdown=True),
         pytest_part("Compiled", "tests/gpu", "-k", "compile", share=3),
     ]

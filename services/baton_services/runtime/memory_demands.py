@@ -23,7 +23,7 @@ def degrees_for(
         return ("none",)
     obstacle = ""
     if estimate.components is None:
-        obstacle = f"is for diffusion pipelines, and {checkpoint.name!r} is none; use --quantize or --tensor-parallel"
+        obstacle = f"is for diffusers' pipelines, and {checkpoint.name!r} is none; use --quantize or --tensor-parallel"
     elif settings.world_size > 1:
         obstacle = f"is for a worker of one rank, and this one has {settings.world_size}"
     elif settings.compile and settings.kind == "dit":
