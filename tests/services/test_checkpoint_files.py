@@ -58,16 +58,25 @@ def each_of(*names):
     return pytest.mark.parametrize("network", names or NETWORKS, indirect=True)
 
 
-@each_of("encoder", "causal_lm", "stock")
-def test_scaled_float8_is_refused_and_plain_float8_loads(network):
-    network.store({network.name: network.weight.to(torch.float8_e4m3fn)})
-    network.load()
+@each_of("transformer", "encoder", "causal_lm", "stock")
+def test_float8_loads_with_its_scale_or_without_and_other_quantizations_are_refused(network):
+    narrow = network.weight.to(torch.float8_e4m3fn)
+    network.store({network.name: narrow})
+    plain = network.load().whole_id
     network.store({network.name + "_scale": torch.tensor(0.5)})
-    with raises("FAILED_PRECONDITION", f"{network.name}_scale belongs to quantized weights"):
+    assert network.load().whole_id != plain
+    edit_json(network.part / "config.json", {"quantization_config": {"quant_method": "awq"}})
+    with raises("FAILED_PRECONDITION", "is quantized with awq"):
         network.load()
-    edit_json(network.part / "config.json", {"quantization_config": {"quant_method": "fp8"}})
-    with raises("FAILED_PRECONDITION", "quantized"):
-        network.load()
+
+
+@each_of("encoder", "causal_lm")
+def test_plain_float8_has_the_identity_of_its_values(network):
+    narrow = network.weight.to(torch.float8_e4m3fn)
+    network.store({network.name: narrow.float()})
+    before = network.load().whole_id
+    network.store({network.name: narrow})
+    assert network.load().whole_id == before
 
 
 @each_of()

@@ -68,7 +68,8 @@ def test_cached_weights_load_with_the_hub_out_of_reach(hub, pipelines, monkeypat
     checkpoint = Checkpoint("lab/z")
     cached = checkpoint.file(f"{file}.safetensors")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)  # too late for the checkpoint to know
-    assert (find_weights(checkpoint, file).listing, checkpoint.tokenizers_id) == (cached, "")
+    assert checkpoint.file(min(find_weights(checkpoint, file).filenames.values())) == cached
+        assert checkpoint.tokenizers_id == ""
     with raises("UNAVAILABLE", "fetching transformer/"):
         find_weights(checkpoint, "transformer/diffusion_pytorch_model")
 

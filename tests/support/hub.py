@@ -36,10 +36,14 @@ class _Handler(BaseHTTPRequestHandler):
             )
         if not (folder / match[3]).is_file():
             return self.answer(404, headers | {"X-Error-Code": "EntryNotFound"})
-        return self.answer(200, headers, (folder / match[3]).read_bytes())
+        body = (folder / match[3]).read_bytes()
+        if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
+            return self.answer(206, headers, body[int(part[1]) : int(part[2]) + 1])
+        return self.answer(200, headers, body)
 
     def do_GET(self):
-        self.server.fetched.append(self.path.rpartition("/")[2])
+        if not self.headers["Range"]:
+            self.server.fetched.append(self.path.rpartition("/")[2])
         self.wfile.write(self.do_HEAD())
 
     def answer(self, status, headers, body=b""):
@@ -57,7 +61,7 @@ class _Handler(BaseHTTPRequestHandler):
 def mock_hub(repos, cache):
     """`repos` has a folder for each name and revision. A name with "gated" in it takes `TOKEN`.
 
-    The hub's `env` points a process at it, and `fetched` lists what was downloaded.
+    The hub's `env` points a process at it, and `fetched` lists what was downloaded whole.
     """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
         hub.repos, hub.fetched = repos, []

@@ -111,8 +111,10 @@ def gather(job, model):
 
 
 class InProcess:
-    def __init__(self, folder, pipeline=None, dtype=torch.float32, device="cpu", adapters=None, **keys):
-        settings = ModelSettings(model=str(folder), pipeline=pipeline, controlnets=keys.get("controlnets", {}))
+    def __init__(self, folder, pipeline=None, dtype=torch.float32, device="cpu", adapters=None, components=(), **keys):
+        sources = {"controlnets": keys.get("controlnets", {})}
+        sources["components"] = {name: str(source) for name, source in dict(components).items()}
+        settings = ModelSettings(model=str(folder), pipeline=pipeline, **sources)
         self.checkpoint, self.pipeline = settings.open()
         self.is_stock = detect_family(self.checkpoint).name == "stock"
         self.prompter = load_prompter(self.checkpoint, self.pipeline)

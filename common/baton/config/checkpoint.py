@@ -89,8 +89,10 @@ class Checkpoint:
             known = [*networks, ALL] if self.has_parts else [LANGUAGE_MODEL]
             if name not in known:
                 raise unusable(f"components: model {self.name!r} has no network {name!r}; it has {', '.join(known)}")
-            if name == ALL and not is_file(source):
-                raise unusable(f"components: {ALL} takes a single file, and {source!r} is none")
+            if name == ALL and (is_gguf(source) or not is_file(source)):
+                raise unusable(f"components: {ALL} takes one safetensors file, and {source!r} is none")
+            if name == LANGUAGE_MODEL and not is_file(source):
+                raise unusable(f"components: {name} takes one file; to serve the folder {source!r}, give it as MODEL")
 
     def _model_config(self) -> Path:
         """Finds config.json or else one of diffusers' indexes.
@@ -140,10 +142,14 @@ class Checkpoint:
 
     def header(self, filename: str) -> Header | None:
         """What a safetensors file holds, with no download of its weights. None if there is no such file."""
-        if self._repo and not self._repo.is_cached(filename):
-            return self._repo.header(filename)
-        path = self.find(filename)
+        if self._repo and not self._repo.is_cached(filename) and (header := self._repo.header(filename)):
+            return header
+        path = self.find(filename)  # the hub's cache then also records a file that does not exist
         return read_header(path) if path else None
+
+    def describe(self, filename: str) -> str:
+        """Names a file or a folder in a message."""
+        return str((Path(self.name) if self._repo else self._folder) / filename)
 
     def missing(self, what: str) -> BatonError:
         return not_found(f"{self._title} has no {what}")

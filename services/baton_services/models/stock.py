@@ -60,10 +60,7 @@ def degrees(checkpoint: Checkpoint) -> list[int]:
 
 def estimate(checkpoint: Checkpoint, build: BuildConfig) -> MemoryEstimate:
     model, rehearsal = rehearsed(checkpoint, build)
-    size = 0
-    for name in _networks_held(model, rehearsal, build):
-        network = model.components.without_weights(name)
-        size += pretrained.weight_bytes(network, model.components.build_for(name, network, build))
+    size = sum(model.components.weight_bytes(name, build) for name in _networks_held(model, rehearsal, build))
     count = partial(count_activations, model, rehearsal.tasks[0], build)
     return MemoryEstimate(size, token_bytes=0, context_length=0, count_activations=count)
 
@@ -84,6 +81,7 @@ def load(checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
             log.info("the pipeline does not split into stages, so this worker is idle", cause=rehearsal.why_one_stage)
         # Calibrations are found by the stage's identity, so neither the stages nor the ControlNets may change it.
         own = [name for name in held if (name in model.encoders) == (build.kind == "encoder")]
+        own += [name for name in held if name not in own and components.is_replaced(name)]  # the fingerprint has none
         identities = {name: components.identity(name) for name in own}
     model.controlnet_ids = {
         name: identities.pop(CONTROLNET + name) for name in components.controlnets if build.kind == "dit"

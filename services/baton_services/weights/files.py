@@ -12,14 +12,25 @@ from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 
 from baton.config.checkpoint import Checkpoint, refuse_lfs_pointer
-from baton.config.hub import HubUnreachable
+from baton.config.hub import Header, HubUnreachable
 from baton.errors import unusable
 
 _VARIANTS = (None, "fp16", "bf16")
-# A float8 tensor is its own value unless a scale stands beside it, and a scale is refused by its name.
+# A float8 tensor is its own value unless a scale stands beside it.
 _FLOATS = ("F64", "F32", "F16", "BF16", "F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
-_QUANTIZATION = re.compile(r"(^|\.)(weight_scale\w*|scale_weight|input_scale|scaled_fp8|qweight|qzeros|SCB)$")
-_NO_QUANTIZED = "Baton loads no quantized checkpoints; serve the original, with --quantize if it must be small"
+_QUANTIZATION = re.compile(
+    r"(^|\.)(weight_scale\w*|scale_weight|input_scale|scaled_fp8|qweight|qzeros|SCB|absmax|_weight_qdata)$"
+)
+_NO_QUANTIZED = "Baton does not read this kind of quantization; docs/checkpoints.md lists those that it does"
+# Published checkpoints carry these, and they cannot change what the network computes.
+SAVED_BUFFERS = re.compile(
+    r"(^|\.)(position_ids|inv_freq|(cos|sin)_cached|embed_positions(\.weights)?|masked_bias|causal_mask"
+    r"|(attn|attention)\.bias|(self_attn|[kv]_proj)\.[kv]_scale)$"  # a mask, and the scales of an 8-bit KV cache
+)
+OTHER_PARTS = re.compile(  # heads for other tasks, towers for other inputs, and layers that draft tokens
+    r"(model\.)?(\w*_head|score|classifier|pooler|logit_scale|text_projection|\w*(vision|visual|audio|projector)\w*|mtp\w*)"
+    r"(\.|$)"
+)
 
 
 class _Index(BaseModel):
@@ -28,7 +39,7 @@ class _Index(BaseModel):
 
 @dataclass(frozen=True)
 class WeightFiles:
-    listing: Path  # the index, or the only file
+    listing: str  # the index, or the only file
     variant: str | None
     filenames: dict[str, str]  # by tensor
 
@@ -41,16 +52,16 @@ def find_weights(checkpoint: Checkpoint, stem: str, index_first: bool = True) ->
         index, single = f"{stem}.safetensors.index{infix}.json", f"{stem}{infix}.safetensors"
         for filename in (index, single) if index_first else (single, index):
             try:
-                path = checkpoint.find(filename)
+                found = checkpoint.header(single) if filename == single else checkpoint.find(index)
             except HubUnreachable as error:
                 unreachable = error  # the other name may be in the hub's cache
                 continue
-            if path and filename == single:
-                return WeightFiles(path, variant, dict.fromkeys(read_dtypes(path), single))
-            if path:
+            if isinstance(found, dict):
+                return WeightFiles(checkpoint.describe(single), variant, dict.fromkeys(found, single))
+            if found:
                 shards = checkpoint.parse(index, _Index).weight_map
-                folder = posixpath.dirname(stem)
-                return WeightFiles(path, variant, {name: posixpath.join(folder, own) for name, own in shards.items()})
+                filenames = {name: posixpath.join(posixpath.dirname(stem), own) for name, own in shards.items()}
+                return WeightFiles(checkpoint.describe(index), variant, filenames)
         if unreachable:  # a variant in the cache must not stand in for weights that the hub may have
             raise unreachable
     return None
@@ -73,9 +84,24 @@ def read_dtypes(path: Path) -> dict[str, str]:
         return {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
 
 
-def check_float(path: Path, name: str, dtype: str) -> None:
+def check_float(path: object, name: str, dtype: str) -> None:
     if dtype not in _FLOATS:
         raise unusable(f"{path}: {name} is stored as {dtype}, and the model needs floats. {_NO_QUANTIZED}")
+
+
+def looks_quantized(header: Header) -> bool:
+    return any(dtype.startswith("F8") or _QUANTIZATION.search(name) for name, (dtype, _) in header.items())
+
+
+def is_spare(name: str, network: Any) -> bool:
+    if name.startswith("lm_head.") and hasattr(network, "lm_head"):
+        return False
+    if SAVED_BUFFERS.search(name) or OTHER_PARTS.match(name):
+        return True
+    # Layers that draft further tokens may be numbered on from the model's own.
+    config = network.config
+    drafting = range(getattr(config, "num_nextn_predict_layers", None) or 0)
+    return any(f"layers.{config.num_hidden_layers + extra}." in name for extra in drafting)
 
 
 def refuse_scales(source: object, names: Iterable[str]) -> None:

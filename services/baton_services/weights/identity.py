@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from baton.errors import BatonError, unusable
+from baton_services.backends.quantized import QuantizedWeight
 from baton_services.weights.slices import Shard
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -23,6 +24,8 @@ def _rows(tensor: Tensor) -> Tensor:
 
 def digest(tensor: Tensor) -> bytes:
     """A hash that changes with any one value and with the order of the rows. It reads the tensor only once."""
+    if isinstance(tensor, QuantizedWeight):
+        return hashlib.sha256(digest(tensor.qdata) + digest(tensor.scale)).digest()
     rows = _rows(tensor)
     return hashlib.sha256((rows if len(rows) == 1 else rows.sum(1, dtype=rows.dtype)).cpu().numpy().tobytes()).digest()
 

@@ -2,24 +2,30 @@
 
 import logging
 import warnings
-from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import diffusers
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 
 from baton.config.checkpoint import INDEX, Checkpoint
 from baton.errors import unusable
+from baton_services.backends import fp8
 from baton_services.weights import pretrained
+from baton_services.weights.assembly import Assembly, assembly_for, mark_sizes
 from baton_services.weights.build import BuildConfig, LoadedModel
+from baton_services.weights.identity import combine, merge_digests
 from baton_services.weights.loader import load_weights, weight_bytes
+from baton_services.weights.sources import Source, parameters_on_meta, replaced
 
 diffusers.utils.logging.disable_default_handler()  # its lines are not JSON
 diffusers.utils.logging.add_handler(logging.NullHandler())
 diffusers.utils.logging.disable_progress_bar()
 warnings.filterwarnings("ignore", "The `local_dir_use_symlinks` argument")  # diffusers passes it to the hub's client
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by a kernel's dimensions, as in `load_weights`
 
 
 class Parts:
@@ -28,8 +34,8 @@ class Parts:
     def __init__(self, checkpoint: Checkpoint, build: BuildConfig, reading: bool) -> None:
         self.checkpoint = checkpoint
         self.build, self._reading = build, reading
-        self._own: dict[str, nn.Module] = {}  # diffusers' networks, which Baton fills
-        self._read: list[nn.Module] = []  # the parts of transformers' that a stage keeps
+        self._own: dict[Source, nn.Module] = {}  # diffusers' networks, which Baton fills
+        self._read: dict[Source, nn.Module] = {}  # the parts of transformers' that a stage keeps
         self._aside: list[nn.Module] = []
 
     def _class_of(self, folder: str, library: Any) -> Any:
@@ -37,6 +43,9 @@ class Parts:
         if not hasattr(library, str(name)):
             raise unusable(f"{self.checkpoint.file(INDEX)} must name a class of {library.__name__} for {folder}")
         return getattr(library, str(name))
+
+    def _source(self, folder: str, library: Any) -> Source:
+        return replaced(Source(self._class_of(folder, library), self.checkpoint, folder, folder), self.checkpoint)
 
     def scheduler(self) -> Any:
         kind, config = self._class_of("scheduler", diffusers), self.checkpoint.json("scheduler/scheduler_config.json")
@@ -48,26 +57,26 @@ class Parts:
 
     def network(self, folder: str) -> Any:
         """Builds a diffusers network. Only its parameters start on the meta device: its position tables are real."""
-        config = self.checkpoint.json(f"{folder}/config.json")
-        pretrained.refuse_quantized(config, folder)
+        source = self._source(folder, diffusers)
+        config = {key: value for key, value in source.json("config.json").items() if key != "quantization_config"}
         if "temporal_downsample" in config:  # diffusers knows only its own misspelling, and would take the default
             config.setdefault("temperal_downsample", config.pop("temporal_downsample"))
         with parameters_on_meta():
-            self._own[folder] = self._class_of(folder, diffusers).from_config(config).eval()
-        return self._own[folder]
+            network = self._own[source] = source.kind.from_config(config).eval()
+        return network
 
     def encoder(self, folder: str, kept: str = "", **options: Any) -> Any:
         """Builds a transformers network, and returns it or its submodule `kept`."""
-        kind = self._class_of(folder, transformers)
-        pretrained.refuse_quantized(self.checkpoint.json(f"{folder}/config.json"), folder)
+        source = self._source(folder, transformers)
         if self._reading:
-            network = pretrained.read(kind, self.checkpoint, self.build, subfolder=folder, **options)
+            network = pretrained.read(source, self.build, kept, **options)
         else:
             with torch.device("meta"):
-                network = kind(kind.config_class.from_pretrained(**self.checkpoint.source, subfolder=folder))
-        network = network.get_submodule(kept)
-        self._read.append(network)
-        return network
+                network = source.without_weights(torch.float32)
+            if self.build.device.type != "meta":
+                mark_sizes(source, network, self.build, kept)
+        self._read[source] = network.get_submodule(kept)
+        return self._read[source]
 
     def set_aside(self, network: nn.Module, name: str) -> Any:
         """Takes a submodule out of what `encoder` returned. It is not quantized, and not in the stage's identity."""
@@ -76,29 +85,50 @@ class Parts:
         return self._aside[-1]
 
     def weight_bytes(self) -> int:
-        own = sum(weight_bytes(network, self.build) for network in self._own.values())
-        aside = sum(weight.numel() for module in self._aside for weight in module.parameters())
-        own += aside * self.build.dtype.itemsize
-        return own + sum(pretrained.weight_bytes(network, self.build) for network in self._read)
+        size = sum(pretrained.weight_bytes(network, self.build) for network in self._read.values())
+        size += sum(pretrained.weight_bytes(module, replace(self.build, quantize=None)) for module in self._aside)
+        for source, network in self._own.items():
+            mark_sizes(source, network, self.build)
+            count = pretrained.weight_bytes if pretrained.is_stored_small(network) else weight_bytes
+            size += count(network, self.build)
+        return size
 
     def fill(self) -> list[LoadedModel]:
-        loaded = [pretrained.place(network, self.build) for network in self._read]
+        loaded = [pretrained.place(network, self.build, source) for source, network in self._read.items()]
         for module in self._aside:
             module.to(self.build.home)
-        for folder, network in self._own.items():
-            loaded.append(
-                load_weights(network, self.checkpoint, self.build, "", stem=f"{folder}/diffusion_pytorch_model")
-            )
+        for source, network in self._own.items():
+            loaded.append(self._fill(source, network))
             network.to(self.build.home)  # its buffers
         return loaded
 
+    def _fill(self, source: Source, network: nn.Module) -> LoadedModel:
+        if found := assembly_for(source, lambda: network):
+            loaded = self._assemble(found[0], network)
+        else:
+            loaded = load_weights(network, source.checkpoint, self.build, "", stem=source.stem)
+        if source.own_settings:
+            return replace(loaded, whole_id=combine({"": (loaded.whole_id + source.own_settings).encode()}))
+        return loaded
 
-def parameters_on_meta() -> AbstractContextManager[Any]:
-    """Within it, a new network's parameters are on the meta device, and its buffers are real."""
-    return nn.modules.module.register_module_parameter_registration_hook(_to_meta)
+    def _assemble(self, assembly: Assembly, network: nn.Module) -> LoadedModel:
+        """It quantizes each weight as it is read, so that a network need never fit in its wider dtype."""
+        build = self.build
+        assembly.mark_sizes(build)
+        blocks = [block for block in network.modules() if getattr(block, "quantizable", False)]
+        layers = {layer for block in blocks for layer in block.modules()}
+        to_quantize = layers if layers and pretrained.is_to_quantize(network, build) else set()
 
+        def finish(layer: nn.Module, tensor: Tensor) -> Tensor:
+            if layer in to_quantize and tensor.ndim > 1:
+                return pretrained.quantized(tensor, build)
+            return tensor.to(build.home, memory_format=_CHANNELS_LAST.get(tensor.ndim, torch.preserve_format))
 
-def _to_meta(module: nn.Module, name: str, weight: Any) -> Any:
-    if weight is None or weight.is_meta:  # a weight that is tied to another stays the same object
-        return None
-    return nn.Parameter(weight.to("meta"), requires_grad=False)
+        def fill() -> dict[str, str]:
+            return {name: digest.hex() for name, digest in assembly.fill(build, finish).items()}
+
+        weights_id = combine(merge_digests(build.ranks.all_gather(fill), build.ranks.tensor))
+        if build.quantize == "fp8":
+            fp8.choose_products(network, build.backends, build.device)
+        count = sum(weight.numel() for weight in network.parameters())
+        return LoadedModel(network, count, weights_id, weights_id, weights_id)

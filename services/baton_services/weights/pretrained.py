@@ -3,41 +3,38 @@
 import logging
 import pkgutil
 import posixpath
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import structlog
 import transformers
-from torch import nn
+from torch import Tensor, nn
 
 from baton.config.checkpoint import Checkpoint
 from baton.config.families import architectures_of, detect_family
 from baton.errors import BatonError, summary, unusable
 from baton_services.backends import fp8
+from baton_services.backends.quantized import QuantizedWeight
+from baton_services.weights.assembly import Assembly, assembly_for
 from baton_services.weights.build import BuildConfig, LoadedModel
 from baton_services.weights.files import (
-    WeightFiles,
+    SAVED_BUFFERS,
     check_float,
-    find_weights,
+    is_spare,
     open_safetensors,
     read_dtypes,
-    refuse_scales,
     refuse_unknown,
 )
 from baton_services.weights.identity import combine, digest
-from baton_services.weights.loader import quantizer
+from baton_services.weights.loader import quantized_bytes, quantizer
+from baton_services.weights.sources import Source
 
-# Published checkpoints carry these, and they cannot change what the network computes.
-_SAVED_BUFFERS = re.compile(
-    r"(^|\.)(position_ids|inv_freq|(cos|sin)_cached|embed_positions(\.weights)?|masked_bias|causal_mask"
-    r"|(attn|attention)\.bias|(self_attn|[kv]_proj)\.[kv]_scale)$"  # a mask, and the scales of an 8-bit KV cache
-)
-_OTHER_PARTS = re.compile(  # heads for other tasks, towers for other inputs, and layers that draft tokens
-    r"(model\.)?(\w*_head|score|classifier|pooler|logit_scale|text_projection|\w*(vision|visual|audio|projector)\w*|mtp\w*)"
-    r"(\.|$)"
-)
+log = structlog.get_logger()
+
+_GENERATION = "generation_config.json"
 
 
 class Unservable(Exception):
@@ -67,89 +64,106 @@ def _can_compile(checkpoint: Checkpoint) -> bool:
     return getattr(pkgutil.resolve_name(detect_family(checkpoint).loader), "compiles", False)
 
 
-def refuse_quantized(config: dict[str, Any], network: str) -> None:
-    if config.get("quantization_config"):
-        raise Unservable(f"the weights of its {network} are quantized, as its quantization_config says")
+def read(source: Source, build: BuildConfig, kept: str = "", **options: Any) -> Any:
+    """Loads a network into the host's memory. Of a single file or a quantized one, only the submodule `kept`."""
+    found = assembly_for(source, lambda: source.without_weights(build.dtype, **options), kept)
+    if found is None:
+        return _read_floats(source, build, **options)
+    assembly, network = found
+    assembly.fill(replace(build, progress=lambda _: None), lambda _, tensor: tensor)
+    if source.of_transformers and source.checkpoint.find(posixpath.join(source.folder, _GENERATION)):
+        network.generation_config = transformers.GenerationConfig.from_dict(source.json(_GENERATION))
+    return network
 
 
-def read(kind: Any, checkpoint: Checkpoint, build: BuildConfig, subfolder: str = "", **options: Any) -> Any:
-    """Loads a network into the host's memory. The libraries would cast any dtype, and skip any unknown tensor."""
-    stored = _find_stored(kind, checkpoint, subfolder)
+def _read_floats(source: Source, build: BuildConfig, **options: Any) -> Any:
+    """The libraries would cast any dtype, and skip any unknown tensor."""
+    checkpoint, stored = source.checkpoint, source.weights()
     headers = {path: read_dtypes(path) for path in map(checkpoint.file, sorted(set(stored.filenames.values())))}
-    for path, dtypes in headers.items():
-        refuse_scales(path, dtypes)
     _check_floats(headers, {"weight", "bias"})
-    options |= {"subfolder": subfolder, "variant": stored.variant, "dtype": build.dtype}
-    network, report = kind.from_pretrained(
+    options |= {"subfolder": source.folder, "variant": stored.variant, "dtype": build.dtype}
+    network, report = source.kind.from_pretrained(
         **checkpoint.source, use_safetensors=True, output_loading_info=True, **options
     )
     if report["missing_keys"]:  # transformers would fill them with noise
         raise unusable(f"model {checkpoint.name!r} has no tensor {min(report['missing_keys'])}")
-    refuse_unknown(stored.listing, (name for name in report["unexpected_keys"] if not _is_spare(name, network)))
+    refuse_unknown(stored.listing, (name for name in report["unexpected_keys"] if not is_spare(name, network)))
     floats = [name for name, weight in network.named_parameters() if weight.is_floating_point()]
     _check_floats(headers, {name.rpartition(".")[2] for name in floats})
     return network.requires_grad_(False)
 
 
-def _find_stored(kind: Any, checkpoint: Checkpoint, subfolder: str) -> WeightFiles:
-    of_transformers = not kind.__module__.startswith("diffusers.") or issubclass(kind, transformers.PreTrainedModel)
-    stem = posixpath.join(subfolder, "model" if of_transformers else "diffusion_pytorch_model")
-    stored = find_weights(checkpoint, stem, index_first=not of_transformers)  # in the library's own order
-    if stored is None:
-        raise unusable(f"model {checkpoint.name!r} has no {stem}.safetensors, and Baton reads no other format")
-    return stored
-
-
-def stored_identity(kind: Any, checkpoint: Checkpoint, subfolder: str) -> str:
+def stored_identity(source: Source) -> str:
     """A hash of a network's weights as they are stored, and so the same in whatever dtype it runs."""
+    if source.file:
+        return Assembly(source, source.without_weights()).identity()
     digests: dict[str, bytes] = {}
-    for filename in set(_find_stored(kind, checkpoint, subfolder).filenames.values()):
-        with open_safetensors(checkpoint.file(filename)) as file:
+    for filename in set(source.weights().filenames.values()):
+        with open_safetensors(source.checkpoint.file(filename)) as file:
             digests |= {name: digest(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
-    return combine(digests)
+    return combine(digests | {"": source.own_settings.encode()})
 
 
 def _check_floats(headers: dict[Path, dict[str, str]], endings: set[str]) -> None:
     """Checks the tensors whose names end so. The libraries rename the rest of a name as they load."""
     for path, dtypes in headers.items():
         for name, dtype in dtypes.items():
-            if name.rpartition(".")[2] in endings and not _SAVED_BUFFERS.search(name):
+            if name.rpartition(".")[2] in endings and not SAVED_BUFFERS.search(name):
                 check_float(path, name, dtype)
 
 
-def _is_spare(name: str, network: Any) -> bool:
-    if name.startswith("lm_head.") and hasattr(network, "lm_head"):
-        return False
-    if _SAVED_BUFFERS.search(name) or _OTHER_PARTS.match(name):
-        return True
-    # Layers that draft further tokens may be numbered on from the model's own.
-    config = network.config
-    drafting = range(getattr(config, "num_nextn_predict_layers", None) or 0)
-    return any(f"layers.{config.num_hidden_layers + extra}." in name for extra in drafting)
-
-
-def place(network: nn.Module, build: BuildConfig) -> LoadedModel:
+def place(network: nn.Module, build: BuildConfig, source: Source) -> LoadedModel:
     """Identifies the network's weights, and moves it."""
-    weights_id = combine({name: digest(weight) for name, weight in network.named_parameters()})
+    digests = {name: digest(_by_value(weight)) for name, weight in network.named_parameters()}
+    weights_id = combine(digests | {"": source.own_settings.encode()})
     count = sum(weight.numel() for weight in network.parameters())
     move(network, build)
     return LoadedModel(network, count, weights_id, weights_id, weights_id)
 
 
+def _by_value(weight: Tensor) -> Tensor:
+    """Plain float8 has the identity of the same values in a wider dtype."""
+    if isinstance(weight, QuantizedWeight) and weight.qdata.is_floating_point() and (weight.scale == 1).all():
+        return weight.widened(weight.dtype)
+    return weight
+
+
 def move(network: nn.Module, build: BuildConfig) -> None:
-    """Moves the network to its device, quantized if that is asked for."""
-    if build.quantize:
+    """Moves the network to where its weights are kept, quantized if that is asked for."""
+    if is_to_quantize(network, build):
         for layer in _quantizable(network):
-            layer.weight = nn.Parameter(quantizer(build).quantized(layer.weight.to(build.home)), requires_grad=False)
+            layer.weight = nn.Parameter(quantized(layer.weight, build), requires_grad=False)
     network.to(build.home)
-    fp8.choose_products(network, build.backends)
+    if build.quantize == "fp8":
+        fp8.choose_products(network, build.backends, build.device)
+
+
+def quantized(weight: Tensor, build: BuildConfig) -> Tensor:
+    return quantizer(build).quantized(weight.to(build.device)).to(build.home)
+
+
+def is_stored_small(network: nn.Module) -> bool:
+    """Whether it is loaded from quantized weights, or marked by `mark_sizes` as going to be."""
+    return any(
+        isinstance(weight, QuantizedWeight) or hasattr(weight, "stored_bytes") for weight in network.parameters()
+    )
+
+
+def is_to_quantize(network: nn.Module, build: BuildConfig) -> bool:
+    if build.quantize and is_stored_small(network):
+        log.warning(
+            "quantize leaves this network as it is, since it is stored quantized", network=type(network).__name__
+        )
+        return False
+    return bool(build.quantize)
 
 
 def weight_bytes(network: nn.Module, build: BuildConfig) -> int:
-    size = build.dtype.itemsize * sum(weight.numel() for weight in network.parameters())
-    if build.quantize:  # one byte for each weight, and a float32 scale for each row
+    itemsize = build.dtype.itemsize
+    size = sum(getattr(weight, "stored_bytes", weight.numel() * itemsize) for weight in network.parameters())
+    if build.quantize and not is_stored_small(network):
         for layer in _quantizable(network):
-            size -= layer.weight.numel() * (build.dtype.itemsize - 1) - 4 * layer.out_features
+            size += quantized_bytes(layer.weight.shape, build.quantize) - layer.weight.numel() * itemsize
     return size
 
 

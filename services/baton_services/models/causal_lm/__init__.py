@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.pytorch_utils import Conv1D
 
-from baton.config.checkpoint import Checkpoint
+from baton.config.checkpoint import LANGUAGE_MODEL, Checkpoint
 from baton_services.backends.lora import LoraStack
 from baton_services.backends.packing import Packed
 from baton_services.kv.forward import Span, forward
@@ -23,9 +23,12 @@ from baton_services.models.causal_lm.model import ATTENTION, CausalLm
 from baton_services.models.causal_lm.probe import adapt, check_config, context_length
 from baton_services.models.interfaces import AttentionParams, KvShape
 from baton_services.weights import pretrained
+from baton_services.weights.assembly import mark_sizes
 from baton_services.weights.build import BuildConfig, LoadedModel, MemoryEstimate, cast_on_meta
 from baton_services.weights.peft_files import Target
 from baton_services.weights.peft_files import read_adapter as read_adapter
+from baton_services.weights.sources import Source, replaced
+from baton_services.weights.stored_tensors import check_method
 
 
 def degrees(checkpoint: Checkpoint) -> list[int]:
@@ -39,6 +42,8 @@ def estimate(checkpoint: Checkpoint, build: BuildConfig) -> MemoryEstimate:
         length, heads = context_length(text), getattr(text, "num_attention_heads", 1)
         head_dim = getattr(text, "head_dim", None) or text.hidden_size // heads
         kv_shape = KvShape(text.num_hidden_layers, getattr(text, "num_key_value_heads", None) or heads, head_dim)
+    with pretrained.loading(checkpoint, build):
+        mark_sizes(_source(checkpoint), network, build)
     return MemoryEstimate(
         pretrained.weight_bytes(network, build),
         kv_shape.values * build.dtype.itemsize,
@@ -57,9 +62,13 @@ def meta_model(network: PreTrainedModel, kv_shape: KvShape, length: int, dtype: 
 @torch.inference_mode()
 def load(checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
     with _refusing(checkpoint, build):
-        network = pretrained.read(AutoModelForCausalLM, checkpoint, build, attn_implementation="eager")
-        loaded = pretrained.place(network, build)
+        network = pretrained.read(_source(checkpoint), build, attn_implementation="eager")
+        loaded = pretrained.place(network, build, _source(checkpoint))
         return replace(loaded, model=adapt(network, build.backends))
+
+
+def _source(checkpoint: Checkpoint) -> Source:
+    return replaced(Source(AutoModelForCausalLM, checkpoint, "", LANGUAGE_MODEL), checkpoint)
 
 
 @contextmanager
@@ -70,6 +79,7 @@ def _refusing(checkpoint: Checkpoint, build: BuildConfig) -> Iterator[Any]:
         if keys.get("model_type") not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
             raise pretrained.Unservable(f"transformers has no causal LM of type {keys.get('model_type')!r}")
         config = transformers.AutoConfig.from_pretrained(**checkpoint.source)
+        check_method(keys.get("quantization_config") or {}, f"model {checkpoint.name!r}")
         check_config(config)
         yield config
 

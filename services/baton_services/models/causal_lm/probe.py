@@ -36,8 +36,6 @@ def check_config(config: PreTrainedConfig) -> None:
         raise Unservable("it has an encoder")
     if others := set(getattr(text, "layer_types", None) or ()) - _LAYER_TYPES:
         raise Unservable(f"it has layers of type {', '.join(sorted(others))}; Baton has full and sliding attention")
-    if getattr(config, "quantization_config", None):
-        raise Unservable("its weights are quantized, as its quantization_config says")
 
 
 def adapt(network: PreTrainedModel, backends: Backends | None = None) -> CausalLm:
