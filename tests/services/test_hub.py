@@ -8,11 +8,15 @@ from huggingface_hub import constants, hf_api
 from safetensors.torch import save_file
 
 from baton.config.checkpoint import Checkpoint
+from baton_services.models import load_model, loader_of
+from baton_services.weights.build import BuildConfig
 from baton_services.weights.files import find_weights
 from baton_services.weights.lora_sources import find_lora
+from tests.support import single_files
 from tests.support.cases import CHECKPOINT, checkpoint_copy, psnr, raises
 from tests.support.hub import TOKEN, commit_of, mock_hub
 from tests.support.in_process import InProcess
+from tests.support.pipelines import draw
 
 
 @pytest.fixture
@@ -69,9 +73,38 @@ def test_cached_weights_load_with_the_hub_out_of_reach(hub, pipelines, monkeypat
     cached = checkpoint.file(f"{file}.safetensors")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)  # too late for the checkpoint to know
     assert checkpoint.file(min(find_weights(checkpoint, file).filenames.values())) == cached
-        assert checkpoint.tokenizers_id == ""
+    assert checkpoint.tokenizers_id == ""
     with raises("UNAVAILABLE", "fetching transformer/"):
         find_weights(checkpoint, "transformer/diffusion_pytorch_model")
+
+
+def test_a_single_file_is_a_model_whose_base_is_inferred(hub, pipelines, tmp_path, monkeypatch):
+    (pipeline, base), request = pipelines("flux"), {"seed": 1, "size": "64x64", "steps": 2}
+    (tmp_path / "repo/v1").mkdir(parents=True)
+    file = single_files.save(single_files.whole_pipeline(pipeline), tmp_path / "repo/v1/flux.safetensors")
+    hub.repos["lab/merge"] = {"old": tmp_path / "repo"}
+    with raises("NOT_FOUND", "FLUX.1-dev.* the base of .*BASE --component all=FILE"):
+        Checkpoint(str(file))
+    hub.repos["black-forest-labs/FLUX.1-dev"] = {"main": base}
+    checkpoint = Checkpoint("lab/merge/v1/flux.safetensors", revision="old")
+    assert checkpoint.fingerprint == Checkpoint(str(base)).fingerprint
+    for kind in ("encoder", "dit"):
+        build = BuildConfig(kind, False, torch.device("cpu"), torch.float32)
+        loader_of(checkpoint).estimate(checkpoint, build)
+    assert not [name for name in hub.fetched if name.endswith(".safetensors")]  # by a gateway or a dry run
+    load_model(checkpoint, build)
+    assert [name for name in hub.fetched if name.endswith(".safetensors")] == ["flux.safetensors"]
+    for offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        stack = InProcess(file)
+        assert psnr(stack.draw(stack.dit_job(stack.work("a cat", **request))), draw(pipeline, "a cat", **request)) >= 70
+
+
+def test_a_file_that_cannot_be_a_model_is_refused(tmp_path):
+    save_file({"a": torch.ones(1)}, tmp_path / "a.safetensors")
+    for name, message in (("a.safetensors", "cannot tell its base"), ("a.gguf", "--component"), ("a.CKPT", "pickle")):
+        with raises("FAILED_PRECONDITION", message):
+            Checkpoint(str(tmp_path / name))
 
 
 def test_an_adapters_one_file_may_have_any_name(hub, tmp_path, monkeypatch):

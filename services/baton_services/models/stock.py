@@ -8,6 +8,7 @@ import torch
 
 from baton.config.checkpoint import Checkpoint
 from baton.config.families import detect_family
+from baton_services.offload.offloader import offloader_for
 from baton_services.runtime.device import CPU
 from baton_services.stock import adapters
 from baton_services.stock.activations import count_activations
@@ -60,16 +61,17 @@ def degrees(checkpoint: Checkpoint) -> list[int]:
 
 def estimate(checkpoint: Checkpoint, build: BuildConfig) -> MemoryEstimate:
     model, rehearsal = rehearsed(checkpoint, build)
-    size = sum(model.components.weight_bytes(name, build) for name in _networks_held(model, rehearsal, build))
+    sizes = {name: model.components.weight_bytes(name, build) for name in _networks_held(model, rehearsal, build)}
     count = partial(count_activations, model, rehearsal.tasks[0], build)
-    return MemoryEstimate(size, token_bytes=0, context_length=0, count_activations=count)
+    components = partial(model.offloaded_sizes, sizes, build.dtype)
+    return MemoryEstimate(sum(sizes.values()), 0, 0, count_activations=count, components=components)
 
 
 def load(checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
     hollow, rehearsal = rehearsed(checkpoint, build)
     components = hollow.components
     with pretrained.loading(checkpoint, build):
-        model = StockModel(components, build.device, build.dtype)
+        model = StockModel(components, build.device, build.dtype, offloader_for(build))
         held = _networks_held(model, rehearsal, build)
         for number, name in enumerate(held, 1):
             model.put(name, components.read(name, build))
