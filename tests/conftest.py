@@ -1,5 +1,6 @@
 import gc
 import os
+from contextlib import suppress
 from functools import cache
 
 import pytest
@@ -7,6 +8,8 @@ import structlog
 import torch
 from hypothesis import settings
 
+from baton.errors import BatonError
+from baton_services.weights import bnb
 from tests.support import simulated_cuda
 from tests.support.cases import CHECKPOINT
 from tests.support.in_process import InProcess
@@ -26,6 +29,8 @@ os.environ["XDG_DATA_HOME"] = os.devnull  # so that the user's own calibrations 
 os.environ["OMP_WAIT_POLICY"] = "passive"  # for the workers that tests start, which keep their threads
 if not torch.cuda.is_available() or simulated_cuda.is_installed():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+with suppress(BatonError):  # before diffusers imports it, in a way that asks the hub for a kernel
+    bnb.functional()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -4,13 +4,20 @@ import importlib
 import os
 import sys
 import traceback
+from contextlib import suppress
 
+from baton.errors import BatonError
+from baton_services.weights import bnb
 from tests.benchmarks.common import hardware
 
 NAMES = ["loading", "memory", "step_caches", "decode_counts", "expert_traffic"]  # these time nothing
+NAMES += ["small_cards", "formats", "stored_8_bits"]  # nor do these
 NAMES += ["denoise", "serving", "http", "transfer", "handoff", "text", "scheduling", "prefix", "skipping", "batching"]
-NAMES += ["editing", "adapters", "ranks", "int8", "pipelines", "compiled", "stock", "stock_pipelines", "by_hand"]
+NAMES += ["editing", "adapters", "adapter_folder", "ranks", "int8"]
+NAMES += ["pipelines", "compiled", "stock", "stock_pipelines", "by_hand"]
 
+with suppress(BatonError):  # before diffusers imports it, in a way that asks the hub for a kernel
+    bnb.functional()
 os.environ["CACHE_DIT_LOG_LEVEL"] = "error"  # its log would go into the table
 print(hardware(), "", "| Measure | Ratio | Target | Met | From |", "|---|---|---|---|---|", sep="\n", flush=True)
 failed = []

@@ -189,7 +189,7 @@ def quantized_copy(pipelines, name, kind, target):
             for layer in networks[part].modules():
                 layer.support_avx512bf16_for_cpu = False  # that kernel of bitsandbytes is in bfloat16
                 if kind.endswith("weights only") and hasattr(layer, "state"):
-                    weight = bnb._library().int8_vectorwise_dequant(layer.weight.data, layer.weight.SCB)
+                    weight = bnb.functional().int8_vectorwise_dequant(layer.weight.data, layer.weight.SCB)
                     layer.forward = partial(torch.nn.functional.linear, weight=weight, bias=layer.bias)
     return networks
 
@@ -208,7 +208,6 @@ def quantized_copy(pipelines, name, kind, target):
     ],
 )
 def test_a_repo_that_a_library_quantized(pipelines, tmp_path, monkeypatch, name, way, kind):
-    bnb._library()  # first, so that importing it asks the hub for nothing
     for quantizer in (BnB4BitDiffusersQuantizer, BnB8BitDiffusersQuantizer):  # they ask for a GPU, and need none
         monkeypatch.setattr(quantizer, "validate_environment", lambda *_, **__: None)
     networks = quantized_copy(pipelines, name, kind, tmp_path)
@@ -217,7 +216,7 @@ def test_a_repo_that_a_library_quantized(pipelines, tmp_path, monkeypatch, name,
 
 
 def test_a_4_bit_single_file_with_fused_weights(pipelines, tmp_path):
-    (pipeline, folder), library = pipelines("flux"), bnb._library()
+    (pipeline, folder), library = pipelines("flux"), bnb.functional()
     stored, values = files.original(pipeline.transformer), files.original(pipeline.transformer)
     for name in [name for name, own in values.items() if own.ndim == 2]:
         stored[name], state = library.quantize_4bit(values[name], quant_type="nf4")
@@ -240,7 +239,6 @@ def test_a_quantized_language_model(tmp_path, kind):
         replacements = {"model": file}
         reference = type(network).from_pretrained(tmp_path, gguf_file=file.name, config=network.config)
     elif kind == "nf4":
-        bnb._library()
         reference = type(network).from_pretrained(folder, quantization_config=t.BitsAndBytesConfig(**BNB[kind]))
         reference.save_pretrained(folder := tmp_path / "b")
         for layer in reference.modules():

@@ -150,7 +150,7 @@ def _fork_child(command, stdin, stdout, pass_fds, start_new_session):
 def _with_spares(run_service):
     """A rank 0 starts its followers once gRPC runs, which is too late to fork. So it forks them beforehand."""
 
-    def run(settings, *rest):
+    def run(settings, *rest, **extra):
         leads = hasattr(settings, "place") and not settings.place.rendezvous
         for _ in range(settings.world_size - 1 if leads else 0):
             ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -159,7 +159,7 @@ def _with_spares(run_service):
                 _wait_as_spare(theirs)
             theirs.close()
             _spares.append((pid, ours))
-        run_service(settings, *rest)
+        run_service(settings, *rest, **extra)
 
     return run
 

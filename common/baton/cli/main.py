@@ -49,7 +49,8 @@ def prepare_imports() -> None:
     """Makes the libraries quiet and fast to import. Call it before gRPC starts and transformers or diffusers load."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC's own lines repeat our errors, and are not JSON
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    for unused in ("accelerate", "peft", "torchao"):  # transformers and diffusers would spend seconds importing them
+    # transformers and diffusers would spend seconds importing these, and bitsandbytes would ask the hub for a kernel.
+    for unused in ("accelerate", "bitsandbytes", "peft", "torchao"):
         sys.modules.setdefault(unused, None)  # type: ignore[arg-type]
 
 

@@ -50,7 +50,7 @@ class Bundle:
 
         torch's own pinned memory would round the size up to a power of two.
         """
-        runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        runtime = torch.cuda.cudart()
         self.is_pinned = not int(runtime.cudaHostRegister(self._host.data_ptr(), len(self._host), 0))
         if self.is_pinned:
             weakref.finalize(self, lambda host: runtime.cudaHostUnregister(host.data_ptr()), self._host).atexit = False

@@ -129,7 +129,8 @@ def _move_the_rest(network: nn.Module, device: torch.device) -> None:
                     moved[weight] = nn.Parameter(weight.to(device), requires_grad=False)
                 module._parameters[name] = moved[weight]  # type: ignore[assignment]
         module._buffers.update({name: own.to(device) for name, own in module._buffers.items() if own is not None})
+    model: Any
     for model in network.modules():
         if isinstance(getattr(type(model), "device", None), property) and next(model.parameters(), None) is not None:
-            first = nn.Parameter(torch.empty(0, device=device, dtype=model.dtype), requires_grad=False)  # type: ignore[arg-type]
+            first = nn.Parameter(torch.empty(0, device=device, dtype=model.dtype), requires_grad=False)
             model._parameters = dict(chain([("on_device", first)], model._parameters.items()))

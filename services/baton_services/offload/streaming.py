@@ -26,7 +26,7 @@ class _Slot:
 class BlockStream:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._side = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._side = torch.cuda.Stream(device)
         self._size = 0
         # The block that came after each the last time. Step caches skip some, and a network may have its own order.
         self._after: dict[Bundle, Bundle] = {}

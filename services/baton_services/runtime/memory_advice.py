@@ -26,8 +26,8 @@ def advice(checkpoint: Checkpoint, settings: WorkerSettings, build: BuildConfig,
         return "Give the state less" + (
             ", or lower --adapter-memory" if any(own.adapters for own in load.demands) else ""
         )
-    if fitting := next(_offloading_that_fits(checkpoint, settings, build, load, own), None):
-        return f"It would fit {fitting}"
+    if offloaded := next(_offloading_that_fits(checkpoint, settings, build, load, own), None):
+        return f"It would fit {offloaded}"
     if fitting := list(_flags_that_fit(checkpoint, settings, build, load.room_for(own))):
         return f"It would fit with {', or with '.join(fitting)}"
     if len(load.demands) > 1 and own.device != HOST and own.fullest.total <= load.free:

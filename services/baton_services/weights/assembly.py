@@ -203,7 +203,8 @@ def mark_sizes(source: Source, network: Any, build: BuildConfig, kept: str = "")
 
 def _open(source: Source) -> tuple[str, dict[str, Stored], str]:
     """Returns a GGUF file's architecture, the network's tensors, and the prefix that their names had."""
-    architecture, stored, shards = "", {}, None
+    architecture, shards = "", None
+    stored: dict[str, Stored] = {}
     if is_gguf(source.file):
         architecture, stored = read_gguf(source.fetch())
     else:

@@ -34,7 +34,7 @@ class Fp4Weight(Nf4Weight):
 
 def read_weight(name: str, parts: Iterable[str], read: Callable[[str], Tensor]) -> Tensor:
     """Scales that are themselves quantized are widened here, once, so that rows can be taken from the weight."""
-    library = _library()
+    library = functional()
     state = library.QuantState.from_dict({part: read(part) for part in parts}, torch.device("cpu"))
     packed, absmax = read(name).view(torch.uint8), state.absmax
     rows, width = state.shape[0], state.shape[-1]
@@ -49,7 +49,9 @@ def read_weight(name: str, parts: Iterable[str], read: Callable[[str], Tensor]) 
 
 
 @cache
-def _library() -> Any:
+def functional() -> Any:
+    if sys.modules.get("bitsandbytes") is None:  # the `baton` command blocks its import with None
+        sys.modules.pop("bitsandbytes", None)
     kernels = sys.modules.get("kernels")
     sys.modules["kernels"] = None  # type: ignore[assignment]  # or its import would fetch code from the hub
     try:

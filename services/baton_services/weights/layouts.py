@@ -92,9 +92,9 @@ def from_original(tensors: Mapping[str, Tensor], network: Any, prefix: str) -> d
     if name not in SINGLE_FILE_LOADABLE_CLASSES or len(own & as_in_memory(tensors, network).keys()) > 0.9 * len(own):
         return dict(tensors)  # it is in diffusers' layout already
     start = _DENOISER if name == "UNet2DConditionModel" else ""  # its converter takes no other names
-    convert: Any = SINGLE_FILE_LOADABLE_CLASSES[name]["checkpoint_mapping_fn"]
+    entry: Any = SINGLE_FILE_LOADABLE_CLASSES[name]
     originals = {start + original_name(key): tensor for key, tensor in tensors.items()}
-    return convert(checkpoint=originals, config=network.config)
+    return entry["checkpoint_mapping_fn"](checkpoint=originals, config=network.config)
 
 
 def as_in_memory(tensors: Mapping[str, Tensor], network: Any) -> dict[str, Tensor]:
