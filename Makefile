@@ -28,7 +28,7 @@ test-gpu: $(VENV)/.dev
 	$(BIN)/pytest tests/gpu
 
 bench-gpu: $(VENV)/.dev
-	$(BIN)/python -m tests.benchmarks real_width real_pipelines
+	$(BIN)/python -m tests.benchmarks real_width real_offload real_pipelines
 
 # These two need no virtual environment. The first needs a network, and the second a GPU.
 GPU_WHEELS ?= build/gpu-wheels

@@ -19,7 +19,7 @@ COPY pyproject.toml README.md LICENSE ./
 COPY common common
 COPY gateway gateway
 COPY services/baton_services services/baton_services
-RUN pip install .
+RUN pip install ".[bitsandbytes,gguf]"
 
 FROM base AS runtime-cpu
 

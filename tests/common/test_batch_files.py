@@ -59,7 +59,7 @@ def test_a_folder_of_version_1_is_continued(tmp_path):
     assert (done.returncode, done.stderr) == (0, "0 done, 2 done before, 0 failed\n")
     with open_folder(stored) as folder:
         sources = {"": Source("another model")}
-        batch = Batch(PromptFile.read(stored / "prompts.jsonl"), folder, {"steps": 4}, sources, print)
+        batch = Batch(PromptFile.read(stored / "prompts.jsonl"), folder, {"steps": 4}, sources.get, print)
         assert [job.line for job in batch.plan()] == [1, 2]
         with raises("FAILED_PRECONDITION", "another run"), open_folder(stored):
             pass
@@ -154,12 +154,12 @@ def test_retrained_weights_are_drawn_again_and_a_record_with_no_weights_holds(tm
     for name in ("model", "lora"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "weights.safetensors").write_bytes(b"first")
-    flags = dict.fromkeys(["target", "revision", "pipeline", "quantize"])
+    flags = dict.fromkeys(["target", "revision", "pipeline", "quantize", "components"])
     flags |= {"model": str(tmp_path / "model"), "adapter": str(tmp_path / "lora")}
 
     def run(out, source):
         with open_folder(out) as folder, open(out / "results.jsonl", "a") as results:
-            jobs = Batch(file, folder, {}, {"": source}, print).plan()
+            jobs = Batch(file, folder, {}, lambda _: source, print).plan()
             results.writelines(json.dumps({"version": 1, "key": job.key, "images": []}) + "\n" for job in jobs)
         return [job.line for job in jobs]
 

@@ -140,7 +140,8 @@ def batch_of(folder, text, name="lines.jsonl", shared=None, source=None):
     errors = []
     with open_folder(folder / "out") as out:
         sources = {"": source or Source("model")}
-        yield Batch(PromptFile.read(folder / name), out, shared or {}, sources, lambda _, e: errors.append(e)), errors
+        file = PromptFile.read(folder / name)
+        yield Batch(file, out, shared or {}, sources.get, lambda _, error: errors.append(error)), errors
 
 
 def test_a_line_and_a_row_read_their_pictures_beside_the_file_and_record_hashes(folder, monkeypatch):
@@ -157,7 +158,7 @@ def test_a_line_and_a_row_read_their_pictures_beside_the_file_and_record_hashes(
 
 
 def test_a_changed_mask_control_picture_or_controlnet_is_drawn_again(folder):
-    flags = dict.fromkeys(["target", "model", "adapter", "revision", "pipeline", "quantize"])
+    flags = dict.fromkeys(["target", "model", "adapter", "revision", "pipeline", "quantize", "components"])
     (folder / "net.safetensors").write_text("net")
 
     def key():

@@ -1,6 +1,7 @@
 """Models that load on their first request, and give their memory back."""
 
 import shutil
+import socket
 
 import pytest
 
@@ -74,6 +75,8 @@ def test_a_changed_model_that_does_not_fit_beside_the_old_takes_its_place(tmp_pa
 
 
 def test_idle_seconds_needs_workers_that_the_launcher_starts(tmp_path):
-    remote = {"pipeline": "hunyuan_image3_ar", "stages": {"ar": {"addresses": ["127.0.0.1:1"]}}, "idle_seconds": 0}
-    for command in ("serve", "gateway"):
-        assert "idle_seconds: would do nothing" in baton(command, "--config", StackFile(tmp_path, a=remote).path).stderr
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        stages = {"ar": {"addresses": [f"127.0.0.1:{listener.getsockname()[1]}"]}}
+        file = StackFile(tmp_path, a={"pipeline": "hunyuan_image3_ar", "stages": stages, "idle_seconds": 0})
+        for command in ("serve", "gateway"):
+            assert "idle_seconds: would do nothing" in baton(command, "--config", file.path).stderr

@@ -2,7 +2,7 @@
 
 import shutil
 import sys
-from functools import cache, partial
+from functools import cache
 
 import diffusers as d
 import gguf
@@ -10,10 +10,8 @@ import numpy as np
 import pytest
 import torch
 import transformers as t
-from diffusers.quantizers.bitsandbytes import BnB4BitDiffusersQuantizer, BnB8BitDiffusersQuantizer
 from safetensors.torch import load_file
 from structlog.testing import capture_logs
-from torchao import quantization as ao
 
 from baton.config.checkpoint import Checkpoint
 from baton_services.backends.quantized import QuantizedWeight
@@ -27,18 +25,12 @@ from tests.support.cases import edit_json, psnr, raises
 from tests.support.causal_lms import tiny_causal_lm, tiny_config
 from tests.support.in_process import InProcess, last_logits
 from tests.support.pipelines import draw, save_lora
+from tests.support.quantized_repos import BNB, quantized_copy
 from tests.support.stock import pictures_of
 from tests.support.zoo import unets
 
 CAT = {"prompt": "a cat", "seed": 1, "size": "64x64", "steps": 3}
 CPU = torch.device("cpu")
-BNB = {
-    "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
-    "fp4": {"load_in_4bit": True},
-    "int8": {"load_in_8bit": True},
-    "int8, weights only": {"load_in_8bit": True},
-}
-TORCHAO = {"ao-int8": ao.Int8WeightOnlyConfig, "ao-fp8": ao.Float8WeightOnlyConfig}
 both_ways = pytest.mark.parametrize("way", [None, pytest.param("stock", marks=pytest.mark.slow)])
 
 
@@ -169,31 +161,6 @@ def test_a_float8_file_of_comfyui(pipelines, tmp_path, name, way, style):
     assert found > psnr(drawn(pipeline), wanted) + 3
 
 
-def quantized_copy(pipelines, name, kind, target):
-    """The library quantizes and saves every network but the autoencoder, and loads them again."""
-    pipeline, folder = pipelines(name)
-    shutil.copytree(folder, target, dirs_exist_ok=True)
-    networks = {}
-    for part, own in pipeline.components.items():
-        if isinstance(own, torch.nn.Module) and part != "vae":
-            library = t if isinstance(own, t.PreTrainedModel) else d
-            settings = (
-                library.BitsAndBytesConfig(**BNB[kind]) if kind in BNB else library.TorchAoConfig(TORCHAO[kind]())
-            )
-            shutil.rmtree(target / part)
-            options = {"dtype": torch.float32} | ({"device_map": {"": "cpu"}} if kind in BNB else {})
-            type(own).from_pretrained(folder / part, quantization_config=settings, **options).save_pretrained(
-                target / part
-            )
-            networks[part] = type(own).from_pretrained(target / part, **options)
-            for layer in networks[part].modules():
-                layer.support_avx512bf16_for_cpu = False  # that kernel of bitsandbytes is in bfloat16
-                if kind.endswith("weights only") and hasattr(layer, "state"):
-                    weight = bnb.functional().int8_vectorwise_dequant(layer.weight.data, layer.weight.SCB)
-                    layer.forward = partial(torch.nn.functional.linear, weight=weight, bias=layer.bias)
-    return networks
-
-
 @pytest.mark.parametrize(
     ("name", "way", "kind"),
     [
@@ -207,10 +174,8 @@ def quantized_copy(pipelines, name, kind, target):
         ("z_image", None, "ao-fp8"),
     ],
 )
-def test_a_repo_that_a_library_quantized(pipelines, tmp_path, monkeypatch, name, way, kind):
-    for quantizer in (BnB4BitDiffusersQuantizer, BnB8BitDiffusersQuantizer):  # they ask for a GPU, and need none
-        monkeypatch.setattr(quantizer, "validate_environment", lambda *_, **__: None)
-    networks = quantized_copy(pipelines, name, kind, tmp_path)
+def test_a_repo_that_a_library_quantized(pipelines, tmp_path, name, way, kind):
+    networks = quantized_copy(*pipelines(name), kind, tmp_path)
     found = psnr(picture(tmp_path, way), drawn(pipelines(name)[0], **networks))
     assert found >= (45 if kind == "int8" else 70)  # bitsandbytes also rounds an 8-bit layer's input
 

@@ -43,10 +43,6 @@ class Fleet:
         self._timeout = settings.worker_timeout
         stages, cluster = settings.models[alias].stages, Cluster(settings)
         for stage in pipeline.chain:
-            if stage.id not in stages or "addresses" not in stages[stage.id].model_fields_set:
-                raise unusable(
-                    f"stage {stage.id!r} of model {alias!r} has no address; give --worker {stage.id}=HOST:PORT"
-                )
             pool = Pool(stage, stages[stage.id].addresses, cluster, settings.mesh)
             self.pools.append(pool)
             metrics.REPLICAS_READY.labels(alias, stage.id).set_function(lambda pool=pool: len(pool.ready))  # type: ignore[misc]
