@@ -7,7 +7,7 @@ from baton.config.settings import GatewaySettings
 from baton.config.stack_changes import StackChanges
 from baton.launch.messages import Update, Use
 from baton.launch.process import LauncherLink, Report
-from baton.rpc import credentials
+from baton.rpc import live_credentials
 from baton.rpc.server import Context, Server, as_status
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.gateway_pb2_grpc import add_GatewayServicer_to_server
@@ -29,7 +29,7 @@ class Gateway:
         options = [("grpc.max_receive_message_length", MAX_REQUEST_BYTES)]
         if age := settings.max_connection_age:  # streams go on; the client's next call finds the newer gateways
             options.append(("grpc.max_connection_age_ms", int(age * 1000)))
-        tls = credentials.serving(settings.tls_cert, settings.tls_key)
+        tls = live_credentials.serving(settings.tls_cert, settings.tls_key)
         self.server = Server("baton.v1.Gateway", settings, options, tls, keys.auth)
         self._endpoints = Endpoints(settings, self._catalogue, keys, self.server)
         add_GatewayServicer_to_server(self, self.server.grpc)

@@ -136,6 +136,6 @@ def test_served_workers_that_fit_only_in_turns_choose_to_offload_and_draw_the_sa
     flags = ["--device", GPU, "--dtype=float32", "--max-batch=1", "--device-memory=430MiB"]
     with running("serve", tmp_path, *flags) as served, Client(served.address) as client, ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda request: client.generate(**request, previews=1), requests))
-        chosen = {record["role"]: record["offload"] for record in served.records("memory planned")}
+        chosen = {record["service"]: record["offload"] for record in served.records("memory planned")}
     assert chosen == {"encoder": "none", "dit": "components"}
     assert [result.images[0].to_pil().tobytes() for result in results] == wanted

@@ -86,7 +86,7 @@ def test_workers_choose_what_the_dry_run_says_and_their_needs_add_up(z_image, mo
     plans = {}
     with tempfile.TemporaryFile() as file:
         encoder, dit = (
-            worker(z_image, kind, device_memory=16 * GB, memory_table=table)
+            worker(z_image, kind, device_memory=14 * GB, memory_table=table)
             for slot, kind in enumerate(("encoder", "dit"))
             for table in [SharedTable(descriptor=file.fileno(), slot=slot, slots=2)]
         )
@@ -95,10 +95,10 @@ def test_workers_choose_what_the_dry_run_says_and_their_needs_add_up(z_image, mo
         )
         plans["dit"] = plan_of(dit)
     assert {kind: plan.offload for kind, plan in plans.items()} == {"encoder": "components", "dit": "blocks"}
-    assert sum(plan.needs["cuda:0"] for plan in plans.values()) <= 16 * GB
+    assert sum(plan.needs["cuda:0"] for plan in plans.values()) <= 14 * GB
     for plan in plans.values():
         assert plan.needs["cpu"] == pytest.approx(plan.estimate.weight_bytes, rel=0.01)
-        assert plan.ceiling < 16 * GB
+        assert plan.ceiling < 14 * GB
 
     without_a_device = [
         own.model_copy(update={"device": "auto", "first_gpu": n}) for n, own in enumerate([encoder, dit])
@@ -107,7 +107,7 @@ def test_workers_choose_what_the_dry_run_says_and_their_needs_add_up(z_image, mo
     printed = capsys.readouterr().out
     for kind, plan in plans.items():
         assert f"z: {kind}: --offload {plan.offload}, the least that fits," in printed
-    assert "lacks cuda:0; the plan gives each 16 GB." in printed
+    assert "lacks cuda:0; the plan gives each 14 GB." in printed
     assert printed.endswith("It fits.\n")
 
 

@@ -126,6 +126,7 @@ class Running:
 
     def records(self, event=None):
         lines = self.log.read_text().split("\n")[:-1]  # the last may be half written
+        assert all(line.startswith("{") for line in lines), "\n".join(lines)
         return [record for record in map(json.loads, lines) if event in (None, record["event"])]
 
     def wait_for_record(self, event, seconds=120):

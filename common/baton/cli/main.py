@@ -50,7 +50,7 @@ def prepare_imports() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC's own lines repeat our errors, and are not JSON
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     # transformers and diffusers would spend seconds importing these, and bitsandbytes would ask the hub for a kernel.
-    for unused in ("accelerate", "bitsandbytes", "peft", "torchao"):
+    for unused in ("accelerate", "bitsandbytes", "compressed_tensors", "peft", "torchao"):
         sys.modules.setdefault(unused, None)  # type: ignore[arg-type]
 
 

@@ -54,13 +54,26 @@ class Checkpoint:
         """
         self.replacements = dict(replacements or {})
         self.name = str(MINIATURE) if name is None else name
+        self.family: str | None = None  # the name of the family that is to serve it. None is the one that fits best
+        self.file_revision: str | None = None  # of the repo that a single file is in
+        if kind == "model" and is_file(self.name):
+            self._open_base(self.name, revision)
+        else:
+            self._open(kind, config_file, revision)
+        self._check_replacements()
+
+    def _open_base(self, file: str, revision: str | None) -> None:
+        """A single file is the same as its base, with every network that it has replaced."""
+        self.replacements, self.file_revision = {ALL: file} | self.replacements, revision
+        self.name = _base_of(file, revision)
+        try:
+            self._open("model", None, None)
+        except BatonError as error:
+            advice = f"That is the base of {file!r}; for another, serve BASE --component all=FILE"
+            raise BatonError(error.code, f"{error}. {advice}") from error
+
+    def _open(self, kind: str, config_file: str | None, revision: str | None) -> None:
         self._title = f"{kind} {self.name!r}"
-        self.file_revision = None  # of the repo that a single file is in
-        if kind == "model" and is_file(self.name):  # the same as its base, with every network that it has replaced
-            file, self.file_revision, revision = self.name, revision, None
-            self.replacements = {ALL: file} | self.replacements
-            self.name = _base_of(file, self.file_revision)
-            self._title = f"model {self.name!r} (the base of {file!r}; for another, serve BASE --component all=FILE)"
         self._folder = Path(os.path.expanduser(self.name))
         self._is_local = self._folder.is_dir()
         self._repo: HubRepo | None = None  # None when all the files are in `_folder`
@@ -77,11 +90,9 @@ class Checkpoint:
         config = self.file(config_file) if config_file else self._model_config()
         self.index_file = config.name
         self.has_parts = config.name in (INDEX, MODULAR_INDEX)
-        self.family: str | None = None  # the name of the family that is to serve it. None is the one that fits best
         if self._repo:
             snapshot = config.parents[(config_file or "").count("/")]
             self._repo = replace(self._repo, revision=snapshot.name)  # the commit, so that the files belong together
-        self._check_replacements()
 
     def _check_replacements(self) -> None:
         for name, source in self.replacements.items():

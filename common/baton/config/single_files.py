@@ -1,5 +1,6 @@
 """Files that hold a network or a whole pipeline, with no configuration beside them."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,7 +15,7 @@ _FIRST_CONVOLUTION = "model.diffusion_model.input_blocks.0.0.weight"
 
 
 def is_file(source: str) -> bool:
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     return path.suffix.lower() in _SUFFIXES and not path.is_dir()
 
 
@@ -24,7 +25,7 @@ def is_gguf(source: str | Path) -> bool:
 
 def split_file(source: str, kind: str) -> tuple[str, str]:
     """Returns the folder or the hub name, and the file's name in it. `source` is a path or OWNER/NAME/FILE."""
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     if path.suffix.lower() in PICKLES:
         raise unusable(f"{kind} {source!r} is a pickle, which can run code as it loads; convert it to safetensors")
     if path.is_file():

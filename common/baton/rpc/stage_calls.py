@@ -12,7 +12,7 @@ from grpc_status import rpc_status
 from baton.config.settings import ServiceSettings
 from baton.errors import BatonError, StageFailure, unavailable, unusable
 from baton.rpc.channels import CHANNEL_OPTIONS, bearer
-from baton.rpc.credentials import mutual_credentials
+from baton.rpc.live_credentials import mutual_credentials
 from baton.rpc.server import Caller
 from baton.rpc.statuses import from_call
 from baton.v1.stage_pb2 import InfoRequest, InfoResponse, RunRequest, RunResponse

@@ -72,6 +72,8 @@ class QuantizedWeight(Tensor):
         if function is aten.detach.default or (function is aten.select.int and rest[0] == 0):
             with torch.inference_mode(weight.is_inference()):  # a view must be made in its base's mode
                 return weight._with(function(weight.qdata, *rest), function(weight.scale, *rest))
+        if function is aten.clone.default:
+            return weight._with(weight.qdata.clone(), weight.scale.clone())
         if function.overloadpacket is aten.to:  # in inference mode, even a move that changes nothing comes here
             return function.decompose(*arguments, **options)
         if function is aten._to_copy.default:

@@ -15,7 +15,7 @@ from baton.config.settings import WorkerSettings
 from baton.errors import BatonError, invalid, unavailable, unusable
 from baton.fairness.places import Places
 from baton.launch.process import Report
-from baton.rpc import credentials
+from baton.rpc import credentials, live_credentials
 from baton.rpc.server import AuthInterceptor, Caller, Context, Server, as_status
 from baton.rpc.stage_calls import BEATS_PER_SILENCE, HEARTBEAT
 from baton.telemetry import metrics, tracing
@@ -53,7 +53,7 @@ class Worker:
             log.warning("adapter_memory does nothing in this worker, since it has no adapter_dir")
         self._stuck = False
         self._places = Places()
-        tls = credentials.serving(settings.cluster_cert, settings.cluster_key, settings.cluster_ca)
+        tls = live_credentials.serving(settings.cluster_cert, settings.cluster_key, settings.cluster_ca)
         guard = None
         if settings.cluster_token:
             guard = AuthInterceptor({credentials.digest(settings.cluster_token)}, "the cluster token")

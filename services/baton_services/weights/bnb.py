@@ -1,5 +1,6 @@
 """bitsandbytes' weights in 4 bits."""
 
+import logging
 import math
 import sys
 from collections.abc import Callable, Iterable
@@ -52,6 +53,7 @@ def read_weight(name: str, parts: Iterable[str], read: Callable[[str], Tensor]) 
 def functional() -> Any:
     if sys.modules.get("bitsandbytes") is None:  # the `baton` command blocks its import with None
         sys.modules.pop("bitsandbytes", None)
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it warns of the kernel that it is denied below
     kernels = sys.modules.get("kernels")
     sys.modules["kernels"] = None  # type: ignore[assignment]  # or its import would fetch code from the hub
     try:

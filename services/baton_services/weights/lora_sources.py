@@ -1,5 +1,6 @@
 """Finds the file of an adapter for a model in diffusers' layout."""
 
+import os
 from pathlib import Path
 
 from baton.config.checkpoint import HUB_NAME, Checkpoint
@@ -23,7 +24,7 @@ def find_lora(source: str) -> tuple[Path, Path | None]:
 
 def _split(source: str) -> tuple[str, str]:
     """Returns the folder or the hub name, and the file's name in it."""
-    local = Path(source).expanduser()
+    local = Path(os.path.expanduser(source))
     if local.is_file():
         return str(local.parent), local.name
     if local.is_dir():

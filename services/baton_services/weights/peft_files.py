@@ -1,6 +1,7 @@
 """Reads LoRA adapters in PEFT's format, and fits them to a model."""
 
 import math
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -88,7 +89,7 @@ def _for_layer(patterns: Mapping[str, Any] | None, layer: str, default: Any) -> 
 
 def read_adapter(source: str, targets: Mapping[str, Target]) -> tuple[dict[str, Factors], str]:
     """Returns an adapter's factors by layer, and its hash. `source` is a folder, a hub name or a file."""
-    if (path := Path(source).expanduser()).is_file():
+    if (path := Path(os.path.expanduser(source))).is_file():
         config = _config_in(path)
     else:
         files = Checkpoint(source, "adapter", "adapter_config.json")

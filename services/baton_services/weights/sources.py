@@ -1,6 +1,7 @@
 """Where a network's configuration and weights are: in the checkpoint, or in what `--component` puts in its place."""
 
 import json
+import os
 import posixpath
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -121,7 +122,7 @@ def _in_whole_file(checkpoint: Checkpoint) -> list[str]:
 def _in_folder(base: Source, given: str) -> Source:
     """`given` is a folder, OWNER/NAME or OWNER/NAME/FOLDER. It holds the network, or a pipeline that has it."""
     name, folder = given, ""
-    if not Path(given).expanduser().is_dir() and given.count("/") > 1 and given[0].isalnum():
+    if not Path(os.path.expanduser(given)).is_dir() and given.count("/") > 1 and given[0].isalnum():
         owner, repo, folder = given.split("/", 2)
         name = f"{owner}/{repo}"
     try:

@@ -9,6 +9,8 @@ import torch
 
 from baton_services.backends import fp8, fused_experts
 from baton_services.backends.experts import swiglu
+from baton_services.backends.int4 import Int4Weight
+from baton_services.backends.quantized import QuantizedWeight
 
 
 def install():
@@ -24,7 +26,9 @@ def sort_pairs(chosen, first, held):
 
 
 def _scaled(values, scale):
-    return values.float() if scale is None else values.float() * scale
+    if scale is None:
+        return values.float()
+    return (Int4Weight if values.dtype == torch.uint8 else QuantizedWeight).widen(values, scale, torch.float32)
 
 
 def _products(x, stack, ends):

@@ -56,7 +56,7 @@ def _apply(func, name, args, kwargs):
     target = gpu if kwargs.get("device") is None else resolve(kwargs["device"])
     if target is None or target.type != "cuda":
         return func(*args, **kwargs)
-    if kwargs.get("generator") is not None:
+    if kwargs.get("generator") is not None and not getattr(kwargs["generator"], "is_simulated", False):
         raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
     if name == "as_tensor" and isinstance(args[0], Tensor):
         return _move(args[0], target, kwargs.get("dtype"))

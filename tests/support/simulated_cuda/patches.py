@@ -39,6 +39,7 @@ def install():
     """Call it before Baton is imported."""
     _patch_tensors()
     _patch_cuda_module()
+    _patch_generators()
     _patch_autocast()
     _patch_nccl()
     _apply_rules_in_every_thread()
@@ -102,6 +103,24 @@ def _only_for_baton(simulated, real):
         return function(*args, **kwargs)
 
     return choose
+
+
+def _patch_generators():
+    real = torch.Generator
+
+    class AnyGenerator(type(real)):
+        def __instancecheck__(cls, instance):
+            return isinstance(instance, real)
+
+    class Generator(real, metaclass=AnyGenerator):
+        def __new__(cls, device="cpu"):
+            if torch.device(device).type != "cuda":
+                return real(device)
+            generator = real.__new__(cls)
+            generator.is_simulated = True
+            return generator
+
+    torch.Generator = Generator
 
 
 def _patch_autocast():
