@@ -1,5 +1,6 @@
 """Bundles of weights, the search for blocks, and turns on a device."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -161,7 +162,7 @@ def test_workers_take_turns_whether_the_one_on_the_device_is_idle_busy_or_dead(m
     monkeypatch.setattr(turns, "_SLICE_S", 0.05)
     with tempfile.TemporaryFile("a+", buffering=1) as file:
         guest = Guest("own", lambda text: print(text, file=file))
-        shared = turns.Turns(torch.device("cuda:0"), file.fileno())
+        shared = turns.Turns(torch.device("cuda:0"), os.dup(file.fileno()))  # its thread outlives the test
         command = [sys.executable, "-c", OTHER_WORKER, str(file.fileno())]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen(command, cwd=ROOT / "services", pass_fds=[file.fileno()], **pipes) as other:

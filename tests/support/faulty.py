@@ -4,8 +4,10 @@ import os
 import time
 from pathlib import Path
 
-from baton.cli.main import main
-from baton_services.models.hunyuan_image3.backbone import Layer
+from baton.cli.main import main, prepare_imports
+
+prepare_imports()
+from baton_services.models.hunyuan_image3.backbone import Layer  # noqa: E402
 
 real = Layer.forward
 

@@ -27,7 +27,8 @@ import setproctitle
 
 _PR_SET_CHILD_SUBREAPER = 36
 _MAX_REQUEST_BYTES = 1 << 17
-_READ_AT_RUN_TIME = ("BATON_", "GLOO_", "OTEL_", "XDG_", "PYTEST_", "no_proxy")  # others may act on an import
+# Other variables may act on an import.
+_READ_AT_RUN_TIME = ("BATON_", "GLOO_", "OTEL_", "XDG_", "PYTEST_", "no_proxy", "ONEDNN_", "LRU_CACHE_")
 _LIBRARIES = [
     "torch._dynamo",
     "torch.nn.attention.bias",

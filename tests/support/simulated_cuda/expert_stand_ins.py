@@ -34,7 +34,7 @@ def _scaled(values, scale):
 def _products(x, stack, ends):
     y = torch.full((len(x), stack.shape[1]), torch.nan)
     for weight, (start, end) in zip(stack, pairwise([0, *ends.tolist()]), strict=True):
-        y[start:end] = x[start:end] @ weight.T
+        y[start:end] = x[start:end] @ weight[:, : x.shape[1]].T  # 4-bit rows are padded
     return y
 
 
