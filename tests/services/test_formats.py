@@ -339,6 +339,7 @@ FAULTS = {
     "no place for .*pre_quant_scale": lambda state: state | {LAYER + "pre_quant_scale": torch.ones(32)},
     "x_embedder.weight has the shape": lambda state: state | {"img_in.weight": torch.ones(32, 64)},
     "has lost its scale": lambda state: state | {LAYER + "weight": torch.full((96, 32), 448.0).to(torch.float8_e4m3fn)},
+    "fills the range": lambda state: state | {LAYER + "weight": (1 - 440 * torch.eye(96, 32)).to(torch.float8_e4m3fn)},
     "is stored as U8": lambda state: state | {LAYER + "weight": torch.ones(96, 16, dtype=torch.uint8)},
     "convrot": lambda state: (
         files.in_float8(state, "new")[0] | {LAYER + "comfy_quant": files.as_bytes({"convrot": True})}

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import torch
 
-from baton.cli.main import main
-from baton_services.models.hunyuan_image3.backbone import Layer
+from baton.cli.main import main, prepare_imports
+
+prepare_imports()
+from baton_services.models.hunyuan_image3.backbone import Layer  # noqa: E402
 
 real = Layer.forward
 

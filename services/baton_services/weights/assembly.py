@@ -225,8 +225,10 @@ def _open(source: Source) -> tuple[str, dict[str, Stored], str]:
 
 def _fills_its_range(values: Tensor) -> bool:
     """A tool scales a matrix so. No trained denoiser has such a weight, though T5 does."""
-    largest = (values.view(torch.uint8) & 0x7F).max()  # without the sign, the bits are in the values' order
-    return bool(largest.view(values.dtype).float() >= 200)
+    # As signed bytes the greatest is the largest positive value, and as unsigned ones the most negative.
+    # A temporary copy for each weight would leave gaps in the heap.
+    extremes = [values.view(kind).max().view(values.dtype).float() for kind in (torch.int8, torch.uint8)]
+    return any(own.abs() >= 200 for own in extremes)
 
 
 def _some(names: Iterable[str]) -> str:
