@@ -5,6 +5,7 @@ import sys
 
 from tests.benchmarks.common import hardware
 
+sys.modules["bitsandbytes"] = None  # or diffusers would import it, and it would ask the hub for a kernel
 print(hardware(), "", "| Measure | Figure | Target | Met |", "|---|---|---|---|", sep="\n", flush=True)
 missed = False
 for name in sys.argv[1:] or ["faults", "changes", "overload", "floods", "connections", "leaks", "scaling"]:

@@ -23,6 +23,7 @@ from baton_services.weights.files import OTHER_PARTS, is_spare, looks_quantized
 from baton_services.weights.gguf_files import from_llama_cpp, read_gguf
 from baton_services.weights.identity import combine, digest
 from baton_services.weights.lazy import Lazy
+from baton_services.weights.scaled import fills_its_range
 from baton_services.weights.sources import Source, classes_of
 from baton_services.weights.stored_tensors import FLOAT8, Stored, check_method, stored_tensors
 
@@ -142,7 +143,7 @@ class Assembly:
         lazy, wanted, dtype = self._tensors[name], self._wanted[name], self._dtype_of(name, build.dtype)
         stored = self._kept_small(name, build)
         if stored and isinstance(whole := read(min(lazy.sources)), QuantizedWeight):
-            if stored.format == FLOAT8 and not self._source.of_transformers and _fills_its_range(whole.qdata):
+            if stored.format == FLOAT8 and not self._source.of_transformers and fills_its_range(whole.qdata):
                 raise self._misfit(f"{name} fills the range of float8, and so has lost its scale")
             numbers = torch.arange(len(whole))
             rows = lazy.compute(lambda _: numbers[:, None])[:, 0]
@@ -221,14 +222,6 @@ def _open(source: Source) -> tuple[str, dict[str, Stored], str]:
         check_method(quantization, source.title)
         stored = stored_tensors(shards, own, quantization)
     return architecture, {name.removeprefix(prefix): stored[name] for name in stored if name.startswith(prefix)}, prefix
-
-
-def _fills_its_range(values: Tensor) -> bool:
-    """A tool scales a matrix so. No trained denoiser has such a weight, though T5 does."""
-    # As signed bytes the greatest is the largest positive value, and as unsigned ones the most negative.
-    # A temporary copy for each weight would leave gaps in the heap.
-    extremes = [values.view(kind).max().view(values.dtype).float() for kind in (torch.int8, torch.uint8)]
-    return any(own.abs() >= 200 for own in extremes)
 
 
 def _some(names: Iterable[str]) -> str:

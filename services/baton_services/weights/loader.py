@@ -20,7 +20,7 @@ from baton_services.backends import fp8
 from baton_services.weights.build import BuildConfig, LoadedModel
 from baton_services.weights.files import check_float, find_weights, open_safetensors, refuse_unknown
 from baton_services.weights.identity import combine, merge_digests, partial_digest
-from baton_services.weights.scaled import COMPANIONS, Read, Scaled, find_scaled
+from baton_services.weights.scaled import COMPANIONS, Read, Scaled, fills_its_range, find_scaled
 from baton_services.weights.slices import Shard, shard_of
 from baton_services.weights.storage import allocate
 from baton_services.weights.storage import quantized_bytes as quantized_bytes
@@ -30,8 +30,7 @@ from baton_services.weights.storage import weight_bytes as weight_bytes
 log = structlog.get_logger()
 
 T = TypeVar("T")
-# A tool scales a matrix to fill its dtype's range, which ends at 240 or more. No trained block has such a weight.
-_LEAST_SCALED_PEAK = 200
+_WIDENED_ROWS = 1024  # at a time, since the product takes float32 copies of them
 
 
 @dataclass(frozen=True)
@@ -191,11 +190,15 @@ def _put(target: Tensor, tensor: Tensor, build: BuildConfig) -> None:
 
 def _put_scaled(target: Any, name: str, values: Tensor, scaled: Scaled, read: Read, shard: Shard | None) -> None:
     weight = scaled.weight(values, read, target.dtype, shard)
-    if type(target) is Tensor:
-        target.copy_(weight.widened(target.dtype) if values.ndim == 2 else weight)
+    if values.ndim != 2:
+        target.copy_(weight)
         return
-    # The codes of a float8's magnitudes are in their order.
-    if not scaled.scale and (values.view(torch.uint8) & 0x7F).max().view(values.dtype).float() >= _LEAST_SCALED_PEAK:
+    if type(target) is Tensor:
+        pieces = (own.split(_WIDENED_ROWS) for own in (target, weight.qdata, weight.scale))
+        for rows, qdata, scale in zip(*pieces, strict=True):
+            rows.copy_(weight.widen(qdata, scale, target.dtype))
+        return
+    if not scaled.scale and fills_its_range(values):
         raise unusable(f"{name} fills the range of float8 as a scaled weight does, but has no scale beside it")
     target.qdata.copy_(weight.qdata)
     target.scale.copy_(weight.scale)

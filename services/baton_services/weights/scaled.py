@@ -110,6 +110,14 @@ def stored_weight(qdata: Tensor, scale: Tensor, dtype: torch.dtype) -> Quantized
     return (fp8.Fp8Weight if qdata.dtype == fp8.DTYPE else QuantizedWeight)(qdata, scale, dtype)
 
 
+def fills_its_range(values: Tensor) -> bool:
+    """A tool scales a matrix to float8's range, which ends at 240 or more. Of trained weights, only T5's get there."""
+    # As signed bytes the greatest is the largest positive value, and as unsigned ones the most negative.
+    # A temporary copy for each weight would leave gaps in the heap.
+    extremes = [values.view(kind).max().view(values.dtype).float() for kind in (torch.int8, torch.uint8)]
+    return any(own.abs() >= 200 for own in extremes)
+
+
 def find_scaled(header: Mapping[str, tuple[str, list[int]]], quantization_config: Any = None) -> dict[str, Scaled]:
     """Finds the float8 matrices, and the 8-bit weights that have scales. The caller refuses what is left over."""
     narrow = [name for name, (dtype, _) in header.items() if dtype in _DTYPES and name.rpartition(".")[2] == "weight"]
