@@ -19,7 +19,7 @@ from baton_services.weights.build import BuildConfig
 from baton_services.weights.parts import Parts
 from tests.benchmarks.common import Row, median_seconds
 from tests.benchmarks.real_pipelines import GUIDANCE, STEPS, TEXT_TOKENS, TINY, denoise_with_baton, random_weights
-from tests.support import simulated_cuda
+from tests.support import gpu, simulated_cuda
 from tests.support.real_size import write_dit_configs
 
 DEVICE = torch.device("cuda:0")
@@ -61,6 +61,8 @@ def compare(name, folder):
 
 
 def measure():
+    if gpu.DEVICE == "cpu":  # it offloads nothing
+        return
     use(DEVICE)
     for name in GUIDANCE:
         with tempfile.TemporaryDirectory() as folder, torch.inference_mode():

@@ -23,6 +23,13 @@ def run_pytest(folder, *arguments, first=""):
 
 
 @pytest.mark.slow
+def test_the_benchmark_of_offloading_runs():
+    command = [sys.executable, "-m", "tests.benchmarks", "real_offload"]
+    run = subprocess.run(command, cwd=ROOT, env=simulated_cuda.environment(), capture_output=True, text=True)
+    assert run.stdout.count("the latents are equal") == 2, run.stderr
+
+
+@pytest.mark.slow
 def test_the_gpu_tests_pass(tmp_path):
     run = run_pytest(tmp_path, "tests/gpu")
     assert run.returncode == pytest.ExitCode.OK, run.stdout + run.stderr
