@@ -456,10 +456,11 @@ def test_only_the_controls_that_a_model_takes_are_shown_and_sent(page, miniature
         "causal_lm": (["text", "chat"], [], ["ar"], [], "prompt seed max_tokens"),
     }
     listed = send(miniature, "/playground/models")[1]
+    assert listed["models"][0]["identity"]  # by which the page knows that a model's workers have answered
     for name, (tasks, features, stages, sizes, controls) in models.items():
         limits = {"sizes": sizes} | ({"steps": 1000} if "steps" in controls else {})
         model = {"alias": name, "pipeline": name, "ready": True, "tasks": tasks, "features": features, "limits": limits}
-        listed["models"].append(model | {"replicas": [{"stage": stage} for stage in stages]})
+        listed["models"].append(model | {"identity": name, "replicas": [{"stage": stage} for stage in stages]})
     page.route("**/models", lambda route: route.fulfill(json=listed))
     visit(page, miniature, Size="64x64", Steps="2", Guidance="3", Strength="0.5", **{"Max tokens": "5"})
     page.get_by_label("Prompt").fill(FOX)
