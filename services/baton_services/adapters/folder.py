@@ -21,9 +21,9 @@ from typing import NamedTuple
 
 import structlog
 
+from baton.config.single_files import PICKLES
 from baton.errors import BatonError, not_found
 from baton_services.weights.files import open_safetensors
-from baton_services.weights.lora_sources import PICKLES
 
 log = structlog.get_logger()
 

@@ -64,7 +64,8 @@ def estimate(checkpoint: Checkpoint, build: BuildConfig) -> MemoryEstimate:
     sizes = {name: model.components.weight_bytes(name, build) for name in _networks_held(model, rehearsal, build)}
     count = partial(count_activations, model, rehearsal.tasks[0], build)
     components = partial(model.offloaded_sizes, sizes, build.dtype)
-    return MemoryEstimate(sum(sizes.values()), 0, 0, count_activations=count, components=components)
+    size = sum(sizes.values())
+    return MemoryEstimate(size, token_bytes=0, context_length=0, count_activations=count, components=components)
 
 
 def load(checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
@@ -83,7 +84,8 @@ def load(checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
             log.info("the pipeline does not split into stages, so this worker is idle", cause=rehearsal.why_one_stage)
         # Calibrations are found by the stage's identity, so neither the stages nor the ControlNets may change it.
         own = [name for name in held if (name in model.encoders) == (build.kind == "encoder")]
-        own += [name for name in held if name not in own and components.is_replaced(name)]  # the fingerprint has none
+        # The fingerprint is the base model's, so only this identity can tell that `--component` replaced a network.
+        own += [name for name in held if name not in own and components.is_replaced(name)]
         identities = {name: components.identity(name) for name in own}
     model.controlnet_ids = {
         name: identities.pop(CONTROLNET + name) for name in components.controlnets if build.kind == "dit"

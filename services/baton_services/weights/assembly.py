@@ -9,7 +9,6 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-import structlog
 import torch
 from torch import Tensor, nn
 
@@ -26,8 +25,6 @@ from baton_services.weights.lazy import Lazy
 from baton_services.weights.scaled import fills_its_range
 from baton_services.weights.sources import Source, classes_of
 from baton_services.weights.stored_tensors import FLOAT8, Stored, check_method, stored_tensors
-
-log = structlog.get_logger()
 
 _OF_BASE = "base:"  # before the names of the base model's own tensors
 
@@ -97,18 +94,14 @@ class Assembly:
     def _names(self) -> list[str]:
         return [name for names in self._groups for name in names if name in self._tensors]
 
-    @property
-    def formats(self) -> set[str]:
-        return {self._stored[own].format for name in self._names() for own in self._tensors[name].sources} - {""}
-
     def _kept_small(self, name: str, build: BuildConfig) -> Stored | None:
-        """The quantized tensor whose rows this weight is, if it can stay so. Plain float8 may be quantized anew."""
+        """The quantized tensor whose rows this weight is, if it can stay so. `--quantize` may redo plain float8."""
         tensor, layer = self._tensors[name], self._network.get_submodule(name.rpartition(".")[0])
         stored = self._stored[min(tensor.sources)]
         is_matrix = isinstance(layer, nn.Linear | nn.Embedding) and name.endswith(".weight")
-        is_anew = stored.format == FLOAT8 and build.quantize not in (None, "fp8")
+        is_requantized = stored.format == FLOAT8 and build.quantize not in (None, "fp8")
         is_whole = tensor.is_rows and tensor.shape == self._wanted[name].shape
-        return stored if stored.format and is_matrix and is_whole and not is_anew else None
+        return stored if stored.format and is_matrix and is_whole and not is_requantized else None
 
     def mark_sizes(self, build: BuildConfig) -> None:
         """Gives each parameter that will stay quantized its `stored_bytes`, for the memory estimate."""

@@ -51,11 +51,12 @@ def read_weight(name: str, parts: Iterable[str], read: Callable[[str], Tensor]) 
 
 @cache
 def functional() -> Any:
+    """Imports `bitsandbytes.functional` with `kernels` hidden, through which it would fetch code from the hub."""
     if sys.modules.get("bitsandbytes") is None:  # the `baton` command blocks its import with None
         sys.modules.pop("bitsandbytes", None)
-    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it warns of the kernel that it is denied below
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it warns that `kernels` is missing
     kernels = sys.modules.get("kernels")
-    sys.modules["kernels"] = None  # type: ignore[assignment]  # or its import would fetch code from the hub
+    sys.modules["kernels"] = None  # type: ignore[assignment]
     try:
         return import_extra("bitsandbytes", "a 4-bit checkpoint of bitsandbytes").functional
     finally:

@@ -78,12 +78,6 @@ def open_safetensors(path: Path, backend: Literal["pread", "mmap"] = "pread") ->
         raise unusable(f"{path} is truncated or damaged: {error}") from error
 
 
-def read_dtypes(path: Path) -> dict[str, str]:
-    """Returns safetensors' name for each tensor's dtype. It reads only the header."""
-    with open_safetensors(path) as file:
-        return {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
-
-
 def check_float(path: object, name: str, dtype: str) -> None:
     if dtype not in _FLOATS:
         raise unusable(f"{path}: {name} is stored as {dtype}, and the model needs floats. {_NO_QUANTIZED}")

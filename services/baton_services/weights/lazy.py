@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-Read = Callable[[str], Tensor]
+from baton_services.weights.scaled import Read
+
 _ROW_FUNCTIONS = {"chunk", "split", "cat", "clone", "detach", "contiguous", "__getitem__"}
 
 

@@ -30,7 +30,7 @@ from baton_services.weights.storage import weight_bytes as weight_bytes
 log = structlog.get_logger()
 
 T = TypeVar("T")
-_WIDENED_ROWS = 1024  # at a time, since the product takes float32 copies of them
+_WIDENED_ROWS = 1024  # rows to dequantize at a time, since applying the scales makes float32 copies
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from baton.config.checkpoint import HUB_NAME, Checkpoint
 from baton.config.hub import HubRepo, HubUnreachable
+from baton.config.single_files import PICKLES
 from baton.errors import not_found, unusable
 
 _USUAL, _PEFT = "pytorch_lora_weights.safetensors", "adapter_model.safetensors"
 _PEFT_CONFIG = "adapter_config.json"
-PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 
 def find_lora(source: str) -> tuple[Path, Path | None]:

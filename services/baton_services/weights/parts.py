@@ -19,13 +19,12 @@ from baton_services.weights.build import BuildConfig, LoadedModel
 from baton_services.weights.identity import combine, merge_digests
 from baton_services.weights.loader import load_weights, weight_bytes
 from baton_services.weights.sources import Source, parameters_on_meta, replaced
+from baton_services.weights.storage import CHANNELS_LAST
 
 diffusers.utils.logging.disable_default_handler()  # its lines are not JSON
 diffusers.utils.logging.add_handler(logging.NullHandler())
 diffusers.utils.logging.disable_progress_bar()
 warnings.filterwarnings("ignore", "The `local_dir_use_symlinks` argument")  # diffusers passes it to the hub's client
-
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by a kernel's dimensions, as in `load_weights`
 
 
 class Parts:
@@ -58,7 +57,7 @@ class Parts:
     def network(self, folder: str) -> Any:
         """Builds a diffusers network. Only its parameters start on the meta device: its position tables are real."""
         source = self._source(folder, diffusers)
-        config = {key: value for key, value in source.json("config.json").items() if key != "quantization_config"}
+        config = source.unquantized_config()
         if "temporal_downsample" in config:  # diffusers knows only its own misspelling, and would take the default
             config.setdefault("temperal_downsample", config.pop("temporal_downsample"))
         with parameters_on_meta():
@@ -122,7 +121,7 @@ class Parts:
         def finish(layer: nn.Module, tensor: Tensor) -> Tensor:
             if layer in to_quantize and tensor.ndim > 1:
                 return pretrained.quantized(tensor, build)
-            return tensor.to(build.home, memory_format=_CHANNELS_LAST.get(tensor.ndim, torch.preserve_format))
+            return tensor.to(build.home, memory_format=CHANNELS_LAST.get(tensor.ndim, torch.preserve_format))
 
         def fill() -> dict[str, str]:
             return {name: digest.hex() for name, digest in assembly.fill(build, finish).items()}

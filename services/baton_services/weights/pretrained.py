@@ -13,8 +13,9 @@ import structlog
 import transformers
 from torch import Tensor, nn
 
-from baton.config.checkpoint import Checkpoint
+from baton.config.checkpoint import Checkpoint, read_header
 from baton.config.families import architectures_of, detect_family
+from baton.config.hub import Header
 from baton.errors import BatonError, summary, unusable
 from baton_services.backends import fp8
 from baton_services.backends.quantized import QuantizedWeight
@@ -25,7 +26,6 @@ from baton_services.weights.files import (
     check_float,
     is_spare,
     open_safetensors,
-    read_dtypes,
     refuse_unknown,
 )
 from baton_services.weights.identity import combine, digest
@@ -79,7 +79,7 @@ def read(source: Source, build: BuildConfig, kept: str = "", **options: Any) -> 
 def _read_floats(source: Source, build: BuildConfig, **options: Any) -> Any:
     """The libraries would cast any dtype, and skip any unknown tensor."""
     checkpoint, stored = source.checkpoint, source.weights()
-    headers = {path: read_dtypes(path) for path in map(checkpoint.file, sorted(set(stored.filenames.values())))}
+    headers = {path: read_header(path) for path in map(checkpoint.file, sorted(set(stored.filenames.values())))}
     _check_floats(headers, {"weight", "bias"})
     options |= {"subfolder": source.folder, "variant": stored.variant, "dtype": build.dtype}
     network, report = source.kind.from_pretrained(
@@ -104,10 +104,10 @@ def stored_identity(source: Source) -> str:
     return combine(digests | {"": source.own_settings.encode()})
 
 
-def _check_floats(headers: dict[Path, dict[str, str]], endings: set[str]) -> None:
+def _check_floats(headers: dict[Path, Header], endings: set[str]) -> None:
     """Checks the tensors whose names end so. The libraries rename the rest of a name as they load."""
-    for path, dtypes in headers.items():
-        for name, dtype in dtypes.items():
+    for path, header in headers.items():
+        for name, (dtype, _) in header.items():
             if name.rpartition(".")[2] in endings and not SAVED_BUFFERS.search(name):
                 check_float(path, name, dtype)
 

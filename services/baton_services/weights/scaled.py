@@ -111,7 +111,10 @@ def stored_weight(qdata: Tensor, scale: Tensor, dtype: torch.dtype) -> Quantized
 
 
 def fills_its_range(values: Tensor) -> bool:
-    """A tool scales a matrix to float8's range, which ends at 240 or more. Of trained weights, only T5's get there."""
+    """Whether a float8 matrix was scaled up to its dtype's largest value, which is 240 or more.
+
+    Of unscaled trained weights, only T5's come near that.
+    """
     # As signed bytes the greatest is the largest positive value, and as unsigned ones the most negative.
     # A temporary copy for each weight would leave gaps in the heap.
     extremes = [values.view(kind).max().view(values.dtype).float() for kind in (torch.int8, torch.uint8)]

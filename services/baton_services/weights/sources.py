@@ -40,6 +40,10 @@ class Source:
     def json(self, filename: str) -> Any:
         return self.checkpoint.json(posixpath.join(self.folder, filename))
 
+    def unquantized_config(self) -> dict[str, Any]:
+        """From it the libraries build ordinary layers, which then take Baton's quantized weights."""
+        return {key: value for key, value in self.json("config.json").items() if key != "quantization_config"}
+
     @property
     def title(self) -> str:
         return self.file or self.checkpoint.describe(self.folder)
@@ -82,7 +86,7 @@ class Source:
 
     def without_weights(self, dtype: torch.dtype | None = None, **options: Any) -> Any:
         """Builds the network with its parameters on the meta device. Its buffers are real."""
-        config = {key: value for key, value in self.json("config.json").items() if key != "quantization_config"}
+        config = self.unquantized_config()
         options |= {"dtype": dtype} if dtype else {}
         with parameters_on_meta():
             if self.kind is transformers.AutoModelForCausalLM:

@@ -15,6 +15,9 @@ from baton_services.weights.build import BuildConfig
 from baton_services.weights.scaled import Scaled, stored_weight
 from baton_services.weights.slices import shard_of
 
+# By a kernel's dimensions. Convolutions on channels-last activations would otherwise reorder it at every call.
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
 
 @dataclass(frozen=True)
 class AsStored:
@@ -92,6 +95,5 @@ def _empty(shape: torch.Size, form: Form, build: BuildConfig) -> Tensor:
         return stored_weight(qdata, torch.empty(*shape[:-1], form.groups, device=build.home), build.dtype)
     if isinstance(form, str):
         return quantizer(build).empty(shape, build.home, build.dtype)
-    # Convolutions on channels-last activations would otherwise reorder their kernel at every call.
-    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(len(shape), torch.contiguous_format)
+    layout = CHANNELS_LAST.get(len(shape), torch.contiguous_format)
     return torch.empty(shape, device=build.home, dtype=form, memory_format=layout)
