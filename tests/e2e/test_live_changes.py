@@ -13,7 +13,7 @@ from baton import BatonError, Client
 from baton.config.checkpoint import MINIATURE
 from tests.support.cases import raises
 from tests.support.mounts import Mount
-from tests.support.processes import alive, running, wait_for, wait_for_replicas
+from tests.support.processes import alive, metric, running, wait_for, wait_for_replicas
 from tests.support.web import openai_client
 
 pytestmark = pytest.mark.slow
@@ -112,8 +112,10 @@ def test_keys_and_certificates_change_as_a_secret_is_swapped(tmp_path):
 
 def test_the_stack_file_changes_under_serve(tmp_path):
     file = StackFile(tmp_path, a={"defaults": {"steps": 2}})
-    with running("serve", "--config", file.path) as served, Client(served.address) as client:
+    with running("serve", "--config", file.path, "--metrics-port=0") as served, Client(served.address) as client:
         first = workers_of(served)
+        [port] = [record["port"] for record in served.records("serving metrics") if record["service"] == "gateway"]
+        assert metric(port, "baton_replicas_ready", model="a") == 2
         with steady_requests(client, model="a") as results:
             file.write(a={"defaults": {"steps": 3}})
             wait_for(lambda: results and results[-1].steps.computed == 3)
@@ -136,6 +138,7 @@ def test_the_stack_file_changes_under_serve(tmp_path):
                 edit = {"a": bad, "text": {"pipeline": "hunyuan_image3_ar"}}
                 assert problem in refusal_after(served, lambda edit=edit: file.write(**edit))
             assert results[-1].steps.computed == 3
+            assert [metric(port, "baton_replicas_ready", model=alias) for alias in ("a", "text")] == [3, 1]
 
             file.write(a={"stages": {"dit": {"max_batch": 3, "max_queue": 4}}, "defaults": {"steps": 3}})
             wait_for(lambda: [replica.capacity for replica in client.models()[0].replicas][1:] == [7])

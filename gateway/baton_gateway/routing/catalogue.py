@@ -54,9 +54,11 @@ class Catalogue:
             for alias, entry in settings.models.items()
         }
         self.entries = {alias: Entry(self._build(alias, version)) for alias, version in versions.items()}
+        for entry in self.entries.values():
+            entry.current.export_metrics()
         self._update = Update(models={alias: (version,) for alias, version in versions.items()})
-        self._building: dict[int, asyncio.Task[Edition]] = {}  # by the version's number, like the next
-        self._refused: dict[int, str] = {}
+        self._building: dict[int, asyncio.Task[Edition]] = {}  # by the version's number
+        self._refused: dict[int, str] = {}  # the causes, by the version's number
         self._leaving: list[Edition] = []
 
     def named(self, name: str) -> Entry | None:
@@ -98,7 +100,7 @@ class Catalogue:
         versions = {}
         for alias, settings in models.items():
             served = self.entries[alias].current.version if alias in self.entries else None
-            is_same = served and _but_addresses(served.settings) == _but_addresses(settings)
+            is_same = served and _without_addresses(served.settings) == _without_addresses(settings)
             number = served.number if served and is_same and not self._settings.mesh else next(self._numbers)
             versions[alias] = (Version(number=number, settings=settings),)
         self.follow(Update(models=versions))
@@ -125,8 +127,6 @@ class Catalogue:
             self._swap_if_ready(alias, entry)
             if not entry.current.must_wait:
                 entry.release_waiters()
-            for pool in entry.current.pools:
-                metrics.REPLICAS_READY.labels(alias, pool.stage.id).set_function(lambda pool=pool: len(pool.ready))  # type: ignore[misc]
         for edition in [edition for edition in self._leaving if not edition.running]:
             self._leaving.remove(edition)
             edition.close()
@@ -181,6 +181,7 @@ class Catalogue:
         else:
             log.info("model added", model=alias)
             self.entries[alias] = Entry(edition)
+            edition.export_metrics()
 
     def _refuse(self, alias: str, number: int, problem: str) -> None:
         self._refused[number] = problem
@@ -197,6 +198,7 @@ class Catalogue:
             log.info("model changed", model=alias)
             self._leaving.append(entry.current)
             entry.current = new
+            new.export_metrics()
         else:
             return
         entry.next = None
@@ -223,5 +225,5 @@ def _removed(entry: Entry) -> BatonError:
     return not_found(f"model {entry.current.model.alias!r} was removed while the request waited for it")
 
 
-def _but_addresses(settings: ModelSettings) -> ModelSettings:
+def _without_addresses(settings: ModelSettings) -> ModelSettings:
     return settings.model_copy(update={"stages": dict.fromkeys(settings.stages)})

@@ -7,6 +7,7 @@ import grpc
 
 from baton.errors import BatonError
 from baton.launch.messages import Version
+from baton.telemetry import metrics
 from baton.v1 import gateway_pb2 as pb
 from baton_gateway.planning.served_model import ServedModel
 from baton_gateway.planning.start_checks import try_defaults
@@ -16,11 +17,11 @@ from baton_gateway.routing.pool import Pool
 class Edition:
     def __init__(self, model: ServedModel, version: Version) -> None:
         self.model = model
-        self.version = version  # the newest word on it. Its addresses may have to wait for the requests in flight
+        self.version = version  # as last received. The pools may keep older addresses for the requests in flight
         self.running = 0
         self.is_loaded = False  # its present workers have all been ready, and its defaults fit them
         self.refusal: BatonError | None = None  # why it cannot be served with those workers
-        self._is_emptying = False
+        self._is_draining = False  # it is being unloaded, and still has requests in flight
         self._lookups: list[asyncio.Task[None]] = []
 
     @property
@@ -30,7 +31,7 @@ class Edition:
     @property
     def must_wait(self) -> bool:
         """Whether a launcher has yet to load it."""
-        return self.version.is_unloaded or self._is_emptying or bool(self.version.launched and not self.is_loaded)
+        return self.version.is_unloaded or self._is_draining or bool(self.version.launched and not self.is_loaded)
 
     @property
     def takes_requests(self) -> bool:
@@ -48,9 +49,15 @@ class Edition:
                 replica.ready, replica.problem = False, problem
         return described
 
+    def export_metrics(self) -> None:
+        """Makes the alias's gauges count this edition's replicas. Call it when it becomes the current one."""
+        for pool in self.pools:
+            gauge = metrics.REPLICAS_READY.labels(self.model.alias, pool.stage.id)
+            gauge.set_function(lambda pool=pool: len(pool.ready))  # type: ignore[misc]
+
     def follow(self, version: Version) -> None:
         if version.is_unloaded and not self.version.is_unloaded:
-            self._is_emptying, self.is_loaded, self.refusal = True, False, None
+            self._is_draining, self.is_loaded, self.refusal = True, False, None
         self.version = version
         self._set_addresses()
 
@@ -61,7 +68,7 @@ class Edition:
             task.result()
         for fleet in self.model.fleets:
             fleet.tick()
-        if not (self.is_loaded or self.refusal or self._is_emptying or self.version.is_unloaded):
+        if not (self.is_loaded or self.refusal or self._is_draining or self.version.is_unloaded):
             try:
                 self.is_loaded = self._try_workers()
             except BatonError as error:
@@ -75,9 +82,9 @@ class Edition:
 
     def _set_addresses(self) -> None:
         """A model that is being unloaded keeps its workers until its last request has ended."""
-        if self._is_emptying and self.running:
+        if self._is_draining and self.running:
             return
-        self._is_emptying = False
+        self._is_draining = False
         for pool in self.pools:
             pool.set_addresses(self.version.settings.stages[pool.stage.id].addresses)
 

@@ -45,7 +45,6 @@ class Fleet:
         for stage in pipeline.chain:
             pool = Pool(stage, stages[stage.id].addresses, cluster, settings.mesh)
             self.pools.append(pool)
-            metrics.REPLICAS_READY.labels(alias, stage.id).set_function(lambda pool=pool: len(pool.ready))  # type: ignore[misc]
             metrics.RETRIES.labels(alias, stage.id)
 
     @property
