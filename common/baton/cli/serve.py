@@ -99,12 +99,12 @@ def _print_plan(stack: Stack) -> None:
     dry_run = importlib.import_module("baton_services.runtime.dry_run")  # only this needs the workers' code here
     wanted = local_workers(stack)
     on_demand = [alias for alias, model in stack.models.items() if model.idle_seconds is not None]
-    always = [own for own in wanted if own[0] not in on_demand]
+    always = [own for own in wanted if own.alias not in on_demand]
     # A model that loads on demand must fit beside those that stay, but not beside the others of its kind.
     for number, alias in enumerate(on_demand or [""]):
         if len(on_demand) > 1:
             print(("\n" if number else "") + printable(f"With {alias} loaded:"))
-        together = always + [own for own in wanted if own[0] == alias]
+        together = always + [own for own in wanted if own.alias == alias]
         dry_run.print_plan(together, lambda name, dit: abilities.of_planned(name, stack.models[name], dit))
 
 
@@ -133,7 +133,9 @@ def gateway(
     defaults = parse_defaults(default)
 
     def build() -> GatewaySettings:
-        stack = build_stack(model, pipeline, config, server, {}, by_stage, step_cache, None, defaults, revision)
+        stack = build_stack(
+            model, pipeline, config, server, {}, by_stage, step_cache, defaults=defaults, revision=revision
+        )
         settings = GatewaySettings.model_validate(stack.model_dump(exclude_unset=True))
         settings.check_addresses()
         return settings

@@ -59,7 +59,7 @@ class Child:
     def next_report(self) -> dict[str, Any]:
         """Waits for the process's next report. Raises its error when it has failed or exited."""
         report: dict[str, Any] = {}
-        with suppress(ConnectionResetError):  # it died with some of our words unread
+        with suppress(ConnectionResetError):  # it died with a message unread
             line = self._reports.readline()
             report = json.loads(line) if line.endswith(b"\n") else {}
         if "error" in report:

@@ -58,10 +58,10 @@ def launch(stack: Stack) -> Iterator[LocalStack]:
     stack = _with_token(stack)
     wanted = local_workers(stack)
     versions = {
-        alias: LocalVersion(settings, [own for own in wanted if own[0] == alias])
+        alias: LocalVersion(settings, [own for own in wanted if own.alias == alias])
         for alias, settings in stack.models.items()
     }
-    at_start = [own for own in wanted if not versions[own[0]].on_demand]
+    at_start = [own for own in wanted if not versions[own.alias].on_demand]
     with closing(LocalWorkers(stack, len(wanted))) as workers:
         for worker in workers.start(at_start):
             worker.address = worker.child.next_report()["address"]
@@ -93,7 +93,7 @@ def _wait_until_ready(gateway: Child, workers: LocalWorkers) -> None:
     with closing(LoadingBars()) as bars:
         while (child := select.select([*by_child, gateway], [], [])[0][0]) is not gateway:
             worker, report = by_child[child], child.next_report()
-            workers.hear(worker, report)
+            workers.record_report(worker, report)
             if "loaded" in report:
                 bars.show(child, f"{worker.alias}: {worker.stage}", report["loaded"])
         gateway.next_report()

@@ -7,7 +7,8 @@ from itertools import count
 
 from baton.config.settings import ModelSettings, StageSettings
 from baton.launch.messages import ModelUse, Version
-from baton.launch.workers import LocalWorker, Wanted
+from baton.launch.placement import Wanted
+from baton.launch.workers import LocalWorker
 
 _numbers = count(1)
 
@@ -40,7 +41,7 @@ class LocalVersion:
             if worker := next(alike, None):
                 self.workers.append(worker)
             else:
-                missing.append((alias, stage, settings))
+                missing.append(Wanted(alias, stage, settings))
         return missing
 
     def unload(self) -> None:
@@ -83,7 +84,7 @@ class LocalModel:
         return not self.is_busy or time.monotonic() - own.loaded_at >= own.loaded_at - own.started_at
 
     @property
-    def is_past_its_time(self) -> bool:
+    def has_idled_too_long(self) -> bool:
         limit = self.current.settings.idle_seconds
         return limit is not None and not (self.is_busy or self.next) and time.monotonic() - self.used_at >= limit
 

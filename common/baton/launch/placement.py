@@ -1,5 +1,7 @@
 """Which workers a stack file calls for on this machine, and each one's settings."""
 
+from typing import NamedTuple
+
 from pydantic import ByteSize
 
 from baton.config.families import detect_family
@@ -10,8 +12,15 @@ _WRITERS_KV_BYTES = 2 << 30
 _INHERITED = ("log_level", "drain_seconds", "cluster_token", "cluster_cert", "cluster_key", "cluster_ca")
 
 
-def local_workers(stack: Stack) -> list[tuple[str, str, WorkerSettings]]:
-    """Returns the model's alias, the stage's id and the settings for each worker to start."""
+class Wanted(NamedTuple):
+    """A worker to start."""
+
+    alias: str  # the model's
+    stage: str
+    settings: WorkerSettings
+
+
+def local_workers(stack: Stack) -> list[Wanted]:
     stack.check_cache()
     wanted = []
     stages = [stage for model in stack.models.values() for stage in model.stages.values()]
@@ -40,7 +49,7 @@ def local_workers(stack: Stack) -> list[tuple[str, str, WorkerSettings]]:
             own |= stack.model_dump(include={*_INHERITED, *CacheSettings.model_fields})
             for replica in range(0 if settings.addresses else settings.replicas):
                 own |= {"device": settings.device_of(replica), "first_gpu": next_gpu}
-                wanted.append((alias, stage.id, WorkerSettings.model_validate(own)))
+                wanted.append(Wanted(alias, stage.id, WorkerSettings.model_validate(own)))
                 if settings.device in ("auto", "cuda"):
                     next_gpu += settings.world_size
     caching = len([worker for _, _, worker in wanted if worker.reads_tokens])
@@ -48,5 +57,5 @@ def local_workers(stack: Stack) -> list[tuple[str, str, WorkerSettings]]:
         raise unusable(f"{idle[0]}: would do nothing, since no worker that reads prompts is started here")
     if caching and stack.cache_type == "ram":  # the workers split the size; on disk they share one folder
         share = {"cache_size": ByteSize(max(1, stack.cache_size // caching))}
-        return [(alias, stage_id, worker.model_copy(update=share)) for alias, stage_id, worker in wanted]
+        return [Wanted(alias, stage_id, worker.model_copy(update=share)) for alias, stage_id, worker in wanted]
     return wanted

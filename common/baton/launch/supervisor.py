@@ -14,7 +14,8 @@ from baton.errors import BatonError
 from baton.launch.children import Child
 from baton.launch.messages import ModelUse, Update, Use
 from baton.launch.models import LocalModel, LocalVersion
-from baton.launch.workers import LocalWorker, LocalWorkers, Wanted, needs_of
+from baton.launch.placement import Wanted
+from baton.launch.workers import LocalWorker, LocalWorkers, needs_of
 
 log = structlog.get_logger()
 
@@ -44,7 +45,7 @@ class Supervisor:
         """Takes in an edited stack file. A model whose settings are the same is left alone."""
         models = {}
         for alias, settings in stack.models.items():
-            version = LocalVersion(settings, [own for own in wanted if own[0] == alias])
+            version = LocalVersion(settings, [own for own in wanted if own.alias == alias])
             model = models[alias] = self._models.get(alias) or LocalModel(alias, version)
             if settings == model.current.settings:
                 model.next = None
@@ -74,7 +75,7 @@ class Supervisor:
 
     def _tend(self, worker: LocalWorker) -> None:
         for report in worker.child.new_reports():
-            self._workers.hear(worker, report)
+            self._workers.record_report(worker, report)
         if worker.child.process.poll() is None:
             return
         self._workers.mark_idle(worker)
@@ -118,7 +119,7 @@ class Supervisor:
             for worker in own.workers:
                 worker.has_served = True
             log.info("model ready", model=model.alias, seconds=round(now - own.started_at, 1))
-        elif own.loaded_at and model.is_past_its_time:
+        elif own.loaded_at and model.has_idled_too_long:
             self._unload(model, "idle")
 
     def _unload(self, model: LocalModel, cause: str) -> None:

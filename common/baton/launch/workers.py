@@ -12,8 +12,8 @@ from typing import IO, Any
 from baton.config.settings import SharedTable, Stack, WorkerSettings, listed_gpus
 from baton.errors import unusable
 from baton.launch.children import STOP_TIMEOUT_S, Child
+from baton.launch.placement import Wanted
 
-Wanted = tuple[str, str, WorkerSettings]  # the model's alias, the stage's id and the settings
 _SPARE_SLOTS = 256  # for workers that start later
 _SHARED_OUT = {"cache_size", "first_gpu"}  # these depend on the stack's other workers
 
@@ -54,11 +54,11 @@ def needs_of(workers: Iterable[LocalWorker]) -> Counter[str]:
 
 
 class LocalWorkers:
-    def __init__(self, stack: Stack, at_start: int) -> None:
+    def __init__(self, stack: Stack, wanted_count: int) -> None:
         self.all: list[LocalWorker] = []
         self._stack = stack
         self._capacity: dict[str, int] = {}  # what each device in use had free before any of these took from it
-        self._slots = at_start + _SPARE_SLOTS
+        self._slots = wanted_count + _SPARE_SLOTS
         self._busy_table = tempfile.TemporaryFile()  # noqa: SIM115  # see `baton_services.runtime.device.CoreShare`
         self._busy_table.truncate(self._slots)
 
@@ -92,7 +92,7 @@ class LocalWorkers:
             self.all.append(started[-1])
         return started
 
-    def hear(self, worker: LocalWorker, report: Mapping[str, Any]) -> None:
+    def record_report(self, worker: LocalWorker, report: Mapping[str, Any]) -> None:
         worker.address = report.get("address", worker.address)
         if "needs" in report:
             worker.needs = report["needs"]

@@ -9,6 +9,7 @@ import torch
 from baton.config.checkpoint import Checkpoint
 from baton.config.families import detect_family
 from baton.config.settings import WorkerSettings
+from baton.launch.placement import Wanted
 from baton.telemetry.logs import printable
 from baton.v1.stage_pb2 import DitInfo
 from baton_services.models import check_adapters, loader_of
@@ -39,7 +40,7 @@ class _Worker:
     demands: list[Demand] = field(default_factory=list)  # the chosen one of each rank
 
 
-def print_plan(wanted: list[tuple[str, str, WorkerSettings]], describe: Callable[[str, DitInfo], str]) -> None:
+def print_plan(wanted: list[Wanted], describe: Callable[[str, DitInfo], str]) -> None:
     """`describe` says what a model does, given what its DiT workers would report."""
     gpus = count_gpus()
     absent: dict[torch.device, int] = {}

@@ -41,7 +41,7 @@ def _known(hashes: Mapping[str, str], names: Sequence[str]) -> dict[str, str] | 
 
 
 def find_sources(context: typer.Context, default_alias: str) -> Callable[[str], Source]:
-    """Returns what gives an alias's source, with "" for the default. A local model is not loaded for this."""
+    """Returns a function from an alias, or "" for the default, to its source. It loads no local model."""
     if not context.params["target"]:
         local = _local_source(context.params)
         return lambda alias: local
