@@ -66,8 +66,10 @@ def test_a_layer_reads_its_weight_only_from_the_buffer_that_it_is_attached_to(na
 
     x, layer = torch.randn(3, 64), make()
     wanted, bundle = make()(x), Bundle([layer])
-    # In 8 bits, each row also has a scale, and in torchao's a zero point, which is padded to the same 512 bytes.
-    assert bundle.size <= (64 * 128 * 4 if name == "plain" else 64 * 128 + 2 * 512)
+    if name == "int8":  # torchao has a scale and a zero point for each row, and each list is padded to 512 bytes
+        assert bundle.size == 64 * 128 + 2 * 512
+    else:
+        assert bundle.size <= 64 * 128 * (4 if name == "plain" else 1.1)
     for _ in range(2):
         buffer = torch.zeros(bundle.size, dtype=torch.uint8)
         bundle.attach(buffer)
