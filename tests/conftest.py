@@ -29,7 +29,7 @@ os.environ["XDG_DATA_HOME"] = os.devnull  # so that the user's own calibrations 
 os.environ["OMP_WAIT_POLICY"] = "passive"  # for the workers that tests start, which keep their threads
 if not torch.cuda.is_available() or simulated_cuda.is_installed():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
-with suppress(BatonError):  # before diffusers imports it, in a way that asks the hub for a kernel
+with suppress(BatonError):  # diffusers' own import of bitsandbytes would ask the hub for a kernel
     bnb.functional()
 
 

@@ -16,7 +16,7 @@ NAMES += ["denoise", "serving", "http", "transfer", "handoff", "text", "scheduli
 NAMES += ["editing", "adapters", "adapter_folder", "ranks", "int8"]
 NAMES += ["pipelines", "compiled", "stock", "stock_pipelines", "by_hand"]
 
-with suppress(BatonError):  # before diffusers imports it, in a way that asks the hub for a kernel
+with suppress(BatonError):  # diffusers' own import of bitsandbytes would ask the hub for a kernel
     bnb.functional()
 os.environ["CACHE_DIT_LOG_LEVEL"] = "error"  # its log would go into the table
 print(hardware(), "", "| Measure | Ratio | Target | Met | From |", "|---|---|---|---|---|", sep="\n", flush=True)

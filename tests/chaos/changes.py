@@ -114,7 +114,8 @@ def under_changes(files, served, client):
             for thing in things * (_CHANGES // len(things)):
                 started = time.monotonic()
                 files.change(thing, served, client)
-                slowest = max(slowest, (time.monotonic() - started) * (thing in ("adapter", "keys")))
+                if thing in ("adapter", "keys"):
+                    slowest = max(slowest, time.monotonic() - started)
                 wanted = len(outcomes) + _REQUESTS // _CHANGES
                 wait_for(lambda wanted=wanted: len(outcomes) >= wanted)
         finally:

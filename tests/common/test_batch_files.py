@@ -58,8 +58,8 @@ def test_a_folder_of_version_1_is_continued(tmp_path):
     done = baton("generate", "--prompts", stored / "prompts.jsonl", "-o", stored, "--steps=4")
     assert (done.returncode, done.stderr) == (0, "0 done, 2 done before, 0 failed\n")
     with open_folder(stored) as folder:
-        sources = {"": Source("another model")}
-        batch = Batch(PromptFile.read(stored / "prompts.jsonl"), folder, {"steps": 4}, sources.get, print)
+        source = Source("another model")
+        batch = Batch(PromptFile.read(stored / "prompts.jsonl"), folder, {"steps": 4}, lambda _: source, print)
         assert [job.line for job in batch.plan()] == [1, 2]
         with raises("FAILED_PRECONDITION", "another run"), open_folder(stored):
             pass

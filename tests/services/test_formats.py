@@ -245,14 +245,14 @@ def test_a_whole_pipeline_in_one_file(unet_pipelines, tmp_path, name, marks):
 def test_all_of_flux_in_one_file_and_another_autoencoder(pipelines, tmp_path, way):
     pipeline, folder = pipelines("flux")
     base = shutil.copytree(folder, tmp_path / "base", ignore=shutil.ignore_patterns("*.safetensors"))
-    state = {re_scaled(key): own for key, own in files.whole_pipeline(pipeline).items()}
+    state = {as_in_comfyui(key): own for key, own in files.whole_pipeline(pipeline).items()}
     whole = files.save(state, tmp_path / "whole.safetensors")
     assert psnr(picture(base, way, components={"all": whole}), drawn(pipeline)) >= 70
     vae = files.save(files.original(other := type(pipeline.vae).from_config(pipeline.vae.config)), tmp_path / "ae.sft")
     assert psnr(picture(base, way, components={"all": whole, "vae": vae}), drawn(pipeline, vae=other)) >= 70
 
 
-def re_scaled(name):
+def as_in_comfyui(name):
     return name.replace("_norm.scale", "_norm.weight")  # as ComfyUI saves FLUX's norms
 
 
