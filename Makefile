@@ -82,6 +82,9 @@ calibration: $(VENV)/.runtime
 	rm -rf common/baton/miniature/calibration
 	$(BIN)/baton calibrate --cache-backend all --psnr 44 --dtype float32 -o common/baton/miniature/calibration
 	mv common/baton/miniature/calibration/calibration.png docs/step-caches.png
+	$(BIN)/baton calibrate --solver fitted --passes 5 --dtype float32 -o common/baton/miniature/calibration
+	$(BIN)/baton calibrate --psnr 44 --dtype float32 -o common/baton/miniature/calibration
+	mv common/baton/miniature/calibration/fast.png docs/fast.png
 
 $(VENV)/.runtime: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -10,10 +10,10 @@ from baton.errors import BatonError
 from baton_services.weights import bnb
 from tests.benchmarks.common import hardware
 
-NAMES = ["loading", "memory", "step_caches", "decode_counts", "expert_traffic"]  # these time nothing
+NAMES = ["loading", "memory", "step_caches", "solvers", "decode_counts", "expert_traffic"]  # these time nothing
 NAMES += ["small_cards", "formats", "stored_8_bits"]  # nor do these
 NAMES += ["denoise", "serving", "http", "transfer", "handoff", "text", "scheduling", "prefix", "skipping", "batching"]
-NAMES += ["editing", "adapters", "adapter_folder", "ranks", "int8"]
+NAMES += ["fitted_clock", "speculation", "editing", "adapters", "adapter_folder", "ranks", "int8"]
 NAMES += ["pipelines", "compiled", "stock", "stock_pipelines", "by_hand"]
 
 with suppress(BatonError):  # diffusers' own import of bitsandbytes would ask the hub for a kernel

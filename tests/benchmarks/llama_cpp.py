@@ -15,9 +15,9 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _MOST_STREAMS = 64
 
 
-def convert(model):
+def convert(model, dtype="float32"):
     """Writes the model's file. Its vocabulary is a placeholder, since the benchmark sends token ids."""
-    path = ROOT / "build/smol.gguf"
+    path = ROOT / f"build/smol-{dtype}.gguf"
     path.parent.mkdir(exist_ok=True)
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config.num_hidden_layers)
@@ -37,7 +37,8 @@ def convert(model):
     for name, weight in model.named_parameters():
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp turns neighbouring channels, not halves
             weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), weight.detach().numpy())
+        values = weight.detach().numpy().astype(dtype if weight.ndim > 1 else "float32")
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -14,7 +14,7 @@ from tests.benchmarks import llama_cpp
 from tests.benchmarks.common import Row, concurrently, median_seconds, serve_smol, words
 from tests.support.causal_lms import SMOL
 
-ROUNDS = {1: 3, 16: 1}  # by the number of streams
+ROUNDS = {1: 5, 16: 1}  # by the number of streams
 TARGETS = {1: 1.0, 16: 1.5}
 
 
@@ -110,4 +110,18 @@ def measure():
                 assert results[name].equal > streams / 2, "transformers writes other tokens"
             yield row_for("transformers", streams, ours, {name: results[name] for name in own_ways}, target)
             if program:
-                yield row_for("llama.cpp", streams, ours, {name: results[name] for name in llama_ways})
+                yield row_for("llama.cpp", streams, ours, {name: results[name] for name in llama_ways}, 1.0)
+            if program and streams == 1:
+                yield from more_ways_for_one_stream(program, model, llama_ways, requests, ids)
+
+
+def more_ways_for_one_stream(program, model, llama_ways, requests, ids):
+    """Baton keeps these weights in float16, so llama.cpp gets that too. It then also rounds each product's input."""
+    with (
+        serve_smol("--no-cache", "--speculate", 8) as speculating,
+        llama_cpp.server(program, llama_cpp.convert(model, "float16")) as halved,
+    ):
+        ours, results = race(speculating.address, llama_ways | {"float16": halved}, requests, ids, ROUNDS[1])
+    in_float16 = {"its defaults": results.pop("float16")}
+    yield row_for("llama.cpp, with `--speculate 8`", 1, ours, results, 1.0)
+    yield row_for("llama.cpp in float16, with `--speculate 8`", 1, ours, in_float16)

@@ -5,6 +5,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from baton.config.checkpoint import Checkpoint
+from baton_services.backends.checked import Backends
+from baton_services.backends.packing import packing_called_layers
 from baton_services.models import load_model
 from baton_services.weights.build import BuildConfig
 from tests.support.cases import assert_close, edit_json, raises
@@ -92,3 +94,22 @@ def test_remote_code_pickles_and_missing_tensors_are_refused(tmp_path):
         "FAILED_PRECONDITION", "MineForCausalLM cannot be served: transformers has no causal LM of type 'mine'"
     ):
         load(tmp_path)
+
+
+@pytest.mark.skipif("x86" not in torch.backends.quantized.supported_engines, reason="FBGEMM runs only on x86")
+@pytest.mark.parametrize(("stored", "backend"), [(torch.bfloat16, "fbgemm"), (torch.float32, "onednn")])
+@torch.inference_mode()
+def test_weights_are_kept_in_float16_only_where_that_loses_nothing(stored, backend):
+    torch.manual_seed(0)
+    layers = torch.nn.ModuleList(torch.nn.Linear(64, width, bias=width > 16) for width in (32, 16, 48))
+    layers.to(stored).float()
+    backends, (x, other) = Backends(), torch.randn(2, 5, 64)
+
+    def outputs(second_input):
+        return [layers[0](x), layers[1](second_input), layers[2](x)]
+
+    wanted = outputs(x), outputs(other)
+    with packing_called_layers(layers, backends):
+        outputs(x)
+    assert backends.running["linear layers"] == backend
+    torch.testing.assert_close((outputs(x), outputs(other)), wanted, atol=1e-6, rtol=0)

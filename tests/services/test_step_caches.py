@@ -44,7 +44,7 @@ def by_hand(backend, keys, predictions, cache_signal=None, guidance=1):
         if state.needs_model:
             state.advance([Prediction(torch.tensor(prediction, dtype=torch.float)[..., None, None], False, 1)])
         else:
-            state.replay()
+            state.skip_step()
     return state
 
 

@@ -13,6 +13,7 @@ from baton.v1.stage_pb2 import DitInfo
 
 def of_served(model: Model) -> str:
     lists = {"tasks": model.tasks, "controlnets": model.controlnets, "features": model.features}
+    lists |= {"solvers": model.solvers, "calibrated": model.calibrated}
     return _described(model.alias, lists, model.options)
 
 

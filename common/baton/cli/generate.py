@@ -95,7 +95,7 @@ def _generate_one(
         replace(image, data=records.with_metadata(image, asked, result, index)).save(paths[-1])
     if paths:
         facts = [f"{image.width}x{image.height}", f"seed {result.seed}", f"{result.timings.total_s:.2f} s"]
-        if result.step_cache:
+        if result.step_cache or result.steps.computed < result.steps.total:
             facts.append(f"{result.steps.computed:.3g} of {result.steps.total} steps computed")
         print(*facts, sep=", ", file=sys.stderr)
     if output and not result.images:

@@ -141,6 +141,7 @@ ENGINE_FLAGS = {
     "max_queue": flag(int, "Requests that may wait beside those. Default: 256.", envvar="BATON_MAX_QUEUE"),
     "kv_size": flag(str, "An AR rank's memory for running requests, such as 4GiB.", envvar="BATON_KV_SIZE"),
     "resume_seconds": flag(float, "How long a resumable request is held. Default: 300.", envvar="BATON_RESUME_SECONDS"),
+    "speculate": flag(int, "The most tokens to draft from the context. Default: 0.", envvar="BATON_SPECULATE"),
     "request_memory": flag(str, "A DiT worker's memory for admitted requests.", envvar="BATON_REQUEST_MEMORY"),
     "adapter_memory": flag(str, "A worker's device memory for a folder's adapters.", envvar="BATON_ADAPTER_MEMORY"),
     "vae_tile": flag(int, "Decode larger images in tiles of this side. Default: the model's.", envvar="BATON_VAE_TILE"),

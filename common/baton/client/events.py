@@ -98,6 +98,7 @@ class Usage:
 class Steps:
     total: int
     computed: float
+    redone: int = 0  # after a worker was lost
 
 
 @dataclass(frozen=True)
@@ -189,6 +190,8 @@ class Model:
     controlnets: list[str] = field(default_factory=list)  # the names that a request's `control` takes
     options: dict[str, str] = field(default_factory=dict)  # those that its `options` takes, with type and default
     features: list[str] = field(default_factory=list)
+    solvers: list[str] = field(default_factory=list)
+    calibrated: list[str] = field(default_factory=list)  # some of "fast" and "fitted"
 
 
 Event = Notice | TextDelta | Progress | Preview | Result
@@ -215,6 +218,8 @@ def read_model(model: pb.Model) -> Model:
         controlnets=list(model.controlnets),
         options=dict(sorted(model.options.items())),
         features=list(model.features),
+        solvers=list(model.solvers),
+        calibrated=list(model.calibrated),
     )
 
 

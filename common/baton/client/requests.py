@@ -152,6 +152,7 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "stop": _listed,
     "outputs": _listed,
     "cache_config": dict,
+    "solver_config": dict,
     "images": _images,
     "mask": lambda mask: _image(mask, "mask"),
     "control": lambda pictures: {name: _image(picture, f"control.{name:.64}") for name, picture in pictures.items()},

@@ -7,6 +7,7 @@ from baton.v1 import gateway_pb2 as pb
 
 MAX_TEXT_BYTES = 1 << 20
 MAX_REQUEST_BYTES = 256 << 20
+MAX_JOURNAL_BYTES = 1 << 30  # of one request. Past it, a lost worker's later steps are computed again
 MAX_IMAGES, MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS = 16, 64 << 20, 100_000_000
 MAX_REQUEST_PIXELS = 250_000_000
 MIN_SIDE, MAX_SIDE = 16, 8192

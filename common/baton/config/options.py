@@ -15,6 +15,7 @@ import PIL.Image
 
 from baton.client.events import Image
 from baton.config.limits import MAX_INT, MAX_NAME_BYTES, MAX_TEXT_BYTES
+from baton.config.solvers import NAMES as SOLVERS
 from baton.config.step_caches import BACKENDS_HELP, CacheConfig
 
 Mode = Literal["direct", "recaption", "think"]
@@ -157,6 +158,11 @@ class Options(_Shared, total=False):
     format: Annotated[str | None, Option("image", "png, jpeg or webp.", http=False)]
     quality: Annotated[int | None, Option("image", "For jpeg and webp, 1 to 100. Default: 90.", (1, 100), http=False)]
     previews: Annotated[int | None, _api_only("image", "The most previews of each image.", range=(0, 100))]
+    preset: Annotated[
+        Literal["fast", "none"] | None, Option("image", "fast takes the settings that `baton calibrate` chose.")
+    ]
+    solver: Annotated[str | None, Option("image", f"One of {', '.join(SOLVERS)}. Default: own.")]
+    solver_config: Annotated[Mapping[str, Any] | None, _api_only("image", "A fitted solver's steps and weights.")]
     cache_backend: Annotated[
         str | None, Option("image", f"The step cache: {BACKENDS_HELP}.", env="BATON_CACHE_BACKEND")
     ]

@@ -18,6 +18,7 @@ from baton.config.limits import (
     parse_size,
 )
 from baton.config.options import EMBED_OPTIONS, OPTIONS, Option
+from baton.config.solvers import FITTED, solver_name
 from baton.config.step_caches import backend_name
 from baton.errors import check_range, invalid
 from baton.v1 import gateway_pb2 as pb
@@ -103,6 +104,9 @@ def check_partial(message: pb.GenerateRequest) -> None:
     if message.cache_backend:
         backend_name(message.cache_backend)
     _check_bytes("cache_config", message.cache_config.ByteSize(), _MAX_STRUCT_BYTES)
+    _check_bytes("solver_config", message.solver_config.ByteSize(), _MAX_STRUCT_BYTES)
+    if solver_name(message.solver) != FITTED and message.solver_config:
+        raise invalid("solver_config", "would do nothing without the solver fitted")
     _check_options(message.options)
     if message.HasField("strength") and not message.strength:
         raise invalid("strength", "must be above 0, which would leave the picture as it is")

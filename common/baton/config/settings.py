@@ -32,7 +32,7 @@ DNS = "dns:///"  # the prefix of an address whose DNS name resolves to any numbe
 _FILE_KEYS = ("cache_dir", "cluster_cert", "cluster_key", "cluster_ca", "tls_cert", "tls_key", "api_keys")
 # The settings for one kind of stage.
 STAGE_KINDS = {"kv_size": "ar", "resume_seconds": "ar", "request_memory": "dit", "vae_tile": "dit"}
-STAGE_KINDS |= {"guidance_parallel": "dit", "sequence_parallel": "dit"}
+STAGE_KINDS |= {"guidance_parallel": "dit", "sequence_parallel": "dit", "speculate": "ar"}
 STEP_CACHE_KEYS = ("cache_backend", "cache_config", "calibration")
 _MAX_BATCH = {"ar": 64, "encoder": 8, "dit": 8}
 
@@ -93,6 +93,7 @@ class EngineSettings(Strict):
     max_queue: Annotated[int, Field(ge=0)] = 256
     kv_size: Size | None = None
     resume_seconds: Annotated[float, Field(gt=0, le=86_400)] | None = None
+    speculate: Annotated[int, Field(ge=0, le=15)] = 0  # with its own token, a draft fits one block
     request_memory: Size | None = None
     vae_tile: Annotated[int, Field(ge=64)] | None = None
     stuck_seconds: Annotated[Seconds, Field(ge=1)] = 60

@@ -163,8 +163,8 @@ def parse_config(backend: str, keys: Mapping[str, Any]) -> CacheConfig | None:
         raise invalid("cache_config", describe_errors(error)) from error
 
 
-def read_struct(config: Struct) -> dict[str, Any]:
+def read_struct(config: Struct, field: str = "cache_config") -> dict[str, Any]:
     try:
         return MessageToDict(config)
     except ValueError as error:
-        raise invalid("cache_config", "has a number that is not finite") from error
+        raise invalid(field, "has a number that is not finite") from error

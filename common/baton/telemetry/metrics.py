@@ -42,6 +42,8 @@ PROMPT_TOKENS = _counter("prompt_tokens", "Prompt tokens that this worker read."
 CACHED_TOKENS = _counter("cached_tokens", "Those whose state was reused.", _WORKER)
 
 GENERATED_TOKENS = _counter("generated_tokens", "Tokens sent.", _AR)
+DRAFTED_TOKENS = _counter("drafted_tokens", "Tokens that speculation guessed and checked.", _AR)
+ACCEPTED_TOKENS = _counter("accepted_tokens", "Those that were right.", _AR)
 HANDOFF_TIME = _seconds("handoff", "From the last token to the first denoise step.", _DIT)
 DENOISE_STEPS = _counter("denoise_steps", "Steps of the images that were drawn.", _DIT)
 SKIPPED_STEPS = _counter("skipped_steps", "Those that a step cache saved, with parts as fractions.", _DIT)

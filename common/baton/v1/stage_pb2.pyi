@@ -130,14 +130,16 @@ class AdapterVersions(_message.Message):
     def __init__(self, hashes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DitInfo(_message.Message):
-    __slots__ = ("geometry", "features", "tasks")
+    __slots__ = ("geometry", "features", "tasks", "solvers")
     GEOMETRY_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     TASKS_FIELD_NUMBER: _ClassVar[int]
+    SOLVERS_FIELD_NUMBER: _ClassVar[int]
     geometry: LatentGeometry
     features: _containers.RepeatedScalarFieldContainer[str]
     tasks: _containers.RepeatedCompositeFieldContainer[PipelineTask]
-    def __init__(self, geometry: _Optional[_Union[LatentGeometry, _Mapping]] = ..., features: _Optional[_Iterable[str]] = ..., tasks: _Optional[_Iterable[_Union[PipelineTask, _Mapping]]] = ...) -> None: ...
+    solvers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, geometry: _Optional[_Union[LatentGeometry, _Mapping]] = ..., features: _Optional[_Iterable[str]] = ..., tasks: _Optional[_Iterable[_Union[PipelineTask, _Mapping]]] = ..., solvers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PipelineTask(_message.Message):
     __slots__ = ("name", "controlnet", "pipeline", "fields", "options", "steps", "fixed_steps", "size", "size_multiple", "scale", "several_images", "negative_scale", "text_tokens", "guidance_is_true_cfg", "controlnet_id")
@@ -462,7 +464,7 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logprobs: _Optional[int] = ..., like_torch: _Optional[bool] = ...) -> None: ...
 
 class DitWork(_message.Message):
-    __slots__ = ("prompt", "sizes", "steps", "guidance", "flow_shift", "seed", "n", "format", "quality", "previews", "cache_backend", "cache_config", "additional_information", "emit_latents", "values", "call", "redrawing", "overlay", "references")
+    __slots__ = ("prompt", "sizes", "steps", "guidance", "flow_shift", "seed", "n", "format", "quality", "previews", "cache_backend", "cache_config", "additional_information", "emit_latents", "values", "call", "redrawing", "overlay", "references", "solver", "solver_config", "emit_trajectory", "sends_journal", "journal")
     class AdditionalInformationEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -489,6 +491,11 @@ class DitWork(_message.Message):
     REDRAWING_FIELD_NUMBER: _ClassVar[int]
     OVERLAY_FIELD_NUMBER: _ClassVar[int]
     REFERENCES_FIELD_NUMBER: _ClassVar[int]
+    SOLVER_FIELD_NUMBER: _ClassVar[int]
+    SOLVER_CONFIG_FIELD_NUMBER: _ClassVar[int]
+    EMIT_TRAJECTORY_FIELD_NUMBER: _ClassVar[int]
+    SENDS_JOURNAL_FIELD_NUMBER: _ClassVar[int]
+    JOURNAL_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     sizes: _containers.RepeatedCompositeFieldContainer[SizeChoice]
     steps: int
@@ -508,7 +515,24 @@ class DitWork(_message.Message):
     redrawing: Redrawing
     overlay: Overlay
     references: References
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sizes: _Optional[_Iterable[_Union[SizeChoice, _Mapping]]] = ..., steps: _Optional[int] = ..., guidance: _Optional[float] = ..., flow_shift: _Optional[float] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., format: _Optional[str] = ..., quality: _Optional[int] = ..., previews: _Optional[int] = ..., cache_backend: _Optional[str] = ..., cache_config: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., additional_information: _Optional[_Mapping[str, _gateway_pb2.Information]] = ..., emit_latents: _Optional[bool] = ..., values: _Optional[_Iterable[_Union[NamedValues, _Mapping]]] = ..., call: _Optional[_Union[PipelineCall, _Mapping]] = ..., redrawing: _Optional[_Union[Redrawing, _Mapping]] = ..., overlay: _Optional[_Union[Overlay, _Mapping]] = ..., references: _Optional[_Union[References, _Mapping]] = ...) -> None: ...
+    solver: str
+    solver_config: _struct_pb2.Struct
+    emit_trajectory: bool
+    sends_journal: bool
+    journal: _containers.RepeatedCompositeFieldContainer[JournalChunk]
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sizes: _Optional[_Iterable[_Union[SizeChoice, _Mapping]]] = ..., steps: _Optional[int] = ..., guidance: _Optional[float] = ..., flow_shift: _Optional[float] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., format: _Optional[str] = ..., quality: _Optional[int] = ..., previews: _Optional[int] = ..., cache_backend: _Optional[str] = ..., cache_config: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., additional_information: _Optional[_Mapping[str, _gateway_pb2.Information]] = ..., emit_latents: _Optional[bool] = ..., values: _Optional[_Iterable[_Union[NamedValues, _Mapping]]] = ..., call: _Optional[_Union[PipelineCall, _Mapping]] = ..., redrawing: _Optional[_Union[Redrawing, _Mapping]] = ..., overlay: _Optional[_Union[Overlay, _Mapping]] = ..., references: _Optional[_Union[References, _Mapping]] = ..., solver: _Optional[str] = ..., solver_config: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., emit_trajectory: _Optional[bool] = ..., sends_journal: _Optional[bool] = ..., journal: _Optional[_Iterable[_Union[JournalChunk, _Mapping]]] = ...) -> None: ...
+
+class JournalChunk(_message.Message):
+    __slots__ = ("index", "step", "data", "last")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    step: int
+    data: bytes
+    last: bool
+    def __init__(self, index: _Optional[int] = ..., step: _Optional[int] = ..., data: _Optional[bytes] = ..., last: _Optional[bool] = ...) -> None: ...
 
 class References(_message.Message):
     __slots__ = ("images", "cache_salt")
@@ -529,7 +553,7 @@ class SizeChoice(_message.Message):
     def __init__(self, token_id: _Optional[int] = ..., width: _Optional[int] = ..., height: _Optional[int] = ...) -> None: ...
 
 class RunResponse(_message.Message):
-    __slots__ = ("tokens", "tensor", "progress", "image", "report", "preview", "output", "adapter_answer")
+    __slots__ = ("tokens", "tensor", "progress", "image", "report", "preview", "output", "adapter_answer", "journal")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
@@ -538,6 +562,7 @@ class RunResponse(_message.Message):
     PREVIEW_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_ANSWER_FIELD_NUMBER: _ClassVar[int]
+    JOURNAL_FIELD_NUMBER: _ClassVar[int]
     tokens: Tokens
     tensor: NamedChunk
     progress: _gateway_pb2.Progress
@@ -546,7 +571,8 @@ class RunResponse(_message.Message):
     preview: _gateway_pb2.Preview
     output: _gateway_pb2.OutputChunk
     adapter_answer: AdapterAnswer
-    def __init__(self, tokens: _Optional[_Union[Tokens, _Mapping]] = ..., tensor: _Optional[_Union[NamedChunk, _Mapping]] = ..., progress: _Optional[_Union[_gateway_pb2.Progress, _Mapping]] = ..., image: _Optional[_Union[_gateway_pb2.ImageChunk, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., preview: _Optional[_Union[_gateway_pb2.Preview, _Mapping]] = ..., output: _Optional[_Union[_gateway_pb2.OutputChunk, _Mapping]] = ..., adapter_answer: _Optional[_Union[AdapterAnswer, _Mapping]] = ...) -> None: ...
+    journal: JournalChunk
+    def __init__(self, tokens: _Optional[_Union[Tokens, _Mapping]] = ..., tensor: _Optional[_Union[NamedChunk, _Mapping]] = ..., progress: _Optional[_Union[_gateway_pb2.Progress, _Mapping]] = ..., image: _Optional[_Union[_gateway_pb2.ImageChunk, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., preview: _Optional[_Union[_gateway_pb2.Preview, _Mapping]] = ..., output: _Optional[_Union[_gateway_pb2.OutputChunk, _Mapping]] = ..., adapter_answer: _Optional[_Union[AdapterAnswer, _Mapping]] = ..., journal: _Optional[_Union[JournalChunk, _Mapping]] = ...) -> None: ...
 
 class Tokens(_message.Message):
     __slots__ = ("ids", "logprob", "report", "stage")

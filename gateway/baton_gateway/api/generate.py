@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
@@ -19,6 +20,7 @@ from baton_gateway.planning import rewriting
 from baton_gateway.planning.request import TemplateOptions, check_request
 from baton_gateway.planning.served_model import ServedModel
 from baton_gateway.routing.failover import Route
+from baton_gateway.streaming.journal import Journal
 from baton_gateway.streaming.responses import Responses
 
 log = structlog.get_logger()
@@ -64,8 +66,11 @@ async def _run(call: Call, prepared: Prepared, message: pb.GenerateRequest, arri
             work.ar.hold_as = secrets.token_hex(16)
         responses.begin_attempt(route)
         plan = model.planner.plan(work.stages, route, prepared.message.priority, prepared.scales, versions)
+        if work.dit and call.failover.retries:
+            journal.begin_attempt(plan.dit, versions)
         async with call.events(route, plan) as events:
             async for event in events:
+                journal.note(event)
                 if event.HasField("report"):
                     route.release(event.report.timing.stage)
                 if event.WhichOneof("event") in _RESULTS:
@@ -77,7 +82,9 @@ async def _run(call: Call, prepared: Prepared, message: pb.GenerateRequest, arri
 
     if hints.holder and not model.fleet.find(hints.holder):
         await model.fleet.refresh()  # another gateway may have heard of that worker sooner
-    await call.failover.run(model.fleet, hints, message, partial(prepared.versions.run, call.caller, attempt))
+    with closing(Journal()) as journal:
+        await call.failover.run(model.fleet, hints, message, partial(prepared.versions.run, call.caller, attempt))
+    responses.redone = journal.redone
     return responses
 
 

@@ -87,6 +87,10 @@ def _settled(message: GenerateRequest, template: TemplateOptions, tasks: Sequenc
         settled.add("steps")
     if "sigmas" in message.additional_information:
         settled.add("shift")
+    if message.solver or message.cache_backend or message.cache_config:
+        settled.add("preset")
+    if message.preset == "fast":
+        settled.add("solver")
     if message.empty_negative_prompt:
         settled.add("negative_prompt")
     if message.negative_prompt:

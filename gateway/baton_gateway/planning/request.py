@@ -13,6 +13,7 @@ from baton.config.geometry import Geometry
 from baton.config.limits import MODES, PROMPT_FIELDS, parse_format, parse_size
 from baton.config.options import names_in
 from baton.config.request_checks import check_limits
+from baton.config.solvers import solver_name
 from baton.config.step_caches import backend_name, read_struct
 from baton.config.topology import Pipeline
 from baton.errors import invalid
@@ -28,7 +29,7 @@ SystemName = Literal["dynamic", "en_unified", "en_vanilla", "en_recaption", "en_
 _MODE_NAMES = {number: name for name, number in MODES.items()}
 SAMPLING = names_in("sampling")
 _IMAGE_OPTIONS = names_in("image")
-_OUTPUTS = {"ar": "hidden_states", "dit": "latents"}
+_OUTPUTS = {"hidden_states": "ar", "latents": "dit", "trajectory": "dit"}  # with the kind of stage that has each
 
 
 @dataclass(frozen=True)
@@ -181,6 +182,9 @@ def check_request(message: pb.GenerateRequest, pipeline: Pipeline) -> Request:
             "previews": message.previews,
             "additional_information": message.additional_information,
             "emit_latents": "latents" in message.outputs,
+            "emit_trajectory": "trajectory" in message.outputs,
+            "solver": solver_name(message.solver),
+            "solver_config": read_struct(message.solver_config, "solver_config") or None,
         },
         latents_shape=None if latents is None else latents.shape,
         cache_backend=message.cache_backend,
@@ -194,9 +198,9 @@ def check_request(message: pb.GenerateRequest, pipeline: Pipeline) -> Request:
 def _check_against(pipeline: Pipeline, message: pb.GenerateRequest, given: dict[str, Any]) -> None:
     kinds = {stage.kind for stage in pipeline.stages}
     if "dit" not in kinds:
-        wants_cache = {"cache_backend": backend_name(message.cache_backend), "cache_config": message.cache_config}
+        wanted = {"cache_backend": backend_name(message.cache_backend), "cache_config": message.cache_config}
         for name in _IMAGE_OPTIONS:
-            if wants_cache.get(name, name in given):
+            if wanted.get(name, name in given):
                 raise invalid(name, f"applies to images, and pipeline {pipeline.name} writes only text")
     elif message.stop:
         raise invalid("stop", f"applies to text, and pipeline {pipeline.name} draws; use stop_token_ids or max_tokens")
@@ -213,7 +217,7 @@ def _check_against(pipeline: Pipeline, message: pb.GenerateRequest, given: dict[
         ):
             if needs_ar:
                 raise invalid(name, f"this value needs an AR stage, and pipeline {pipeline.name} has none")
-    outputs = [name for kind, name in _OUTPUTS.items() if kind in kinds]
+    outputs = [name for name, kind in _OUTPUTS.items() if kind in kinds]
     if unknown := [name for name in message.outputs if name not in outputs]:
         raise invalid("outputs", f"pipeline {pipeline.name} has no {unknown[0][:40]!r}; it has {', '.join(outputs)}")
     information.check_keys(message.additional_information, information.DIT_KEYS if pipeline.draws else ())

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from baton.config.calibrations import Calibration
 from baton.config.checkpoint import Checkpoint
 from baton.config.families import detect_family
 from baton.config.limits import MAX_TEXT_BYTES
@@ -16,12 +15,12 @@ from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import HIDDEN_ALL, DitInfo, InfoResponse, Prompt, Resumption
 from baton_gateway.planning.adapters import offered_adapters, scales_by_stage
 from baton_gateway.planning.defaults import Defaults
+from baton_gateway.planning.denoising import Denoising
 from baton_gateway.planning.edits import task_of
 from baton_gateway.planning.families import NoTrueCfg, Work, load_prompter
 from baton_gateway.planning.plan import Planner, Scales
 from baton_gateway.planning.request import Request
 from baton_gateway.planning.special_tokens import SpecialTokens
-from baton_gateway.planning.step_caches import StepCaches, difference_from
 from baton_gateway.routing.failover import Message
 from baton_gateway.routing.fleet import Fleet, RouteHints
 from baton_gateway.routing.replicas import capacity_of
@@ -38,11 +37,10 @@ class ServedModel:
         self.planner = Planner(family, self.pipeline, checkpoint.fingerprint, settings.worker_timeout)
         self.defaults = Defaults(settings.models[alias].defaults)
         self.fleet = Fleet(alias, family, self.pipeline, checkpoint, settings)
-        self._default_guidance = settings.models[alias].defaults.get("guidance")
         self._fingerprint, self._has_parts = checkpoint.fingerprint, checkpoint.has_parts
         self.prompter = load_prompter(checkpoint, self.pipeline)  # after the hashes, which name a Git LFS pointer
         self._special_tokens = SpecialTokens(self.prompter)
-        self._step_caches = StepCaches(settings.models[alias], checkpoint) if self.pipeline.draws else None
+        self._denoising = Denoising(settings.models[alias], checkpoint, self.prompter) if self.pipeline.draws else None
         self._is_stock = family.name == "stock"
 
     @property
@@ -174,30 +172,11 @@ class ServedModel:
         return replace(work, notices=(*work.notices, notice))
 
     def _work(self, request: Request, scales: Scales) -> Work:
-        if self._step_caches is None:
+        if self._denoising is None:
             work = self.prompter.work(self._special_tokens.parse(request))
             return replace(work, notices=work.notices + self._special_tokens.notices(request))
         self.fleet.check_known()
-        request = replace(request, dit_info=self._dit_info)
-        choice = self._step_caches.choose(request, self._identity, self._dit_info.features)
-        steps = request.steps or (choice.config.num_inference_steps if choice.config else None)
-        work = self.prompter.work(replace(request, steps=steps))
-        if choice.config and work.dit:
-            difference = ""
-            if choice.calibration:
-                same = self._has_guidance_of(choice.calibration, request)
-                difference = difference_from(choice.calibration, work.dit, request, same)
-            config, notices = choice.within(difference, any(scales.values()))
-            assert config
-            work.dit.cache_backend = config.backend
-            work.dit.cache_config.update(config.model_dump(exclude_unset=True))
-            work = replace(work, notices=work.notices + notices)
-        return work
-
-    def _has_guidance_of(self, calibration: Calibration, request: Request) -> bool:
-        guidance = self._default_guidance if calibration.guidance is None else calibration.guidance
-        calibrated = replace(request, options={}, guidance=guidance, true_cfg_scale=None, negative_prompt="")
-        return self.prompter.guidance_scales(calibrated) == self.prompter.guidance_scales(request)
+        return self._denoising.work(replace(request, dit_info=self._dit_info), self._identity, any(scales.values()))
 
     def route_hints(self, message: Message, prompt: Prompt, scales: Scales) -> RouteHints:
         prefix = self.fleet.prefix(prompt, scales[self.pipeline.chain[0].id])
@@ -220,6 +199,8 @@ class ServedModel:
             controlnets=controlnets_of(dit.tasks),
             options=described_options(dit.tasks),
             features=self._features,
+            solvers=dit.solvers,
+            calibrated=self._denoising.calibrated(self._identity) if self._denoising else [],
             limits=pb.Limits(
                 context_tokens=self.context_tokens,
                 text_bytes=MAX_TEXT_BYTES if self._family.takes_prompt else 0,

@@ -4,19 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import structlog
 from grpc import StatusCode
 
-from baton.config.calibrations import Calibration, find_calibrations
+from baton.config.calibrations import Calibration
 from baton.config.checkpoint import Checkpoint
 from baton.config.settings import ModelSettings
+from baton.config.solvers import OWN
 from baton.config.step_caches import CONFIGS, CacheConfig, backend_name, lacking, parse_config
 from baton.config.strength import first_step
 from baton.errors import BatonError, invalid
 from baton.v1.stage_pb2 import DitWork
 from baton_gateway.planning.request import Request
-
-log = structlog.get_logger()
 
 
 def _advice(backend: str) -> str:
@@ -53,7 +51,14 @@ def difference_from(calibration: Calibration, dit: DitWork, request: Request, sa
         return f"at {calibration.steps} steps"
     if first_step(dit.steps, dit.redrawing.strength or request.options.get("strength", 1)):
         return "at a strength of 1"
-    if "sigmas" in dit.additional_information:
+    if dit.solver != OWN:
+        return "with the model's own solver"
+    return other_schedule(request, same_guidance)
+
+
+def other_schedule(request: Request, same_guidance: bool) -> str:
+    """Says which of the request's options no calibration has."""
+    if "sigmas" in request.output["additional_information"]:
         return "without these sigmas"
     if "shift" in request.options:
         return "without a shift"
@@ -63,12 +68,10 @@ def difference_from(calibration: Calibration, dit: DitWork, request: Request, sa
 
 
 class StepCaches:
-    def __init__(self, settings: ModelSettings, checkpoint: Checkpoint) -> None:
+    def __init__(self, settings: ModelSettings, checkpoint: Checkpoint, calibrations: list[Calibration]) -> None:
         backend, keys = settings.step_cache
         self._backend, self._keys = backend_name(backend), keys or {}
-        self._calibrations = find_calibrations(checkpoint, settings.calibration)
-        if self._calibrations:
-            log.info("calibrations read", backends=sorted({found.backend for found in self._calibrations}))
+        self._calibrations = calibrations
         # The weights are not known until a worker answers, so at start-up the fingerprint has to do.
         same_shape = (
             found.model for found in self._of(self._backend) if found.model.startswith(checkpoint.fingerprint)

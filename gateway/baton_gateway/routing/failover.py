@@ -62,7 +62,7 @@ class Route:
 
 class Failover:
     def __init__(self, settings: GatewaySettings) -> None:
-        self._retries, self._wait_s = settings.retries, settings.failover_wait
+        self.retries, self._wait_s = settings.retries, settings.failover_wait
         self._suspects = asyncio.Lock()
         self._crowded_at = WeakKeyDictionary[Replica, float]()  # when it was last lost with several requests
         self.quarantine = Quarantine()
@@ -84,12 +84,12 @@ class Failover:
             if not loss:
                 return
             failure = loss.failure
-            if not self._retries:
+            if not self.retries:
                 raise BatonError(failure.code, str(failure))
             losses[failure.stage] += 1
             if loss.alone or only_suspect:
                 strikes += 1
-            if losses[failure.stage] > self._retries:
+            if losses[failure.stage] > self.retries:
                 raise await self._give_up(message, losses, strikes)
             suspect = max(losses.values()) >= _SUSPECT_LOSSES or await self.quarantine.strikes(message) is not None
             log.warning("worker lost; retrying", stage=failure.stage, cause=str(failure))

@@ -3,6 +3,7 @@
 Tokens are not handled here: the new worker is told which ones were sent.
 """
 
+import time
 from collections import Counter
 from collections.abc import Iterator
 
@@ -10,6 +11,8 @@ from baton.config.limits import MAX_INT
 from baton.rpc import tensors
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import RunResponse
+
+_REPEAT_S = 2
 
 
 class EventDeduplicator:
@@ -24,14 +27,16 @@ class EventDeduplicator:
         self.begin_attempt()
 
     def begin_attempt(self) -> None:
+        self._progress_at = time.monotonic()
         self._seen = Counter[str | None]()
         self._chunks: list[pb.ImageChunk] = []
         self._decoder = tensors.Decoder("output", MAX_INT)
 
     def filter(self, event: RunResponse) -> Iterator[pb.GenerateResponse]:
         match event.WhichOneof("event"):
-            case "progress" if self._is_later(None, event.progress.step):
-                yield pb.GenerateResponse(progress=event.progress)
+            case "progress" if self._is_later(None, event.progress.step) or self._is_long_redoing(event.progress):
+                self._progress_at = time.monotonic()
+                yield pb.GenerateResponse(progress=pb.Progress(step=self._steps[None], total=event.progress.total))
             case "preview" if self._is_later(event.preview.index, event.preview.step):
                 yield pb.GenerateResponse(preview=event.preview)
             case "image":
@@ -50,6 +55,10 @@ class EventDeduplicator:
         if later:
             self._steps[of] = step
         return later
+
+    def _is_long_redoing(self, progress: pb.Progress) -> bool:
+        """While many steps are computed again, the last one sent is repeated, so that the request looks alive."""
+        return progress.step < self._steps[None] and time.monotonic() - self._progress_at >= _REPEAT_S
 
     def _count_new(self, of: str | None, count: int) -> int:
         self._seen[of] += count

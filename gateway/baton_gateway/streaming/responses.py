@@ -28,6 +28,7 @@ class Responses:
         self._work = work
         self.token_ids: list[int] = []  # those received so far
         self.token_ids_by_stage: dict[str, list[int]] = defaultdict(list)
+        self.redone = 0  # see `Steps.redone`
         self._pieces: list[str] = []
         self._deduplicator = EventDeduplicator()
         self._deltas = TextDeltas(work.text, request, work, part_after) if work.text else None
@@ -85,6 +86,8 @@ class Responses:
         for report in self._reports or [early]:
             self._record(report)
         self._done.retries = self._route.retries
+        if self.redone:
+            self._done.steps.redone = self.redone
         usage.completion_tokens = len(self.token_ids)
         usage.cached_tokens = min(usage.cached_tokens, usage.prompt_tokens)  # a retry may reuse its own text too
         if (ar := self._work.ar) and ar.hold_as:

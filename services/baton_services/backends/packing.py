@@ -8,6 +8,8 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import chain, groupby
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from baton_services.backends.checked import Backends
+from baton_services.backends.half_packing import fits_float16, half_packed
 from baton_services.backends.lora import active_loras
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
@@ -55,13 +58,50 @@ def packing_called_layers(network: nn.Module, backends: Backends | None = None) 
     Others are left alone, since the model's own code may read their weights.
     """
     _limit_kernels()
-    called: dict[str, None] = {}
+    inputs: dict[str, Tensor] = {}  # each layer's first
+
+    def note(name: str, layer: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> None:
+        inputs.setdefault(name, arguments[0] if arguments else output)
+
     with ExitStack() as hooks:
         for name, module in network.named_modules():
             if type(module) in (nn.Linear, Conv1D):
-                hooks.enter_context(module.register_forward_hook(lambda *_, name=name: called.setdefault(name)))
+                hooks.enter_context(module.register_forward_hook(partial(note, name)))
         yield
-    pack(network, called, backends)
+    backends = backends or Backends()
+    by_input = [list(group) for _, group in groupby(inputs, key=lambda name: id(inputs[name]))]
+    halved = _pack_in_float16(network, by_input, backends)
+    pack(network, [name for name in inputs if name not in halved], Backends() if halved else backends)
+
+
+def _pack_in_float16(network: nn.Module, groups: list[list[str]], backends: Backends) -> set[str]:
+    """Replaces the layers if float16 holds all their weights, and returns their names. A group shares its input."""
+
+    def weights_of(names: Iterable[str]) -> list[Tensor]:
+        return [_weight_of(network.get_submodule(name)) for name in names]
+
+    names = list(chain(*groups))
+    if not (names and all(_supported(weight) and fits_float16(weight) for weight in weights_of(names))):
+        return set()
+    first = network.get_submodule(names[0])
+    if not _passes_check(first, backends, "fbgemm", lambda weight, bias: half_packed([weight], [bias])[0]):
+        return set()
+
+    # A tied weight's copy comes on top of it, so the other layers must save as much.
+    tied = _tied(network, names)
+    if 2 * sum(map(Tensor.numel, weights_of(tied))) > sum(map(Tensor.numel, weights_of(names))):
+        groups = [group for group in groups if tied.isdisjoint(group)]
+    for group in groups:
+        biases: list[Any] = [network.get_submodule(name).bias for name in group]
+        for name, layer in zip(group, half_packed(weights_of(group), biases), strict=True):
+            network.set_submodule(name, layer)
+    release_freed_memory()
+    return set(chain(*groups))
+
+
+def _tied(network: nn.Module, names: Iterable[str]) -> set[str]:
+    uses = Counter(id(weight) for _, weight in network.named_parameters(remove_duplicate=False))
+    return {name for name in names if uses[id(network.get_submodule(name).weight)] > 1}
 
 
 def _limit_kernels() -> None:
@@ -75,12 +115,13 @@ def pack(network: nn.Module, names: Iterable[str], backends: Backends | None = N
     Returns whether it did. Without `reorder` the weights keep their layout.
     """
     names = [name for name in names if _supported(_weight_of(network.get_submodule(name)))]
-    if not (names and _passes_check(network.get_submodule(names[0]), backends or Backends())):
+    make = partial(Packed, shared=False)
+    if not (names and _passes_check(network.get_submodule(names[0]), backends or Backends(), "onednn", make)):
         return False
-    uses = Counter(id(weight) for _, weight in network.named_parameters(remove_duplicate=False))
+    tied = _tied(network, names)
     for name in names:
         layer: Any = network.get_submodule(name)
-        packed: Any = Packed(_weight_of(layer), layer.bias, shared=uses[id(layer.weight)] > 1 or not reorder)
+        packed: Any = Packed(_weight_of(layer), layer.bias, shared=name in tied or not reorder)
         packed.shard = getattr(layer, "shard", None)
         network.set_submodule(name, packed)
     release_freed_memory()
@@ -105,16 +146,16 @@ def _weight_of(layer: Any) -> Tensor:
     return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 
 
-def _passes_check(layer: Any, backends: Backends) -> bool:
+def _passes_check(layer: Any, backends: Backends, name: str, make: Callable[[Tensor, Any], nn.Module]) -> bool:
     _limit_kernels()
     weight = _weight_of(layer)[:_TRIAL_OUTPUTS]
     bias = None if layer.bias is None else layer.bias[:_TRIAL_OUTPUTS]
     x = torch.randn(_TYPICAL_ROWS, weight.shape[1], generator=torch.Generator().manual_seed(0)).to(weight.dtype)
 
     def trial(packed: bool) -> Tensor:
-        return Packed(weight, bias, shared=False)(x) if packed else F.linear(x, weight, bias)
+        return make(weight, bias)(x) if packed else F.linear(x, weight, bias)
 
-    return backends.choose("linear layers", trial, False, {"onednn": True})
+    return backends.choose("linear layers", trial, False, {name: True})
 
 
 def _supported(weight: Tensor) -> bool:

@@ -21,7 +21,7 @@ from baton_services.models.interfaces import Insert, SequenceModel
 class Outputs:
     """A pass's outputs, in float32, for the rows that asked for them."""
 
-    rows: Sequence[Row]  # those that need logits and have reached their ends
+    rows: Sequence[Row]  # those that need logits and have reached their ends; again for each token of a draft
     device_logits: Tensor  # [rows, vocabulary]
     hidden: dict[Row, Tensor] = field(default_factory=dict)  # [tokens, width] on the CPU, from `Row.hidden_from` on
 
@@ -45,15 +45,15 @@ def compute(model: SequenceModel, store: KvStore, spans: Sequence[Span]) -> Outp
     if store.graphs and store.graphs.take(spans):
         return Outputs(*store.graphs.run(spans))
     spans = sorted(spans, key=lambda span: (span.count > 1, span.stop))  # the order that attention needs
-    output_indices, logits_indices, hidden_parts = _wanted_outputs(spans)
-    packed = pack(spans, output_indices, list(logits_indices.values()))
+    output_indices, logits_indices, rows, hidden_parts = _wanted_outputs(spans)
+    packed = pack(spans, output_indices, logits_indices)
     batch = packed.to(model.device)
     numbers = batch.numbers if model.ranks.size == 1 else packed.numbers  # each rank uploads its own
     attend = model.ranks.per_rank(PagedState.attend, store.pages, numbers, batch.sizes, batch.extents)
     tokens = batch.for_model(_inserts(model, store, spans), needs_hidden=bool(hidden_parts))
     with use_loras(batch.loras, batch.output_indices):
         logits, hidden = model.forward(tokens, attend)
-    outputs = Outputs(list(logits_indices), logits)
+    outputs = Outputs(rows, logits)
     if hidden is not None and hidden_parts:
         hidden = hidden.cpu()
         for row, part in hidden_parts.items():
@@ -66,28 +66,30 @@ def commit(model: SequenceModel, store: KvStore, spans: Sequence[Span]) -> None:
     model.ranks.check_pass()
     store.just_saved.clear()
     for span in spans:
-        store.commit(span.row, span.stop)
+        store.commit(span.row, span.stop - len(span.drafted))
         if span.needs_hidden:
             span.row.hidden_from = span.stop
 
 
-def _wanted_outputs(spans: Sequence[Span]) -> tuple[list[int], dict[Row, int], dict[Row, slice]]:
-    """Returns the batch's `output_indices`, and each row's places among them: for logits, and for hidden states."""
+def _wanted_outputs(spans: Sequence[Span]) -> tuple[list[int], list[int], list[Row], dict[Row, slice]]:
+    """Returns the batch's `output_indices`, its `logits_indices` with their rows, and each row's hidden states."""
     output_indices: list[int] = []
-    logits_indices: dict[Row, int] = {}
+    logits_indices: list[int] = []
+    rows: list[Row] = []
     hidden_parts: dict[Row, slice] = {}
     end = 0
     for span in spans:
         end += span.count
+        with_logits = 1 + len(span.drafted) if span.needs_logits else 0
         if span.needs_hidden:
             count = span.stop - max(span.start, span.row.hidden_from or 0)
             hidden_parts[span.row] = slice(len(output_indices), len(output_indices) + count)
             output_indices += range(end - count, end)
-        elif span.needs_logits:
-            output_indices.append(end - 1)
-        if span.needs_logits:
-            logits_indices[span.row] = len(output_indices) - 1
-    return output_indices, logits_indices, hidden_parts
+        else:
+            output_indices += range(end - with_logits, end)
+        logits_indices += range(len(output_indices) - with_logits, len(output_indices))
+        rows += [span.row] * with_logits
+    return output_indices, logits_indices, rows, hidden_parts
 
 
 def _inserts(model: SequenceModel, store: KvStore, spans: Sequence[Span]) -> list[Insert]:

@@ -30,7 +30,13 @@ class Span:
 
     @property
     def needs_logits(self) -> bool:
-        return self.row.needs_logits and self.stop == len(self.row.ids)
+        return self.row.needs_logits and self.stop >= len(self.row.ids)
+
+    @property
+    def drafted(self) -> list[int]:
+        """Its tokens that are the row's draft. Each of them gets logits too."""
+        known = len(self.row.ids)
+        return self.row.draft[max(0, self.start - known) : max(0, self.stop - known)]
 
     @property
     def needs_hidden(self) -> bool:
@@ -82,6 +88,7 @@ def pack(
     for span in spans:
         row, own = span.row, range(span.start, span.stop)
         ids += [max(id_, 0) for id_ in row.ids[span.start : span.stop]]  # an insert replaces `NO_ID`
+        ids += span.drafted
         positions += own
         if row.position_ids:
             position_ids += [place for position in own for place in row.position_ids[position]]

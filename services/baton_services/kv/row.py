@@ -32,6 +32,7 @@ class Row:
         self, ids: list[int], salt: str = "", features: Sequence[Placeholder] = (), loras: LoraSelection = NO_LORAS
     ) -> None:
         self.ids = ids
+        self.draft: list[int] = []  # guesses at the next tokens, which only the pass under way reads
         self.features = features  # in order
         self.scales = loras.scales
         self.position_ids: list[list[int]] | None = None  # see `Prompt.places`

@@ -72,7 +72,7 @@ class KvStore:
 
     def missing_blocks(self, rows: Iterable[Row]) -> int:
         """The number of blocks that these rows still need for their tokens."""
-        return sum(blocks_for(len(row.ids)) - len(row.block_table) for row in rows)
+        return sum(blocks_for(len(row.ids) + len(row.draft)) - len(row.block_table) for row in rows)
 
     def freed_by(self, rows: Iterable[Row]) -> int:
         """The number of blocks that releasing these rows would free."""
@@ -83,6 +83,12 @@ class KvStore:
         for _ in range(self.missing_blocks([row])):
             row.block_table.append(self._free.pop())
             self._ref_counts[row.block_table[-1]] = 1
+
+    def drop_draft(self, row: Row) -> None:
+        """Frees the blocks that only the draft needed."""
+        row.draft, kept = [], blocks_for(len(row.ids))
+        self._drop(row.block_table[kept:])
+        del row.block_table[kept:]
 
     def share(self, row: Row) -> None:
         """Advances the row over the prefix blocks that other rows hold, by sharing them."""

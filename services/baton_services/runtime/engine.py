@@ -6,6 +6,7 @@ outbox. Jobs join and leave only between steps, and all leave through `_retire`,
 
 import asyncio
 import bisect
+import math
 import sys
 import threading
 import time
@@ -117,6 +118,7 @@ class _JobHandle(Generic[J]):
         self.job = job
         self.abandoned = False
         self.updated = asyncio.Event()
+        self.woken_at = -math.inf
         self.loop = asyncio.get_running_loop()
 
 
@@ -134,6 +136,7 @@ class Engine(Generic[J]):
         It returns its batch, with each job's part in it.
         """
         self.running = 0
+        self.wake_interval_s = 0.0  # a handler is woken once in this time, unless its events pile up
         self._step = step
         self._queue = FairQueue()
         self._cores = cores
@@ -214,8 +217,16 @@ class Engine(Generic[J]):
                 )
                 return
         self._run_step([handle.job for handle in ready], [handle.job for handle in stalled])
-        if updated := [handle for handle in ready if handle.job.outbox or handle.job.finished]:
+        now = time.perf_counter()
+        if updated := [handle for handle in ready if self._is_due(handle, now)]:
+            for handle in updated:
+                handle.woken_at = now
             updated[0].loop.call_soon_threadsafe(_wake, updated)
+
+    def _is_due(self, handle: _JobHandle[J], now: float) -> bool:
+        events = len(handle.job.outbox)
+        has_waited = now - handle.woken_at >= self.wake_interval_s
+        return handle.job.finished or events >= OUTBOX_EVENTS // 2 or (events > 0 and has_waited)
 
     def _do_chores(self) -> None:
         with self._changed:

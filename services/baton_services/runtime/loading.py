@@ -158,7 +158,8 @@ def _stage(
     if settings.kind == "ar":
         info.resume_seconds = settings.resume_seconds or DEFAULT_SECONDS
         store = open_store(rank.budget, model, cache)
-        stage = ArStage(model, store, info.max_batch, cores, upstreams, info.resume_seconds, rank.build.backends)
+        backends, max_draft = rank.build.backends, settings.speculate
+        stage = ArStage(model, store, info.max_batch, cores, upstreams, info.resume_seconds, backends, max_draft)
     elif settings.kind == "encoder":
         stage = EncoderStage(model, info.max_batch, cores, upstreams, cache)
     else:

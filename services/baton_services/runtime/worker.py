@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 import structlog
 
-from baton.config.limits import MAX_REQUEST_BYTES
+from baton.config.limits import MAX_JOURNAL_BYTES, MAX_REQUEST_BYTES
 from baton.config.settings import WorkerSettings
 from baton.errors import BatonError, invalid, unavailable, unusable
 from baton.fairness.places import Places
@@ -35,9 +35,8 @@ from baton_services.transfer import wire
 log = structlog.get_logger()
 
 _SERVICE = "baton.v1.StageService"
-_OPTIONS = [
-    ("grpc.max_receive_message_length", 3 * MAX_REQUEST_BYTES),  # a plan has embeddings in float32, and decoded images
-]
+# A plan has embeddings in float32, decoded images, and a lost worker's journal.
+_OPTIONS = [("grpc.max_receive_message_length", 3 * MAX_REQUEST_BYTES + MAX_JOURNAL_BYTES)]
 _LOOPBACK = ("127.", "localhost", "::1", "[::1]")
 
 

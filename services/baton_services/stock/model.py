@@ -52,6 +52,8 @@ class Findings:
     tasks: list[Task]
     splits: bool = False  # into an encoder stage and a DiT stage
     previews: bool = False
+    scheduler: Any = None  # the pipeline's, if in every task it gets a prediction of the latents' shape
+    scales_input: bool = False  # every task calls its `scale_model_input`
     layouts: Layouts = field(default_factory=dict)
     denoisers: list[str] = field(default_factory=list)  # the networks that run in every step
     depths: dict[str, int] = field(default_factory=dict)  # of the denoisers, if the blocks of each can be skipped

@@ -49,6 +49,7 @@ class Inputs:
     controlnets: tuple[str, ...] = ()
     scales: Scales = field(default_factory=dict)
     cache_salt: str | None = None  # None keeps its pictures out of the memo
+    with_solver: Callable[[Any], Any] | None = None  # turns the call's copy of the scheduler into the one that it uses
 
 
 class PipelineCall:
@@ -185,7 +186,10 @@ class PipelineCall:
 
         networks.pause.set(hand_over)
         collected.set(self.notices)
-        pipeline = _own_copy(shared, {})
+        copied = {}
+        if self.inputs.with_solver:
+            copied[id(shared.scheduler)] = self.inputs.with_solver(copy.deepcopy(shared.scheduler))
+        pipeline = _own_copy(shared, copied)
         arguments = self._arguments(pipeline)
         if self._tape:
             self._tape.attach(pipeline)

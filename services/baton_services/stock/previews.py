@@ -33,7 +33,7 @@ class Preview:
 
     @torch.inference_mode()
     def draw(self) -> PIL.Image.Image:
-        with closing(self.start(StepWatcher(self.guess))) as call:
+        with closing(self.start(StepWatcher({0: self.guess}))) as call:
             while request := call.run_until(lambda request: request.is_pass):
                 call.resume(self._output(call, request))
             return call.result

@@ -1,4 +1,4 @@
-"""A record of the encoders' results, as bytes: a safetensors file, with JSON for the values around the tensors."""
+"""Networks' results as bytes: a safetensors file, with JSON for the values around the tensors."""
 
 import json
 from typing import Any
@@ -28,6 +28,8 @@ def to_bytes(value: Any, device: torch.device, dtype: torch.dtype) -> bytes:
         match value:
             case None | bool() | int() | float() | str():
                 return value
+            case Tensor(is_meta=True):  # only its shape matters
+                return {"zeros": [list(value.shape), describe(value.dtype)]}
             case Tensor():
                 return {"tensor": [stored(value), value.device.type == device.type, value.dtype == dtype]}
             case np.ndarray():
@@ -46,7 +48,9 @@ def to_bytes(value: Any, device: torch.device, dtype: torch.dtype) -> bytes:
                 return {"tuple": [describe(entry) for entry in value]}
             case dict() if type(value) is dict:
                 return {"dict": [[describe(key), describe(entry)] for key, entry in value.items()]}
-        raise Unrecordable(f"an encoder's result holds a {type(value).__name__}")
+            case dict() if type(value) in _output_classes().values():
+                return {"output": [_name_of(type(value)), describe(dict(value))]}
+        raise Unrecordable(f"a network's result holds a {type(value).__name__}")
 
     structure = bytearray(json.dumps(describe(value)).encode())
     return safetensors.torch.save(tensors | {_STRUCTURE: torch.frombuffer(structure, dtype=torch.uint8)})
@@ -61,6 +65,10 @@ def from_bytes(data: bytes, device: torch.device, dtype: torch.dtype) -> Any:
             case "tensor":
                 name, on_device, in_dtype = content
                 return tensors[name].to(device if on_device else "cpu", dtype if in_dtype else None)
+            case "zeros":
+                return torch.zeros((), dtype=content[1], device=device).expand(content[0])
+            case "output":
+                return _output_classes()[content[0]](**content[1])
             case "array":
                 return tensors[content].numpy()
             case "picture":
@@ -72,3 +80,13 @@ def from_bytes(data: bytes, device: torch.device, dtype: torch.dtype) -> Any:
         return {"tuple": tuple, "dict": dict}[kind](content)
 
     return json.loads(tensors[_STRUCTURE].numpy().tobytes(), object_hook=build)
+
+
+def _output_classes() -> dict[str, type]:
+    from diffusers.utils.outputs import BaseOutput  # slow to import, and only a stock pipeline's results have any
+
+    return {_name_of(kind): kind for kind in BaseOutput.__subclasses__()}
+
+
+def _name_of(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__name__}"

@@ -21,6 +21,7 @@ from baton_services.stock.pipeline_call import AbsentNetwork, Inputs, PipelineCa
 from baton_services.stock.previews import Outputs, Preview, kind_of
 from baton_services.stock.rehearsal import Rehearsal
 from baton_services.stock.samples import STEPS, sample_inputs, trial_side
+from baton_services.stock.steps import StepWatcher
 from baton_services.weights.components import CONTROLNET
 from baton_services.weights.pretrained import Unservable
 
@@ -107,6 +108,7 @@ def _try_task(model: StockModel, task: Task, found: Findings) -> Task:
         if own.call.network in denoisers and structure not in found.layouts and (layout := _checked(model, runs)):
             found.layouts[structure] = layout
     _try_blocks(model, whole, found)
+    _note_scheduler(whole.steps, found)
     if not found.tasks:
         width, height = whole.result.size
         found.latent_bytes_per_pixel = whole.steps.latents.nbytes / (width * height)
@@ -117,6 +119,14 @@ def _try_task(model: StockModel, task: Task, found: Findings) -> Task:
         task.fixed_steps = max(1, whole.steps.total)
     _try_pictures(model, task, whole.result)
     return task
+
+
+def _note_scheduler(steps: StepWatcher, found: Findings) -> None:
+    if not found.tasks:
+        found.scheduler, found.scales_input = steps.scheduler, True
+    if not steps.taken or steps.prediction.shape != steps.sample.shape:  # as with a learned variance
+        found.scheduler = None
+    found.scales_input &= steps.scales_input
 
 
 def _try_pictures(model: StockModel, task: Task, result: PIL.Image.Image) -> None:

@@ -22,8 +22,10 @@ from baton_gateway.planning.request import Request
 
 _VALUES = ("prompt", "negative_prompt", "steps", "guidance", "true_cfg_scale", "strength", "control_scale")
 _ALWAYS_TAKEN = ["seed", "steps", "n", "size", "format", "quality", "previews", "cache_backend", "cache_config"]
+_ALWAYS_TAKEN += ["preset", "solver"]
 # The gateway acts on these itself, or has let through only a value that asks for nothing.
 _SETTLED = ["model", "adapters", "mode", "temperature", "images", "keep_unmasked", "options", *names_in("routing")]
+_SETTLED += ["solver_config"]
 _SCHEDULES = ("sigmas", "timesteps")  # options that take the place of the steps
 _COSTS = re.compile("resolution|area|size|height|width|layers|steps")  # options that may multiply a request's cost
 
@@ -143,6 +145,8 @@ def _check_fields(request: Request, task: PipelineTask) -> list[str]:
     notices, taken = [], list(dict.fromkeys([*task.fields, *_ALWAYS_TAKEN]))
     for name, value in request.options.items():
         if name in taken or name in _SETTLED:
+            continue
+        if name == "outputs" and list(value) == ["trajectory"]:
             continue
         if name in ("prompt", "negative_prompt") and not value.strip():
             continue

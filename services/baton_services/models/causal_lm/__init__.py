@@ -14,6 +14,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.pytorch_utils import Conv1D
 
 from baton.config.checkpoint import LANGUAGE_MODEL, Checkpoint
+from baton_services.backends.half_packing import HalfPacked
 from baton_services.backends.lora import LoraStack
 from baton_services.backends.packing import Packed
 from baton_services.kv.forward import Span, forward
@@ -110,7 +111,7 @@ def adapter_targets(model: CausalLm) -> dict[str, Target]:
     store.reserve(row)
     with ExitStack() as hooks:
         for name, layer in model.network.named_modules():
-            if type(layer) in (nn.Linear, Conv1D, Packed):
+            if type(layer) in (nn.Linear, Conv1D, Packed, HalfPacked):
                 hooks.enter_context(layer.register_forward_hook(partial(note, name)))
         forward(model, store, [Span(row, 0, len(row.ids))])
     return targets

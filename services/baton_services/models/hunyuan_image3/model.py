@@ -189,6 +189,10 @@ class HunyuanImage3(nn.Module):
         ]
         return torch.cat(pieces, dim=1)
 
+    @property
+    def predicts_whole_steps(self) -> bool:
+        return self.config.use_meanflow
+
     def image_tokens(self, grid: Grid) -> int:
         return grid[0] * grid[1]
 

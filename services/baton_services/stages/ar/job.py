@@ -17,6 +17,7 @@ from baton_services.runtime.engine import Job
 from baton_services.runtime.fair_queue import size_class
 from baton_services.stages.ar.checks import token_budget
 from baton_services.stages.ar.sessions import SessionStore
+from baton_services.stages.ar.speculation import Drafter
 from baton_services.stages.prompt import rows_of
 from baton_services.transfer.copies import Download
 from baton_services.transfer.tensors import to_raw
@@ -58,6 +59,7 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
         self._model = model
         self._store = store
         self._sampler = Sampler(work.sampling, len(self.rows[0].ids))
+        self._drafter = Drafter()
         self._script = deque(work.script)
         self._tokens = Tokens()  # the next event
         self._replay = deque(work.replay)
@@ -101,6 +103,22 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
         choices = [self._replay[0]] if self._replay else step.choose.ids
         return PickRequest(self._sampler, self.rows[0].ids, step.sample, choices)
 
+    def draft(self, limit: int, min_chance: float) -> list[int]:
+        """Guesses at the tokens after the next pass's, if the script samples them."""
+        if not (self._script and self._script[0].HasField("sample")) or self._replay or self._work.hidden:
+            return []
+        return self._drafter.draft(self.rows[0].ids, min(limit, self._budget - 1), min_chance)
+
+    def take_drafted(self, pick: Pick | None, drafted: int) -> bool:
+        """Takes a pick. Returns whether it is the drafted token, and the same instruction wants another after it."""
+        row, instructions = self.rows[0], len(self._script)
+        self.take_pick(pick)
+        if self.finished or len(self._script) != instructions or row.ids[-1] != drafted:
+            return False
+        self._store.commit(row, len(row.ids))
+        self._emit_tokens()  # an event has one sampled token at most
+        return True
+
     def take_pick(self, pick: Pick | None) -> None:
         if pick is None:
             self.finish(BatonError(grpc.StatusCode.INTERNAL, "the model's logits are not finite"))
@@ -113,9 +131,7 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
     def emit(self) -> None:
         """Puts this step's events in the outbox, and finishes the job when nothing is left to do."""
         self.steps_run += 1
-        if self._tokens.ids:
-            self.outbox.append(self._tokens)
-            self._tokens = Tokens()
+        self._emit_tokens()
         if self._owes_token_ids and not self._script:
             self._owes_token_ids = False
             ids = torch.tensor(self._image_token_ids() + self._generated, dtype=torch.int32)
@@ -127,6 +143,11 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
             complete = bool(self._work.script) or not self.rows[0].pending
         if complete and not self._script:
             self.finish()
+
+    def _emit_tokens(self) -> None:
+        if self._tokens.ids:
+            self.outbox.append(self._tokens)
+            self._tokens = Tokens()
 
     def _image_token_ids(self) -> list[int]:
         """Those of the prompt's images, in order. No pass has asked for them if the prompt's state was cached."""
@@ -225,3 +246,4 @@ class ArJob(Job[Tokens | NamedTensor | Tensor]):
                 self._store.rewind(row, cut.start - 1)  # the next pass needs a token
                 self._sent[number] = min(self._sent[number], cut.start - 1)
             self._sampler = Sampler(self._work.sampling, cut.start)
+            self._drafter = Drafter()

@@ -1,20 +1,26 @@
 """The AR stage's step: one pass for the first jobs in the queue that fit, whether they prefill or decode."""
 
 import math
+import time
 from collections import Counter
 from functools import partial
 from operator import attrgetter
 
+from torch import Tensor
+
 from baton.fairness.share import Share
-from baton_services.backends.sampling import SampleBatch, sample_on_host
+from baton.telemetry import metrics
+from baton_services.backends.sampling import Pick, SampleBatch, sample_on_host
 from baton_services.kv.forward import Span, commit, compute
 from baton_services.kv.prefill import StepBudget
+from baton_services.kv.row import Row
 from baton_services.kv.store import KvStore
 from baton_services.models.interfaces import SequenceModel
 from baton_services.runtime.engine import run_bisecting
 from baton_services.runtime.fair_queue import heavier_keys
 from baton_services.stages.ar.job import ArJob
 from baton_services.stages.ar.sessions import SessionStore
+from baton_services.stages.ar.speculation import DraftCost
 
 
 class Scheduler:
@@ -25,17 +31,24 @@ class Scheduler:
         max_batch: int,
         sessions: SessionStore,
         sample: SampleBatch = sample_on_host,
+        max_draft: int = 0,
     ) -> None:
         self._model = model
         self._store = store
         self._max_batch = max_batch
         self._sessions = sessions
         self._sample = sample
+        self._max_draft = max_draft
+        self.draft_cost = DraftCost()
 
     def step(self, ready: list[ArJob], stalled: list[ArJob]) -> dict[ArJob, int]:
         self._sessions.expire()
         spans = self._schedule(ready, stalled)
-        run_bisecting(list(spans), partial(self._run, spans))
+        only_decodes = all(own and own[0].row is job.rows[0] and own[0].count == 1 for job, own in spans.items())
+        if self._max_draft and spans and only_decodes:
+            self._run_with_drafts(spans)
+        else:
+            run_bisecting(list(spans), partial(self._run, spans))
         return {job: max(1, sum(span.stop - span.start for span in own)) for job, own in spans.items()}
 
     def _schedule(self, ready: list[ArJob], stalled: list[ArJob]) -> dict[ArJob, list[Span]]:
@@ -83,21 +96,51 @@ class Scheduler:
             victim.log.debug("job pre-empted", tokens=len(victim.rows[0].ids))
         return True
 
+    def _run_with_drafts(self, spans: dict[ArJob, list[Span]]) -> None:
+        started, min_chance = time.perf_counter(), self.draft_cost.min_chance(len(spans))
+        for job, own in spans.items():
+            row = job.rows[0]
+            row.draft = job.draft(self._max_draft, min_chance) if row.pending == 1 else []
+            if self._store.missing_blocks([row]) > self._store.free:
+                row.draft = []
+            self._store.reserve(row)
+            own[0] = Span(row, own[0].start, own[0].stop + len(row.draft))
+        drafted = sum(len(job.rows[0].draft) for job in spans)
+        run_bisecting(list(spans), partial(self._run, spans))
+        for job in spans:
+            self._store.drop_draft(job.rows[0])
+        if all(len(own) == 1 for own in spans.values()):  # an unconditional row adds a block now and then
+            self.draft_cost.note(len(spans), drafted, time.perf_counter() - started)
+        metrics.DRAFTED_TOKENS.inc(drafted)
+
     def _run(self, spans: dict[ArJob, list[Span]], jobs: list[ArJob]) -> None:
         own_spans = [span for job in jobs for span in spans[job]]
         outputs = compute(self._model, self._store, own_spans)
-        job_of = {job.rows[0]: job for job in jobs}
-        requests = [job_of[row].pick_request() for row in outputs.rows]
-        picks = dict(zip(outputs.rows, self._sample(outputs.device_logits, requests), strict=True))
+        job_of, logits = {job.rows[0]: job for job in jobs}, outputs.device_logits
+        places: dict[Row, int] = {}  # of each row's first logits. Those of its draft follow them
+        for place, row in enumerate(outputs.rows):
+            places.setdefault(row, place)
+        first_logits = logits if len(places) == len(logits) else logits[list(places.values())]
+        requests = [job_of[row].pick_request() for row in places]
+        picks = dict(zip(places, self._sample(first_logits, requests), strict=True))
         commit(self._model, self._store, own_spans)  # only now, since a batch that fails is run again in halves
-        for job in jobs:
+        for row, job in job_of.items():
             with job.failing_alone():
-                if job.rows[0] in outputs.hidden:
-                    job.take_hidden(outputs.hidden[job.rows[0]])
-                if job.rows[0] in picks:
-                    job.take_pick(picks[job.rows[0]])
+                if row in outputs.hidden:
+                    job.take_hidden(outputs.hidden[row])
+                if row in picks:
+                    self._take_picks(job, picks[row], logits[places[row] + 1 :])
                 if not job.finished:
                     job.emit()
+
+    def _take_picks(self, job: ArJob, pick: Pick | None, later_logits: Tensor) -> None:
+        """For as long as the picks are the draft's tokens, the pass has the logits of the next one too."""
+        for number, drafted in enumerate(job.rows[0].draft):
+            if not job.take_drafted(pick, drafted):
+                return
+            metrics.ACCEPTED_TOKENS.inc()
+            [pick] = self._sample(later_logits[number : number + 1], [job.pick_request()])
+        job.take_pick(pick)
 
 
 def _behind_for_memory(job: ArJob, jobs: list[ArJob]) -> list[ArJob]:

@@ -22,6 +22,9 @@ from baton_services.transfer import wire
 from baton_services.transfer.tensors import output_messages
 from baton_services.transfer.upstreams import Upstreams
 
+# Sending a token wakes three processes, which take a core from the model. Tokens that leave together cost little more.
+_CPU_WAKE_INTERVAL_S = 0.06
+
 
 class ArStage:
     def __init__(
@@ -33,6 +36,7 @@ class ArStage:
         upstreams: Upstreams,
         resume_seconds: float,
         backends: Backends,
+        max_draft: int,
     ) -> None:
         self._model = model
         self._store = store
@@ -41,8 +45,10 @@ class ArStage:
         self._sessions = SessionStore(store, resume_seconds)
         self.context_tokens = context_tokens(model, store.capacity)
         sample = choose_backends(model, store, max_batch, backends)
-        scheduler = Scheduler(model, store, max_batch, self._sessions, sample)
+        scheduler = Scheduler(model, store, max_batch, self._sessions, sample, max_draft)
         self.engine = Engine[ArJob](scheduler.step, cores, model.device)
+        if model.device.type == "cpu":
+            self.engine.wake_interval_s = _CPU_WAKE_INTERVAL_S
 
     async def run(self, plan: RunRequest, loras: LoraSelection, caller: Caller) -> None:
         if plan.HasField("upstream"):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from baton.config.information import initial_latents, shape_of_one, sigmas_of
+from baton.config.solvers import FITTED, OWN
 from baton.config.step_caches import CONFIGS
 from baton.errors import invalid
 from baton.v1.stage_pb2 import DitInfo, DitWork, LatentGeometry, SizeChoice
@@ -19,11 +20,14 @@ from baton_services.models.interfaces import DitModel, Grid, Tensors
 from baton_services.stages.dit.caches import config_of, new_cache
 from baton_services.stages.dit.denoise import predict
 from baton_services.stages.dit.denoise_state import CacheGroup, DenoiseState, FamilyView, Prediction
+from baton_services.stages.dit.journal import UNSENT_PASSES
 from baton_services.stages.dit.pictures import to_picture
 from baton_services.stages.dit.redrawing import Source, Sources, check_redrawing
 from baton_services.stages.dit.references import ReferenceEncoder
 from baton_services.stages.dit.runner import seeds_of
+from baton_services.stages.dit.solvers import SOLVERS, SolverChoice
 from baton_services.stages.dit.tiles import decode_within_memory, encode_within_memory
+from baton_services.stages.dit.trajectory import Trajectory
 
 _LATENT_COPIES = 8  # the latents and velocities, a cache's signal and predictions, and previews on their way
 _SOURCE_COPIES = 3  # a picture to redraw has its latents, its noise and its mask
@@ -35,6 +39,9 @@ FEATURES = ("batching", "previews", *CONFIGS)
 class BlockRunner:
     def __init__(self, model: DitModel, vae_tile: int | None) -> None:
         self.model = model
+        # A model that is told each step's end predicts the whole step, so only Euler's update is right for it.
+        names = ["euler"] if getattr(model, "predicts_whole_steps", False) else SOLVERS
+        self._solvers = [OWN, *names, FITTED]
         self._references = ReferenceEncoder(model)
         self._tile = (vae_tile or model.tile) // model.geometry.scale  # in latents
         self._sources = Sources(model, self._encode)
@@ -42,10 +49,11 @@ class BlockRunner:
         self._autoencoder = nullcontext() if model.device.type == "cpu" else threading.Lock()
 
     def describe(self) -> DitInfo:
-        return DitInfo(geometry=LatentGeometry(**asdict(self.model.geometry)), features=FEATURES)
+        return DitInfo(geometry=LatentGeometry(**asdict(self.model.geometry)), features=FEATURES, solvers=self._solvers)
 
     def check(self, work: DitWork) -> None:
         new_cache(config_of(work), FamilyView(self.model))
+        SolverChoice.of(work).check(work, self._solvers, redraws=work.HasField("redrawing"))
         sigmas, latents = sigmas_of(work.additional_information), initial_latents(work.additional_information)
         if sigmas and len(sigmas) != work.steps + 1:
             raise invalid("steps", f"is {work.steps}, and the sigmas make {len(sigmas) - 1}")
@@ -63,7 +71,9 @@ class BlockRunner:
         shape = self._shape(size)
         residuals = rows * new_cache(config_of(work), FamilyView(self.model)).residuals_kept
         tokens = self.model.max_leading + self.model.image_tokens(shape[1:])
-        copies, picture_bytes = _LATENT_COPIES, 0
+        copies, picture_bytes = _LATENT_COPIES + SolverChoice.of(work).latent_copies, 0
+        if work.sends_journal:
+            copies += rows * UNSENT_PASSES
         if work.HasField("redrawing"):
             copies += _SOURCE_COPIES
             picture_bytes = 4 * size.width * size.height // work.n  # the images share its colours and its mask
@@ -89,10 +99,12 @@ class BlockRunner:
             noises = [torch.randn(shape, generator=generator) for generator in generators]
         else:
             noises = list(torch.from_numpy(given).view(work.n, *shape))
-        states = []
+        states, choice = [], SolverChoice.of(work)
         for noise, source in zip(noises, sources, strict=True):
             groups = [CacheGroup(group, new_cache(config, FamilyView(model, group))) for group in grouped]
-            states.append(DenoiseState(noise.to(model.device), sigmas, work.guidance, groups, model, source))
+            trajectory = Trajectory(choice) if work.emit_trajectory else None
+            noise = noise.to(model.device)
+            states.append(DenoiseState(noise, sigmas, work.guidance, groups, model, source, choice, trajectory))
         return states
 
     def predict(self, states: Sequence[DenoiseState]) -> list[list[Prediction]]:

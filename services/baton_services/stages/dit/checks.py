@@ -7,8 +7,10 @@ from baton.config.limits import parse_format
 from baton.config.options import range_of
 from baton.errors import check_range, invalid
 from baton.v1.stage_pb2 import DitWork, RunRequest, SizeChoice
+from baton_services.stages.dit.journal import journal_bytes
 from baton_services.stages.dit.references import check_references, reference_bytes
 from baton_services.stages.dit.runner import Runner
+from baton_services.stages.dit.trajectory import check_trajectory, trajectory_bytes
 
 _FILE_BYTES_PER_PIXEL = 3
 _ID_BYTES = 8
@@ -25,6 +27,7 @@ def check_work(work: DitWork, runner: Runner) -> None:
     if not work.sizes:
         raise invalid("sizes", "is empty")
     check_references(work, runner.model)
+    check_trajectory(work)
     runner.check(work)
 
 
@@ -45,4 +48,4 @@ def memory_needed(work: DitWork, prefixes: Sequence[int], sizes: Sequence[SizeCh
         runner.image_bytes(work, size, rows) + _FILE_BYTES_PER_PIXEL * size.width * size.height for size in sizes
     )
     kept = len(work.overlay.pixels.data)  # the result has the overlay's size
-    return inputs + work.n * (image + kept)
+    return inputs + work.n * (image + kept) + trajectory_bytes(work) + 2 * journal_bytes(work)

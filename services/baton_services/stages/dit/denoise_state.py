@@ -10,8 +10,12 @@ from baton_services.models import flow
 from baton_services.models.interfaces import Condition, DitModel, Rows, StepInputs
 from baton_services.stages.dit.caches.base import Reuses, Step, StepCache
 from baton_services.stages.dit.redrawing import Source
-from baton_services.stages.dit.solvers import SOLVERS
+from baton_services.stages.dit.solvers import SolverChoice, shares_by_step
+from baton_services.stages.dit.solvers.fitted import OTHER_SCHEDULE, directions_of
 from baton_services.stages.dit.solvers.masked import Masked
+from baton_services.stages.dit.trajectory import Trajectory
+
+_OWN_SOLVER = SolverChoice()
 
 
 @dataclass(frozen=True)
@@ -70,34 +74,46 @@ class DenoiseState:
         groups: list[CacheGroup],
         model: DitModel,
         source: Source | None = None,
+        choice: SolverChoice = _OWN_SOLVER,
+        trajectory: Trajectory | None = None,
     ) -> None:
         """`sigmas` is the whole schedule. An image with a `source` joins it at that one's first step."""
         self.latents = noise  # float32. Never changed in place, so others may keep it
         self.groups = groups
-        self.computed: list[float] = []  # for each step so far, the fraction of the blocks that ran
         self.notices = source.notices if source else ()
+        self.journal: list[Any] | None = None
         self._left_out = source.first_step if source else 0
-        self._sigmas, self._times = sigmas[self._left_out :], model.times(sigmas)[self._left_out :]
-        self._solver = SOLVERS[model.solver](self._sigmas)
+        self._origin = 0  # the pass at which the step caches began
+        self._shares: list[float] = []  # for each pass so far, the fraction of the blocks that ran
+        self._trajectory = trajectory
+
+        rows = sum(len(group.conditions) for group in groups)
+        if choice.fitted and not (choice.fitted.has_levels(sigmas[:-1]) and choice.fitted.directions <= rows):
+            choice, self.notices = _OWN_SOLVER, (*self.notices, OTHER_SCHEDULE)
+        if choice == _OWN_SOLVER:
+            choice = SolverChoice(model.solver)
+        self.total = len(sigmas) - 1 - self._left_out
+        self._visits = choice.visits(self.total)
+        times = model.times(sigmas)
+        self._times = [times[self._left_out + step] for step in self._visits]
+        self._sigmas = [*(sigmas[self._left_out + step] for step in self._visits), sigmas[-1]]
+        self._solver = choice.solver(self._sigmas)
         if source:
             self.latents = flow.noised(source.latents, noise, self._sigmas[0])
             if source.mask is not None:
-                self._solver = Masked(self._solver, self._sigmas, source.latents, noise, source.mask)
+                self._solver = Masked(self._solver, source.latents, noise, source.mask)
         self._guide = model.guide
         self._guidance = guidance
+        self.computed: list[float] = []
         self._ask_caches()
 
     @property
-    def total(self) -> int:
-        return len(self._sigmas) - 1
-
-    @property
     def done(self) -> bool:
-        return len(self.computed) == self.total
+        return len(self._shares) == len(self._visits) or bool(self._trajectory and self._trajectory.is_full)
 
     @property
     def step_inputs(self) -> tuple[float, float, float, float]:
-        return self.step.sigma, self._sigmas[self.step.index + 1], self._guidance, self.step.time
+        return self.step.sigma, self._sigmas[len(self._shares) + 1], self._guidance, self.step.time
 
     @property
     def will_skip(self) -> bool:
@@ -109,11 +125,11 @@ class DenoiseState:
 
     @property
     def denoised(self) -> Tensor:
-        return self._solver.denoised(self._last_step.index, self._last_step.latents, self._velocity)
+        return self._solver.denoised(len(self._shares) - 1, *self._last_pass)
 
     @property
-    def result(self) -> Tensor:
-        return self.latents
+    def result(self) -> Tensor | Trajectory:
+        return self._trajectory or self.latents
 
     @property
     def measured(self) -> list[dict[str, list[float]]]:
@@ -125,32 +141,53 @@ class DenoiseState:
     def skip_step(self) -> bool:
         if self.needs_model:
             return False
-        self.replay()
+        self._take([Prediction(group.cache.reuse(self.step), True, 0) for group in self.groups])
         return True
 
-    def replay(self) -> None:
-        """Takes a step that does not need the model."""
-        self.advance([Prediction(group.cache.reuse(self.step), True, 0) for group in self.groups])
-
     def advance(self, predictions: list[Prediction]) -> None:
-        """Takes one step, from each group's prediction."""
+        """Takes one pass, from each group's prediction."""
+        if self.journal is not None:  # copies, since each is a view of the whole batch's
+            self.journal.append([(prediction.velocities.clone(), prediction.share) for prediction in predictions])
+        self._take(predictions)
+
+    def resume(self, journal: Sequence[Any]) -> None:
+        """A cache of predictions comes to its old state. One of residuals starts afresh, since none were sent."""
+        caches = [group.cache for group in self.groups]
+        afresh = caches[0].reuses is Reuses.RESIDUAL
+        for group in self.groups if afresh else ():
+            group.cache = StepCache(None, group.cache.model)
+        for entry in journal:
+            self._take([Prediction(velocities.float(), False, share) for velocities, share in entry])
+            while not self.done and self.skip_step():
+                pass
+        if afresh and not self.done:
+            self._origin = len(self._shares)
+            for group, cache in zip(self.groups, caches, strict=True):
+                group.cache = type(cache)(cache.config, cache.model)
+            self._ask_caches()
+
+    def _take(self, predictions: list[Prediction]) -> None:
         for group, prediction in zip(self.groups, predictions, strict=True):
             cache = group.cache
             cache.skipped_in_a_row = cache.skipped_in_a_row + 1 if prediction.skipped else 0
             if not prediction.skipped and cache.reuses is not Reuses.NOTHING:
                 value = prediction.velocities.clone() if prediction.residual is None else prediction.residual
                 cache.store(self.step, value, prediction.probe)
-        velocities = [row for prediction in predictions for row in prediction.velocities]
-        self._velocity = self._guide(velocities, self._guidance)
-        self.latents = self._solver.step(self.step.index, self.latents, self._velocity)
-        self._last_step = self.step
-        self.computed.append(sum(prediction.share for prediction in predictions) / len(predictions))
+
+        rows = [row for prediction in predictions for row in prediction.velocities]
+        before, velocity = self.latents, self._guide(rows, self._guidance)
+        self.latents = self._solver.step(len(self._shares), before, velocity, rows)
+        self._last_pass = before, velocity
+        if self._trajectory:
+            self._trajectory.add(self.step.sigma, before, directions_of(velocity, rows), self.latents)
+        self._shares.append(sum(prediction.share for prediction in predictions) / len(predictions))
+        self.computed = shares_by_step(self._visits, self._shares, self.total)
         if not self.done:
             self._ask_caches()
 
     def _ask_caches(self) -> None:
-        index = len(self.computed)
-        sigma, time = self._sigmas[index], self._times[index]
-        self.step = Step(index, self.total, sigma, self._guidance, self.latents, time, self._left_out)
+        index, origin = len(self._shares), self._origin
+        sigma, time, passes = self._sigmas[index], self._times[index], len(self._visits) - origin
+        self.step = Step(index - origin, passes, sigma, self._guidance, self.latents, time, self._left_out + origin)
         for group in self.groups:
             group.skips = group.cache.skips(self.step)

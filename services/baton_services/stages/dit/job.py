@@ -17,6 +17,7 @@ from baton_services.kv.row import LoraSelection
 from baton_services.runtime.engine import Job
 from baton_services.runtime.fair_queue import size_class
 from baton_services.runtime.faults import not_finite
+from baton_services.stages.dit.journal import JournalPart, read_journal, take_journals
 from baton_services.stages.dit.own_prefix import OwnPrefix
 from baton_services.stages.dit.runner import ImageState, Runner
 from baton_services.transfer.handoff import Handoff
@@ -37,7 +38,7 @@ def length_class(work: DitWork) -> int:
     return size_class(work.n * work.steps)
 
 
-class DitJob(Job[Progress | PreviewLatents]):
+class DitJob(Job[Progress | PreviewLatents | list[JournalPart]]):
     """It finishes when every image is denoised. With an `own_prefix`, that is computed first."""
 
     def __init__(
@@ -79,24 +80,38 @@ class DitJob(Job[Progress | PreviewLatents]):
         rows = [(given or {}) | (computed or {}) for given, computed in zip_longest(self._handoff.take(), own)]
         self.own_prefix = None
         self.states = self._runner.start(self._work, self.size, rows or [{}], self._scales)
+        for index, state in enumerate(self.states):
+            state.journal = [] if self._work.sends_journal else None
+            if earlier := read_journal(self._work, index, self._runner.model):
+                state.resume(earlier)
+        self._work.ClearField("journal")
+        self._report_progress()
 
     def advance(self, state: ImageState, prediction: Any) -> None:
-        """Takes the step that the model has run, and those after it that do not need the model."""
-        steps_before = len(state.computed)
+        """Takes the pass that the model has run, and those after it that do not need the model."""
+        ended = len(state.computed)
         state.advance(prediction)
-        while not state.done and len(state.computed) > steps_before:  # a step may take several passes
-            if len(state.computed) in _preview_steps(state.total, self._work.previews):
+        previews = _preview_steps(state.total, self._work.previews)
+        while not state.done:
+            if not previews.isdisjoint(range(ended + 1, len(state.computed) + 1)):  # a pass may end several steps
                 self.outbox.append(PreviewLatents(self.states.index(state), len(state.computed), state.denoised))
+            ended = len(state.computed)
             if not state.skip_step():
                 break
         if not state.latents.isfinite().all():
             return self.finish(not_finite())
+        self._report_progress()
+
+    def _report_progress(self) -> None:
         ended = sum(len(own.computed) for own in self.states) // len(self.states)
         done, now = all(own.done for own in self.states), time.perf_counter()
-        if ended > self.steps_run and (now - self._reported_at >= PROGRESS_INTERVAL_S or done):
-            self._reported_at = now
-            self.outbox.append(Progress(step=ended, total=state.total))
+        is_due = ended > self.steps_run and (now - self._reported_at >= PROGRESS_INTERVAL_S or done)
         self.steps_run = ended
+        if parts := take_journals(self.states, everything=is_due):  # first, so that no step is reported and then lost
+            self.outbox.append(parts)
+        if is_due:
+            self._reported_at = now
+            self.outbox.append(Progress(step=ended, total=self.states[0].total))
         if done:
             self.results = [own.result for own in self.states]
             self.report = self._summary()

@@ -19,6 +19,8 @@ class ImageState(Protocol):
     """The state of one image during denoising. Only the engine thread touches it."""
 
     computed: list[float]  # for each step so far, the share of the model that ran in it
+    # Once it is a list, the image adds what another worker needs to get as far with no pass. The job takes entries out.
+    journal: list[Any] | None
 
     @property
     def latents(self) -> Tensor: ...
@@ -51,6 +53,9 @@ class ImageState(Protocol):
 
     def advance(self, prediction: Any) -> None:
         """Takes a step with this image's output from `Runner.predict`."""
+
+    def resume(self, journal: Sequence[Any]) -> None:
+        """Takes the entries of an earlier worker's journal, before its own first pass."""
 
     def skip_step(self) -> bool:
         """Takes the next step if that needs no pass, and says whether it did."""

@@ -3,14 +3,14 @@
 import asyncio
 import time
 from collections.abc import Callable
-from typing import cast
+from typing import Any, cast
 
 from baton.errors import unusable
 from baton.fairness.share import Share
 from baton.rpc.server import Caller
 from baton.telemetry import metrics, tracing
 from baton.v1.gateway_pb2 import Progress
-from baton.v1.stage_pb2 import Report, RunRequest, RunResponse
+from baton.v1.stage_pb2 import DitWork, Report, RunRequest, RunResponse
 from baton_services.kv.row import LoraSelection
 from baton_services.kv.store import PromptCache
 from baton_services.models.interfaces import SequenceModel
@@ -20,6 +20,7 @@ from baton_services.runtime.fair_queue import share_of, sort_key_for
 from baton_services.stages.dit.admission import MemoryBudget
 from baton_services.stages.dit.checks import check_work, longest_prefixes, memory_needed
 from baton_services.stages.dit.job import DitJob, PreviewLatents, length_class
+from baton_services.stages.dit.journal import JournalSender
 from baton_services.stages.dit.lookahead import Lookahead
 from baton_services.stages.dit.own_prefix import OwnPrefix
 from baton_services.stages.dit.pictures import PictureEncoder, image_chunks
@@ -65,10 +66,10 @@ class DitStage:
                 tracing.phase("admission", arrived, arrived + waited)
                 job = await self._denoise(plan, loras, caller, sort_key, shrink_to)
             denoised = time.perf_counter()
-            files = [await self._pictures.file(result, plan.dit, share) for result in job.results]
+            pictures = [] if plan.dit.emit_trajectory else job.results
+            files = [await self._pictures.file(result, plan.dit, share) for result in pictures]
             tracing.phase("decode", denoised, time.perf_counter())
-            wanted = job.results if plan.dit.emit_latents else []
-            outputs = [response for latents in wanted for response in output_messages("latents", latents[None])]
+            outputs = _outputs(plan.dit, job.results)
             job.results.clear()
             job.finish()  # its time includes the files
             # From here on, a client that stops reading holds only the memory of these messages.
@@ -105,6 +106,7 @@ class DitStage:
     async def _run_job(self, job: DitJob, share: Share, caller: Caller) -> None:
         """Runs the job and sends its events. Previews are made beside it, from each image's newest latents."""
         pending: dict[int, PreviewLatents] = {}
+        journal = JournalSender(caller, self._runner.model)
 
         async def send_previews() -> None:
             while pending:
@@ -118,6 +120,9 @@ class DitStage:
                     if isinstance(event, Progress):
                         await caller.write(RunResponse(progress=event))
                         continue
+                    if isinstance(event, list):
+                        await journal.send(event)
+                        continue
                     pending[event.index] = event
                     if previews.done():
                         previews.result()
@@ -125,6 +130,13 @@ class DitStage:
             await previews
         finally:
             previews.cancel()
+
+
+def _outputs(work: DitWork, results: list[Any]) -> list[RunResponse]:
+    tensors = [("latents", latents[None]) for latents in results] if work.emit_latents else []
+    if work.emit_trajectory:
+        tensors += results[0].outputs().items()
+    return [response for name, tensor in tensors for response in output_messages(name, tensor)]
 
 
 def _record(report: Report, plan: RunRequest) -> None:

@@ -6,7 +6,7 @@ passes, as when guidance ends half-way, the cache starts afresh.
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,6 +71,7 @@ class StockCache:
         self._origin: int | None = None  # the step at which the cache began. None until it has stored one
         self._stored: dict[Slot, Any] = {}  # the last computed step's slots, with their outputs if it reuses those
         self._slot: Slot = None
+        self._replayed: Mapping[int, float] = {}  # the shares of the steps that an earlier worker's journal answers
         self._begin(0)
 
     @property
@@ -82,6 +83,11 @@ class StockCache:
         """The stand-in for a skipped pass that has no plan, and so is not run at all."""
         return cloned(self._stored[self._slot])
 
+    def resume(self, shares: Mapping[int, float]) -> None:
+        """A cache of predictions comes to its old state. One of residuals sits these steps out, and starts afresh."""
+        if self._cache.reuses is Reuses.RESIDUAL:
+            self._replayed, self.plan, self._slot = shares, None, None
+
     def reach(self, request: NetworkCall | None) -> None:
         """Decides about the call's next pass. None says that the call has ended."""
         steps, found = self._call.steps, self._call.model.findings
@@ -91,6 +97,8 @@ class StockCache:
         self.skips, self.plan, self._slot = False, None, None
         of_blocks = self._cache.reuses is Reuses.RESIDUAL
         if request is None or request.network not in (found.depths if of_blocks else found.denoisers):
+            return
+        if self._index in self._replayed:
             return
         self._slot = slot = len(self._passes), kind_of(request)
         if slot not in self._stored or self._index >= steps.planned:
@@ -146,6 +154,8 @@ class StockCache:
         return skips
 
     def _end(self) -> None:
+        if self._index in self._replayed:
+            return self.shares.append(self._replayed[self._index])
         cache, depth = self._cache, self._view.depth
         of_blocks = cache.reuses is Reuses.RESIDUAL
         always = (cache.head + cache.tail) / depth if of_blocks else 0

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ import PIL.Image
 import torch
 from torch import Tensor
 
+from baton.config.solvers import FITTED, OWN
 from baton.config.step_caches import backend_name
 from baton.errors import invalid
 from baton.v1.stage_pb2 import DitInfo, DitWork, SizeChoice
@@ -18,9 +20,12 @@ from baton_services.backends.threads import run_rows_in_parallel
 from baton_services.models.interfaces import Tensors
 from baton_services.stages.dit.caches import config_of, new_cache
 from baton_services.stages.dit.caches.base import StepCache
+from baton_services.stages.dit.journal import UNSENT_PASSES
 from baton_services.stages.dit.runner import seeds_of
+from baton_services.stages.dit.solvers import SolverChoice
 from baton_services.stages.dit.stock_cache import StockView
 from baton_services.stages.dit.stock_image import StockImage
+from baton_services.stages.dit.stock_solvers import solvers_for, with_solver
 from baton_services.stages.dit.tiles import decode_within_memory
 from baton_services.stages.pipeline_inputs import describe_task, inputs_of
 from baton_services.stock.activations import GPU_PASS_PIXELS
@@ -32,7 +37,7 @@ from baton_services.stock.networks import NetworkCall
 from baton_services.stock.pipeline_call import HANG_SECONDS, Inputs, PipelineCall
 from baton_services.stock.previews import Preview
 from baton_services.stock.samples import latent_scale
-from baton_services.stock.steps import StepWatcher
+from baton_services.stock.steps import StepWatcher, is_flow
 
 _LATENT_COPIES = 12  # the sample, the prediction, a multistep scheduler's history, and previews on their way
 _INPUT_COPIES = 10  # a picture's bytes, and its floats with and without the mask
@@ -50,7 +55,8 @@ class StockRunner:
         found = self.model.findings
         has = {"stages": found.splits, "batching": bool(found.layouts), "previews": found.previews}
         tasks = [describe_task(self.model, task) for task in found.tasks]
-        return DitInfo(features=[*(name for name in has if has[name]), *found.step_caches], tasks=tasks)
+        features = [*(name for name in has if has[name]), *found.step_caches]
+        return DitInfo(features=features, tasks=tasks, solvers=solvers_for(found))
 
     def check(self, work: DitWork) -> None:
         if work.additional_information or work.emit_latents or work.HasField("redrawing"):
@@ -61,6 +67,14 @@ class StockRunner:
             raise invalid("cache_config", "independent_branches is not for a stock pipeline, which hides its branches")
         if work.previews and not self.model.findings.previews:
             raise invalid("previews", "this pipeline has none")
+        found, choice = self.model.findings, SolverChoice.of(work)
+        siblings = (task.sibling for task in found.tasks if task.sibling.name == work.call.pipeline)
+        redraws = bool(work.call.images) and any("strength" in own.arguments for own in siblings)
+        choice.check(work, solvers_for(found), redraws)
+        if redraws and choice.name == "heun" and is_flow(found.scheduler):  # some would count its passes as steps
+            raise invalid("solver", "heun cannot start from a picture in this pipeline")
+        if work.emit_trajectory and FITTED not in solvers_for(found):
+            raise invalid("outputs", "this pipeline's steps have no trajectory")
 
     def _new_cache(self, work: DitWork) -> StepCache[Any]:
         return new_cache(config_of(work), StockView(self.model.findings.depth))
@@ -68,7 +82,10 @@ class StockRunner:
     def image_bytes(self, work: DitWork, size: SizeChoice, rows: int) -> int:
         found, kept = self.model.findings, self._new_cache(work).residuals_kept
         residuals = (kept + 1) * found.residual_bytes_per_pixel if kept else 0  # and those of the step under way
-        latents = int((_LATENT_COPIES * found.latent_bytes_per_pixel + residuals) * size.width * size.height)
+        copies = _LATENT_COPIES + 2 * SolverChoice.of(work).latent_copies  # in float32
+        if work.sends_journal:
+            copies += 2 * UNSENT_PASSES
+        latents = int((copies * found.latent_bytes_per_pixel + residuals) * size.width * size.height)
         pictures = sum(len(pixels.data) for pixels in (*work.call.images, *work.call.control))
         return _CALL_BYTES + latents + _INPUT_COPIES * pictures + (_TEXT_BYTES if self.model.encoders else 0)
 
@@ -77,6 +94,8 @@ class StockRunner:
 
     def start(self, work: DitWork, size: SizeChoice, rows: Sequence[Tensors], scales: Scales) -> list[StockImage]:
         inputs = inputs_of(work.call, self.model, scales)
+        if (choice := SolverChoice.of(work)).name != OWN:
+            inputs = replace(inputs, with_solver=partial(with_solver, choice))
         record = rows[0][RECORD].numpy().tobytes() if RECORD in rows[0] else None
         images = []
         with ExitStack() as on_failure:

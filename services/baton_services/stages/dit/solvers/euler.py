@@ -1,14 +1,12 @@
-"""Euler's method for flow matching, where the prediction is the velocity: noise - image."""
+"""Euler's method."""
+
+from collections.abc import Sequence
 
 from torch import Tensor
 
+from baton_services.stages.dit.solvers.base import Solver
 
-class Euler:
-    def __init__(self, sigmas: list[float]) -> None:
-        self._sigmas = sigmas
 
-    def step(self, index: int, latents: Tensor, prediction: Tensor) -> Tensor:
-        return latents + (self._sigmas[index + 1] - self._sigmas[index]) * prediction
-
-    def denoised(self, index: int, latents: Tensor, prediction: Tensor) -> Tensor:
-        return latents - self._sigmas[index] * prediction
+class Euler(Solver):
+    def step(self, index: int, latents: Tensor, prediction: Tensor, rows: Sequence[Tensor] = ()) -> Tensor:
+        return latents + (self.sigmas[index + 1] - self.sigmas[index]) * prediction
