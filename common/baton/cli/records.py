@@ -37,7 +37,11 @@ def settings_of(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def summary(result: Result, paths: list[str]) -> dict[str, Any]:
-    size = {"width": result.images[0].width, "height": result.images[0].height} if result.images else {}
+    size: dict[str, float] = {}
+    if result.images:
+        size = {"width": result.images[0].width, "height": result.images[0].height}
+    if result.images and result.images[0].frames:
+        size |= {"frames": result.images[0].frames, "fps": result.images[0].fps}
     fields = dataclasses.asdict(dataclasses.replace(result, images=[]))
     return {name: value for name, value in fields.items() if name not in _NEVER_SET} | {"images": paths} | size
 
@@ -47,7 +51,7 @@ def with_metadata(image: Image, asked: dict[str, Any], result: Result, index: in
 
     `asked` has the prompt, the settings and what was served.
     """
-    if image.mime_type != "image/png":
+    if image.mime_type != "image/png" or image.frames:
         return image.data
     used = {"size": f"{image.width}x{image.height}", "steps": result.steps.total}
     used["cache_backend"] = result.step_cache.backend if result.step_cache else "none"

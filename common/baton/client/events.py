@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from baton.client.files import write_file
 from baton.config.limits import MAX_INT
-from baton.errors import BatonError
+from baton.errors import BatonError, invalid
 from baton.rpc.tensors import Decoder
 from baton.v1 import gateway_pb2 as pb
 
@@ -64,12 +64,20 @@ class Image:
     mime_type: str
     width: int
     height: int
+    frames: int = 0  # a video's
+    fps: float = 0
 
     def to_pil(self) -> PIL.Image.Image:
+        if self.mime_type == "video/mp4":
+            raise invalid("format", "Pillow cannot open mp4; ask for png or webp")
         return PIL.Image.open(io.BytesIO(self.data))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the format that the file's extension names. If that fails, a file that was there stays."""
+        if self.frames:
+            if (kind := self.mime_type.partition("/")[2]) != Path(path).suffix.lower().removeprefix("."):
+                raise invalid("format", f"this video is {kind}, so its file must end in .{kind}")
+            return write_file(Path(path), self.data)
         picture, data = self.to_pil(), self.data
         if PIL.Image.registered_extensions().get(Path(path).suffix.lower()) != picture.format:
             converted = io.BytesIO()
@@ -258,7 +266,9 @@ class EventReader:
             case "progress":
                 yield Progress(response.progress.step, response.progress.total)
             case "preview":
-                yield Preview(_copy(Image, response.preview), response.preview.index, response.preview.step)
+                yield Preview(
+                    _copy(Image, response.preview, frames=0, fps=0), response.preview.index, response.preview.step
+                )
             case "image":
                 self._pieces.append(response.image.data)
                 if response.image.last:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from baton.config.checkpoint import Checkpoint
 from baton.config.families import FamilySpec
-from baton.config.topology import STOCK_PIPELINES, Stage, chain_of
+from baton.config.topology import STOCK_PIPELINES, VAE_BRIDGE, VAE_STAGE, Stage, chain_of
 
 _PROMPTERS, _MODELS = "baton_gateway.planning.families", "baton_services.models"
 _AR = Stage(id="ar", kind="ar")
@@ -44,6 +44,10 @@ def _stock_for(checkpoint: Checkpoint) -> FamilySpec:
     alone = chain_of(STOCK_PIPELINES[1], _dit())
     staged = chain_of(STOCK_PIPELINES[0], _ENCODER, _dit("record2diffusion"))
     pipelines = (staged, alone) if any("encoder" in name for name in names) else STOCK.pipelines
+    if "vae" in names:
+        decoder = Stage(id=VAE_STAGE, kind="dit", bridge=VAE_BRIDGE)
+        before = (stage.model_copy(update={"final_output": None}) for stage in pipelines[0].chain)
+        pipelines += (chain_of(STOCK_PIPELINES[2], *before, decoder),)
     return replace(STOCK, pipelines=pipelines, takes_prompt=True, auto_dtype="auto")
 
 
@@ -84,7 +88,7 @@ STOCK = FamilySpec(
     name="stock",
     architectures=("*Pipeline",),
     pipelines=(chain_of(STOCK_PIPELINES[0], _dit()),),
-    bridges={"record2diffusion": ("record",)},
+    bridges={"record2diffusion": ("record",), VAE_BRIDGE: ("videos",)},
     prompter=f"{_PROMPTERS}.stock:Prompter",
     loader=f"{_MODELS}.stock",
     takes_prompt=False,

@@ -15,7 +15,7 @@ import grpc
 from pydantic import BaseModel, Field
 
 from baton.config.checkpoint import Checkpoint
-from baton.config.topology import REWRITE, Kind, Pipeline
+from baton.config.topology import REWRITE, VAE_BRIDGE, Kind, Pipeline
 from baton.errors import BatonError, summary, unusable
 
 log = logging.getLogger(__name__)  # it may be used before logging is set up, when structlog would write to stdout
@@ -113,6 +113,8 @@ def find_stage(checkpoint: Checkpoint, kind: Kind, stage_id: str | None, own_pre
     family = detect_family(checkpoint)
     stages = [stage for pipeline in family.pipelines for stage in pipeline.chain]
     fitting = [stage for stage in stages if stage.kind == kind and stage_id in (None, stage.id)]
+    if stage_id is None:
+        fitting = [stage for stage in fitting if stage.bridge != VAE_BRIDGE]
     if own_prefix:
         fitting = [stage for stage in fitting if stage.reads_prompt and family.takes_prompt]
     ids = list(dict.fromkeys(stage.id for stage in fitting))

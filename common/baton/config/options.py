@@ -155,8 +155,12 @@ class Options(_Shared, total=False):
     n: Annotated[
         int | None, Option("image", "How many images to draw from the one text.", (1, 16), flag="-n", http=False)
     ]
-    format: Annotated[str | None, Option("image", "png, jpeg or webp.", http=False)]
-    quality: Annotated[int | None, Option("image", "For jpeg and webp, 1 to 100. Default: 90.", (1, 100), http=False)]
+    frames: Annotated[int | None, Option("image", "A video's frames.", (1, 2048), http=False, label="Frames")]
+    fps: Annotated[
+        float | None, Option("image", "A video's frames a second.", (1, 120), http=False, label="Frames a second")
+    ]
+    format: Annotated[str | None, Option("image", "png, jpeg or webp; for a video mp4, webp or png.", http=False)]
+    quality: Annotated[int | None, Option("image", "For jpeg, webp and mp4. Default: 90.", (1, 100), http=False)]
     previews: Annotated[int | None, _api_only("image", "The most previews of each image.", range=(0, 100))]
     preset: Annotated[
         Literal["fast", "none"] | None, Option("image", "fast takes the settings that `baton calibrate` chose.")

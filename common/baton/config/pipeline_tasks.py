@@ -4,9 +4,19 @@ from collections.abc import Sequence
 
 from baton.v1.stage_pb2 import PipelineOption, PipelineTask
 
+VIDEO_TASKS = {"image": "video", "edit": "animate"}  # by the task of a picture that takes the same inputs
+
+
+def public_name(task: PipelineTask) -> str:
+    return VIDEO_TASKS[task.name] if task.frame_multiple else task.name
+
+
+def makes_videos(tasks: Sequence[str]) -> bool:
+    return any(name in tasks for name in VIDEO_TASKS.values())
+
 
 def task_names(tasks: Sequence[PipelineTask]) -> list[str]:
-    names = list(dict.fromkeys("control" if task.controlnet else task.name for task in tasks))
+    names = list(dict.fromkeys("control" if task.controlnet else public_name(task) for task in tasks))
     if tasks and not any("prompt" in task.fields for task in tasks):
         names.append("unconditional")
     return names

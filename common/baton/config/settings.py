@@ -11,7 +11,7 @@ from baton.config.checkpoint import Checkpoint
 from baton.config.defaults import check_defaults
 from baton.config.families import detect_family, resolve_pipeline
 from baton.config.strict import Strict
-from baton.config.topology import STOCK_PIPELINES, Kind, Pipeline
+from baton.config.topology import STOCK_PIPELINES, VAE_BRIDGE, Kind, Pipeline
 from baton.config.yaml_files import read_yaml
 from baton.errors import unusable
 from baton.rpc.channels import DEFAULT_PORT, check_secret
@@ -180,7 +180,7 @@ class ModelSettings(Strict):
     def open(self) -> tuple[Checkpoint, Pipeline]:
         checkpoint = Checkpoint(self.model, revision=self.revision, replacements=self.components)
         bridges = [stage.bridge for stage in self.pipeline.stages] if isinstance(self.pipeline, Pipeline) else []
-        if self.pipeline in STOCK_PIPELINES or "record2diffusion" in bridges or self.controlnets:
+        if self.pipeline in STOCK_PIPELINES or {"record2diffusion", VAE_BRIDGE} & set(bridges) or self.controlnets:
             checkpoint.family = _stock_family(checkpoint, "controlnets" if self.controlnets else "pipeline")
         pipeline = resolve_pipeline(self.pipeline, checkpoint)
         ids = [stage.id for stage in pipeline.stages]

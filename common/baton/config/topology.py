@@ -14,7 +14,9 @@ Role = Literal["prompt", "image"]
 ROLES: dict[str, tuple[Kind, ...]] = {"prompt": ("ar", "encoder"), "image": ("dit",)}
 
 REWRITE = "text2prompt"  # the gateway itself turns the upstream's text into the prompt of the stages after it
-STOCK_PIPELINES = ("stock", "stock_dit")  # diffusers' own pipeline, in stages or in one worker
+# diffusers' own pipeline: in stages, in one worker, and with one more stage that decodes its videos.
+STOCK_PIPELINES = ("stock", "stock_dit", "stock_vae")
+VAE_STAGE, VAE_BRIDGE = "vae", "latents2vae"  # that stage is of the kind "dit"
 _FINAL_OUTPUTS = {"ar": "text", "dit": "image"}
 
 

@@ -43,7 +43,7 @@ FINISH_REASON_STOP: FinishReason
 FINISH_REASON_LENGTH: FinishReason
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompt", "model", "system", "mode", "seed", "size", "steps", "guidance", "temperature", "max_tokens", "messages", "top_k", "top_p", "min_p", "repetition_penalty", "stop_token_ids", "stop", "logprobs", "priority", "cache_salt", "n", "negative_prompt", "format", "quality", "previews", "cache_backend", "cache_config", "images", "prompt_token_ids", "prompt_embeds", "truncate_prompt_tokens", "truncation_side", "add_special_tokens", "additional_information", "outputs", "adapters", "request_id", "arrival_time", "data_parallel_rank", "resumable", "resume", "true_cfg_scale", "parse_special_tokens", "shift", "empty_negative_prompt", "mask", "strength", "control", "control_scale", "options", "keep_unmasked", "solver", "solver_config", "preset")
+    __slots__ = ("prompt", "model", "system", "mode", "seed", "size", "steps", "guidance", "temperature", "max_tokens", "messages", "top_k", "top_p", "min_p", "repetition_penalty", "stop_token_ids", "stop", "logprobs", "priority", "cache_salt", "n", "negative_prompt", "format", "quality", "previews", "cache_backend", "cache_config", "images", "prompt_token_ids", "prompt_embeds", "truncate_prompt_tokens", "truncation_side", "add_special_tokens", "additional_information", "outputs", "adapters", "request_id", "arrival_time", "data_parallel_rank", "resumable", "resume", "true_cfg_scale", "parse_special_tokens", "shift", "empty_negative_prompt", "mask", "strength", "control", "control_scale", "options", "keep_unmasked", "solver", "solver_config", "preset", "frames", "fps")
     class AdditionalInformationEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -112,6 +112,8 @@ class GenerateRequest(_message.Message):
     SOLVER_FIELD_NUMBER: _ClassVar[int]
     SOLVER_CONFIG_FIELD_NUMBER: _ClassVar[int]
     PRESET_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    FPS_FIELD_NUMBER: _ClassVar[int]
     prompt: str
     model: str
     system: str
@@ -166,7 +168,9 @@ class GenerateRequest(_message.Message):
     solver: str
     solver_config: _struct_pb2.Struct
     preset: str
-    def __init__(self, prompt: _Optional[str] = ..., model: _Optional[str] = ..., system: _Optional[str] = ..., mode: _Optional[_Union[Mode, str]] = ..., seed: _Optional[int] = ..., size: _Optional[str] = ..., steps: _Optional[int] = ..., guidance: _Optional[float] = ..., temperature: _Optional[float] = ..., max_tokens: _Optional[int] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., stop: _Optional[_Iterable[str]] = ..., logprobs: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., n: _Optional[int] = ..., negative_prompt: _Optional[str] = ..., format: _Optional[str] = ..., quality: _Optional[int] = ..., previews: _Optional[int] = ..., cache_backend: _Optional[str] = ..., cache_config: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., images: _Optional[_Iterable[_Union[InputImage, _Mapping]]] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., prompt_embeds: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., truncate_prompt_tokens: _Optional[int] = ..., truncation_side: _Optional[str] = ..., add_special_tokens: _Optional[bool] = ..., additional_information: _Optional[_Mapping[str, Information]] = ..., outputs: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[_Union[AdapterChoice, _Mapping]]] = ..., request_id: _Optional[str] = ..., arrival_time: _Optional[float] = ..., data_parallel_rank: _Optional[int] = ..., resumable: _Optional[bool] = ..., resume: _Optional[str] = ..., true_cfg_scale: _Optional[float] = ..., parse_special_tokens: _Optional[bool] = ..., shift: _Optional[float] = ..., empty_negative_prompt: _Optional[bool] = ..., mask: _Optional[_Union[InputImage, _Mapping]] = ..., strength: _Optional[float] = ..., control: _Optional[_Mapping[str, InputImage]] = ..., control_scale: _Optional[float] = ..., options: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., keep_unmasked: _Optional[bool] = ..., solver: _Optional[str] = ..., solver_config: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., preset: _Optional[str] = ...) -> None: ...
+    frames: int
+    fps: float
+    def __init__(self, prompt: _Optional[str] = ..., model: _Optional[str] = ..., system: _Optional[str] = ..., mode: _Optional[_Union[Mode, str]] = ..., seed: _Optional[int] = ..., size: _Optional[str] = ..., steps: _Optional[int] = ..., guidance: _Optional[float] = ..., temperature: _Optional[float] = ..., max_tokens: _Optional[int] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., stop: _Optional[_Iterable[str]] = ..., logprobs: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., n: _Optional[int] = ..., negative_prompt: _Optional[str] = ..., format: _Optional[str] = ..., quality: _Optional[int] = ..., previews: _Optional[int] = ..., cache_backend: _Optional[str] = ..., cache_config: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., images: _Optional[_Iterable[_Union[InputImage, _Mapping]]] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., prompt_embeds: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., truncate_prompt_tokens: _Optional[int] = ..., truncation_side: _Optional[str] = ..., add_special_tokens: _Optional[bool] = ..., additional_information: _Optional[_Mapping[str, Information]] = ..., outputs: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[_Union[AdapterChoice, _Mapping]]] = ..., request_id: _Optional[str] = ..., arrival_time: _Optional[float] = ..., data_parallel_rank: _Optional[int] = ..., resumable: _Optional[bool] = ..., resume: _Optional[str] = ..., true_cfg_scale: _Optional[float] = ..., parse_special_tokens: _Optional[bool] = ..., shift: _Optional[float] = ..., empty_negative_prompt: _Optional[bool] = ..., mask: _Optional[_Union[InputImage, _Mapping]] = ..., strength: _Optional[float] = ..., control: _Optional[_Mapping[str, InputImage]] = ..., control_scale: _Optional[float] = ..., options: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., keep_unmasked: _Optional[bool] = ..., solver: _Optional[str] = ..., solver_config: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., preset: _Optional[str] = ..., frames: _Optional[int] = ..., fps: _Optional[float] = ...) -> None: ...
 
 class InputImage(_message.Message):
     __slots__ = ("data", "uuid")
@@ -279,18 +283,22 @@ class Preview(_message.Message):
     def __init__(self, data: _Optional[bytes] = ..., mime_type: _Optional[str] = ..., width: _Optional[int] = ..., height: _Optional[int] = ..., index: _Optional[int] = ..., step: _Optional[int] = ...) -> None: ...
 
 class ImageChunk(_message.Message):
-    __slots__ = ("data", "last", "mime_type", "width", "height")
+    __slots__ = ("data", "last", "mime_type", "width", "height", "frames", "fps")
     DATA_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
     MIME_TYPE_FIELD_NUMBER: _ClassVar[int]
     WIDTH_FIELD_NUMBER: _ClassVar[int]
     HEIGHT_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    FPS_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     last: bool
     mime_type: str
     width: int
     height: int
-    def __init__(self, data: _Optional[bytes] = ..., last: _Optional[bool] = ..., mime_type: _Optional[str] = ..., width: _Optional[int] = ..., height: _Optional[int] = ...) -> None: ...
+    frames: int
+    fps: float
+    def __init__(self, data: _Optional[bytes] = ..., last: _Optional[bool] = ..., mime_type: _Optional[str] = ..., width: _Optional[int] = ..., height: _Optional[int] = ..., frames: _Optional[int] = ..., fps: _Optional[float] = ...) -> None: ...
 
 class OutputChunk(_message.Message):
     __slots__ = ("name", "tensor")

@@ -142,7 +142,7 @@ class DitInfo(_message.Message):
     def __init__(self, geometry: _Optional[_Union[LatentGeometry, _Mapping]] = ..., features: _Optional[_Iterable[str]] = ..., tasks: _Optional[_Iterable[_Union[PipelineTask, _Mapping]]] = ..., solvers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PipelineTask(_message.Message):
-    __slots__ = ("name", "controlnet", "pipeline", "fields", "options", "steps", "fixed_steps", "size", "size_multiple", "scale", "several_images", "negative_scale", "text_tokens", "guidance_is_true_cfg", "controlnet_id")
+    __slots__ = ("name", "controlnet", "pipeline", "fields", "options", "steps", "fixed_steps", "size", "size_multiple", "scale", "several_images", "negative_scale", "text_tokens", "guidance_is_true_cfg", "controlnet_id", "frame_multiple", "fps")
     class OptionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -165,6 +165,8 @@ class PipelineTask(_message.Message):
     TEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     GUIDANCE_IS_TRUE_CFG_FIELD_NUMBER: _ClassVar[int]
     CONTROLNET_ID_FIELD_NUMBER: _ClassVar[int]
+    FRAME_MULTIPLE_FIELD_NUMBER: _ClassVar[int]
+    FPS_FIELD_NUMBER: _ClassVar[int]
     name: str
     controlnet: str
     pipeline: str
@@ -180,7 +182,9 @@ class PipelineTask(_message.Message):
     text_tokens: int
     guidance_is_true_cfg: bool
     controlnet_id: str
-    def __init__(self, name: _Optional[str] = ..., controlnet: _Optional[str] = ..., pipeline: _Optional[str] = ..., fields: _Optional[_Iterable[str]] = ..., options: _Optional[_Mapping[str, PipelineOption]] = ..., steps: _Optional[int] = ..., fixed_steps: _Optional[bool] = ..., size: _Optional[_Union[SizeChoice, _Mapping]] = ..., size_multiple: _Optional[int] = ..., scale: _Optional[int] = ..., several_images: _Optional[bool] = ..., negative_scale: _Optional[float] = ..., text_tokens: _Optional[int] = ..., guidance_is_true_cfg: _Optional[bool] = ..., controlnet_id: _Optional[str] = ...) -> None: ...
+    frame_multiple: int
+    fps: float
+    def __init__(self, name: _Optional[str] = ..., controlnet: _Optional[str] = ..., pipeline: _Optional[str] = ..., fields: _Optional[_Iterable[str]] = ..., options: _Optional[_Mapping[str, PipelineOption]] = ..., steps: _Optional[int] = ..., fixed_steps: _Optional[bool] = ..., size: _Optional[_Union[SizeChoice, _Mapping]] = ..., size_multiple: _Optional[int] = ..., scale: _Optional[int] = ..., several_images: _Optional[bool] = ..., negative_scale: _Optional[float] = ..., text_tokens: _Optional[int] = ..., guidance_is_true_cfg: _Optional[bool] = ..., controlnet_id: _Optional[str] = ..., frame_multiple: _Optional[int] = ..., fps: _Optional[float] = ...) -> None: ...
 
 class PipelineOption(_message.Message):
     __slots__ = ("types", "single", "list", "default")
@@ -245,7 +249,7 @@ class LatentGeometry(_message.Message):
     def __init__(self, leading: _Optional[_Iterable[int]] = ..., scale: _Optional[int] = ..., size_multiple: _Optional[int] = ...) -> None: ...
 
 class RunRequest(_message.Message):
-    __slots__ = ("stage", "fingerprint", "ar", "dit", "encoder", "adapter_query", "upstream", "priority", "adapters", "silence_s", "retry", "caller", "weight", "adapter_versions")
+    __slots__ = ("stage", "fingerprint", "ar", "dit", "encoder", "adapter_query", "decode", "upstream", "priority", "adapters", "silence_s", "retry", "caller", "weight", "adapter_versions")
     class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -266,6 +270,7 @@ class RunRequest(_message.Message):
     DIT_FIELD_NUMBER: _ClassVar[int]
     ENCODER_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_QUERY_FIELD_NUMBER: _ClassVar[int]
+    DECODE_FIELD_NUMBER: _ClassVar[int]
     UPSTREAM_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
@@ -280,6 +285,7 @@ class RunRequest(_message.Message):
     dit: DitWork
     encoder: EncoderWork
     adapter_query: AdapterQuery
+    decode: VideoFormat
     upstream: Upstream
     priority: int
     adapters: _containers.ScalarMap[str, float]
@@ -288,7 +294,7 @@ class RunRequest(_message.Message):
     caller: str
     weight: float
     adapter_versions: _containers.ScalarMap[str, str]
-    def __init__(self, stage: _Optional[str] = ..., fingerprint: _Optional[str] = ..., ar: _Optional[_Union[ArWork, _Mapping]] = ..., dit: _Optional[_Union[DitWork, _Mapping]] = ..., encoder: _Optional[_Union[EncoderWork, _Mapping]] = ..., adapter_query: _Optional[_Union[AdapterQuery, _Mapping]] = ..., upstream: _Optional[_Union[Upstream, _Mapping]] = ..., priority: _Optional[int] = ..., adapters: _Optional[_Mapping[str, float]] = ..., silence_s: _Optional[float] = ..., retry: _Optional[bool] = ..., caller: _Optional[str] = ..., weight: _Optional[float] = ..., adapter_versions: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    def __init__(self, stage: _Optional[str] = ..., fingerprint: _Optional[str] = ..., ar: _Optional[_Union[ArWork, _Mapping]] = ..., dit: _Optional[_Union[DitWork, _Mapping]] = ..., encoder: _Optional[_Union[EncoderWork, _Mapping]] = ..., adapter_query: _Optional[_Union[AdapterQuery, _Mapping]] = ..., decode: _Optional[_Union[VideoFormat, _Mapping]] = ..., upstream: _Optional[_Union[Upstream, _Mapping]] = ..., priority: _Optional[int] = ..., adapters: _Optional[_Mapping[str, float]] = ..., silence_s: _Optional[float] = ..., retry: _Optional[bool] = ..., caller: _Optional[str] = ..., weight: _Optional[float] = ..., adapter_versions: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Upstream(_message.Message):
     __slots__ = ("address", "plan", "server_name", "tensors", "max_tokens")
@@ -464,7 +470,7 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logprobs: _Optional[int] = ..., like_torch: _Optional[bool] = ...) -> None: ...
 
 class DitWork(_message.Message):
-    __slots__ = ("prompt", "sizes", "steps", "guidance", "flow_shift", "seed", "n", "format", "quality", "previews", "cache_backend", "cache_config", "additional_information", "emit_latents", "values", "call", "redrawing", "overlay", "references", "solver", "solver_config", "emit_trajectory", "sends_journal", "journal")
+    __slots__ = ("prompt", "sizes", "steps", "guidance", "flow_shift", "seed", "n", "format", "quality", "previews", "cache_backend", "cache_config", "additional_information", "emit_latents", "values", "call", "redrawing", "overlay", "references", "solver", "solver_config", "emit_trajectory", "sends_journal", "journal", "video", "send")
     class AdditionalInformationEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -496,6 +502,8 @@ class DitWork(_message.Message):
     EMIT_TRAJECTORY_FIELD_NUMBER: _ClassVar[int]
     SENDS_JOURNAL_FIELD_NUMBER: _ClassVar[int]
     JOURNAL_FIELD_NUMBER: _ClassVar[int]
+    VIDEO_FIELD_NUMBER: _ClassVar[int]
+    SEND_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     sizes: _containers.RepeatedCompositeFieldContainer[SizeChoice]
     steps: int
@@ -520,7 +528,9 @@ class DitWork(_message.Message):
     emit_trajectory: bool
     sends_journal: bool
     journal: _containers.RepeatedCompositeFieldContainer[JournalChunk]
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sizes: _Optional[_Iterable[_Union[SizeChoice, _Mapping]]] = ..., steps: _Optional[int] = ..., guidance: _Optional[float] = ..., flow_shift: _Optional[float] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., format: _Optional[str] = ..., quality: _Optional[int] = ..., previews: _Optional[int] = ..., cache_backend: _Optional[str] = ..., cache_config: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., additional_information: _Optional[_Mapping[str, _gateway_pb2.Information]] = ..., emit_latents: _Optional[bool] = ..., values: _Optional[_Iterable[_Union[NamedValues, _Mapping]]] = ..., call: _Optional[_Union[PipelineCall, _Mapping]] = ..., redrawing: _Optional[_Union[Redrawing, _Mapping]] = ..., overlay: _Optional[_Union[Overlay, _Mapping]] = ..., references: _Optional[_Union[References, _Mapping]] = ..., solver: _Optional[str] = ..., solver_config: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., emit_trajectory: _Optional[bool] = ..., sends_journal: _Optional[bool] = ..., journal: _Optional[_Iterable[_Union[JournalChunk, _Mapping]]] = ...) -> None: ...
+    video: VideoFormat
+    send: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sizes: _Optional[_Iterable[_Union[SizeChoice, _Mapping]]] = ..., steps: _Optional[int] = ..., guidance: _Optional[float] = ..., flow_shift: _Optional[float] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., format: _Optional[str] = ..., quality: _Optional[int] = ..., previews: _Optional[int] = ..., cache_backend: _Optional[str] = ..., cache_config: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., additional_information: _Optional[_Mapping[str, _gateway_pb2.Information]] = ..., emit_latents: _Optional[bool] = ..., values: _Optional[_Iterable[_Union[NamedValues, _Mapping]]] = ..., call: _Optional[_Union[PipelineCall, _Mapping]] = ..., redrawing: _Optional[_Union[Redrawing, _Mapping]] = ..., overlay: _Optional[_Union[Overlay, _Mapping]] = ..., references: _Optional[_Union[References, _Mapping]] = ..., solver: _Optional[str] = ..., solver_config: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., emit_trajectory: _Optional[bool] = ..., sends_journal: _Optional[bool] = ..., journal: _Optional[_Iterable[_Union[JournalChunk, _Mapping]]] = ..., video: _Optional[_Union[VideoFormat, _Mapping]] = ..., send: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class JournalChunk(_message.Message):
     __slots__ = ("index", "step", "data", "last")
@@ -543,14 +553,26 @@ class References(_message.Message):
     def __init__(self, images: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., cache_salt: _Optional[str] = ...) -> None: ...
 
 class SizeChoice(_message.Message):
-    __slots__ = ("token_id", "width", "height")
+    __slots__ = ("token_id", "width", "height", "frames")
     TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
     WIDTH_FIELD_NUMBER: _ClassVar[int]
     HEIGHT_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
     token_id: int
     width: int
     height: int
-    def __init__(self, token_id: _Optional[int] = ..., width: _Optional[int] = ..., height: _Optional[int] = ...) -> None: ...
+    frames: int
+    def __init__(self, token_id: _Optional[int] = ..., width: _Optional[int] = ..., height: _Optional[int] = ..., frames: _Optional[int] = ...) -> None: ...
+
+class VideoFormat(_message.Message):
+    __slots__ = ("format", "fps", "quality")
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
+    FPS_FIELD_NUMBER: _ClassVar[int]
+    QUALITY_FIELD_NUMBER: _ClassVar[int]
+    format: str
+    fps: float
+    quality: int
+    def __init__(self, format: _Optional[str] = ..., fps: _Optional[float] = ..., quality: _Optional[int] = ...) -> None: ...
 
 class RunResponse(_message.Message):
     __slots__ = ("tokens", "tensor", "progress", "image", "report", "preview", "output", "adapter_answer", "journal")

@@ -105,7 +105,7 @@ class Endpoints:
             raise
 
     def _limits(self, entry: Entry) -> Iterator[tuple[Places, float, str]]:
-        last, max_requests = entry.current.model.fleet.pools[-1], self._settings.max_requests
+        last, max_requests = entry.current.model.fleet.main_pool, self._settings.max_requests
         yield entry.places, last.capacity, f"every worker of stage {last.stage.id!r} is full"
         yield self._places, max_requests, f"the gateway is full, with {max_requests} requests"
 
@@ -119,7 +119,7 @@ class Endpoints:
 
     def _must_queue(self, tenant: Tenant, entry: Entry) -> bool:
         """Whether the key's other requests fill the last stage's batches. Behind a proxy that is unknown."""
-        batches = sum(info.max_batch for info in entry.current.model.fleet.pools[-1].infos)
+        batches = sum(info.max_batch for info in entry.current.model.fleet.main_pool.infos)
         return not self._settings.mesh and entry.places.held_by(tenant.share) > batches
 
     @asynccontextmanager

@@ -67,7 +67,7 @@ async def _run(call: Call, prepared: Prepared, message: pb.GenerateRequest, arri
         responses.begin_attempt(route)
         plan = model.planner.plan(work.stages, route, prepared.message.priority, prepared.scales, versions)
         if work.dit and call.failover.retries:
-            journal.begin_attempt(plan.dit, versions)
+            journal.begin_attempt(plan.dit if plan.HasField("dit") else plan.upstream.plan.dit, versions)
         async with call.events(route, plan) as events:
             async for event in events:
                 journal.note(event)

@@ -33,6 +33,7 @@ class Allowance(Strict):
     max_input_pixels: PositiveInt | None = None
     max_pixels: PositiveInt | None = None
     max_steps: PositiveInt | None = None
+    max_frames: PositiveInt | None = None
     max_priority: NonNegativeInt | None = None
     weight: Annotated[float, Field(ge=0.001, le=1000)] = 1
 
@@ -124,7 +125,7 @@ class Tenant:
         self._check(field, tokens, "tokens", self._allowance.max_prompt_tokens)
 
     def check_drawing(self, work: DitWork, costly_option: str | None = None) -> None:
-        if costly_option and (self._allowance.max_steps or self._allowance.max_pixels):
+        if costly_option and (self._allowance.max_steps or self._allowance.max_pixels or self._allowance.max_frames):
             raise invalid(
                 "options", f"{costly_option} could pass this key's limit on steps or pixels, so it may not set it"
             )
@@ -132,6 +133,7 @@ class Tenant:
         each = max(size.width * size.height for size in work.sizes)
         self._check("size", each, "pixels", self._allowance.max_pixels)
         self._check("n", each * work.n, "pixels", self._allowance.max_pixels)
+        self._check("frames", work.sizes[0].frames * work.n, "frames", self._allowance.max_frames)
 
     def _check(self, field: str, amount: int, unit: str, limit: int | None) -> None:
         if limit and amount > limit:

@@ -38,6 +38,7 @@ class Denoising:
 
     def work(self, request: Request, identity: str, has_adapters: bool) -> Work:
         _check_solver(request)
+        _check_video_options(request)
         notices: tuple[str, ...] = ()
         if name := _wanted_preset(request):
             request, notices = self._with_preset(request, name, identity, has_adapters)
@@ -101,6 +102,17 @@ def _check_solver(request: Request) -> None:
         raise invalid("solver", f"{solver} does not fit this model; its solvers are {', '.join(allowed)}")
     if solver == FITTED and (backend_name(request.cache_backend) or request.cache_config):
         raise invalid("solver", "fitted needs each of its passes computed, so it cannot go with a step cache")
+
+
+def _check_video_options(request: Request) -> None:
+    assert request.dit_info
+    if any(task.frame_multiple for task in request.dit_info.tasks):
+        return
+    for name in ("frames", "fps"):
+        if name in request.options:
+            raise invalid(name, "is for a video, and this model draws pictures")
+    if request.output["format"] == "mp4":
+        raise invalid("format", "mp4 is for a video, and this model draws pictures")
 
 
 def _wanted_preset(request: Request) -> str | None:

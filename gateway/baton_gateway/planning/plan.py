@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from itertools import zip_longest
 
 from baton.config.families import FamilySpec
-from baton.config.topology import Pipeline
-from baton.v1.stage_pb2 import AdapterQuery, ArWork, DitWork, RunRequest
+from baton.config.topology import VAE_BRIDGE, Pipeline
+from baton.v1.stage_pb2 import AdapterQuery, ArWork, RunRequest, VideoFormat
 from baton_gateway.planning.families import StageWork
 from baton_gateway.routing.failover import Route
 
@@ -24,7 +24,7 @@ class Planner:
         """Tells each stage to send the tensors that the next stage's bridge names."""
         for stage_id, names in self._bridged.items():
             if work := works.get(stage_id):
-                assert not isinstance(work, DitWork)
+                assert not isinstance(work, VideoFormat)
                 work.send[:] = names
 
     def plan(
@@ -51,7 +51,7 @@ class Planner:
             inner.retry = route.retries > 0
             inner.adapters.update(scales[stage.id])
             inner.adapter_versions.update({name: versions[name] for name in scales[stage.id]})
-            getattr(inner, stage.kind).CopyFrom(works[stage.id])
+            getattr(inner, "decode" if stage.bridge == VAE_BRIDGE else stage.kind).CopyFrom(works[stage.id])
         return plan
 
     def adapter_query(self, stage: str, names: list[str]) -> RunRequest:
@@ -63,6 +63,8 @@ def max_tokens(works: Mapping[str, StageWork]) -> dict[str, list[int]]:
     """For each stage and guidance row, the most tokens that the stage can hold: its own and its upstream's."""
     by_stage, before = {}, list[int]()
     for stage_id, work in works.items():
+        if isinstance(work, VideoFormat):
+            break
         added = 0
         if isinstance(work, ArWork):
             added = work.max_tokens + sum(len(step.force.ids) + 1 for step in work.script)

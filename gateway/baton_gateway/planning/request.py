@@ -61,6 +61,7 @@ class TemplateOptions:
     continue_final_message: bool = False  # the last message is left open, and no new turn starts
     system_name: str | None = None  # one of the checkpoint's own system prompts
     mask_by_alpha: bool = False  # OpenAI's rule: the mask's transparent part is redrawn
+    seconds: float | None = None  # a video's length, in place of its frames
     lenient: bool = False  # a true_cfg_scale or a prompt that the model has no use for gets a notice, and no error
 
 

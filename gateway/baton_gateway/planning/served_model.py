@@ -65,11 +65,11 @@ class ServedModel:
 
     @property
     def _identity(self) -> str:
-        return next((f"{self._fingerprint}-{info.stage_weights_id}" for info in self.fleet.pools[-1].infos), "")
+        return next((f"{self._fingerprint}-{info.stage_weights_id}" for info in self.fleet.main_pool.infos), "")
 
     @property
     def _dit_info(self) -> DitInfo:
-        return next(iter(self.fleet.pools[-1].infos), InfoResponse()).dit
+        return next(iter(self.fleet.main_pool.infos), InfoResponse()).dit
 
     @property
     def _reader(self) -> InfoResponse:

@@ -10,7 +10,7 @@ import grpc
 from baton.config.checkpoint import Checkpoint
 from baton.config.families import FamilySpec
 from baton.config.settings import GatewaySettings
-from baton.config.topology import Pipeline
+from baton.config.topology import VAE_BRIDGE, Pipeline
 from baton.errors import BatonError, check_range, invalid, unusable
 from baton.rpc.stage_calls import Cluster
 from baton.telemetry import metrics
@@ -46,6 +46,11 @@ class Fleet:
             pool = Pool(stage, stages[stage.id].addresses, cluster, settings.mesh)
             self.pools.append(pool)
             metrics.RETRIES.labels(alias, stage.id)
+
+    @property
+    def main_pool(self) -> Pool:
+        """That of the stage that does most of the work: the last, unless that one only decodes."""
+        return next(pool for pool in reversed(self.pools) if pool.stage.bridge != VAE_BRIDGE)
 
     @property
     def replicas(self) -> list[Replica]:

@@ -8,6 +8,8 @@ import torch
 
 from baton.config.checkpoint import Checkpoint
 from baton.config.families import detect_family
+from baton.config.topology import VAE_STAGE
+from baton.errors import unusable
 from baton_services.offload.offloader import offloader_for
 from baton_services.runtime.device import CPU
 from baton_services.stock import adapters
@@ -20,6 +22,7 @@ from baton_services.stock.networks import is_autoencoder
 from baton_services.stock.pipeline_call import AbsentNetwork
 from baton_services.stock.rehearsal import Rehearsal, rehearse
 from baton_services.stock.trial import try_tasks
+from baton_services.stock.video import VAE
 from baton_services.weights import pretrained
 from baton_services.weights.build import BuildConfig, LoadedModel, MemoryEstimate
 from baton_services.weights.components import CONTROLNET, Components
@@ -44,6 +47,10 @@ def rehearsed(checkpoint: Checkpoint, build: BuildConfig) -> tuple[StockModel, R
 def _networks_held(model: StockModel, rehearsal: Rehearsal, build: BuildConfig) -> list[str]:
     if build.kind == "encoder":
         return [] if rehearsal.why_one_stage else model.encoders
+    if build.stage == VAE_STAGE:
+        if not rehearsal.tasks[0].sibling.makes_videos:
+            raise unusable("pipeline: only a model that makes videos can have a stage vae")
+        return [VAE]
     splits = not (rehearsal.why_one_stage or build.own_prefix)
     return [name for name in model.networks if not (splits and name in model.encoders)]
 
@@ -77,7 +84,10 @@ def load(checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
         for number, name in enumerate(held, 1):
             model.put(name, components.read(name, build))
             build.progress(number / len(held))
-        if build.kind == "dit":
+        model.only_decodes = build.stage == VAE_STAGE
+        if model.only_decodes:
+            model.findings = Findings(rehearsal.tasks)
+        elif build.kind == "dit":
             _patch_denoisers(model, build)
             model.findings = _try(model, rehearsal, build)
         elif rehearsal.why_one_stage:
@@ -88,7 +98,7 @@ def load(checkpoint: Checkpoint, build: BuildConfig) -> LoadedModel:
         own += [name for name in held if name not in own and components.is_replaced(name)]
         identities = {name: components.identity(name) for name in own}
     model.controlnet_ids = {
-        name: identities.pop(CONTROLNET + name) for name in components.controlnets if build.kind == "dit"
+        name: identities.pop(CONTROLNET + name) for name in components.controlnets if CONTROLNET + name in identities
     }
     stage_id = combine({name: identity.encode() for name, identity in identities.items()})
     return LoadedModel(model, sum(weight.numel() for weight in model.modules.parameters()), "", stage_id, stage_id)

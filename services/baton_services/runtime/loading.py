@@ -177,6 +177,7 @@ def _stock_stage(
 ) -> tuple[Stage, PromptCache | None]:
     # These import diffusers, which takes seconds that the other models' workers are spared.
     from baton_services.stages.dit.stock_runner import StockRunner
+    from baton_services.stages.dit.vae_stage import VaeStage
     from baton_services.stages.encoder.stock import CACHE_LAYOUT, StockEncoderStage
 
     model = rank.loaded.model
@@ -188,6 +189,8 @@ def _stock_stage(
     if settings.vae_tile and not any(hasattr(network, "decode") for network in model.modules):
         raise unusable("vae_tile: would do nothing, since this pipeline has no autoencoder")
     runner = StockRunner(model, settings.vae_tile, hang_seconds)
+    if model.only_decodes:
+        return VaeStage(runner, cores, upstreams), None
     info.dit.CopyFrom(runner.describe())
     return DitStage(runner, info.max_batch, cores, upstreams, own_prefix=False, cache=None, memory=rank.budget), None
 

@@ -12,6 +12,7 @@ import structlog
 
 from baton.config.limits import MAX_JOURNAL_BYTES, MAX_REQUEST_BYTES
 from baton.config.settings import WorkerSettings
+from baton.config.topology import VAE_STAGE
 from baton.errors import BatonError, invalid, unavailable, unusable
 from baton.fairness.places import Places
 from baton.launch.process import Report
@@ -185,7 +186,8 @@ class Worker:
     def _check_plan(self, plan: RunRequest) -> LoadedStage:
         loaded = self._check_ready()
         info = loaded.info
-        if plan.WhichOneof("work") not in (info.kind, "adapter_query"):
+        own = "decode" if (info.family, info.stage) == ("stock", VAE_STAGE) else info.kind
+        if plan.WhichOneof("work") not in (own, "adapter_query"):
             raise invalid("work", f"this worker is of kind {info.kind}, and the plan is for {plan.WhichOneof('work')}")
         if plan.fingerprint != info.fingerprint:
             raise unusable(f"{self._name} holds another model: its fingerprint is {info.fingerprint}")

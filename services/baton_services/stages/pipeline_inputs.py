@@ -10,6 +10,7 @@ from baton_services.stock.options import Option
 from baton_services.stock.pipeline_call import Inputs
 from baton_services.stock.samples import default_size, size_multiple
 from baton_services.stock.siblings import GUIDER
+from baton_services.stock.video import default_fps, default_frames, frame_multiple
 from baton_services.transfer.tensors import picture_of
 
 _USUAL_STEPS = 50
@@ -23,7 +24,7 @@ def describe_task(model: StockModel, task: Task) -> pb.PipelineTask:
     if sibling.arguments.get("guidance") == GUIDER:
         negative_scale = model.pipeline(sibling.kind, task.controlnets).guider.config.guidance_scale
     longest = sibling.options.get("max_sequence_length")
-    return pb.PipelineTask(
+    described = pb.PipelineTask(
         name=task.name,
         controlnet=task.controlnet,
         controlnet_id=model.controlnet_ids.get(task.controlnet, ""),
@@ -40,6 +41,11 @@ def describe_task(model: StockModel, task: Task) -> pb.PipelineTask:
         negative_scale=negative_scale or 0,
         text_tokens=(longest and longest.parameter.default) or 0,
     )
+    if sibling.makes_videos:
+        pipeline = model.pipeline(sibling.kind, task.controlnets)
+        described.size.frames = default_frames(sibling)
+        described.frame_multiple, described.fps = frame_multiple(pipeline), default_fps(pipeline, sibling)
+    return described
 
 
 def _describe_option(option: Option) -> pb.PipelineOption:
@@ -63,4 +69,5 @@ def inputs_of(call: pb.PipelineCall, model: StockModel, scales: Scales) -> Input
         "control": [picture_of("control", pixels) for pixels in call.control],
     }
     values |= {name: own for name, own in pictures.items() if own and name in sibling.arguments}
-    return Inputs(sibling, values, options, tuple(call.controlnets), scales, call.cache_salt)
+    defers = any(task.defers_decoding for task in model.findings.tasks if task.sibling.name == sibling.name)
+    return Inputs(sibling, values, options, tuple(call.controlnets), scales, call.cache_salt, defers)

@@ -9,6 +9,7 @@ from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from baton.config.topology import VAE_STAGE
 from baton_services.runtime.peak_memory import PeakMemory
 from baton_services.stock.merging import Pass
 from baton_services.stock.model import StockModel, Task
@@ -16,6 +17,7 @@ from baton_services.stock.networks import NetworkCall, cast_floats
 from baton_services.stock.pipeline_call import PipelineCall
 from baton_services.stock.previews import kind_of
 from baton_services.stock.samples import default_size, sample_inputs
+from baton_services.stock.video import default_frames
 from baton_services.weights.build import META, BuildConfig, cast_on_meta
 
 GPU_PASS_PIXELS = 4 * 1024 * 1024  # over all of a pass's rows. More would add memory, and no speed
@@ -26,7 +28,8 @@ def count_activations(model: StockModel, task: Task, build: BuildConfig, batch: 
     width, height = default_size(model, task)
     peaks, rows = {"encode": 0, "denoise": 0, "decode": 0}, 1
     on_meta: dict[str, Any] = {}
-    inputs = sample_inputs(model, task, 2, side=max(width, height), width=width, height=height)
+    frames = default_frames(task.sibling) if task.sibling.makes_videos else 1
+    inputs = sample_inputs(model, task, 2, side=max(width, height), width=width, height=height, frames=frames)
     counted: dict[Any, Any] = {}
     with model.imitating(), closing(PipelineCall(model, inputs, 0)) as call:
         with PeakMemory() as memory:
@@ -48,7 +51,9 @@ def count_activations(model: StockModel, task: Task, build: BuildConfig, batch: 
             call.resume(counted[kind])
             request = call.run_until(lambda own: own.network not in model.encoders)
     if build.device.type != "cpu":
-        batch = max(1, min(batch, GPU_PASS_PIXELS // (rows * width * height)))
+        batch = max(1, min(batch, GPU_PASS_PIXELS // (rows * width * height * frames)))
+    if build.stage == VAE_STAGE:
+        return peaks | {"encode": 0, "denoise": 0, "batch": 1}
     return peaks | {"denoise": batch * peaks["denoise"], "batch": batch}
 
 

@@ -20,7 +20,7 @@ def expected_findings(model: StockModel, rehearsal: Rehearsal, splits: bool) -> 
     """`model` is hollow."""
     if not rehearsal.has_run:
         return Findings(rehearsal.tasks)
-    found, on_meta = Findings([], splits=splits, previews=True), dict[str, Any]()
+    found, on_meta = Findings([], splits=splits, previews=not rehearsal.tasks[0].sibling.makes_videos), dict[str, Any]()
     passes: list[Pass] = []
     failed = [task for task in rehearsal.tasks if not _takes_a_step(model, task, on_meta, passes)]
     # Where every task fails, the cause is the meta device.

@@ -27,6 +27,7 @@ from baton_services.weights.build import Component, Work
 from baton_services.weights.components import CONTROLNET, Components
 
 RECORD = "record"  # the tensor that crosses between the stages: the bytes of `record.to_bytes`
+VIDEOS = "videos"  # the same for the stage that decodes
 Size = tuple[int, int]  # width, height
 
 
@@ -41,6 +42,7 @@ class Task:
     own_size: Size | None = None  # what a class that takes no size drew
     scale: int = 0
     several_images: bool = False
+    defers_decoding: bool = False  # see `DeferredDecoding`
 
     @property
     def controlnets(self) -> tuple[str, ...]:
@@ -78,7 +80,8 @@ class StockModel:
 
     @property
     def reads(self) -> dict[str, TensorSpec]:
-        return {RECORD: TensorSpec((None,), upper_bound=256)} if self.findings.splits else {}
+        names = [VIDEOS] if self.only_decodes else [RECORD] if self.findings.splits else []
+        return dict.fromkeys(names, TensorSpec((None,), upper_bound=256))
 
     def __init__(
         self, components: Components, device: torch.device, dtype: torch.dtype, offloader: Offloader | None = None
@@ -89,6 +92,7 @@ class StockModel:
         self.networks: dict[str, Any] = {}
         self.absent: dict[str, Tensor] = {}  # each hollow network's one number
         self.is_imitating = False
+        self.only_decodes = False
         self.findings = Findings([])
         self.controlnet_ids: dict[str, str] = {}  # a hash of each one's weights
         self.memo = Memo()

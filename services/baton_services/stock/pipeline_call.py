@@ -29,6 +29,7 @@ from baton_services.stock.seeding import SeededDraws
 from baton_services.stock.siblings import GUIDER, Sibling, is_modular
 from baton_services.stock.steps import StepWatcher
 from baton_services.stock.tape import Tape
+from baton_services.stock.video import DeferredDecoding, video_of
 
 HANG_SECONDS = 30.0  # a pipeline's own code takes this long between two networks only if it hangs
 _LONGEST_TUPLE = 4  # of other defaults, such as a size or a list of layers
@@ -49,6 +50,7 @@ class Inputs:
     controlnets: tuple[str, ...] = ()
     scales: Scales = field(default_factory=dict)
     cache_salt: str | None = None  # None keeps its pictures out of the memo
+    defers_decoding: bool = False
     with_solver: Callable[[Any], Any] | None = None  # turns the call's copy of the scheduler into the one that it uses
 
 
@@ -74,6 +76,7 @@ class PipelineCall:
         self._tape, self._seed = tape, seed
         self._generator = torch.Generator().manual_seed(seed)  # on the CPU, so that a seed means the same on any device
         self._draws = SeededDraws(seed)
+        self._deferred = DeferredDecoding() if inputs.defers_decoding else None
         self._past_encoders = self._has_passed = False
         pipeline = model.pipeline(inputs.sibling.kind, inputs.controlnets)
         self._call = PausedCall[NetworkCall](partial(self._run, pipeline), model.device)
@@ -121,6 +124,8 @@ class PipelineCall:
                 return _run(call)
         if is_autoencoder(network):  # see `intercept`
             call.args, call.kwargs = cast_floats((call.args, call.kwargs), network.dtype)
+        if self._deferred and self._deferred.takes(call):
+            return self._deferred.stand_in(call)
         salt = self.inputs.cache_salt
         scope = memo.scope.set(None if salt is None else json.dumps([salt, sorted(call.scales.items())]))
         try:
@@ -201,7 +206,8 @@ class PipelineCall:
             ):
                 if is_modular(type(pipeline)):
                     return pipeline(**arguments, output="images")[0]
-                return pipeline(**arguments)[0][0]
+                output = pipeline(**arguments)
+                return video_of(pipeline, output, self._deferred) if self.inputs.sibling.makes_videos else output[0][0]
         finally:
             vars(pipeline).clear()  # the tape's methods refer to it, and the cycle would keep its tensors
 
@@ -221,7 +227,7 @@ class PipelineCall:
                     else value[0].copy()
                 )
             arguments[argument] = value
-        own = {"generator": self._generator, "output_type": "pil"}
+        own = {"generator": self._generator, "output_type": "np" if sibling.makes_videos else "pil"}
         return arguments | {name: value for name, value in own.items() if name in sibling.parameters}
 
 

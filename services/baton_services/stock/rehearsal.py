@@ -53,8 +53,6 @@ def rehearse(model: StockModel, may_split: bool) -> Rehearsal:
 def _candidates(model: StockModel) -> Iterator[Task]:
     for controlnet in ("", *model.components.controlnets):
         siblings = model.siblings(controlled=bool(controlnet))
-        if any("num_frames" in sibling.parameters for sibling in siblings):
-            raise Unservable("it makes videos")
         for name in TASK_FIELDS:
             yield from (Task(name, controlnet, sibling) for sibling in in_order_for(name, siblings))
 

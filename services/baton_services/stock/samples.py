@@ -9,24 +9,28 @@ import torch
 from baton_services.stock.model import Size, StockModel, Task
 from baton_services.stock.pipeline_call import Inputs
 from baton_services.stock.siblings import TASK_FIELDS
+from baton_services.stock.video import frame_multiple
 
 # The first two have as many tokens, whether those are bytes or words. The third has far more.
 PROMPTS = ("a red cat", "a big dog", "an old wooden boat on a calm lake at dawn, " * 6)
 STEPS = 4  # the fewest that every scheduler takes
 _USUAL_SIDE = 1024
 _MIN_SIDE = 64
+_SCALE_NAMES = ("vae_scale_factor", "movq_scale_factor", "vae_scale_factor_spatial", "vae_spatial_compression_ratio")
 
 
 def latent_scale(pipeline: Any) -> int:
     """The pixels along a latent's side."""
-    scale = getattr(pipeline, "vae_scale_factor", None) or getattr(pipeline, "movq_scale_factor", None)
-    return scale if isinstance(scale, int) else 8
+    scales = (getattr(pipeline, name, None) for name in _SCALE_NAMES)
+    return next((scale for scale in scales if isinstance(scale, int)), 8)
 
 
 def size_multiple(model: StockModel, task: Task) -> int:
     pipeline = model.pipeline(task.sibling.kind, task.controlnets)
     processor = getattr(getattr(pipeline, "image_processor", None), "config", None)
     patch = getattr(getattr(getattr(pipeline, "transformer", None), "config", None), "patch_size", 1)
+    if task.sibling.makes_videos and isinstance(patch, list | tuple):  # frames, height and width
+        patch = patch[-1]
     by_patches = latent_scale(pipeline) * (patch if isinstance(patch, int) else 1)
     by_processor = getattr(processor, "vae_scale_factor", 1)
     # Some pipelines count their patches into their scale already, and none wants more than their processor then.
@@ -65,6 +69,8 @@ def sample_inputs(model: StockModel, task: Task, number: int = 0, **changes: Any
     mask.paste(255, (0, 0, side // 2, side - 8 * number))
     steps = min(STEPS, max(2, sibling.default("steps") or STEPS))  # a denoiser is told by running in several
     values = {"prompt": PROMPTS[number], "width": side, "height": side, "steps": steps}
+    if sibling.makes_videos:
+        values["frames"] = 1 + 2 * frame_multiple(model.pipeline(sibling.kind, task.controlnets))
     if (guidance := sibling.default("guidance")) and guidance > 1:
         values["guidance"] = guidance + number
     pictures = {"images": [picture() for _ in range(changes.pop("pictures", 1))], "strength": 1.0, "mask": mask}
@@ -73,4 +79,4 @@ def sample_inputs(model: StockModel, task: Task, number: int = 0, **changes: Any
         {name: pictures[name] for name in wanted} | ({"control": [picture()]} if task.controlnet else {}) | changes
     )
     taken = {name: value for name, value in values.items() if name in sibling.arguments}
-    return Inputs(sibling, taken, task.trial_options, task.controlnets)
+    return Inputs(sibling, taken, task.trial_options, task.controlnets, defers_decoding=task.defers_decoding)

@@ -14,7 +14,7 @@ import diffusers
 
 from baton_services.stock.options import Option, Parameter, options_of
 
-_TASK_WORDS = re.compile("Img2Img|Inpaint(ing)?|ControlNet(Union)?")
+_TASK_WORDS = re.compile("Img2Img|ImageToVideo|Inpaint(ing)?|ControlNet(Union)?")
 # For each field of a request, the names that pipelines have for it. The first that a class has counts.
 _SPELLINGS = {
     "prompt": ("prompt",),
@@ -24,6 +24,8 @@ _SPELLINGS = {
     "true_cfg_scale": ("true_cfg_scale",),
     "width": ("width",),
     "height": ("height",),
+    "frames": ("num_frames",),
+    "fps": ("frame_rate", "fps"),
     "strength": ("strength",),
     "mask": ("mask_image", "control_mask", "mask"),
     "control": ("control_image", "image"),
@@ -45,12 +47,18 @@ class Sibling:
     def name(self) -> str:
         return self.kind.__name__
 
+    @property
+    def makes_videos(self) -> bool:
+        return "frames" in self.arguments
+
     def default(self, field: str) -> Any:
         parameter = self.parameters.get(self.arguments.get(field, ""))
         return None if parameter is None or parameter.is_required else parameter.default
 
     def does(self, task: str) -> bool:
         """Whether its arguments allow the task. Only a trial shows whether it needs more than the task gives."""
+        if self.makes_videos and task not in ("image", "edit"):
+            return False
         if task == "edit" and "strength" in self.arguments:
             return False
         return all(field in self.arguments for field in TASK_FIELDS[task])

@@ -22,6 +22,7 @@ from baton_services.stock.previews import Outputs, Preview, kind_of
 from baton_services.stock.rehearsal import Rehearsal
 from baton_services.stock.samples import STEPS, sample_inputs, trial_side
 from baton_services.stock.steps import StepWatcher
+from baton_services.stock.video import VAE, Video
 from baton_services.weights.components import CONTROLNET
 from baton_services.weights.pretrained import Unservable
 
@@ -30,6 +31,7 @@ log = structlog.get_logger()
 # The largest error, relative to the output's standard deviation. Rounding stays below it; a mix-up of rows' timesteps
 # or values does not.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
+_SECOND_DENOISER = "transformer_2"
 
 
 class _NoPicture(Exception):
@@ -93,32 +95,60 @@ def _untried(model: StockModel, rehearsal: Rehearsal, problem: str) -> Findings:
 
 
 def _try_task(model: StockModel, task: Task, found: Findings) -> Task:
-    inputs = sample_inputs(model, task)
-    whole = TrialRun(model, inputs, 0, to_the_end=True)
-    if not isinstance(whole.result, PIL.Image.Image):
-        raise _NoPicture
+    task = replace(task)
+    whole = _run_whole(model, task)
+    inputs, (width, height, frames) = sample_inputs(model, task), _size_of(whole.result, model)
     # These stop after their first step, which is as far as can be from the other's last. One asks for another step.
     steps = {"steps": STEPS + 1} if inputs.values.get("steps") == STEPS else {}
-    alike = TrialRun(model, sample_inputs(model, task, 1, **steps), 1, to_the_end=False)
-    longer = TrialRun(model, sample_inputs(model, task, 2), 2, to_the_end=False)
-    denoisers = [name for name, steps_of in whole.steps_of.items() if len(steps_of) > 1]
+    has_second = _SECOND_DENOISER in whole.steps_of  # it takes over in later steps, so the calls must get there
+    alike = TrialRun(model, sample_inputs(model, task, 1, **steps), 1, to_the_end=has_second)
+    longer = TrialRun(model, sample_inputs(model, task, 2), 2, to_the_end=has_second)
+    denoisers = [
+        name for name, steps_of in whole.steps_of.items() if len(steps_of) > 1 or name.startswith("transformer")
+    ]
     found.denoisers += [name for name in denoisers if name not in found.denoisers]
     for structure, (own, _) in whole.passes.items():
         runs = [run.passes[structure] for run in (whole, alike, longer) if structure in run.passes]
         if own.call.network in denoisers and structure not in found.layouts and (layout := _checked(model, runs)):
             found.layouts[structure] = layout
-    _try_blocks(model, whole, found)
+    _try_blocks(model, whole, found, width * height * frames)
     _note_scheduler(whole.steps, found)
     if not found.tasks:
-        width, height = whole.result.size
-        found.latent_bytes_per_pixel = whole.steps.latents.nbytes / (width * height)
+        found.latent_bytes_per_pixel = whole.steps.latents.nbytes / (width * height * frames)
         with suppress(Exception):
-            found.previews = whole.preview is not None and whole.preview.draw().size == whole.result.size
-    task = replace(task)
+            if whole.preview and not task.sibling.makes_videos:
+                found.previews = whole.preview.draw().size == whole.result.size
+
     if "steps" not in inputs.values or (steps and alike.steps.planned == whole.steps.planned):
         task.fixed_steps = max(1, whole.steps.total)
-    _try_pictures(model, task, whole.result)
+    _try_pictures(model, task, (width, height))
     return task
+
+
+def _run_whole(model: StockModel, task: Task) -> TrialRun:
+    """Also finds out whether a video can be decoded after the call has ended."""
+    if task.sibling.makes_videos:
+        task.defers_decoding = True
+        try:
+            return TrialRun(model, sample_inputs(model, task), 0, to_the_end=True)
+        except Exception as error:  # a pipeline may raise anything on the stand-in
+            log.debug("the pipeline decodes its own frames", task=task.name, cause=summary(error))
+            task.defers_decoding = False
+    return TrialRun(model, sample_inputs(model, task), 0, to_the_end=True)
+
+
+def _size_of(result: Any, model: StockModel) -> tuple[int, int, int]:
+    """The width, the height and the frames."""
+    if isinstance(result, PIL.Image.Image):
+        return *result.size, 1
+    if not isinstance(result, Video):
+        raise _NoPicture
+    pixels = result.pixels
+    if result.decoding:
+        args, kwargs = result.decoding
+        pixels = tensors_in(model.networks[VAE].decode(*args, **kwargs))[0][0]
+    assert pixels is not None
+    return pixels.shape[3], pixels.shape[2], pixels.shape[1]
 
 
 def _note_scheduler(steps: StepWatcher, found: Findings) -> None:
@@ -129,7 +159,7 @@ def _note_scheduler(steps: StepWatcher, found: Findings) -> None:
     found.scales_input &= steps.scales_input
 
 
-def _try_pictures(model: StockModel, task: Task, result: PIL.Image.Image) -> None:
+def _try_pictures(model: StockModel, task: Task, size: tuple[int, int]) -> None:
     side = trial_side(model, task)
     takes_size = "width" in task.sibling.arguments
     if task.name == "edit" or (task.name != "image" and not takes_size):
@@ -141,9 +171,9 @@ def _try_pictures(model: StockModel, task: Task, result: PIL.Image.Image) -> Non
     if takes_size:
         return
     if task.name != "image" and _first_pass(model, sample_inputs(model, task, side=2 * side))[2] > 2 * values:
-        task.scale = max(1, result.width // side)
+        task.scale = max(1, size[0] // side)
     else:
-        task.own_size = result.size
+        task.own_size = size
 
 
 def _first_pass(model: StockModel, inputs: Inputs) -> tuple[int, int, int]:
@@ -155,7 +185,7 @@ def _first_pass(model: StockModel, inputs: Inputs) -> tuple[int, int, int]:
         return call.calls, own.rows, sum(tensor.numel() for tensor in tensors_in(own.sample))
 
 
-def _try_blocks(model: StockModel, run: TrialRun, found: Findings) -> None:
+def _try_blocks(model: StockModel, run: TrialRun, found: Findings, pixels: int) -> None:
     """Each denoiser of each task must give its output again when its blocks' residual stands in for them."""
     if found.tasks and not found.depths:
         return
@@ -183,7 +213,7 @@ def _try_blocks(model: StockModel, run: TrialRun, found: Findings) -> None:
         log.info("the denoiser's blocks cannot be skipped, so its only step cache is step_cache", cause=summary(error))
         found.depths = {}
     # For two guidance rows. The text's share counts as if it grew with the image, so this errs on the high side.
-    per_pixel = 2 * size / (run.result.width * run.result.height)
+    per_pixel = 2 * size / pixels
     found.residual_bytes_per_pixel = max(found.residual_bytes_per_pixel, per_pixel)
 
 

@@ -18,6 +18,7 @@ from baton.cli.sample_prompts import prompt_for
 from baton.client.clients import Client
 from baton.client.events import Model
 from baton.config.calibrations import Calibration, Preset, Trial, read_folder, user_folder
+from baton.config.pipeline_tasks import makes_videos
 from baton.config.solvers import FITTED, MAX_PASSES, OWN, solver_name
 from baton.config.step_caches import CONFIGS, backend_name
 from baton.errors import BatonError, invalid
@@ -60,6 +61,8 @@ def calibrate(
 
     with options.gateway_access(context) as access, Client(**access) as client:
         served = _model_named(client, request.get("model"))
+        if makes_videos(served.tasks):
+            raise invalid("MODEL", "makes videos, and a calibration compares pictures")
         if "unconditional" in served.tasks and not prompts:
             texts = [""] * _PROMPTS
         folder = output or user_folder() / served.identity

@@ -12,6 +12,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from baton.client.events import Event, Image, Preview, Result, TextDelta
 from baton.config.limits import parse_format
 from baton.config.options import json_or_text
+from baton.config.pipeline_tasks import makes_videos
 from baton.errors import invalid
 from baton_gateway.api.http import bodies
 from baton_gateway.api.http.bodies import Body, Fields, ListOf, image_bytes, listed
@@ -116,6 +117,8 @@ async def edits(exchange: Current) -> Response:
 async def _draw(exchange: Exchange, body: _Generation, kind: str, params: dict[str, str]) -> Response:
     exchange.params = _PARAMS | params
     model = exchange.endpoints.find(body.model)
+    if makes_videos(model.tasks):
+        raise invalid("model", f"model {model.alias!r} makes videos; use /v1/videos")
     may_edit = model.pipeline.draws and (isinstance(body, _Edit) or body.control)
     if model.tasks and not may_edit:  # a stock pipeline has none until its workers answer
         model.check_task("image", "model")

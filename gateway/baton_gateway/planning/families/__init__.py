@@ -17,12 +17,12 @@ from baton.config.topology import Pipeline
 from baton.errors import BatonError
 from baton.rpc.tensors import RawTensor, to_message
 from baton.v1.gateway_pb2 import TEXT_PART_UNSPECIFIED, TextPart
-from baton.v1.stage_pb2 import ArWork, DitInfo, DitWork, EncoderWork, NamedValues, Prompt
+from baton.v1.stage_pb2 import ArWork, DitInfo, DitWork, EncoderWork, NamedValues, Prompt, VideoFormat
 from baton_gateway.planning.request import Request
 from baton_gateway.streaming.detokenizer import TextStream
 from baton_gateway.streaming.thoughts import Thoughts
 
-StageWork = ArWork | EncoderWork | DitWork
+StageWork = ArWork | EncoderWork | DitWork | VideoFormat
 Kind = TypeVar("Kind", ArWork, EncoderWork, DitWork)
 
 
@@ -54,7 +54,7 @@ class Work:
     @property
     def prompt(self) -> Prompt:
         """The prompt of the first stage."""
-        return next(iter(self.stages.values())).prompt
+        return next(work.prompt for work in self.stages.values() if not isinstance(work, VideoFormat))
 
     @property
     def negative_tokens(self) -> int:
@@ -65,7 +65,7 @@ class Work:
         for stage in work.stages.values():
             if isinstance(stage, ArWork):
                 stage.sampling.seed = seed
-            else:
+            elif not isinstance(stage, VideoFormat):
                 stage.seed = seed
         return work
 

@@ -1,6 +1,7 @@
 """Requests for a stock pipeline. Its DiT workers report each task's class of diffusers, and what that takes."""
 
 import json
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -8,9 +9,9 @@ from typing import Any
 from baton.config.checkpoint import Checkpoint
 from baton.config.limits import PROMPT_FIELDS
 from baton.config.options import names_in
-from baton.config.pipeline_tasks import controlnets_of, task_names
+from baton.config.pipeline_tasks import VIDEO_TASKS, controlnets_of, makes_videos, public_name, task_names
 from baton.config.step_caches import read_struct
-from baton.config.topology import Pipeline
+from baton.config.topology import VAE_BRIDGE, Pipeline
 from baton.errors import invalid
 from baton.v1.stage_pb2 import DitInfo, DitWork, EncoderWork, PipelineCall, PipelineTask, Prompt, SizeChoice
 from baton_gateway.planning.edits import PictureReader, Pictures, as_tensor, task_of
@@ -18,6 +19,7 @@ from baton_gateway.planning.families import BasePrompter, NoTrueCfg, StageWork, 
 from baton_gateway.planning.families.stock_options import checked_options
 from baton_gateway.planning.families.stock_sizes import Sizes, sizes_for
 from baton_gateway.planning.families.stock_texts import Texts
+from baton_gateway.planning.families.stock_video import format_for, frames_for
 from baton_gateway.planning.request import Request
 
 _VALUES = ("prompt", "negative_prompt", "steps", "guidance", "true_cfg_scale", "strength", "control_scale")
@@ -25,9 +27,10 @@ _ALWAYS_TAKEN = ["seed", "steps", "n", "size", "format", "quality", "previews", 
 _ALWAYS_TAKEN += ["preset", "solver"]
 # The gateway acts on these itself, or has let through only a value that asks for nothing.
 _SETTLED = ["model", "adapters", "mode", "temperature", "images", "keep_unmasked", "options", *names_in("routing")]
-_SETTLED += ["solver_config"]
+_SETTLED += ["solver_config", "fps"]
 _SCHEDULES = ("sigmas", "timesteps")  # options that take the place of the steps
-_COSTS = re.compile("resolution|area|size|height|width|layers|steps")  # options that may multiply a request's cost
+# Options that may multiply a request's cost.
+_COSTS = re.compile("resolution|area|size|height|width|layers|steps|frames|seconds")
 
 
 class Prompter(BasePrompter):
@@ -61,9 +64,14 @@ class Prompter(BasePrompter):
         pictures = self._pictures.read(request)
         overlay = pictures.overlay(request)
         sizes = sizes_for(request.size, task, pictures, keeps_input=overlay is not None)
+        video = format_for(request, task) if task.frame_multiple else None
+        if video:
+            values["frames"] = frames_for(request, task, math.prod(sizes.drawn), notices)
+            values |= {"fps": video.fps} if "fps" in task.fields else {}
         call = _call(request, task, values, options, pictures, sizes)
         dit = DitWork(
-            sizes=[SizeChoice(width=sizes.drawn[0], height=sizes.drawn[1])],
+            sizes=[SizeChoice(width=sizes.drawn[0], height=sizes.drawn[1], frames=values.get("frames"))],
+            video=video,
             steps=values.get("steps") or task.steps,
             seed=request.seed,
             call=call,
@@ -77,12 +85,13 @@ class Prompter(BasePrompter):
         ids = {name: self._texts.ids(name, values[name]) for name in texts}
         notices += self._truncation_notices(ids, options.get("max_sequence_length") or task.text_tokens)
         prompt = Prompt(ids=ids.get("prompt"), cache_salt=request.cache_salt)
-        *encoders, last = self._pipeline.chain
+        *encoders, last = (stage for stage in self._pipeline.chain if stage.bridge != VAE_BRIDGE)
+        decoders = {stage.id: video for stage in self._pipeline.chain if stage.bridge == VAE_BRIDGE and video}
         stages: dict[str, StageWork] = {}
         if "stages" in info.features:
             stages = {stage.id: EncoderWork(prompt=prompt, call=call, seed=request.seed) for stage in encoders}
         return Work(
-            stages=stages | {last.id: dit},
+            stages=stages | {last.id: dit} | decoders,
             prompt_tokens=len(prompt.ids),
             unpadded_negative=len(ids.get("negative_prompt", ())),
             notices=(*notices, *pictures.notices, *sizes.notices),
@@ -130,13 +139,15 @@ def _choose_task(request: Request, tasks: Sequence[PipelineTask]) -> PipelineTas
         if len(request.images) > 1 and not fitting[name].several_images:
             raise invalid("images", f"has {len(request.images)} pictures, and this model takes one")
         return fitting[name]
-    own = f"its tasks {'with that ControlNet ' if wanted else ''}are {', '.join(fitting or task_names(tasks))}"
+    names = [public_name(task) for task in fitting.values()] or task_names(tasks)
+    own = f"its tasks {'with that ControlNet ' if wanted else ''}are {', '.join(names)}"
     if not fitting:
         raise invalid("control", f"is missing; {own}")
     if name == "image":
         raise invalid("images", f"is missing, and this model draws only from a picture; {own}")
     if set(fitting) == {"inpaint"}:
         raise invalid("mask", f"is missing, and this model draws only within one; {own}")
+    name = VIDEO_TASKS.get(name, name) if makes_videos(names) else name
     raise invalid(field, f"this model does not do the task {name}; {own}")
 
 

@@ -29,7 +29,7 @@ def sizes_for(wanted: Size | None, task: PipelineTask, pictures: Pictures, keeps
     if "size" not in task.fields and not task.scale:
         ignored = f"This model draws only {own[0]}x{own[1]}." if not seen else "This model chooses the size by itself."
         return Sizes(own, False, seen, () if wanted in (None, own) else (ignored,))
-    redraws = task.name in REDRAWING_TASKS or bool(task.scale)
+    redraws = task.name in REDRAWING_TASKS or bool(task.scale or task.frame_multiple)
     leading = next(iter(pictures.images if redraws else pictures.control.values()), None)  # it gives the size
     if not (wanted or leading):
         return Sizes(own, False, seen)
@@ -38,7 +38,8 @@ def sizes_for(wanted: Size | None, task: PipelineTask, pictures: Pictures, keeps
         taken = fitted((wanted[0] // scale, wanted[1] // scale), _MAX_PIXELS, multiple)
     else:
         assert leading
-        taken = fitted(leading.size, min(max(_USUAL_PIXELS, math.prod(own)), _MAX_PIXELS // scale**2), multiple)
+        usual = math.prod(own) if task.frame_multiple else max(_USUAL_PIXELS, math.prod(own))
+        taken = fitted(leading.size, min(usual, _MAX_PIXELS // scale**2), multiple)
         wanted = leading.width * scale, leading.height * scale
     drawn = taken[0] * scale, taken[1] * scale
     notice = "This model draws {}x{} in place of {}x{}.".format(*drawn, *wanted)

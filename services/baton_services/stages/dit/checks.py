@@ -9,7 +9,7 @@ from baton.errors import check_range, invalid
 from baton.v1.stage_pb2 import DitWork, RunRequest, SizeChoice
 from baton_services.stages.dit.journal import journal_bytes
 from baton_services.stages.dit.references import check_references, reference_bytes
-from baton_services.stages.dit.runner import Runner
+from baton_services.stages.dit.runner import Runner, pixels_of
 from baton_services.stages.dit.trajectory import check_trajectory, trajectory_bytes
 
 _FILE_BYTES_PER_PIXEL = 3
@@ -44,8 +44,6 @@ def memory_needed(work: DitWork, prefixes: Sequence[int], sizes: Sequence[SizeCh
     for spec in model.reads.values():
         item_bytes = _ID_BYTES if spec.upper_bound else model.dtype.itemsize
         inputs += item_bytes * sum(spec.numel(tokens) for tokens in prefixes)
-    image = max(
-        runner.image_bytes(work, size, rows) + _FILE_BYTES_PER_PIXEL * size.width * size.height for size in sizes
-    )
+    image = max(runner.image_bytes(work, size, rows) + _FILE_BYTES_PER_PIXEL * pixels_of(size) for size in sizes)
     kept = len(work.overlay.pixels.data)  # the result has the overlay's size
     return inputs + work.n * (image + kept) + trajectory_bytes(work) + 2 * journal_bytes(work)

@@ -3,11 +3,13 @@
 import asyncio
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import PIL.Image
+from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.client.colour import to_srgb
@@ -16,7 +18,7 @@ from baton.fairness.executor import FairExecutor
 from baton.fairness.share import Share
 from baton.rpc.tensors import CHUNK_BYTES
 from baton.v1.gateway_pb2 import ImageChunk, Preview
-from baton.v1.stage_pb2 import DitWork, Overlay
+from baton.v1.stage_pb2 import DitWork, Overlay, VideoFormat
 from baton_services.backends.threads import release_threads
 from baton_services.runtime.device import CoreShare, use
 from baton_services.runtime.faults import not_finite
@@ -24,17 +26,23 @@ from baton_services.stages.dit.job import PreviewLatents
 from baton_services.stages.dit.runner import Runner
 from baton_services.transfer.tensors import picture_of
 
+Decoded = TypeVar("Decoded")
+
 _PREVIEW_SIDE = 512
 _PREVIEW_QUALITY = 80
 _FILE_THREADS = min(32, os.cpu_count() or 1)
 
 
 def to_picture(pixels: Tensor) -> PIL.Image.Image:
-    """pixels: [1 or 3, height, width], nominally in [-1, 1]."""
+    return PIL.Image.fromarray(to_levels(pixels))
+
+
+def to_levels(pixels: Tensor) -> NDArray[np.uint8]:
+    """[1 or 3, height, width], nominally in [-1, 1], to [height, width] or [height, width, 3]."""
     if not pixels.isfinite().all():
         raise not_finite()
     levels = (pixels / 2 + 0.5).clamp(0, 1).mul(255).round().byte()
-    return PIL.Image.fromarray(levels.permute(1, 2, 0).squeeze(2).cpu().numpy())
+    return levels.permute(1, 2, 0).squeeze(2).contiguous().cpu().numpy()
 
 
 def with_overlay(picture: PIL.Image.Image, overlay: Overlay) -> PIL.Image.Image:
@@ -53,11 +61,10 @@ def encode(picture: PIL.Image.Image, kind: str, quality: int) -> bytes:
 
 def image_chunks(file: ImageChunk) -> Iterator[ImageChunk]:
     data = file.data
+    facts = {field.name: value for field, value in file.ListFields() if field.name != "data"}
     for start in range(0, len(data), CHUNK_BYTES):
         end = start + CHUNK_BYTES
-        yield ImageChunk(
-            data=data[start:end], last=end >= len(data), mime_type=file.mime_type, width=file.width, height=file.height
-        )
+        yield ImageChunk(data=data[start:end], last=end >= len(data), **facts)
 
 
 class PictureEncoder:
@@ -70,6 +77,8 @@ class PictureEncoder:
 
     async def file(self, result: Any, work: DitWork, share: Share) -> ImageChunk:
         """Returns the whole file, which may be too large for one message."""
+        if work.HasField("video"):
+            return await self.video(result, work.video, share)
         picture = await self._picture(result, share)
         if work.HasField("overlay"):
             picture = await asyncio.to_thread(with_overlay, picture, work.overlay)
@@ -86,13 +95,20 @@ class PictureEncoder:
             data=data, mime_type="image/jpeg", width=width, height=height, index=preview.index, step=preview.step
         )
 
+    async def video(self, video: Any, wanted: VideoFormat, share: Share) -> ImageChunk:
+        runner: Any = self._runner  # only a stock pipeline's makes videos
+        return await self._decoding(partial(runner.video_file, video, wanted, self._cores.mark_progress), share)
+
     async def _picture(self, result: Any, share: Share) -> PIL.Image.Image:
-        def decode() -> PIL.Image.Image:
+        return await self._decoding(partial(self._runner.decode, result), share)
+
+    async def _decoding(self, call: Callable[[], Decoded], share: Share) -> Decoded:
+        def with_cores() -> Decoded:
             self._cores.claim()
             try:
-                return self._runner.decode(result)
+                return call()
             finally:
                 self._cores.release()
                 release_threads()
 
-        return await self._decoder.run(share, decode)
+        return await self._decoder.run(share, with_cores)

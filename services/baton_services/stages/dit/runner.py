@@ -91,3 +91,7 @@ class Runner(Protocol):
 
 def seeds_of(work: DitWork) -> list[int]:
     return [(work.seed + index) % 2**64 for index in range(work.n)]
+
+
+def pixels_of(size: SizeChoice) -> int:
+    return size.width * size.height * max(1, size.frames)

@@ -26,6 +26,7 @@ from baton_services.stages.dit.own_prefix import OwnPrefix
 from baton_services.stages.dit.pictures import PictureEncoder, image_chunks
 from baton_services.stages.dit.runner import Runner
 from baton_services.stages.dit.scheduler import Scheduler
+from baton_services.transfer import wire
 from baton_services.transfer.tensors import output_messages
 from baton_services.transfer.upstreams import Upstreams
 
@@ -66,10 +67,12 @@ class DitStage:
                 tracing.phase("admission", arrived, arrived + waited)
                 job = await self._denoise(plan, loras, caller, sort_key, shrink_to)
             denoised = time.perf_counter()
-            pictures = [] if plan.dit.emit_trajectory else job.results
+            pictures = [] if plan.dit.emit_trajectory or plan.dit.send else job.results
             files = [await self._pictures.file(result, plan.dit, share) for result in pictures]
             tracing.phase("decode", denoised, time.perf_counter())
             outputs = _outputs(plan.dit, job.results)
+            if plan.dit.send:
+                await wire.send(await asyncio.to_thread(_undecoded, job.results, self._runner), caller)
             job.results.clear()
             job.finish()  # its time includes the files
             # From here on, a client that stops reading holds only the memory of these messages.
@@ -130,6 +133,12 @@ class DitStage:
             await previews
         finally:
             previews.cancel()
+
+
+def _undecoded(videos: list[Any], runner: Runner) -> wire.NamedTensor:
+    from baton_services.stages.dit.vae_stage import as_tensor  # it imports diffusers
+
+    return as_tensor(videos, runner.model)
 
 
 def _outputs(work: DitWork, results: list[Any]) -> list[RunResponse]:

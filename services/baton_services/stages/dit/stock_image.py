@@ -9,9 +9,11 @@ from torch import Tensor
 
 from baton.v1.stage_pb2 import DitWork, SizeChoice
 from baton_services.stages.dit.caches import config_of
+from baton_services.stages.dit.runner import pixels_of
 from baton_services.stages.dit.solvers import SolverChoice, shares_by_step
 from baton_services.stages.dit.stock_cache import StockCache
 from baton_services.stages.dit.trajectory import Trajectory
+from baton_services.stages.dit.video_files import NO_SOUND
 from baton_services.stock.blocks import Plan
 from baton_services.stock.networks import NetworkCall
 from baton_services.stock.pipeline_call import PipelineCall
@@ -28,7 +30,7 @@ class StockImage:
         """`start` makes a call for this image."""
         config, choice, steps = config_of(work), SolverChoice.of(work), StepWatcher()
         self.computed: list[float] = []
-        self.pixels = size.width * size.height
+        self.pixels = pixels_of(size)
         self.journal: list[Any] | None = None
         self._trajectory = Trajectory(choice) if work.emit_trajectory else None
         if self._trajectory:
@@ -37,6 +39,7 @@ class StockImage:
         self.cache = StockCache(config, self.call, size.height / size.width) if config else None
         self._start, self._steps, self._is_fitted = start, work.steps, bool(choice.fitted)
         self._outputs: Outputs | None = {} if work.previews else None
+        self._format = work.video.format
         self._passes = StepPasses()
         self._replayed: dict[int, list[Any]] = {}  # an earlier worker's outputs, by the scheduler's calls before them
 
@@ -77,7 +80,8 @@ class StockImage:
 
     @property
     def notices(self) -> list[str]:
-        return self.call.notices
+        has_sound = self.done and getattr(self.call.result, "sound", None) is not None
+        return self.call.notices + ([NO_SOUND] if has_sound and self._format != "mp4" else [])
 
     @property
     def denoised(self) -> Preview:

@@ -1,7 +1,7 @@
 """The `Runner` for a stock pipeline."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -14,19 +14,21 @@ from torch import Tensor
 from baton.config.solvers import FITTED, OWN
 from baton.config.step_caches import backend_name
 from baton.errors import invalid
-from baton.v1.stage_pb2 import DitInfo, DitWork, SizeChoice
+from baton.v1.gateway_pb2 import ImageChunk
+from baton.v1.stage_pb2 import DitInfo, DitWork, SizeChoice, VideoFormat
 from baton_services.backends.lora import Scales, use_loras_by_row
 from baton_services.backends.threads import run_rows_in_parallel
 from baton_services.models.interfaces import Tensors
 from baton_services.stages.dit.caches import config_of, new_cache
 from baton_services.stages.dit.caches.base import StepCache
 from baton_services.stages.dit.journal import UNSENT_PASSES
-from baton_services.stages.dit.runner import seeds_of
+from baton_services.stages.dit.runner import pixels_of, seeds_of
 from baton_services.stages.dit.solvers import SolverChoice
 from baton_services.stages.dit.stock_cache import StockView
 from baton_services.stages.dit.stock_image import StockImage
 from baton_services.stages.dit.stock_solvers import solvers_for, with_solver
 from baton_services.stages.dit.tiles import decode_within_memory
+from baton_services.stages.dit.video_files import encode_video, import_av, pieces_of
 from baton_services.stages.pipeline_inputs import describe_task, inputs_of
 from baton_services.stock.activations import GPU_PASS_PIXELS
 from baton_services.stock.blocks import Plan, following, following_together
@@ -38,6 +40,7 @@ from baton_services.stock.pipeline_call import HANG_SECONDS, Inputs, PipelineCal
 from baton_services.stock.previews import Preview
 from baton_services.stock.samples import latent_scale
 from baton_services.stock.steps import StepWatcher, is_flow
+from baton_services.stock.video import Video
 
 _LATENT_COPIES = 12  # the sample, the prediction, a multistep scheduler's history, and previews on their way
 _INPUT_COPIES = 10  # a picture's bytes, and its floats with and without the mask
@@ -50,6 +53,8 @@ class StockRunner:
     def __init__(self, model: StockModel, vae_tile: int | None = None, hang_seconds: float = HANG_SECONDS) -> None:
         self.model = model
         self._vae_tile, self._hang_seconds = vae_tile, hang_seconds
+        if any(task.sibling.makes_videos for task in model.findings.tasks):
+            import_av()
 
     def describe(self) -> DitInfo:
         found = self.model.findings
@@ -85,12 +90,12 @@ class StockRunner:
         copies = _LATENT_COPIES + 2 * SolverChoice.of(work).latent_copies  # in float32
         if work.sends_journal:
             copies += 2 * UNSENT_PASSES
-        latents = int((copies * found.latent_bytes_per_pixel + residuals) * size.width * size.height)
+        latents = int((copies * found.latent_bytes_per_pixel + residuals) * pixels_of(size))
         pictures = sum(len(pixels.data) for pixels in (*work.call.images, *work.call.control))
         return _CALL_BYTES + latents + _INPUT_COPIES * pictures + (_TEXT_BYTES if self.model.encoders else 0)
 
     def batch_key(self, size: SizeChoice) -> Hashable:
-        return size.width, size.height
+        return size.width, size.height, size.frames
 
     def start(self, work: DitWork, size: SizeChoice, rows: Sequence[Tensors], scales: Scales) -> list[StockImage]:
         inputs = inputs_of(work.call, self.model, scales)
@@ -174,6 +179,12 @@ class StockRunner:
         else:
             run_rows_in_parallel(run_share, indexes, self.model.device)
         return outputs
+
+    def video_file(self, video: Video, wanted: VideoFormat, on_frame: Callable[[], None]) -> ImageChunk:
+        task = self.model.findings.tasks[0]
+        scale = latent_scale(self.model.pipeline(task.sibling.kind, task.controlnets))
+        pieces = pieces_of(video, self.model, self._vae_tile and self._vae_tile // scale, scale)
+        return encode_video(video, pieces, wanted, on_frame)
 
     def decode(self, result: PIL.Image.Image | Preview) -> PIL.Image.Image:
         return result.draw() if isinstance(result, Preview) else result
