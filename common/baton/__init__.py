@@ -20,6 +20,7 @@ from baton.client.events import (
     TokenLogprob,
     Usage,
 )
+from baton.client.jobs import Job, JobError
 from baton.config.options import EmbedOptions, Options
 from baton.config.step_caches import CacheDitConfig, MagCacheConfig, SeaCacheConfig, StepCacheConfig, TeaCacheConfig
 from baton.errors import BatonError
@@ -33,6 +34,8 @@ __all__ = [
     "Embeddings",
     "Event",
     "Image",
+    "Job",
+    "JobError",
     "Limits",
     "MagCacheConfig",
     "Model",

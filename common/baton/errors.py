@@ -6,6 +6,9 @@ from typing import Any
 import grpc
 from pydantic import ValidationError
 
+OUT_OF_MEMORY = "the worker's device has no memory left for this request"
+BLOCKED = "moderation_blocked"  # OpenAI's code, which starts the message
+
 
 class BatonError(Exception):
     """A failure, with its gRPC status code.
@@ -53,6 +56,13 @@ def overloaded(message: str) -> BatonError:
 
 def invalid(field: str, problem: str) -> BatonError:
     return BatonError(grpc.StatusCode.INVALID_ARGUMENT, f"{field}: {problem}", field)
+
+
+def blocked(field: str) -> BatonError:
+    """It names no filter and no score, which would teach a caller how to get past them."""
+    return BatonError(
+        grpc.StatusCode.INVALID_ARGUMENT, f"{BLOCKED}: a filter has blocked this request's {field}", field
+    )
 
 
 def unusable(message: str) -> BatonError:

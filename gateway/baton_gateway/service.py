@@ -1,6 +1,7 @@
 """The gateway process: its ports, and its watch over the workers."""
 
 import asyncio
+from contextlib import suppress
 
 from baton.config.limits import MAX_REQUEST_BYTES
 from baton.config.settings import GatewaySettings
@@ -11,19 +12,27 @@ from baton.rpc import live_credentials
 from baton.rpc.server import Context, Server, as_status
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.gateway_pb2_grpc import add_GatewayServicer_to_server
+from baton_gateway.accounts.usage import Recorder
 from baton_gateway.api.endpoints import Endpoints
+from baton_gateway.api.job_calls import JobCalls
 from baton_gateway.api.keys import Keys
+from baton_gateway.database import Database
+from baton_gateway.jobs.service import Jobs
 from baton_gateway.planning.request import TemplateOptions
 from baton_gateway.routing.catalogue import Catalogue
 
 _TICK_S = 0.1
+_SETTLE_S = 0.5
+_LAST_WRITES_S = 2
 
 
-class Gateway:
+class Gateway(JobCalls):
     def __init__(self, settings: GatewaySettings, changes: LauncherLink | StackChanges) -> None:
         """Changes to the models come from the launcher or, if there is none, from the stack file."""
         self._settings, self._changes = settings, changes
-        self._keys = keys = Keys(settings)
+        self._database = database = Database(settings.jobs)
+        self._recorder = Recorder(database)
+        self._keys = keys = Keys(settings, database)
         self._catalogue = Catalogue(settings)
         self._reported_use = Use()
         options = [("grpc.max_receive_message_length", MAX_REQUEST_BYTES)]
@@ -31,18 +40,36 @@ class Gateway:
             options.append(("grpc.max_connection_age_ms", int(age * 1000)))
         tls = live_credentials.serving(settings.tls_cert, settings.tls_key)
         self.server = Server("baton.v1.Gateway", settings, options, tls, keys.auth)
-        self._endpoints = Endpoints(settings, self._catalogue, keys, self.server)
+        self._endpoints = Endpoints(settings, self._catalogue, keys, self.server, self._recorder)
+        self._jobs = Jobs(settings, database, self._endpoints, self.server)
         add_GatewayServicer_to_server(self, self.server.grpc)
         self._http = None
         if settings.http_port is not None:
             from baton_gateway.api.http import app, listener  # FastAPI is slow to import
 
             self._http = listener.Listener(
-                app.create(self._endpoints, self.server, keys.auth, settings.chat_images), settings
+                app.create(self._endpoints, self._jobs, self.server, keys.auth, settings), settings
             )
 
     async def serve(self, report: Report) -> None:
+        try:
+            await self._serve(report)
+        finally:  # also after SIGINT, so that no usage is lost and other gateways take the jobs at once
+            if self._database.url:
+                with suppress(TimeoutError):
+                    last = asyncio.gather(self._jobs.runner.leave(), self._recorder.flush(), self._keys.settle())
+                    await asyncio.wait_for(last, _LAST_WRITES_S)
+
+    async def _keep_accounts(self) -> None:
+        while True:
+            await asyncio.sleep(_SETTLE_S)
+            await self._keys.settle()
+
+    async def _serve(self, report: Report) -> None:
         background = [self._http.start()] if self._http else []
+        if self._database.url:
+            chores = (self._jobs.runner.run(), self._recorder.run(), self._keep_accounts())
+            background += map(asyncio.create_task, chores)
         report(address=await self.server.start())
         first = [entry.current for entry in self._catalogue.entries.values()]
         reported = False
@@ -97,4 +124,5 @@ class Gateway:
 
     async def ListModels(self, message: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
         async with as_status(context):
-            return await self._endpoints.list_models(message.load if message.HasField("load") else None)
+            tenant = self._endpoints.tenant(context.invocation_metadata())
+            return await self._endpoints.list_models(tenant, message.load if message.HasField("load") else None)

@@ -37,7 +37,7 @@ def assert_same(events, twin):
     assert (result.token_ids, result.text, result.finish_reason) == (twin.token_ids, twin.text, twin.finish_reason)
     assert [entry.token_id for entry in result.logprobs] == [entry.token_id for entry in twin.logprobs]
     assert result.usage.completion_tokens == twin.usage.completion_tokens
-    assert result.steps == twin.steps
+    assert (result.steps.total, result.steps.computed) == (twin.steps.total, twin.steps.computed)
     assert [stage.stage for stage in result.timings.stages] == [stage.stage for stage in twin.timings.stages]
     for image, wanted in zip(result.images, twin.images, strict=True):
         assert psnr(image.to_pil(), wanted.to_pil()) >= 45

@@ -3,6 +3,7 @@ from structlog.testing import capture_logs
 
 from baton.config.settings import GatewaySettings, read_stack
 from baton_gateway.api.keys import Keys
+from baton_gateway.database import Database
 from tests.support.cases import raises
 
 VERSION_1 = """version: 1
@@ -21,7 +22,9 @@ keys:
 
 def keys_of(tmp_path, content, **settings):
     (tmp_path / "keys.yaml").write_bytes(content)
-    return Keys(GatewaySettings(version=1, models={"m": {}}, api_keys=str(tmp_path / "keys.yaml"), **settings))
+    return Keys(
+        GatewaySettings(version=1, models={"m": {}}, api_keys=str(tmp_path / "keys.yaml"), **settings), Database("none")
+    )
 
 
 @pytest.mark.parametrize(("encoding", "line_end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n\r\n"), ("utf-16", "\r\n")])
@@ -59,7 +62,7 @@ def test_a_bad_file_is_named_and_not_quoted(tmp_path, entries, problem):
 def test_a_blank_key_brings_a_warning(tmp_path, line, warnings):
     (tmp_path / "stack.yaml").write_text(f"version: 1\n{line}\nmodels: {{m: {{}}}}")
     with capture_logs() as logged:
-        Keys(GatewaySettings(**read_stack(tmp_path / "stack.yaml").model_dump(exclude_unset=True)))
+        Keys(GatewaySettings(**read_stack(tmp_path / "stack.yaml").model_dump(exclude_unset=True)), Database("none"))
     assert ["anyone may call" in record["event"] for record in logged] == [True] * warnings
 
 

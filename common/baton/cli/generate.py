@@ -1,30 +1,21 @@
 """`baton generate`."""
 
+import dataclasses
 import json
-import os
-import sys
-from collections.abc import Iterable
-from contextlib import ExitStack
-from dataclasses import replace
-from itertools import count
 from pathlib import Path
 from typing import Annotated, Any
 
-import PIL.Image
-import rich.progress
 import typer
-from rich.console import Console
 
-from baton.cli import options, records
+from baton.cli import options, records, results
 from baton.cli.batch.command import run_file
 from baton.client.clients import Client
-from baton.client.events import Event, Notice, Progress, Result, TextDelta
 from baton.client.requests import build_request
 from baton.config.limits import parse_format
 from baton.config.options import Options
+from baton.config.pipeline_tasks import makes_videos
 from baton.config.request_checks import check_limits, has_pictures
 from baton.errors import invalid
-from baton.telemetry.logs import printable
 
 _CONCURRENCY = 8  # fills a DiT worker's batch
 _OUTPUT_HELP = "Default: baton-SEED.png. Several images are numbered from 1. With --prompts, a folder."
@@ -49,12 +40,22 @@ def generate(
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Default: a random one.")] = None,
     request_id: Annotated[str | None, typer.Option(help="Names the request in the logs.")] = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Submit a job, and print its id. See `baton jobs`.")] = False,
+    idempotency_key: Annotated[str | None, typer.Option(help="With --detach: the same key gives the same job.")] = None,
+    webhook_url: Annotated[str | None, typer.Option(help="With --detach: gets a POST when the job ends.")] = None,
     as_json: options.Json = False,
     **flags: Any,
 ) -> None:
     """Turn a prompt, or a file of them, into pictures or, in a text pipeline, answers."""
     request = options.request_options(flags)
     request["seed"], request["request_id"] = seed, request_id
+    if detach:
+        others = {"--output": output, "--prompts": prompts, "--concurrency": concurrency, "--name-by": name_by}
+        if idle := [name for name, value in others.items() if value]:
+            raise invalid(idle[0], "cannot go with --detach; `baton jobs wait` saves a job's result")
+        return _submit(context, prompt or "", request, idempotency_key, webhook_url, as_json)
+    if idempotency_key or webhook_url:
+        raise invalid("--webhook-url" if webhook_url else "--idempotency-key", "would do nothing without --detach")
     if prompts is None:
         if concurrency or name_by:
             raise invalid("--concurrency" if concurrency else "--name-by", "would do nothing without --prompts")
@@ -83,80 +84,34 @@ def _generate_one(
         if not has_pictures(message):  # with one, some models need no prompt
             options.check_local_prompt(context.params, given)
     with options.gateway_access(context) as access, Client(**access) as client:
-        result = _show(client.stream(prompt, **request))
-
-    paths = []
+        if output and "format" not in request and _makes_videos(client, request):
+            request["format"] = results.format_of(output)  # a video is not converted here
+        result = results.show(client.stream(prompt, **request))
     asked = {"prompt": prompt, "settings": records.settings_of(request), "served": options.served(context.params)}
-    for index, image in enumerate(result.images):
-        path = output or Path(f"baton-{result.seed}.{image.mime_type.removeprefix('image/')}")
-        if len(result.images) > 1:
-            path = path.with_stem(f"{path.stem}-{index + 1}")
-        paths.append(str(path if output else _free_name(path)))
-        replace(image, data=records.with_metadata(image, asked, result, index)).save(paths[-1])
-    if paths:
-        facts = [f"{image.width}x{image.height}", f"seed {result.seed}", f"{result.timings.total_s:.2f} s"]
-        if result.step_cache or result.steps.computed < result.steps.total:
-            facts.append(f"{result.steps.computed:.3g} of {result.steps.total} steps computed")
-        print(*facts, sep=", ", file=sys.stderr)
-    if output and not result.images:
-        print(f"hint: this pipeline draws nothing, so {output} was not written", file=sys.stderr)
-    if as_json:
-        print(json.dumps(records.summary(result, paths)))
-    elif paths:
-        print(*paths, sep="\n")
-    elif not (sys.stdout.isatty() and sys.stderr.isatty()):  # a terminal has already shown the streamed text
-        print(printable(result.text) if sys.stdout.isatty() else result.text)
+    results.save(result, asked, output, as_json)
+
+
+def _submit(
+    context: typer.Context, prompt: str, request: Options, key: str | None, webhook: str | None, as_json: bool
+) -> None:
+    if not context.params["target"]:
+        raise invalid("--detach", "needs --target, since a local stack ends with this command")
+    with options.gateway_access(context) as access, Client(**access) as client:
+        job = client.submit(prompt, idempotency_key=key, webhook_url=webhook, **request)
+    print(json.dumps(dataclasses.asdict(job)) if as_json else job.id)
+
+
+def _makes_videos(client: Client, request: Options) -> bool:
+    alias = request.get("model") or ""
+    models = client.models(load=alias)
+    named = [model for model in models if alias in ("", model.alias)]
+    return makes_videos(named[0].tasks) if named else all(makes_videos(model.tasks) for model in models)
 
 
 def _check_output(path: Path, request: Options) -> None:
-    """Checks that `--output` can be written as an image.
-
-    With a quality, the file's extension sets the format that the server encodes. Otherwise the server's PNG is
-    converted here.
-    """
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise invalid("--output", f"cannot write a file at {path}")
-    named = PIL.Image.registered_extensions().get(path.suffix.lower(), "")
-    if named not in PIL.Image.SAVE:
-        raise invalid("--output", f"must end in an image format, such as .png, .jpg or .webp, got {path.name!r}")
-    if (wanted := request.get("format")) and parse_format(wanted) != named.lower():
-        raise invalid("--output", f"names the format {named.lower()}, and --format is {wanted}")
-    if "quality" in request:
+    """With a quality, or for mp4, the extension sets the server's format. Otherwise its PNG is converted here."""
+    named = results.format_of(path)
+    if (wanted := request.get("format")) and parse_format(wanted) != named:
+        raise invalid("--output", f"names the format {named}, and --format is {wanted}")
+    if "quality" in request or named == "mp4":
         request["format"] = named
-
-
-def _free_name(path: Path) -> Path:
-    names = (path.with_stem(f"{path.stem}-{i}") if i > 1 else path for i in count(1))
-    return next(name for name in names if not name.exists())
-
-
-def _show(events: Iterable[Event]) -> Result:
-    """Streams the text, and then a progress bar, to stderr."""
-    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-    columns = (
-        "drawing",
-        rich.progress.BarColumn(),
-        rich.progress.MofNCompleteColumn(),
-        rich.progress.TimeElapsedColumn(),
-    )
-    bar = rich.progress.Progress(*columns, console=console)
-    part = None
-    with ExitStack() as display:
-        for event in events:
-            if part and not (isinstance(event, TextDelta) and (event.part == part or not event.text)):
-                console.print()
-                part = None
-            match event:
-                case Notice(message):
-                    console.print(f"hint: {printable(message)}", style="yellow")
-                case TextDelta(text) if text:
-                    if part is None:
-                        part = event.part
-                        console.print(f"{part}: ", style="bold", end="")
-                    console.print(printable(text), end="")
-                case Progress(step, total):
-                    if not bar.tasks:
-                        display.enter_context(bar).add_task("", total=total)
-                    bar.update(bar.task_ids[0], completed=step)
-    assert isinstance(event, Result)
-    return event

@@ -10,14 +10,14 @@ import grpc
 import typer
 from pydantic import ValidationError
 
-from baton.cli import generate, health, serve, status
+from baton.cli import generate, health, jobs, serve, status, usage
 from baton.cli.bench.command import bench
 from baton.cli.calibration.command import calibrate
 from baton.errors import BatonError, explain, unusable
 from baton.telemetry.logs import print_failure
 
 app = typer.Typer(
-    help="Serves image models that reason before they draw.", add_completion=False, pretty_exceptions_enable=False
+    help="Serves image and video models, in stages.", add_completion=False, pretty_exceptions_enable=False
 )
 for command in (
     generate.generate,
@@ -28,8 +28,10 @@ for command in (
     health.health,
     bench,
     calibrate,
+    usage.usage,
 ):
     app.command()(command)
+app.add_typer(jobs.app, name="jobs")
 
 
 def _print_version(asked: bool) -> None:

@@ -386,7 +386,7 @@ def gateway_access(context: typer.Context) -> Iterator[dict[str, Any]]:
     if flags["target"]:
         yield access(flags)
         return
-    server = {"port": 0, "log_level": flags["log_level"] or "warning"}
+    server = {"port": 0, "jobs": "none", "log_level": flags["log_level"] or "warning"}
     engine = given_flags(_BUILD_FLAGS, flags)
     adapters = given(**{LOCAL_ADAPTER: flags.get("adapter")})
     stack = build_stack(

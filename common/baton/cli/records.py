@@ -7,14 +7,13 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from PIL.PngImagePlugin import PngInfo
-
-from baton.client.events import Image, Result
+from baton.client.events import Image, Result, metadata_to_keep
 from baton.config.options import names_in
 
 _VERSION = 1
 _NOT_SETTINGS = ("prompt", *names_in("routing"))
 _NEVER_SET = ("outputs", "resume_token", "resumable_s")  # by the command line's options
+_TEXTS = ("system", "negative_prompt", "messages", "options", "stop")  # the settings that may hold a user's words
 
 
 def settings_of(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -43,21 +42,31 @@ def summary(result: Result, paths: list[str]) -> dict[str, Any]:
     if result.images and result.images[0].frames:
         size |= {"frames": result.images[0].frames, "fps": result.images[0].fps}
     fields = dataclasses.asdict(dataclasses.replace(result, images=[]))
-    return {name: value for name, value in fields.items() if name not in _NEVER_SET} | {"images": paths} | size
+    return (
+        {name: value for name, value in fields.items() if name not in (*_NEVER_SET, "prompt_is_private")}
+        | {"images": paths}
+        | size
+    )
+
+
+def to_save(asked: dict[str, Any], result: Result) -> dict[str, Any]:
+    """`asked` has the prompt, the settings and what was served. The server may want the user's words left out."""
+    if not result.prompt_is_private:
+        return asked
+    return asked | {"prompt": "", "settings": {key: own for key, own in asked["settings"].items() if key not in _TEXTS}}
 
 
 def with_metadata(image: Image, asked: dict[str, Any], result: Result, index: int) -> bytes:
-    """Returns the image's file. A PNG gets text chunks that say how it was made.
-
-    `asked` has the prompt, the settings and what was served.
-    """
+    """Returns the image's file. A PNG gets text chunks that say how it was made."""
     if image.mime_type != "image/png" or image.frames:
         return image.data
     used = {"size": f"{image.width}x{image.height}", "steps": result.steps.total}
     used["cache_backend"] = result.step_cache.backend if result.step_cache else "none"
-    facts = {"version": _VERSION, "seed": result.seed, "index": index} | asked
-    info = PngInfo()
-    info.add_itxt("Description", asked["prompt"])
-    info.add_itxt("baton", json.dumps(facts | {"used": used, "text": result.text}, ensure_ascii=False))
-    image.to_pil().save(file := io.BytesIO(), "png", pnginfo=info)
+    facts = {"version": _VERSION, "seed": result.seed, "index": index} | to_save(asked, result)
+    text = "" if result.prompt_is_private else result.text
+    info = metadata_to_keep(picture := image.to_pil())["pnginfo"]
+    if not result.prompt_is_private:
+        info.add_itxt("Description", asked["prompt"])
+    info.add_itxt("baton", json.dumps(facts | {"used": used, "text": text}, ensure_ascii=False))
+    picture.save(file := io.BytesIO(), "png", pnginfo=info)
     return file.getvalue()

@@ -13,6 +13,7 @@ import numpy as np
 import PIL.Image
 from google.protobuf.json_format import MessageToDict
 from numpy.typing import NDArray
+from PIL.PngImagePlugin import PngInfo
 
 from baton.client.files import write_file
 from baton.config.limits import MAX_INT
@@ -82,9 +83,18 @@ class Image:
         if PIL.Image.registered_extensions().get(Path(path).suffix.lower()) != picture.format:
             converted = io.BytesIO()
             converted.name = os.fspath(path)  # Pillow takes the format from it
-            picture.save(converted)
+            picture.save(converted, **metadata_to_keep(picture))
             data = converted.getvalue()
         write_file(Path(path), data)
+
+
+def metadata_to_keep(picture: PIL.Image.Image) -> dict[str, Any]:
+    """Pillow's arguments for saving it with its XMP, which has the mark that says that it was generated."""
+    info = PngInfo()
+    if not (xmp := picture.info.get("xmp")):
+        return {"pnginfo": info}
+    info.add_itxt("XML:com.adobe.xmp", xmp)
+    return {"pnginfo": info, "xmp": xmp}
 
 
 @dataclass(frozen=True)
@@ -151,6 +161,7 @@ class Result:
     resume_token: str
     resumable_s: float
     retries: int
+    prompt_is_private: bool = False  # the server asks that saved files have neither the prompt nor the text
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from baton.client.files import write_file
 from baton.config.checkpoint import Checkpoint
+from baton.config.folders import data_folder
 from baton.config.solvers import FITTED, OWN, FittedConfig, parse_fitted, solver_name
 from baton.config.step_caches import CONFIGS, backend_name, lacking, parse_config
 from baton.config.strict import Strict
@@ -92,7 +93,7 @@ def _write(content: BaseModel, path: Path) -> Path:
 
 def user_folder() -> Path:
     """Returns the user's calibration folder, which has a subfolder for each model's identity."""
-    return Path(os.path.expanduser(os.environ.get("XDG_DATA_HOME") or "~/.local/share"), "baton", "calibration")
+    return data_folder() / "calibration"
 
 
 def read_folder(folder: Path) -> list[Calibration | Preset]:

@@ -10,8 +10,10 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PositiveI
 from baton.config.checkpoint import Checkpoint
 from baton.config.defaults import check_defaults
 from baton.config.families import detect_family, resolve_pipeline
+from baton.config.filters import Filter
 from baton.config.strict import Strict
 from baton.config.topology import STOCK_PIPELINES, VAE_BRIDGE, Kind, Pipeline
+from baton.config.webhooks import check_url, check_webhook_secret
 from baton.config.yaml_files import read_yaml
 from baton.errors import unusable
 from baton.rpc.channels import DEFAULT_PORT, check_secret
@@ -34,6 +36,7 @@ _FILE_KEYS = ("cache_dir", "cluster_cert", "cluster_key", "cluster_ca", "tls_cer
 STAGE_KINDS = {"kv_size": "ar", "resume_seconds": "ar", "request_memory": "dit", "vae_tile": "dit"}
 STAGE_KINDS |= {"guidance_parallel": "dit", "sequence_parallel": "dit", "speculate": "ar"}
 STEP_CACHE_KEYS = ("cache_backend", "cache_config", "calibration")
+_YEAR_S = 366 * 86_400
 _MAX_BATCH = {"ar": 64, "encoder": 8, "dit": 8}
 
 
@@ -55,6 +58,7 @@ def _check_together(settings: Strict, *keys: str) -> None:
 
 
 Secret = Annotated[str, AfterValidator(check_secret)]
+_Url = Annotated[str, AfterValidator(check_url)]
 
 
 class ServiceSettings(Strict):
@@ -168,6 +172,7 @@ class ModelSettings(Strict):
     adapter_dir: File | None = None
     controlnets: Adapters = Field(default_factory=dict)
     components: Adapters = Field(default_factory=dict)  # files that take the place of the checkpoint's own networks
+    filters: tuple[Filter, ...] = ()  # beside the stack's
     idle_seconds: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None  # with it, it loads on demand
     defaults: Annotated[dict[str, Any], AfterValidator(check_defaults)] = Field(default_factory=dict)
 
@@ -212,11 +217,23 @@ class Stack(ServiceSettings, CacheSettings):
     worker_timeout: Annotated[Seconds, Field(ge=0.2)] = 10
     max_requests: PositiveInt = 2048
     max_connection_age: Annotated[Seconds, Field(ge=1)] | None = None
+    jobs: File | None = Field(None, repr=False)  # a database's URL or file, or "none"
+    outputs: File | None = Field(None, repr=False)  # a folder, or a URL of fsspec's
+    job_seconds: Annotated[float, Field(gt=0, le=10 * _YEAR_S)] = 7 * 86_400
+    job_concurrency: Annotated[int, Field(ge=1, le=1024)] = 32
+    link_seconds: Annotated[float, Field(ge=1, le=_YEAR_S)] = 3600
+    public_url: _Url | None = None
+    webhook_urls: tuple[_Url, ...] = ()
+    webhook_secret: Annotated[Secret, AfterValidator(check_webhook_secret)] | None = Field(None, repr=False)
+    filters: tuple[Filter, ...] = ()
+    mark_generated: bool = False
+    save_prompts: bool = True
     models: Annotated[dict[str, ModelSettings], Field(min_length=1)]
 
     def check_credentials(self) -> None:
         super().check_credentials()
         _check_together(self, "tls_cert", "tls_key")
+        _check_together(self, "webhook_urls", "webhook_secret")
 
 
 class GatewaySettings(Stack):
@@ -310,6 +327,10 @@ def read_stack(path: Path) -> Stack:
     def folder_or_hub_name(name: str) -> str:
         return beside(name) if os.path.exists(beside(name)) else name
 
+    def with_folders(filters: tuple[Filter, ...]) -> dict[str, Any]:
+        own = [one.model_copy(update={"model": folder_or_hub_name(one.model)}) if one.model else one for one in filters]
+        return {"filters": tuple(own)} if own else {}
+
     for alias, entry in stack.models.items():
         folders: dict[str, Any] = {"model": folder_or_hub_name(entry.model)} if entry.model else {}
         for key in ("adapters", "controlnets", "components"):
@@ -322,5 +343,7 @@ def read_stack(path: Path) -> Stack:
             ]
             folders["pipeline"] = entry.pipeline.model_copy(update={"stages": tuple(stages)})
         folders |= {key: beside(folder) for key in ("calibration", "adapter_dir") if (folder := getattr(entry, key))}
-        stack.models[alias] = entry.model_copy(update=folders)
-    return stack.model_copy(update={key: beside(getattr(stack, key)) for key in _FILE_KEYS if getattr(stack, key)})
+        stack.models[alias] = entry.model_copy(update=folders | with_folders(entry.filters))
+    stores = [key for key in ("jobs", "outputs") if (own := getattr(stack, key)) and own != "none" and "://" not in own]
+    files = {key: beside(getattr(stack, key)) for key in (*_FILE_KEYS, *stores) if getattr(stack, key)}
+    return stack.model_copy(update=files | with_folders(stack.filters))

@@ -57,6 +57,7 @@ class Caller:
         self.request_id = request_id
         self.trace_headers = tuple(trace_headers.items())
         self.link = link
+        self.labels = "", ""  # the model and the key for the metrics, once a gateway knows them
         self._writing = asyncio.Lock()  # gRPC takes one write at a time
 
     async def write(self, message: object) -> None:
@@ -101,7 +102,7 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
             return await continuation(call)
 
         async def refuse(unread: object, context: Context) -> None:
-            metrics.REQUESTS.labels(refusal.code.name).inc()
+            metrics.REQUESTS.labels(refusal.code.name, "", "").inc()
             await context.abort_with_status(to_status(refusal))
 
         return grpc.stream_stream_rpc_method_handler(refuse)
@@ -187,13 +188,14 @@ class Server:
         request_id = given_id or str(headers.get("x-request-id") or uuid.uuid4().hex)
         trace_headers = {name: str(headers[name]) for name in TRACE_HEADERS if name in headers}
         started, code = time.perf_counter(), grpc.StatusCode.CANCELLED
+        caller = Caller(request_id, trace_headers, link)
         self.in_flight += 1
         with tracing.serving(f"{self._service}/{method}", trace_headers):
             try:
                 _name_in_logs(request_id, "request_id" if given_id else "x-request-id", trace_headers)
                 if self.draining:
                     raise unavailable("the server is shutting down")
-                yield Caller(request_id, trace_headers, link)
+                yield caller
                 code = grpc.StatusCode.OK
             except BatonError as error:
                 code = error.code
@@ -206,18 +208,18 @@ class Server:
                 raise crashed(request_id) from None
             finally:
                 self.in_flight -= 1
-                self._record(code, time.perf_counter() - started)
+                self._record(code, time.perf_counter() - started, caller.labels)
 
     def add_retry_hint(self, error: BatonError) -> None:
-        if error.code in (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE):
+        if error.code in (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE) and not error.retry_after:
             error.retry_after = round(min(max(self._request_s / 4, 0.5), 30), 2)  # by then, some have ended
 
-    def _record(self, code: grpc.StatusCode, seconds: float) -> None:
+    def _record(self, code: grpc.StatusCode, seconds: float, labels: tuple[str, str]) -> None:
         log.info("request ended", code=code.name, seconds=round(seconds, 4))
         tracing.conclude(code)
-        metrics.REQUESTS.labels(code.name).inc()
+        metrics.REQUESTS.labels(code.name, *labels).inc()
         if code == grpc.StatusCode.OK:
-            metrics.REQUEST_TIME.observe(seconds)
+            metrics.REQUEST_TIME.labels(*labels).observe(seconds)
             self._request_s += (seconds - self._request_s) / (8 if self._request_s else 1)
 
 

@@ -25,14 +25,19 @@ def _counter(name: str, text: str, registry: CollectorRegistry, *labels: str) ->
 
 
 ProcessCollector(registry=_SHARED)
-REQUESTS = _counter("requests", "Requests that ended, by status code.", _SHARED, "code")
-REQUEST_TIME = _seconds("request", "The time of a request that succeeded.", _SHARED)
+REQUESTS = _counter("requests", "Requests that ended, by status code.", _SHARED, "code", "model", "key")
+REQUEST_TIME = _seconds("request", "The time of a request that succeeded.", _SHARED, "model", "key")
 IN_FLIGHT = Gauge("baton_requests_in_flight", "Requests that have begun and not ended.", registry=_SHARED)
 QUEUE_WAIT = _seconds("queue_wait", "A request's wait in this worker; at the gateway, all its waiting.", _SHARED)
 
 FIRST_TOKEN = _seconds("first_token", "From a request's arrival to its first token.", _GATEWAY, "model")
 RETRIES = _counter("retries", "Requests sent on after they lost a worker of this stage.", _GATEWAY, "model", "stage")
 REPLICAS_READY = Gauge("baton_replicas_ready", "Replicas that take requests.", ["model", "stage"], registry=_GATEWAY)
+
+USAGE = {  # by the fields of a usage record
+    name: _counter(f"usage_{name}", f"The usage records' {name.replace('_', ' ')}.", _GATEWAY, "model", "key")
+    for name in ("images", "pixels", "frames", "passes", "prompt_tokens", "completion_tokens")
+}
 
 QUEUE_DEPTH = Gauge("baton_queue_depth", "Requests in this worker that are not in its batch.", registry=_WORKER)
 BATCH_SIZE = Histogram("baton_batch_size", "Requests in a step.", registry=_WORKER, buckets=[2**n for n in range(9)])
@@ -50,7 +55,7 @@ SKIPPED_STEPS = _counter("skipped_steps", "Those that a step cache saved, with p
 
 
 class _Role(Collector):
-    """A process's metrics, each with the label `role`."""
+    """A process's metrics, each with the label `role`. A label that is empty, as `key` is in a worker, is left out."""
 
     def __init__(self, role: str) -> None:
         self._role = role
@@ -58,10 +63,11 @@ class _Role(Collector):
     def collect(self) -> Iterator[Metric]:
         for registry in (_SHARED, *_BY_ROLE[self._role]):
             for metric in registry.collect():
-                metric.samples = [
-                    sample._replace(labels=sample.labels | {"role": self._role}) for sample in metric.samples
-                ]
+                metric.samples = [sample._replace(labels=self._labels(sample.labels)) for sample in metric.samples]
                 yield metric
+
+    def _labels(self, own: dict[str, str]) -> dict[str, str]:
+        return {name: value for name, value in own.items() if value} | {"role": self._role}
 
 
 def serve(role: str, host: str, port: int) -> None:

@@ -54,6 +54,36 @@ class GatewayStub:
                 request_serializer=baton_dot_v1_dot_gateway__pb2.ListModelsRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_gateway__pb2.ListModelsResponse.FromString,
                 _registered_method=True)
+        self.SubmitJob = channel.unary_unary(
+                '/baton.v1.Gateway/SubmitJob',
+                request_serializer=baton_dot_v1_dot_gateway__pb2.SubmitJobRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_gateway__pb2.SubmitJobResponse.FromString,
+                _registered_method=True)
+        self.GetJob = channel.unary_unary(
+                '/baton.v1.Gateway/GetJob',
+                request_serializer=baton_dot_v1_dot_gateway__pb2.GetJobRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_gateway__pb2.GetJobResponse.FromString,
+                _registered_method=True)
+        self.WatchJob = channel.unary_stream(
+                '/baton.v1.Gateway/WatchJob',
+                request_serializer=baton_dot_v1_dot_gateway__pb2.WatchJobRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_gateway__pb2.WatchJobResponse.FromString,
+                _registered_method=True)
+        self.ListJobs = channel.unary_unary(
+                '/baton.v1.Gateway/ListJobs',
+                request_serializer=baton_dot_v1_dot_gateway__pb2.ListJobsRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_gateway__pb2.ListJobsResponse.FromString,
+                _registered_method=True)
+        self.CancelJob = channel.unary_unary(
+                '/baton.v1.Gateway/CancelJob',
+                request_serializer=baton_dot_v1_dot_gateway__pb2.CancelJobRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_gateway__pb2.CancelJobResponse.FromString,
+                _registered_method=True)
+        self.DeleteJob = channel.unary_unary(
+                '/baton.v1.Gateway/DeleteJob',
+                request_serializer=baton_dot_v1_dot_gateway__pb2.DeleteJobRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_gateway__pb2.DeleteJobResponse.FromString,
+                _registered_method=True)
 
 
 class GatewayServicer:
@@ -85,6 +115,49 @@ class GatewayServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SubmitJob(self, request, context):
+        """Stores a request as a job, which runs to its end whatever becomes of this call, the workers or the gateway.
+        A key sees only its own jobs. Any other id is NOT_FOUND.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetJob(self, request, context):
+        """Says how far a job is.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WatchJob(self, request, context):
+        """Sends a job's progress, and then its result or its error, as `Generate` would. Cancelling the call leaves the job be.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListJobs(self, request, context):
+        """Lists the key's jobs, the newest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelJob(self, request, context):
+        """Stops a job. One that has ended stays as it is.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteJob(self, request, context):
+        """Stops a job, and deletes it with its files.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_GatewayServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -102,6 +175,36 @@ def add_GatewayServicer_to_server(servicer, server):
                     servicer.ListModels,
                     request_deserializer=baton_dot_v1_dot_gateway__pb2.ListModelsRequest.FromString,
                     response_serializer=baton_dot_v1_dot_gateway__pb2.ListModelsResponse.SerializeToString,
+            ),
+            'SubmitJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.SubmitJob,
+                    request_deserializer=baton_dot_v1_dot_gateway__pb2.SubmitJobRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_gateway__pb2.SubmitJobResponse.SerializeToString,
+            ),
+            'GetJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetJob,
+                    request_deserializer=baton_dot_v1_dot_gateway__pb2.GetJobRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_gateway__pb2.GetJobResponse.SerializeToString,
+            ),
+            'WatchJob': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchJob,
+                    request_deserializer=baton_dot_v1_dot_gateway__pb2.WatchJobRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_gateway__pb2.WatchJobResponse.SerializeToString,
+            ),
+            'ListJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListJobs,
+                    request_deserializer=baton_dot_v1_dot_gateway__pb2.ListJobsRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_gateway__pb2.ListJobsResponse.SerializeToString,
+            ),
+            'CancelJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelJob,
+                    request_deserializer=baton_dot_v1_dot_gateway__pb2.CancelJobRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_gateway__pb2.CancelJobResponse.SerializeToString,
+            ),
+            'DeleteJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteJob,
+                    request_deserializer=baton_dot_v1_dot_gateway__pb2.DeleteJobRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_gateway__pb2.DeleteJobResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -190,6 +293,168 @@ class Gateway:
             '/baton.v1.Gateway/ListModels',
             baton_dot_v1_dot_gateway__pb2.ListModelsRequest.SerializeToString,
             baton_dot_v1_dot_gateway__pb2.ListModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SubmitJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Gateway/SubmitJob',
+            baton_dot_v1_dot_gateway__pb2.SubmitJobRequest.SerializeToString,
+            baton_dot_v1_dot_gateway__pb2.SubmitJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Gateway/GetJob',
+            baton_dot_v1_dot_gateway__pb2.GetJobRequest.SerializeToString,
+            baton_dot_v1_dot_gateway__pb2.GetJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/baton.v1.Gateway/WatchJob',
+            baton_dot_v1_dot_gateway__pb2.WatchJobRequest.SerializeToString,
+            baton_dot_v1_dot_gateway__pb2.WatchJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Gateway/ListJobs',
+            baton_dot_v1_dot_gateway__pb2.ListJobsRequest.SerializeToString,
+            baton_dot_v1_dot_gateway__pb2.ListJobsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Gateway/CancelJob',
+            baton_dot_v1_dot_gateway__pb2.CancelJobRequest.SerializeToString,
+            baton_dot_v1_dot_gateway__pb2.CancelJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Gateway/DeleteJob',
+            baton_dot_v1_dot_gateway__pb2.DeleteJobRequest.SerializeToString,
+            baton_dot_v1_dot_gateway__pb2.DeleteJobResponse.FromString,
             options,
             channel_credentials,
             insecure,

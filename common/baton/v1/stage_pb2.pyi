@@ -249,7 +249,7 @@ class LatentGeometry(_message.Message):
     def __init__(self, leading: _Optional[_Iterable[int]] = ..., scale: _Optional[int] = ..., size_multiple: _Optional[int] = ...) -> None: ...
 
 class RunRequest(_message.Message):
-    __slots__ = ("stage", "fingerprint", "ar", "dit", "encoder", "adapter_query", "decode", "upstream", "priority", "adapters", "silence_s", "retry", "caller", "weight", "adapter_versions")
+    __slots__ = ("stage", "fingerprint", "ar", "dit", "encoder", "adapter_query", "decode", "filter_query", "upstream", "priority", "adapters", "silence_s", "retry", "caller", "weight", "adapter_versions")
     class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -271,6 +271,7 @@ class RunRequest(_message.Message):
     ENCODER_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_QUERY_FIELD_NUMBER: _ClassVar[int]
     DECODE_FIELD_NUMBER: _ClassVar[int]
+    FILTER_QUERY_FIELD_NUMBER: _ClassVar[int]
     UPSTREAM_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
@@ -286,6 +287,7 @@ class RunRequest(_message.Message):
     encoder: EncoderWork
     adapter_query: AdapterQuery
     decode: VideoFormat
+    filter_query: FilterQuery
     upstream: Upstream
     priority: int
     adapters: _containers.ScalarMap[str, float]
@@ -294,7 +296,7 @@ class RunRequest(_message.Message):
     caller: str
     weight: float
     adapter_versions: _containers.ScalarMap[str, str]
-    def __init__(self, stage: _Optional[str] = ..., fingerprint: _Optional[str] = ..., ar: _Optional[_Union[ArWork, _Mapping]] = ..., dit: _Optional[_Union[DitWork, _Mapping]] = ..., encoder: _Optional[_Union[EncoderWork, _Mapping]] = ..., adapter_query: _Optional[_Union[AdapterQuery, _Mapping]] = ..., decode: _Optional[_Union[VideoFormat, _Mapping]] = ..., upstream: _Optional[_Union[Upstream, _Mapping]] = ..., priority: _Optional[int] = ..., adapters: _Optional[_Mapping[str, float]] = ..., silence_s: _Optional[float] = ..., retry: _Optional[bool] = ..., caller: _Optional[str] = ..., weight: _Optional[float] = ..., adapter_versions: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    def __init__(self, stage: _Optional[str] = ..., fingerprint: _Optional[str] = ..., ar: _Optional[_Union[ArWork, _Mapping]] = ..., dit: _Optional[_Union[DitWork, _Mapping]] = ..., encoder: _Optional[_Union[EncoderWork, _Mapping]] = ..., adapter_query: _Optional[_Union[AdapterQuery, _Mapping]] = ..., decode: _Optional[_Union[VideoFormat, _Mapping]] = ..., filter_query: _Optional[_Union[FilterQuery, _Mapping]] = ..., upstream: _Optional[_Union[Upstream, _Mapping]] = ..., priority: _Optional[int] = ..., adapters: _Optional[_Mapping[str, float]] = ..., silence_s: _Optional[float] = ..., retry: _Optional[bool] = ..., caller: _Optional[str] = ..., weight: _Optional[float] = ..., adapter_versions: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Upstream(_message.Message):
     __slots__ = ("address", "plan", "server_name", "tensors", "max_tokens")
@@ -575,7 +577,7 @@ class VideoFormat(_message.Message):
     def __init__(self, format: _Optional[str] = ..., fps: _Optional[float] = ..., quality: _Optional[int] = ...) -> None: ...
 
 class RunResponse(_message.Message):
-    __slots__ = ("tokens", "tensor", "progress", "image", "report", "preview", "output", "adapter_answer", "journal")
+    __slots__ = ("tokens", "tensor", "progress", "image", "report", "preview", "output", "adapter_answer", "journal", "filter_answer")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
@@ -585,6 +587,7 @@ class RunResponse(_message.Message):
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_ANSWER_FIELD_NUMBER: _ClassVar[int]
     JOURNAL_FIELD_NUMBER: _ClassVar[int]
+    FILTER_ANSWER_FIELD_NUMBER: _ClassVar[int]
     tokens: Tokens
     tensor: NamedChunk
     progress: _gateway_pb2.Progress
@@ -594,7 +597,8 @@ class RunResponse(_message.Message):
     output: _gateway_pb2.OutputChunk
     adapter_answer: AdapterAnswer
     journal: JournalChunk
-    def __init__(self, tokens: _Optional[_Union[Tokens, _Mapping]] = ..., tensor: _Optional[_Union[NamedChunk, _Mapping]] = ..., progress: _Optional[_Union[_gateway_pb2.Progress, _Mapping]] = ..., image: _Optional[_Union[_gateway_pb2.ImageChunk, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., preview: _Optional[_Union[_gateway_pb2.Preview, _Mapping]] = ..., output: _Optional[_Union[_gateway_pb2.OutputChunk, _Mapping]] = ..., adapter_answer: _Optional[_Union[AdapterAnswer, _Mapping]] = ..., journal: _Optional[_Union[JournalChunk, _Mapping]] = ...) -> None: ...
+    filter_answer: FilterAnswer
+    def __init__(self, tokens: _Optional[_Union[Tokens, _Mapping]] = ..., tensor: _Optional[_Union[NamedChunk, _Mapping]] = ..., progress: _Optional[_Union[_gateway_pb2.Progress, _Mapping]] = ..., image: _Optional[_Union[_gateway_pb2.ImageChunk, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., preview: _Optional[_Union[_gateway_pb2.Preview, _Mapping]] = ..., output: _Optional[_Union[_gateway_pb2.OutputChunk, _Mapping]] = ..., adapter_answer: _Optional[_Union[AdapterAnswer, _Mapping]] = ..., journal: _Optional[_Union[JournalChunk, _Mapping]] = ..., filter_answer: _Optional[_Union[FilterAnswer, _Mapping]] = ...) -> None: ...
 
 class Tokens(_message.Message):
     __slots__ = ("ids", "logprob", "report", "stage")
@@ -637,3 +641,39 @@ class Report(_message.Message):
     step_cache: _gateway_pb2.StepCacheReport
     notices: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, timing: _Optional[_Union[_gateway_pb2.StageTiming, _Mapping]] = ..., truncated: _Optional[bool] = ..., steps: _Optional[_Union[_gateway_pb2.Steps, _Mapping]] = ..., handoff_s: _Optional[float] = ..., cached_tokens: _Optional[int] = ..., step_cache: _Optional[_Union[_gateway_pb2.StepCacheReport, _Mapping]] = ..., notices: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class FilterQuery(_message.Message):
+    __slots__ = ("filter", "texts", "pictures", "files")
+    FILTER_FIELD_NUMBER: _ClassVar[int]
+    TEXTS_FIELD_NUMBER: _ClassVar[int]
+    PICTURES_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    filter: str
+    texts: _containers.RepeatedScalarFieldContainer[str]
+    pictures: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
+    files: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, filter: _Optional[str] = ..., texts: _Optional[_Iterable[str]] = ..., pictures: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., files: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class FilterAnswer(_message.Message):
+    __slots__ = ("blocks", "reads")
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    READS_FIELD_NUMBER: _ClassVar[int]
+    blocks: bool
+    reads: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, blocks: _Optional[bool] = ..., reads: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class JobEvents(_message.Message):
+    __slots__ = ("events",)
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    events: _containers.RepeatedCompositeFieldContainer[_gateway_pb2.GenerateResponse]
+    def __init__(self, events: _Optional[_Iterable[_Union[_gateway_pb2.GenerateResponse, _Mapping]]] = ...) -> None: ...
+
+class SavedJournal(_message.Message):
+    __slots__ = ("version", "context", "parts")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    context: bytes
+    parts: _containers.RepeatedCompositeFieldContainer[JournalChunk]
+    def __init__(self, version: _Optional[int] = ..., context: _Optional[bytes] = ..., parts: _Optional[_Iterable[_Union[JournalChunk, _Mapping]]] = ...) -> None: ...

@@ -26,6 +26,7 @@ async def embed(call: Call, message: pb.EmbedRequest) -> pb.EmbedResponse:
     model = call.model
     model.check_task("embed", "model")
     works = await TOKENIZERS.run(call.tenant.share, partial(_works, model, message, call.tenant))
+    await call.charge.take({"tokens": sum(len(work.prompt.ids) for work in works)})
     left = dict(enumerate(works))
     scales = model.scales(message.adapters)
     used: Versions = {}
@@ -40,6 +41,7 @@ async def embed(call: Call, message: pb.EmbedRequest) -> pb.EmbedResponse:
             async with call.events(route, plan) as events:
                 async for event in events:
                     cached += event.report.cached_tokens
+                    call.usage.ar_seconds += event.report.timing.run_s
                     if event.HasField("output") and (tensor := decoder.feed(event.output.tensor)):
                         [vector] = tensor.to_array()
                         length = max(float(np.linalg.norm(vector)), 1e-12) if message.normalize else 1
@@ -65,6 +67,7 @@ async def embed(call: Call, message: pb.EmbedRequest) -> pb.EmbedResponse:
 
     hints, choice = model.route_hints(message, left[0].prompt, scales), VersionChoice(model.planner, scales)
     await call.failover.run(model.fleet, hints, message, partial(choice.run, call.caller, attempt))
+    call.usage.prompt_tokens = response.usage.prompt_tokens
     return response
 
 

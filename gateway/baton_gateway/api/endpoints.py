@@ -4,20 +4,25 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 
+import grpc
 import structlog
 
+from baton.config.request_checks import check_limits
 from baton.config.settings import GatewaySettings
 from baton.errors import BatonError, invalid, unavailable
 from baton.fairness.places import Places
+from baton.fairness.share import Share
 from baton.rpc.credentials import Headers
 from baton.rpc.server import Caller, Link, Server
 from baton.telemetry import metrics, tracing
 from baton.v1 import gateway_pb2 as pb
-from baton_gateway.api.call import Call
+from baton_gateway.accounts.usage import Recorder, UsageRecord
+from baton_gateway.api.call import Call, JobRun
 from baton_gateway.api.embed import embed
-from baton_gateway.api.generate import generate
+from baton_gateway.api.generate import generate, plan_only
 from baton_gateway.api.keys import Keys, Tenant
 from baton_gateway.api.prepared import SharedPlan
 from baton_gateway.planning.request import TemplateOptions
@@ -28,19 +33,38 @@ from baton_gateway.routing.failover import Failover, Message
 log = structlog.get_logger()
 
 
+@dataclass
+class Accepted:
+    """A request that may become a job."""
+
+    model: str
+    is_charged: bool = False
+    plan: dict[str, float] = field(default_factory=dict)  # a video's width, height, frames and fps
+    is_kept: bool = False  # the caller sets it once the job is stored
+
+
 class Endpoints:
-    def __init__(self, settings: GatewaySettings, catalogue: Catalogue, keys: Keys, server: Server) -> None:
+    def __init__(
+        self, settings: GatewaySettings, catalogue: Catalogue, keys: Keys, server: Server, recorder: Recorder
+    ) -> None:
         self._settings, self._catalogue, self._keys, self._server = settings, catalogue, keys, server
+        self._recorder = recorder
         self._failover = Failover(settings)
         self._places = Places()
         self._timeouts: set[asyncio.Timeout] = set()  # of the requests in flight
 
     async def generate(
-        self, message: pb.GenerateRequest, link: Link, template: TemplateOptions, shared: SharedPlan | None = None
+        self,
+        message: pb.GenerateRequest,
+        link: Link,
+        template: TemplateOptions,
+        shared: SharedPlan | None = None,
+        job: JobRun | None = None,
     ) -> None:
         arrived = time.perf_counter()
-        self._shed_burst(message, link)
-        async with self._serving("Generate", message, link, template) as call:
+        if not job:
+            self._shed_burst(message, link)
+        async with self._serving("Generate", message, link, template, job) as call:
             await generate(call, message, arrived, shared)
 
     async def embed(self, message: pb.EmbedRequest, link: Link) -> pb.EmbedResponse:
@@ -48,31 +72,73 @@ class Endpoints:
         async with self._serving("Embed", message, link, TemplateOptions()) as call:
             return await embed(call, message)
 
-    async def list_models(self, load: str | None = None) -> pb.ListModelsResponse:
-        async with nullcontext() if load is None else self._catalogue.using(self._catalogue.find(load)):
+    @asynccontextmanager
+    async def accepting(
+        self, message: pb.GenerateRequest, link: Link, template: TemplateOptions
+    ) -> AsyncIterator[Accepted]:
+        """Checks a job's request and charges its key. If the workers are away, both happen when the job runs."""
+        tenant = self.tenant(link.invocation_metadata())
+        edition = self._entry(tenant, message.model).current
+        tenant.check_message(message)
+        check_limits(message)
+        await tenant.meters.count_request()
+        call = self._call(edition.model, tenant, Caller("", {}, link), template, None)
+        accepted = Accepted(edition.model.alias)
+        try:
+            if not edition.must_wait and all(pool.infos for pool in edition.pools):
+                prepared = await plan_only(call, message)
+                await call.charge.take(prepared.cost)
+                accepted.is_charged, accepted.plan = True, prepared.video
+            message.model = accepted.model  # the default may be another by the time that it runs
+            yield accepted
+        finally:
+            if not accepted.is_kept:
+                call.charge.correct({})
+
+    @property
+    def aliases(self) -> list[str]:
+        return list(self._catalogue.entries)
+
+    async def list_models(self, tenant: Tenant, load: str | None = None) -> pb.ListModelsResponse:
+        async with nullcontext() if load is None else self._catalogue.using(self._entry(tenant, load)):
             editions = [entry.current for entry in self._catalogue.entries.values()]
             await asyncio.gather(*(fleet.refresh() for edition in editions for fleet in edition.model.fleets))
-            return pb.ListModelsResponse(
-                models=[entry.current.describe() for entry in self._catalogue.entries.values()]
-            )
+            entries = (entry for alias, entry in self._catalogue.entries.items() if tenant.may_use(alias))
+            return pb.ListModelsResponse(models=[entry.current.describe() for entry in entries])
 
-    def describe(self, alias: str) -> pb.Model:
-        return self._catalogue.find(alias).current.describe()
+    def describe(self, tenant: Tenant, alias: str) -> pb.Model:
+        return self._entry(tenant, alias).current.describe()
+
+    def _entry(self, tenant: Tenant, name: str) -> Entry:
+        """A key with a list of models has the first of those as its default, and is told of no others."""
+        if tenant.models is None:
+            return self._catalogue.find(name)
+        allowed = [alias for alias in tenant.models if alias in self._catalogue.entries]
+        entry = self._catalogue.named(name or next(iter(allowed), ""))
+        if entry and entry.current.model.alias in allowed:
+            return entry
+        problem = f"model: this key may not use {name[:80]!r}; its models are {', '.join(allowed) or 'not served here'}"
+        raise BatonError(grpc.StatusCode.PERMISSION_DENIED, problem, "model")
 
     @asynccontextmanager
     async def _serving(
-        self, method: str, message: Message, link: Link, template: TemplateOptions
+        self, method: str, message: Message, link: Link, template: TemplateOptions, job: JobRun | None = None
     ) -> AsyncIterator[Call]:
         """Admits a request. Every refusal here comes before any work on the prompt."""
         async with self._server.request(method, link, message.request_id) as caller, self._until_stopped():
-            tenant = self.tenant(link.invocation_metadata())
+            tenant = self._keys.owner(job.key_name) if job else self.tenant(link.invocation_metadata())
             if tenant.name:
                 structlog.contextvars.bind_contextvars(key_name=tenant.name)
-            entry = self._catalogue.find(message.model)
+            caller.labels = "", tenant.name
+            entry = self._entry(tenant, message.model)
+            caller.labels = entry.current.model.alias, tenant.name
             tracing.describe(model=entry.current.model.alias)
-            with tenant.admit(message), self._take_places(tenant, entry):
-                if self._must_queue(tenant, entry):
-                    await tenant.burst.passed()
+            share = tenant.job_share if job else tenant.share
+            with nullcontext() if job else tenant.admit(message), self._take_places(share, entry):
+                if not job:
+                    await tenant.meters.count_request()
+                    if self._must_queue(tenant, entry):
+                        await tenant.burst.passed()
                 await self._failover.quarantine.check(message)
                 self._check_mesh(message)
                 if self._settings.log_prompts:
@@ -82,7 +148,33 @@ class Endpoints:
                     for fleet in edition.model.fleets:
                         if fleet.problem:
                             await fleet.refresh()
-                    yield Call(edition.model, tenant, caller, self._failover, template)
+                    with self._accounting(call := self._call(edition.model, tenant, caller, template, job)):
+                        yield call
+
+    def _call(
+        self, model: ServedModel, tenant: Tenant, caller: Caller, template: TemplateOptions, job: JobRun | None
+    ) -> Call:
+        usage, charge = UsageRecord(tenant.name, model.alias), tenant.meters.new_charge()
+        return Call(model, tenant, caller, self._failover, template, self._settings, usage, charge, job)
+
+    @contextmanager
+    def _accounting(self, call: Call) -> Iterator[None]:
+        """A job's record is written with its end, so that it has one however often it is tried."""
+        usage, started = call.usage, time.perf_counter()
+        try:
+            yield
+            usage.code = "OK"
+        except BatonError as error:
+            usage.code = error.code.name
+            raise
+        finally:
+            usage.seconds = time.perf_counter() - started
+            is_paid = call.job and call.job.is_charged
+            call.charge.correct({"tokens": usage.completion_tokens} if is_paid else usage.amounts)
+            if call.job:
+                call.job.usage = usage
+            else:
+                self._recorder.add(usage)
 
     def _shed_burst(self, message: Message, link: Link) -> None:
         """During a burst, refuses a call that has no place before it gets an id, a span or a line in the log."""
@@ -100,7 +192,7 @@ class Endpoints:
             if not tenant.burst.is_on:
                 return  # it is refused in the usual way
             tenant.burst.refused += 1
-            metrics.REQUESTS.labels(refusal.code.name).inc()
+            metrics.REQUESTS.labels(refusal.code.name, entry.current.model.alias, tenant.name).inc()
             self._server.add_retry_hint(refusal)
             raise
 
@@ -110,11 +202,11 @@ class Endpoints:
         yield self._places, max_requests, f"the gateway is full, with {max_requests} requests"
 
     @contextmanager
-    def _take_places(self, tenant: Tenant, entry: Entry) -> Iterator[None]:
+    def _take_places(self, share: Share, entry: Entry) -> Iterator[None]:
         """Counts a request from before it is planned, so the excess of a burst costs no work."""
         with ExitStack() as stack:
             for places, capacity, when_full in self._limits(entry):
-                stack.enter_context(places.take(tenant.share, capacity, when_full))
+                stack.enter_context(places.take(share, capacity, when_full))
             yield
 
     def _must_queue(self, tenant: Tenant, entry: Entry) -> bool:
@@ -147,18 +239,18 @@ class Endpoints:
     def tenant(self, headers: Headers | None) -> Tenant:
         return self._keys.tenant(headers)
 
-    def max_concurrency(self, alias: str, headers: Headers) -> int:
+    def max_concurrency(self, tenant: Tenant, alias: str) -> int:
         """How many requests this caller can have in flight at an idle gateway."""
-        limits = (self.tenant(headers).max_requests, self._settings.max_requests, self.find(alias).min_capacity)
+        limits = (tenant.max_requests, self._settings.max_requests, self.find(tenant, alias).min_capacity)
         return min(filter(None, limits))
 
-    def find(self, alias: str) -> ServedModel:
-        return self._catalogue.find(alias).current.model
+    def find(self, tenant: Tenant, alias: str) -> ServedModel:
+        return self._entry(tenant, alias).current.model
 
     def _check_mesh(self, message: Message) -> None:
-        for field, _ in message.ListFields() if self._settings.mesh else ():
-            if field.name in ("data_parallel_rank", "resumable", "resume"):
-                raise invalid(field.name, "needs one certain replica, and here a proxy chooses them")
+        for given, _ in message.ListFields() if self._settings.mesh else ():
+            if given.name in ("data_parallel_rank", "resumable", "resume"):
+                raise invalid(given.name, "needs one certain replica, and here a proxy chooses them")
 
 
 async def _say_loading(caller: Caller, entry: Entry) -> None:

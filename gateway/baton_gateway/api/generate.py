@@ -1,20 +1,21 @@
 """`Generate`: a request is checked, planned, and sent to its pipeline's last stage."""
 
+import hashlib
 import secrets
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
 
 import structlog
 
-from baton.fairness.executor import FairExecutor
 from baton.telemetry import metrics, tracing
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import ArWork
 from baton_gateway.api.adapter_versions import VersionChoice, Versions
-from baton_gateway.api.call import TOKENIZERS, Call
+from baton_gateway.api.call import DECODERS, TOKENIZERS, Call
+from baton_gateway.api.delivery import NO_PREVIEWS, Delivery
 from baton_gateway.api.prepared import Prepared, SharedPlan
 from baton_gateway.planning import rewriting
 from baton_gateway.planning.request import TemplateOptions, check_request
@@ -25,38 +26,57 @@ from baton_gateway.streaming.responses import Responses
 
 log = structlog.get_logger()
 
-# Requests with images wait for one of these threads, which bounds the memory of decoded pictures.
-_DECODERS = FairExecutor(2, "images")
 _SHORT_BYTES = 1024  # a request of this size is planned on the event loop
 _RESULTS = ("tokens", "image", "output")  # the events that another attempt does not replace
+_DENOISING = ("progress", "journal", "image")
 _MAX_WAITED_S = 600  # caps the wait in the metrics, so that one wrong `arrival_time` cannot swamp them
 
 
 async def generate(call: Call, message: pb.GenerateRequest, arrived: float, shared: SharedPlan | None) -> None:
     model, written = call.model, None
     waited = max(0, time.time() - message.arrival_time) if message.HasField("arrival_time") else 0
-    prepared = await _prepare_once(call, message, arrived, shared)
+    prepared, delivery = await _prepare_once(call, message, arrived, shared), Delivery(call, message)
+    if not (call.job and call.job.is_charged):
+        await call.charge.take(prepared.cost)
+    await delivery.check_inputs((prepared.drawn or prepared).request)
     if (drawing := prepared.drawing) is not None:
-        responses = await _run(call, prepared, message, arrived, waited)
+        responses = await _run(call, delivery, prepared, message, arrived, waited)
         written = responses.done().done
         notices = rewriting.set_prompt(drawing, prepared.message, responses.text, prepared.model)
         prepared = await _prepare(call, partial(_plan, call, model, rewritten=True), drawing, time.perf_counter())
         prepared = prepared.with_notices(notices)
-    last = (await _run(call, prepared, message, arrived, waited)).done()
+    last = (await _run(call, delivery, prepared, message, arrived, waited)).done()
     if written:
         rewriting.merge(last.done, written, waited)
     excess = max(0, waited - _MAX_WAITED_S)
     metrics.QUEUE_WAIT.observe(last.done.timings.queue_s - excess)
     if last.done.usage.completion_tokens:
         metrics.FIRST_TOKEN.labels(model.alias).observe(last.done.timings.first_token_s - excess)
-    await call.caller.write(last)
+    await delivery.end(last)
 
 
-async def _run(call: Call, prepared: Prepared, message: pb.GenerateRequest, arrived: float, waited: float) -> Responses:
+async def plan_only(call: Call, message: pb.GenerateRequest) -> Prepared:
+    """Refuses all that `generate` would refuse before it calls a worker."""
+    return await _prepare_once(call, message, time.perf_counter(), None)
+
+
+async def _run(
+    call: Call, delivery: Delivery, prepared: Prepared, message: pb.GenerateRequest, arrived: float, waited: float
+) -> Responses:
     """Sends all the events but the last. `message` is the caller's own, by which failover knows the request."""
+    if delivery.hides_previews and (dit := prepared.work.dit) and dit.previews:
+        dit.previews, prepared = 0, prepared.with_notices([NO_PREVIEWS])
     model, request, work, hints = prepared.model, prepared.request, prepared.work, prepared.hints
     log.info("request started", model=model.alias, seed=request.seed, prompt_tokens=work.prompt_tokens)
     responses = Responses(request, work, model.prompter.part_after, call.caller.request_id, arrived, waited)
+
+    job = call.job if work.dit else None
+    planned = [own.SerializeToString(deterministic=True) for own in work.stages.values()] if job else []
+
+    def context(versions: Versions) -> bytes:
+        """Stands for all that a job's steps depend on. An earlier try may have had other weights or other tokens."""
+        rest = repr((model.identity, sorted(versions.items()), responses.token_ids)).encode()
+        return hashlib.sha256(b"".join([*planned, rest])).digest()
 
     async def attempt(route: Route, versions: Versions) -> None:
         for stage_id, stage_work in work.stages.items():
@@ -68,21 +88,25 @@ async def _run(call: Call, prepared: Prepared, message: pb.GenerateRequest, arri
         plan = model.planner.plan(work.stages, route, prepared.message.priority, prepared.scales, versions)
         if work.dit and call.failover.retries:
             journal.begin_attempt(plan.dit if plan.HasField("dit") else plan.upstream.plan.dit, versions)
+        is_checked = not job
         async with call.events(route, plan) as events:
             async for event in events:
+                if not is_checked and event.WhichOneof("event") in _DENOISING:
+                    journal.check_context(context(versions))
+                    is_checked = True
                 journal.note(event)
                 if event.HasField("report"):
                     route.release(event.report.timing.stage)
                 if event.WhichOneof("event") in _RESULTS:
                     prepared.versions.keep(versions)
                 for response in responses.translate(event):
-                    await call.caller.write(response)
+                    await delivery.write(response)
                 if responses.stopped:
                     break
 
     if hints.holder and not model.fleet.find(hints.holder):
         await model.fleet.refresh()  # another gateway may have heard of that worker sooner
-    with closing(Journal()) as journal:
+    with nullcontext(job.journal) if job else closing(Journal()) as journal:
         await call.failover.run(model.fleet, hints, message, partial(prepared.versions.run, call.caller, attempt))
     responses.redone = journal.redone
     return responses
@@ -102,9 +126,9 @@ async def _prepare(
 ) -> Prepared:
     """Plans a large request in a thread, so that it stalls no other stream. A short one costs less than the switch."""
     if message.images or message.control or any(turn.images for turn in message.messages):
-        prepared = await _DECODERS.run(call.tenant.share, partial(plan, message))
+        prepared = await DECODERS.run(call.share, partial(plan, message))
     elif message.HasField("prompt_embeds") or message.additional_information or message.ByteSize() > _SHORT_BYTES:
-        prepared = await TOKENIZERS.run(call.tenant.share, partial(plan, message))
+        prepared = await TOKENIZERS.run(call.share, partial(plan, message))
     else:
         prepared = plan(message)
     tracing.phase("prepare", since, time.perf_counter())
@@ -122,9 +146,9 @@ def _plan_first(call: Call, message: pb.GenerateRequest) -> Prepared:
     if not writer or rewriting.is_direct(message):
         return _plan(call, model, message)
     writing, drawing = rewriting.split_request(message, writer, model)
-    _plan(call, model, drawing)  # first, so that a bad option is refused before anything is written
+    drawn = _plan(call, model, drawing)  # first, so that a bad option is refused before anything is written
     prepared = _plan(call, writer, writing)
-    return replace(prepared, work=rewriting.as_caption(prepared.work, writer, writing), drawing=drawing)
+    return replace(prepared, work=rewriting.as_caption(prepared.work, writer, writing), drawing=drawing, drawn=drawn)
 
 
 def _plan(call: Call, model: ServedModel, message: pb.GenerateRequest, rewritten: bool = False) -> Prepared:

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 
 import grpc
 import structlog
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator
 
 from baton.config.settings import GatewaySettings, Secret, Size
-from baton.config.strict import Strict
+from baton.config.strict import Strict, listed
 from baton.config.watching import Watched
 from baton.config.yaml_files import read_yaml
 from baton.errors import BatonError, invalid, overloaded, unusable
@@ -19,9 +19,19 @@ from baton.rpc.credentials import Headers, bearer_digest, digest
 from baton.rpc.server import AuthInterceptor
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import DitWork
+from baton_gateway.accounts.meters import Meters
 from baton_gateway.api.bursts import Burst
+from baton_gateway.database import Database
 from baton_gateway.planning.image_files import count_pixels
 from baton_gateway.planning.request import Request
+
+_JOB_WEIGHT = 0.001  # of a key's jobs, against its requests
+
+
+class Budget(Strict):
+    images: PositiveInt | None = None
+    pixels: PositiveInt | None = None
+    tokens: PositiveInt | None = None
 
 
 class Allowance(Strict):
@@ -35,6 +45,10 @@ class Allowance(Strict):
     max_steps: PositiveInt | None = None
     max_frames: PositiveInt | None = None
     max_priority: NonNegativeInt | None = None
+    max_jobs: PositiveInt = 100_000  # that have not ended
+    requests_per_minute: PositiveInt | None = None
+    daily_budget: Budget = Budget()
+    models: Annotated[tuple[str, ...], BeforeValidator(listed), Field(min_length=1)] | None = None
     weight: Annotated[float, Field(ge=0.001, le=1000)] = 1
 
 
@@ -59,8 +73,9 @@ class _KeyFile(Strict):
 class Tenant:
     """The holder of one key. With no keys, everyone is the tenant with no name."""
 
-    def __init__(self, name: str, allowance: Allowance) -> None:
+    def __init__(self, name: str, allowance: Allowance, database: Database) -> None:
         self.name = name
+        self.meters = Meters(database, name)
         self.allow(allowance)
         self.burst = Burst(name)
         self._in_flight = 0
@@ -70,7 +85,13 @@ class Tenant:
     def allow(self, allowance: Allowance) -> None:
         self._allowance = allowance
         self.max_requests, self.max_request_bytes = allowance.max_requests, allowance.max_request_bytes
+        self.max_jobs, self.models = allowance.max_jobs, allowance.models
         self.share = Share(self.name, allowance.weight)
+        self.job_share = Share(f"{self.name} jobs", _JOB_WEIGHT * allowance.weight)
+        self.meters.set_limits(allowance.requests_per_minute, allowance.daily_budget.model_dump(exclude_none=True))
+
+    def may_use(self, alias: str) -> bool:
+        return self.models is None or alias in self.models
 
     def salt(self, own: str) -> str:
         """Prefixes a cache salt with the tenant's name. No name has a NUL, so tenants never share cached state."""
@@ -83,10 +104,7 @@ class Tenant:
         The `request_id` field must be unique among the requests in flight. The header need not be: a mesh gives the
         same one to all the calls that a user's action causes.
         """
-        if self.max_request_bytes:
-            self._check("request", message.ByteSize(), "bytes", self.max_request_bytes)
-        if (highest := self._allowance.max_priority) is not None and message.priority > highest:
-            raise invalid("priority", f"is {message.priority}; this key's limit is {highest}")
+        self.check_message(message)
         if (name := message.request_id) in self._request_ids:
             raise BatonError(
                 grpc.StatusCode.ALREADY_EXISTS, f"request_id: a request named {name} is in flight", "request_id"
@@ -100,6 +118,12 @@ class Tenant:
         finally:
             self._in_flight -= 1
             self._request_ids.discard(name)
+
+    def check_message(self, message: pb.GenerateRequest | pb.EmbedRequest) -> None:
+        if self.max_request_bytes:
+            self._check("request", message.ByteSize(), "bytes", self.max_request_bytes)
+        if (highest := self._allowance.max_priority) is not None and message.priority > highest:
+            raise invalid("priority", f"is {message.priority}; this key's limit is {highest}")
 
     @contextmanager
     def upload(self) -> Iterator[None]:
@@ -141,14 +165,15 @@ class Tenant:
 
 
 class Keys:
-    def __init__(self, settings: GatewaySettings) -> None:
+    def __init__(self, settings: GatewaySettings, database: Database) -> None:
+        self._database = database
         self._watched = Watched([settings.api_keys] if settings.api_keys else [], lambda: _read_entries(settings))
         self._entries: dict[str, _Entry] = {}
         self._tenants: dict[bytes | None, Tenant] = {}  # by the key's digest
         self.refresh()
         if not self._entries and (blank := sorted(settings.model_fields_set & {"api_key", "api_keys"})):
             structlog.get_logger().warning(f"{blank[0]} is blank in the stack file, so anyone may call with no key")
-        self._anyone = Tenant("", Allowance())
+        self._anyone = Tenant("", Allowance(), database)
         wanted = "a valid API key, as `authorization: Bearer KEY`"
         self.auth = AuthInterceptor(self._tenants, wanted) if self._entries else None
 
@@ -160,8 +185,17 @@ class Keys:
         by_name = {tenant.name: tenant for tenant in self._tenants.values()}
         self._tenants.clear()  # in place, since `auth` holds it
         for name, entry in entries.items():
-            tenant = self._tenants[digest(entry.key)] = by_name.get(name) or Tenant(name, entry)
+            tenant = self._tenants[digest(entry.key)] = by_name.get(name) or Tenant(name, entry, self._database)
             tenant.allow(entry)
+
+    def owner(self, key_name: str) -> Tenant:
+        """A job that has been accepted runs even if its key has been removed since."""
+        known = (tenant for tenant in (self._anyone, *self._tenants.values()) if tenant.name == key_name)
+        return next(known, None) or Tenant(key_name, Allowance(), self._database)
+
+    async def settle(self) -> None:
+        for tenant in list(self._tenants.values()):
+            await tenant.meters.settle()
 
     def tenant(self, headers: Headers | None) -> Tenant:
         """Returns the tenant of a call that has been authenticated. Its key may have been removed since."""

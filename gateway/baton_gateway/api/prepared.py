@@ -26,6 +26,23 @@ class Prepared:
     hints: RouteHints
     versions: VersionChoice  # the choices of one prompt share it
     drawing: pb.GenerateRequest | None = None  # when this one rewrites the prompt: the request that follows it
+    drawn: "Prepared | None" = None  # that one's plan with the prompt as it was given
+
+    @property
+    def cost(self) -> dict[str, int]:
+        """What is known of its usage before it runs, in the units of a budget."""
+        tokens = {"tokens": self.work.prompt_tokens}
+        if not (dit := (self.drawn or self).work.dit):
+            return tokens
+        pixels = min(size.width * size.height * max(1, size.frames) for size in dit.sizes)
+        return tokens | {"images": dit.n, "pixels": dit.n * pixels}
+
+    @property
+    def video(self) -> dict[str, float]:
+        if not ((dit := (self.drawn or self).work.dit) and dit.HasField("video")):
+            return {}
+        size = dit.sizes[0]
+        return {"width": size.width, "height": size.height, "frames": size.frames, "fps": dit.video.fps}
 
     def with_notices(self, notices: Iterable[str]) -> "Prepared":
         return replace(self, work=replace(self.work, notices=(*notices, *self.work.notices)))

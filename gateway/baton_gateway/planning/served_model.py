@@ -9,7 +9,7 @@ from baton.config.limits import MAX_TEXT_BYTES
 from baton.config.options import range_of
 from baton.config.pipeline_tasks import controlnets_of, described_options
 from baton.config.settings import GatewaySettings
-from baton.config.topology import Pipeline
+from baton.config.topology import VAE_BRIDGE, Pipeline
 from baton.errors import check_range, invalid
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.stage_pb2 import HIDDEN_ALL, DitInfo, InfoResponse, Prompt, Resumption
@@ -24,6 +24,7 @@ from baton_gateway.planning.special_tokens import SpecialTokens
 from baton_gateway.routing.failover import Message
 from baton_gateway.routing.fleet import Fleet, RouteHints
 from baton_gateway.routing.replicas import capacity_of
+from baton_gateway.safeguards.filters import Filters
 
 
 class ServedModel:
@@ -42,6 +43,9 @@ class ServedModel:
         self._special_tokens = SpecialTokens(self.prompter)
         self._denoising = Denoising(settings.models[alias], checkpoint, self.prompter) if self.pipeline.draws else None
         self._is_stock = family.name == "stock"
+        filters = settings.filters + settings.models[alias].filters
+        self.filters = Filters(filters, checkpoint.fingerprint, settings.worker_timeout, self.pipeline.draws)
+        self.stage_kinds = {own.id: "vae" if own.bridge == VAE_BRIDGE else own.kind for own in pipeline.stages}
 
     @property
     def fleets(self) -> list[Fleet]:
@@ -64,7 +68,7 @@ class ServedModel:
         return [info for pool in self.fleet.pools for info in pool.infos]
 
     @property
-    def _identity(self) -> str:
+    def identity(self) -> str:
         return next((f"{self._fingerprint}-{info.stage_weights_id}" for info in self.fleet.main_pool.infos), "")
 
     @property
@@ -176,7 +180,7 @@ class ServedModel:
             work = self.prompter.work(self._special_tokens.parse(request))
             return replace(work, notices=work.notices + self._special_tokens.notices(request))
         self.fleet.check_known()
-        return self._denoising.work(replace(request, dit_info=self._dit_info), self._identity, any(scales.values()))
+        return self._denoising.work(replace(request, dit_info=self._dit_info), self.identity, any(scales.values()))
 
     def route_hints(self, message: Message, prompt: Prompt, scales: Scales) -> RouteHints:
         prefix = self.fleet.prefix(prompt, scales[self.pipeline.chain[0].id])
@@ -192,7 +196,7 @@ class ServedModel:
             pipeline=self.pipeline.name,
             ready=not any(fleet.problem for fleet in self.fleets),
             replicas=[replica for fleet in self.fleets for pool in fleet.pools for replica in pool.describe()],
-            identity=self._identity,
+            identity=self.identity,
             tasks=self.tasks,
             adapters=sorted(adapters),
             adapter_weights=adapters,
@@ -200,7 +204,7 @@ class ServedModel:
             options=described_options(dit.tasks),
             features=self._features,
             solvers=dit.solvers,
-            calibrated=self._denoising.calibrated(self._identity) if self._denoising else [],
+            calibrated=self._denoising.calibrated(self.identity) if self._denoising else [],
             limits=pb.Limits(
                 context_tokens=self.context_tokens,
                 text_bytes=MAX_TEXT_BYTES if self._family.takes_prompt else 0,

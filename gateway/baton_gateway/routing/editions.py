@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 
 import grpc
 
-from baton.errors import BatonError
+from baton.errors import BatonError, StageFailure
 from baton.launch.messages import Version
 from baton.telemetry import metrics
 from baton.v1 import gateway_pb2 as pb
@@ -22,6 +23,7 @@ class Edition:
         self.is_loaded = False  # its present workers have all been ready, and its defaults fit them
         self.refusal: BatonError | None = None  # why it cannot be served with those workers
         self._is_draining = False  # it is being unloaded, and still has requests in flight
+        self._filter_trial: asyncio.Task[None] | None = None
         self._lookups: list[asyncio.Task[None]] = []
 
     @property
@@ -96,4 +98,16 @@ class Edition:
         if any(replica.problem for replica in own) or any(fleet.problem for fleet in self.model.fleets):
             return False
         try_defaults(self.model)
-        return True
+        return not self.model.filters or self._have_filters_loaded()
+
+    def _have_filters_loaded(self) -> bool:
+        filters, ready = self.model.filters, self.model.fleet.main_pool.ready
+        self._filter_trial = trial = self._filter_trial or asyncio.create_task(
+            filters.load(partial(filters.ask, ready[0]))
+        )
+        if not trial.done():
+            return False
+        self._filter_trial = None
+        if (error := trial.exception()) and not isinstance(error, StageFailure):  # a lost worker's successor is asked
+            raise error
+        return not error

@@ -9,7 +9,8 @@ from typing import ClassVar
 import structlog
 
 from baton.config.limits import MAX_JOURNAL_BYTES
-from baton.v1.stage_pb2 import DitWork, JournalChunk, RunResponse
+from baton.errors import unavailable
+from baton.v1.stage_pb2 import DitWork, JournalChunk, RunResponse, SavedJournal
 
 log = structlog.get_logger()
 
@@ -36,15 +37,41 @@ class Journal:
         self._versions: Mapping[str, str] | None = None
         self._reached: int | None = None  # the steps that this attempt is known to have ended, once it denoises
         self._images = 1
+        self.epoch = 0  # counts the times that it has started afresh
+        self.context = b""  # for a job: a hash of all that its steps depend on
+        self.is_restored = False
+
+    def restore(self, saved: SavedJournal) -> None:
+        """Takes over the next parts from a gateway that was lost."""
+        self.context, self.is_restored = saved.context, True
+        for part in saved.parts:
+            self.add(part)
+
+    def note_lost(self, step: int) -> None:
+        """Takes the last step that such a gateway has reported."""
+        if step or self.parts:
+            self._reached = step
+
+    def check_context(self, context: bytes) -> None:
+        """Call it before the first step's event is used."""
+        known, self.context = self.context, context
+        if self.parts and known != context:
+            self.clear()
+            raise unavailable("the steps so far were for other weights or another caption, so they are run again")
+
+    def clear(self) -> None:
+        self.redone += self.steps
+        self.parts, self._is_full, self.is_restored, self._reached = [], False, False, None
+        self.epoch += 1
 
     def begin_attempt(self, work: DitWork, versions: Mapping[str, str]) -> None:
         """Puts the journal in the plan's work. `versions` are the adapters', which its steps depend on."""
         if self._versions not in (None, versions):
-            self.parts, self._is_full = [], False
+            self.clear()
         self._versions, self._images = versions, work.n
         self._resize(self.parts[-1][1] if self.parts else 0)
         if self._reached is not None:
-            self.redone += max(0, min(self._reached + 1, work.steps) - self.steps)
+            self.redone += max(0, min(max(self._reached, self.steps) + 1, work.steps) - self.steps)
         self._reached = None
         work.journal.extend(self.read())
         work.sends_journal = not self._is_full and is_resumable(work)

@@ -5,7 +5,7 @@ import re
 import grpc
 import torch
 
-from baton.errors import BatonError, summary
+from baton.errors import OUT_OF_MEMORY, BatonError, summary
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
@@ -15,7 +15,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 
 def out_of_memory() -> BatonError:
-    return BatonError(grpc.StatusCode.RESOURCE_EXHAUSTED, "the worker's device has no memory left for this request")
+    return BatonError(grpc.StatusCode.RESOURCE_EXHAUSTED, OUT_OF_MEMORY)
 
 
 def check_device(device: torch.device) -> None:

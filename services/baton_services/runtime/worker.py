@@ -26,6 +26,7 @@ from baton_services.adapters.folder import Folder
 from baton_services.adapters.library import Library
 from baton_services.backends.threads import use_one_thread
 from baton_services.parallel.processes import RankProcesses
+from baton_services.runtime import filters
 from baton_services.runtime.device import use
 from baton_services.runtime.fair_queue import share_of
 from baton_services.runtime.faults import is_out_of_memory, out_of_memory
@@ -139,6 +140,9 @@ class Worker:
                 async with self._attending(plan, caller):
                     answer = await self._adapters.answer(plan.adapter_query)
                     return await caller.write(RunResponse(adapter_answer=answer))
+            if plan.HasField("filter_query"):
+                async with self._attending(plan, caller):
+                    return await caller.write(RunResponse(filter_answer=await filters.answer(plan.filter_query)))
             capacity = loaded.info.max_batch + loaded.info.max_queue
             if plan.retry:
                 capacity *= 2
@@ -187,7 +191,7 @@ class Worker:
         loaded = self._check_ready()
         info = loaded.info
         own = "decode" if (info.family, info.stage) == ("stock", VAE_STAGE) else info.kind
-        if plan.WhichOneof("work") not in (own, "adapter_query"):
+        if plan.WhichOneof("work") not in (own, "adapter_query", "filter_query"):
             raise invalid("work", f"this worker is of kind {info.kind}, and the plan is for {plan.WhichOneof('work')}")
         if plan.fingerprint != info.fingerprint:
             raise unusable(f"{self._name} holds another model: its fingerprint is {info.fingerprint}")

@@ -15,7 +15,7 @@ import grpc
 import torch
 from diffusers.guiders.guider_utils import BaseGuidance
 
-from baton.errors import BatonError, invalid, summary, unusable
+from baton.errors import BatonError, blocked, invalid, summary, unusable
 from baton_services.backends.lora import Scales, use_loras_by_row
 from baton_services.runtime.faults import is_out_of_memory, not_finite
 from baton_services.stock import memo, networks
@@ -31,6 +31,7 @@ from baton_services.stock.steps import StepWatcher
 from baton_services.stock.tape import Tape
 from baton_services.stock.video import DeferredDecoding, video_of
 
+_FLAGS = ("nsfw_content_detected", "nsfw_detected", "watermark_detected")  # of diffusers' outputs
 HANG_SECONDS = 30.0  # a pipeline's own code takes this long between two networks only if it hangs
 _LONGEST_TUPLE = 4  # of other defaults, such as a size or a list of layers
 
@@ -73,6 +74,7 @@ class PipelineCall:
         self.hang_seconds = HANG_SECONDS
         self.calls = 0  # of any network
         self.encoders_drew = False  # random numbers had been drawn by the end of the last encoder's call
+        self.is_for_caller = False  # a trial's picture goes nowhere, so a safety checker may flag it
         self._tape, self._seed = tape, seed
         self._generator = torch.Generator().manual_seed(seed)  # on the CPU, so that a seed means the same on any device
         self._draws = SeededDraws(seed)
@@ -207,6 +209,8 @@ class PipelineCall:
                 if is_modular(type(pipeline)):
                     return pipeline(**arguments, output="images")[0]
                 output = pipeline(**arguments)
+                if self.is_for_caller and any(any(getattr(output, name, None) or ()) for name in _FLAGS):
+                    raise blocked("result")  # the pipeline's own safety checker has blacked it out
                 return video_of(pipeline, output, self._deferred) if self.inputs.sibling.makes_videos else output[0][0]
         finally:
             vars(pipeline).clear()  # the tape's methods refer to it, and the cycle would keep its tensors

@@ -116,7 +116,8 @@ def _try_task(model: StockModel, task: Task, found: Findings) -> Task:
     if not found.tasks:
         found.latent_bytes_per_pixel = whole.steps.latents.nbytes / (width * height * frames)
         with suppress(Exception):
-            if whole.preview and not task.sibling.makes_videos:
+            # A preview that passes a safety checker may still show most of a picture that does not.
+            if whole.preview and not task.sibling.makes_videos and "safety_checker" not in model.networks:
                 found.previews = whole.preview.draw().size == whole.result.size
 
     if "steps" not in inputs.values or (steps and alike.steps.planned == whole.steps.planned):

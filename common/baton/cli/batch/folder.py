@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -61,11 +61,13 @@ class Folder:
 
     def add(self, job: Job, prompt: str, settings: dict[str, Any], result: Result) -> None:
         """Saves a job's images and then its record, so a record implies that its images exist. It is thread-safe."""
-        asked = {"prompt": prompt, "settings": settings, "served": job.served}
+        asked = records.to_save({"prompt": prompt, "settings": settings, "served": job.served}, result)
+        if result.prompt_is_private and result.images:  # the text of a picture is its prompt, rewritten
+            result = replace(result, text="", token_ids=[], logprobs=[])
         names = []
         for index, image in enumerate(result.images):
             number = f"-{index + 1}" if len(result.images) > 1 else ""
-            names.append(f"{_stem(job, prompt)}{number}.{image.mime_type.removeprefix('image/')}")
+            names.append(f"{_stem(job, asked['prompt'])}{number}.{image.mime_type.partition('/')[2]}")
             write_file(self._path / names[-1], records.with_metadata(image, asked, result, index))
         own = {"version": _VERSION, "line": job.line, "key": job.key} | job.labels | asked
         self._append(json.dumps(own | records.summary(result, names)))

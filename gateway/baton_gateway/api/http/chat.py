@@ -255,7 +255,7 @@ BODIES: dict[str, type[Body]] = {"/v1/chat/completions": _Chat}
 async def chat(exchange: Current) -> Response:
     body = await bodies.read(exchange, _Chat)
     exchange.params = body.params()
-    model = exchange.endpoints.find(body.model)
+    model = exchange.find(body.model)
     draws = model.pipeline.draws
     messages = await asyncio.to_thread(body.requests, draws, "chat" in model.prompter.tasks)
     template = replace(body.template, continue_final_message=body.continue_final_message)

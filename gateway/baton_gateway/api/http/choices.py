@@ -72,7 +72,7 @@ async def answer(
     template: TemplateOptions,
     formatter: ChoiceFormatter,
 ) -> Response:
-    alias = exchange.endpoints.find(body.model).alias
+    alias = exchange.find(body.model).alias
     head = {"id": f"{formatter.prefix}-{exchange.id}", "created": int(time.time()), "model": alias}
     events = exchange.events(messages, template, body.n)
     if body.stream:

@@ -89,7 +89,7 @@ BODIES: dict[str, type[Body]] = {"/v1/completions": _Completion}
 async def completions(exchange: Current) -> Response:
     body = await bodies.read(exchange, _Completion)
     exchange.params = {"prompt_token_ids": "prompt"}
-    exchange.endpoints.find(body.model).check_task("text", "model")
+    exchange.find(body.model).check_task("text", "model")
     messages = await asyncio.to_thread(body.requests)
     return await choices.answer(
         exchange, body, messages, TemplateOptions(plain=True), _CompletionFormatter(body.logprobs is not None)

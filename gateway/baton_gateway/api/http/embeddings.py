@@ -50,4 +50,4 @@ async def embeddings(exchange: Current) -> Response:
     body = await bodies.read(exchange, _Embedding)
     exchange.params = {"inputs": "input"}
     response = await exchange.embed(await asyncio.to_thread(body.message))
-    return await asyncio.to_thread(body.answer, response, exchange.endpoints.find(body.model).alias)
+    return await asyncio.to_thread(body.answer, response, exchange.find(body.model).alias)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from fastapi import Response
 from grpc import StatusCode
 
-from baton.errors import BatonError
+from baton.errors import BLOCKED, BatonError
 
 _MESSAGE_CHARACTERS = 1000
 _KINDS = {  # the status and OpenAI's type
@@ -48,6 +48,8 @@ def describe(error: BatonError, params: Mapping[str, str]) -> dict[str, object]:
     code = _CODES.get(error.code, error.code.name.lower())
     if (error.code, param) == (StatusCode.NOT_FOUND, "model"):
         code = "model_not_found"
+    elif message.startswith(BLOCKED):
+        code = BLOCKED
     return {"error": {"message": message, "type": _kind(error)[1], "param": param, "code": code}}
 
 

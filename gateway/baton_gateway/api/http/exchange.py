@@ -20,7 +20,9 @@ from baton_gateway.api.endpoints import Endpoints
 from baton_gateway.api.http import errors
 from baton_gateway.api.keys import Tenant
 from baton_gateway.api.prepared import SharedPlan
+from baton_gateway.jobs.service import Jobs
 from baton_gateway.planning.request import TemplateOptions
+from baton_gateway.planning.served_model import ServedModel
 
 Chunk = dict[str, Any] | None  # None stands for an event that this API does not report
 _Item = tuple[int, pb.GenerateResponse] | BatonError | None  # None ends one call
@@ -63,6 +65,17 @@ class Exchange:
         """Read it only once the key has been checked."""
         return self.endpoints.tenant(self._headers.items())
 
+    @property
+    def link(self) -> _Link:
+        return _Link(self._headers, self._outbox)
+
+    @property
+    def jobs(self) -> Jobs:
+        return self.request.app.state.jobs
+
+    def find(self, alias: str) -> ServedModel:
+        return self.endpoints.find(self.tenant, alias)
+
     def _dispatch(self) -> None:
         self.dispatched = True
         self.upload.close()
@@ -73,13 +86,13 @@ class Exchange:
 
     async def embed(self, message: pb.EmbedRequest) -> pb.EmbedResponse:
         self._dispatch()
-        return await self.endpoints.embed(message, _Link(self._headers, self._outbox))
+        return await self.endpoints.embed(message, self.link)
 
     async def responses(
         self, messages: Sequence[pb.GenerateRequest], template: TemplateOptions, n: int = 1
     ) -> AsyncIterator[tuple[int, pb.GenerateResponse]]:
         """Runs `n` choices of each message, until the first failure. A long silence yields an empty response."""
-        slots = asyncio.Semaphore(self.endpoints.max_concurrency(messages[0].model, self._headers.items()))
+        slots = asyncio.Semaphore(self.endpoints.max_concurrency(self.tenant, messages[0].model))
 
         async def call(index: int, plan: SharedPlan) -> None:
             try:

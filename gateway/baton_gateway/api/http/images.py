@@ -4,7 +4,7 @@ import asyncio
 import base64
 import time
 from collections.abc import AsyncIterator
-from typing import Annotated, Any, ClassVar, cast
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 from fastapi import APIRouter, Response
 from pydantic import BeforeValidator, Field, model_validator
@@ -14,22 +14,20 @@ from baton.config.limits import parse_format
 from baton.config.options import json_or_text
 from baton.config.pipeline_tasks import makes_videos
 from baton.errors import invalid
-from baton_gateway.api.http import bodies
+from baton_gateway.api.http import bodies, files, options
 from baton_gateway.api.http.bodies import Body, Fields, ListOf, image_bytes, listed
 from baton_gateway.api.http.exchange import Chunk, Current, Events, Exchange, whole
-from baton_gateway.api.http.options import PARAMS, Drawing, File
+from baton_gateway.api.http.options import Drawing, File
 
 router = APIRouter(prefix="/v1/images")
 
-_PARAMS = PARAMS | {"format": "output_format", "quality": "output_compression", "previews": "partial_images"}
+PARAMS = options.PARAMS | {"format": "output_format", "quality": "output_compression", "previews": "partial_images"}
+_SMALL_BYTES = 1 << 16  # encoding these costs less than the switch to a thread
 _Files = Annotated[ListOf[File], BeforeValidator(listed, bytes | list[bytes])]
 
 
 class _Generation(Drawing):
-    NEUTRAL: ClassVar = {
-        "response_format": ["b64_json"],  # a URL would need storage, which the gateway does not have
-        "background": ["auto", "opaque"],
-    }
+    NEUTRAL: ClassVar = {"background": ["auto", "opaque"]}
     HINTS: ClassVar = {"quality": ["auto", "standard"], "moderation": ["auto"], "style": [], "complexity": []}
 
     prompt: str = ""
@@ -37,10 +35,13 @@ class _Generation(Drawing):
     output_format: str = ""
     output_compression: int = 100
     partial_images: int = 0
+    response_format: Literal["b64_json", "url"] = "b64_json"
 
     def request_options(self) -> dict[str, Any]:
         if self.partial_images and not self.stream:
             raise invalid("partial_images", "would do nothing without stream")
+        if self.stream and self.response_format == "url":
+            raise invalid("response_format", "must be b64_json with stream, since OpenAI's events have no URL")
         lossless = parse_format(self.output_format) == "png" and self.output_compression == 100
         quality = None if lossless else self.output_compression or 1  # OpenAI's scale starts at 0
         return super().request_options() | {
@@ -51,15 +52,15 @@ class _Generation(Drawing):
         }
 
 
-class _Reference(Fields):
+class Reference(Fields):
     NEUTRAL: ClassVar = {"file_id": []}
 
     image_url: File
 
 
-def _mask_file(given: Any) -> bytes:
-    """OpenAI's mask is an upload in a form, and a reference in JSON."""
-    return _Reference.model_validate(given).image_url if isinstance(given, dict) else image_bytes(given)
+def upload_or_reference(given: Any) -> bytes:
+    """OpenAI's picture is an upload in a form, and a reference in JSON."""
+    return Reference.model_validate(given).image_url if isinstance(given, dict) else image_bytes(given)
 
 
 def _typed(value: Any) -> Any:
@@ -68,22 +69,23 @@ def _typed(value: Any) -> Any:
     return json_or_text(value) if isinstance(value, str) else value
 
 
-class _Edit(_Generation):
+class Edit(_Generation):
     HINTS: ClassVar = _Generation.HINTS | {"input_fidelity": [], "store": [False, "false"]}
     TAKES_FORMS: ClassVar = True
+    NEEDS_IMAGE: ClassVar = True
 
     image: _Files = Field(default_factory=list)
     url: _Files = Field(default_factory=list)  # vLLM-Omni's
-    images: ListOf[_Reference] = Field(default_factory=list)  # OpenAI's, in JSON
-    mask: Annotated[bytes, BeforeValidator(_mask_file, bytes | _Reference)] | None = None
+    images: ListOf[Reference] = Field(default_factory=list)  # OpenAI's, in JSON
+    mask: Annotated[bytes, BeforeValidator(upload_or_reference, bytes | Reference)] | None = None
     strength: float | None = None
     keep_unmasked: bool | None = None
 
     @classmethod
     def from_form(cls, given: dict[str, Any]) -> dict[str, Any]:
         """OpenAI's clients write an object as `options[KEY]`, with its numbers and booleans as text."""
-        if isinstance(options := given.get("options"), dict):
-            given["options"] = {key: _typed(value) for key, value in options.items()}
+        if isinstance(own := given.get("options"), dict):
+            given["options"] = {key: _typed(value) for key, value in own.items()}
         return given
 
     @model_validator(mode="before")
@@ -95,12 +97,13 @@ class _Edit(_Generation):
         return given
 
     def request_options(self) -> dict[str, Any]:
-        if not (files := self.image + self.url + [reference.image_url for reference in self.images]):
+        pictures = self.image + self.url + [reference.image_url for reference in self.images]
+        if self.NEEDS_IMAGE and not pictures:
             raise invalid("image", "is missing")
-        return super().request_options() | {"images": files, "mask": self.mask}
+        return super().request_options() | {"images": pictures, "mask": self.mask}
 
 
-BODIES: dict[str, type[Body]] = {"/v1/images/generations": _Generation, "/v1/images/edits": _Edit}
+BODIES: dict[str, type[Body]] = {"/v1/images/generations": _Generation, "/v1/images/edits": Edit}
 
 
 @router.post("/generations")
@@ -110,27 +113,35 @@ async def generations(exchange: Current) -> Response:
 
 @router.post("/edits")
 async def edits(exchange: Current) -> Response:
-    body = await bodies.read(exchange, _Edit)
+    body = await bodies.read(exchange, Edit)
     return await _draw(exchange, body, "image_edit", {} if body.images else {"images": "url" if body.url else "image"})
 
 
 async def _draw(exchange: Exchange, body: _Generation, kind: str, params: dict[str, str]) -> Response:
-    exchange.params = _PARAMS | params
-    model = exchange.endpoints.find(body.model)
+    exchange.params = PARAMS | params
+    model = exchange.find(body.model)
     if makes_videos(model.tasks):
         raise invalid("model", f"model {model.alias!r} makes videos; use /v1/videos")
-    may_edit = model.pipeline.draws and (isinstance(body, _Edit) or body.control)
+    may_edit = model.pipeline.draws and (isinstance(body, Edit) or body.control)
     if model.tasks and not may_edit:  # a stock pipeline has none until its workers answer
         model.check_task("image", "model")
+    if body.response_format == "url":
+        exchange.jobs.database.check_exists("links", "response_format")
     events = exchange.events([await asyncio.to_thread(body.message, body.prompt)], body.template)
     if body.stream:
         return await exchange.stream(_chunks(events, kind))
-    return await asyncio.to_thread(_whole, [event async for _, event in events if event])
+    seen, urls = [event async for _, event in events if event], None
+    if body.response_format == "url":
+        stored = [(image.data, image.mime_type) for image in cast(Result, seen[-1]).images]
+        urls = [files.url_of(exchange.request, path) for path in await exchange.jobs.links.store(stored)]
+    if sum(len(image.data) for image in cast(Result, seen[-1]).images) < _SMALL_BYTES:
+        return _whole(seen, urls)
+    return await asyncio.to_thread(_whole, seen, urls)
 
 
-def _whole(seen: list[Event]) -> Response:
+def _whole(seen: list[Event], urls: list[str] | None) -> Response:
     result = cast(Result, seen[-1])
-    data = [_picture(image, seen) for image in result.images]
+    data = [_picture(image, seen, urls[index] if urls else None) for index, image in enumerate(result.images)]
     return whole({"created": int(time.time()), "data": data} | _format_fields(result.images[0]) | _summary(result))
 
 
@@ -158,9 +169,9 @@ def encoded(image: Image) -> str:
     return base64.b64encode(image.data).decode()
 
 
-def _picture(image: Image, seen: list[Event]) -> dict[str, Any]:
+def _picture(image: Image, seen: list[Event], url: str | None = None) -> dict[str, Any]:
     caption = "".join(event.text for event in seen if isinstance(event, TextDelta) and event.part == "caption")
-    return {"b64_json": encoded(image), "revised_prompt": caption or None}
+    return ({"url": url} if url else {"b64_json": encoded(image)}) | {"revised_prompt": caption or None}
 
 
 def _format_fields(image: Image) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from baton_gateway.api.http import errors
 from baton_gateway.api.http.connections import request_cap
 from baton_gateway.api.http.exchange import Exchange
 from baton_gateway.api.http.uploads import BodyReader
+from baton_gateway.jobs import links
 
 _OPEN = ("/", "/health")
 
@@ -54,7 +55,7 @@ class RequestMiddleware:
         request.state.body = reader
         try:
             with exchange.upload, ExitStack() as held:
-                if request.scope["path"] not in _OPEN:
+                if request.scope["path"] not in _OPEN and not request.scope["path"].startswith(links.PATH):
                     self._check_caller(request)
                     held.enter_context(self._take_place(exchange))
                     self._admit_body(exchange, reader)
@@ -66,7 +67,7 @@ class RequestMiddleware:
         except Exception:
             failure = crashed(exchange.id)
         if not exchange.dispatched:  # `Server.request` counts those that reached the endpoints
-            metrics.REQUESTS.labels(failure.code.name).inc()
+            metrics.REQUESTS.labels(failure.code.name, "", "").inc()
             self._server.add_retry_hint(failure)
         await errors.response(failure, exchange.params)(request.scope, request.receive, with_id)
 

@@ -6,9 +6,9 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
-from baton_gateway.api.http import chat, completions, embeddings, images
+from baton_gateway.api.http import chat, completions, embeddings, images, jobs, videos
 
-_BODIES = images.BODIES | chat.BODIES | completions.BODIES | embeddings.BODIES
+_BODIES = images.BODIES | chat.BODIES | completions.BODIES | embeddings.BODIES | jobs.BODIES | videos.BODIES
 
 
 def describe(app: FastAPI) -> dict[str, Any]:

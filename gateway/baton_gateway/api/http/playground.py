@@ -1,4 +1,4 @@
-"""The page at /, its files, and its two private routes, which carry gateway.proto's messages as JSON."""
+"""The page at /, its files, and its private routes, which carry gateway.proto's messages as JSON."""
 
 import asyncio
 import base64
@@ -16,18 +16,20 @@ from google.protobuf.json_format import MessageToDict, ParseDict, ParseError
 
 from baton.cli import records
 from baton.client.events import EventReader, Result
-from baton.config.limits import MODES
+from baton.client.jobs import options_of
 from baton.config.options import OPTIONS
 from baton.config.step_caches import CONFIGS
 from baton.errors import BatonError
 from baton.v1 import gateway_pb2 as pb
 from baton_gateway.api.http import bodies
 from baton_gateway.api.http.exchange import Chunk, Current, Exchange, whole
+from baton_gateway.jobs.messages import as_message
 from baton_gateway.planning.request import TemplateOptions
 
 router = APIRouter()
 
 _FOLDER = resources.files(__package__)
+_LISTED_JOBS = 50
 _MEDIA_TYPES = {"js": "text/javascript", "css": "text/css"}
 _FILES = {
     file.name: (file.read_bytes(), media_type)
@@ -43,6 +45,7 @@ _POLICY = [
     "style-src 'self'",
     "connect-src 'self'",
     "img-src blob: data:",
+    "media-src blob:",
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",
@@ -52,7 +55,6 @@ _HEADERS = {
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }
-_MODE_NAMES = {number: name for name, number in MODES.items()}
 # The page makes a control for each.
 _NUMBERS = [
     {
@@ -80,23 +82,46 @@ async def page(file: str | None = None) -> Response:
 
 @router.get("/playground/models")
 async def models(exchange: Current) -> Response:
-    models = MessageToDict(await exchange.endpoints.list_models(), preserving_proto_field_name=True)
+    models = MessageToDict(await exchange.endpoints.list_models(exchange.tenant), preserving_proto_field_name=True)
     return whole(models | {"backends": ["none", *CONFIGS], "numbers": _NUMBERS} | exchange.request.app.state.access())
 
 
 @router.post("/playground/generate")
 async def generate(exchange: Current) -> Response:
+    message = await _read_request(exchange)
+    responses = (response async for _, response in exchange.responses([message], TemplateOptions()))
+    return await exchange.stream(_chunks(responses, message))
+
+
+@router.post("/playground/jobs")
+async def submit(exchange: Current) -> Response:
+    asked = pb.SubmitJobRequest(request=await _read_request(exchange))
+    return whole({"id": (await exchange.jobs.submit(asked, exchange.link, TemplateOptions())).id})
+
+
+@router.get("/playground/jobs")
+async def jobs(exchange: Current) -> Response:
+    found, _ = await exchange.jobs.page(exchange.tenant, pb.ListJobsRequest(limit=_LISTED_JOBS))
+    return whole({"jobs": [MessageToDict(as_message(row), preserving_proto_field_name=True) for row in found]})
+
+
+@router.get("/playground/jobs/{job_id}")
+async def watch(job_id: str, exchange: Current) -> Response:
+    message = as_message(await exchange.jobs.get(exchange.tenant, job_id)).request
+    return await exchange.stream(_chunks(exchange.jobs.watch(exchange.tenant, job_id), message))
+
+
+async def _read_request(exchange: Exchange) -> pb.GenerateRequest:
     try:
-        message = await asyncio.to_thread(ParseDict, await bodies.read_json(exchange.request), pb.GenerateRequest())
+        return await asyncio.to_thread(ParseDict, await bodies.read_json(exchange.request), pb.GenerateRequest())
     except ParseError as error:
         raise bodies.bad_body(f"is no GenerateRequest: {error}") from None
-    return await exchange.stream(_chunks(exchange, message))
 
 
-async def _chunks(exchange: Exchange, message: pb.GenerateRequest) -> AsyncIterator[Chunk]:
+async def _chunks(responses: AsyncIterator[pb.GenerateResponse], message: pb.GenerateRequest) -> AsyncIterator[Chunk]:
     """Passes the responses on. Each image comes whole, just before `done`, since its record needs the result."""
     reader = EventReader()
-    async for _, response in exchange.responses([message], TemplateOptions()):
+    async for response in responses:
         for event in reader.read(response):
             if isinstance(event, Result):
                 for image in await asyncio.to_thread(_recorded_images, message, event):
@@ -106,30 +131,16 @@ async def _chunks(exchange: Exchange, message: pb.GenerateRequest) -> AsyncItera
 
 def _recorded_images(message: pb.GenerateRequest, result: Result) -> list[dict[str, Any]]:
     """Returns the images' files as `baton generate --target` writes them."""
-    asked = {"prompt": message.prompt, "settings": records.settings_of(_options_of(message)), "served": {}}
+    options = options_of(message)
+    options.pop("previews", None)  # the page's own choice, which changes no result
+    asked = {"prompt": message.prompt, "settings": records.settings_of(options), "served": {}}
     return [
         {
             "data": base64.b64encode(records.with_metadata(image, asked, result, index)).decode(),
             "mime_type": image.mime_type,
             "width": image.width,
             "height": image.height,
+            "frames": image.frames,
         }
         for index, image in enumerate(result.images)
     ]
-
-
-def _options_of(message: pb.GenerateRequest) -> dict[str, Any]:
-    """Returns the options as the Python client takes them."""
-    options = MessageToDict(message, preserving_proto_field_name=True)
-    options.pop("previews", None)  # the page's own choice, which changes no result
-    if message.HasField("seed"):
-        options["seed"] = message.seed  # protobuf's JSON has it as a string
-    if message.mode:
-        options["mode"] = _MODE_NAMES[message.mode]
-    if message.images:
-        options["images"] = [image.data for image in message.images]
-    if message.HasField("mask"):
-        options["mask"] = message.mask.data
-    if message.control:
-        options["control"] = {name: image.data for name, image in message.control.items()}
-    return options

@@ -115,6 +115,7 @@ class StockRunner:
     def _start_call(self, inputs: Inputs, record: bytes | None, seed: int, steps: StepWatcher) -> PipelineCall:
         tape, notices = replaying(self.model, record) if record else (None, [])
         call = PipelineCall(self.model, inputs, seed, tape, steps, notices)
+        call.is_for_caller = True
         scale = latent_scale(self.model.pipeline(inputs.sibling.kind, inputs.controlnets))
         call.decode = partial(_decode, tile=(self._vae_tile or _WHOLE) // scale, scale=scale)
         call.hang_seconds = self._hang_seconds

@@ -1,0 +1,1 @@
+"""The database of jobs and usage: SQLite or PostgreSQL. docs/jobs.md gives its format."""

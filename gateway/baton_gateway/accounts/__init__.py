@@ -1,0 +1,1 @@
+"""Who used what, and the limits that hold across gateways."""

@@ -1,0 +1,1 @@
+"""Requests that outlive their connection, their workers and their gateway."""
