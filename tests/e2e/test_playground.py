@@ -16,11 +16,13 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from baton import Client
+from tests.support import videos
 from tests.support.cases import psnr
 from tests.support.processes import baton, free_port, running, wait_for, wait_for_replicas
 from tests.support.stand_in import TEXT, stand_in, text_fleet
 from tests.support.tools import tool
 from tests.support.web import send
+from tests.support.zoo import unets
 
 FOX = "a fox in the snow"
 ODD = """a cat <img src=x onerror="document.title='run'"> ' $(touch run) \\ 雪"""
@@ -251,7 +253,7 @@ def test_a_key_is_changed_and_removed_and_is_no_part_of_the_history(page, keyed)
     expect(page.get_by_label("API key")).to_be_hidden()
     assert key_of_a_request() == KEYS[1]
     stored = on_store(page, "return store.getAll()")
-    assert [entry["version"] for entry in stored] == [1, 1]
+    assert [entry["version"] for entry in stored] == [2, 2]
     assert "key-" not in json.dumps([stored, page.evaluate("({...localStorage})")])
 
     press(page, "Change key")
@@ -337,8 +339,8 @@ def test_results_outlast_a_reload_and_one_click_repeats_one(page, miniature):
 def test_the_history_is_bounded_and_leaves_other_versions_alone(page, miniature):
     visit(page, miniature, Steps="1")
     generate(page, "a frog")
-    copies = """for (let time = 1; time < 100; time++) store.put({...entry, id: `old-${time}`, time});
-        return store.put({version: 2, id: "later", shape: "unknown"})"""
+    copies = """for (let time = 1; time < 100; time++) store.put({...entry, id: `old-${time}`, time, version: 1});
+        return store.put({version: 3, id: "later", shape: "unknown"})"""
     on_store(page, copies)
     generate(page, "a lemon")
     ids = set(on_store(page, "return store.getAllKeys()"))
@@ -485,3 +487,49 @@ def test_only_the_pages_own_files_are_served(miniature):
     for name in ("playground.py", "../playground.html", ""):
         status, body = send(miniature, f"/?file={name}")
         assert (status, body["error"]["param"]) == (404, "file")
+
+
+def test_the_fast_preset_is_compared_and_a_solver_is_chosen(page, miniature, client):
+    visit(page, miniature, Seed="5")
+    page.get_by_label("Solver").select_option("unipc")
+    page.get_by_label("Compare with").select_option("fast")
+    generate(page, FOX)
+    expect(page.locator("#verdict")).to_contain_text("dB")
+    for run, options in zip(page.locator("#runs .run").all(), ({"solver": "unipc"}, {"preset": "fast"}), strict=True):
+        assert psnr(saved(page, run), client.generate(FOX, seed=5, **options).images[0].to_pil()) > 60
+
+
+@pytest.mark.slow
+def test_a_painted_mask_a_video_and_a_job_that_is_found_again(browser, page, tmp_path):
+    videos.saved_video_pipeline(videos.wan, tmp_path / "wan")
+    unets.sd15().save_pretrained(tmp_path / "sd")
+    models = {"sd": {"model": "sd", "pipeline": "stock_dit"}, "wan": {"model": "wan", "pipeline": "stock_dit"}}
+    stack = {"version": 1, "http_port": 0, "jobs": "jobs.sqlite", "models": models}
+    (tmp_path / "stack.yaml").write_text(json.dumps(stack))
+    Image.new("RGB", (64, 64), "red").save(tmp_path / "red.png")
+    with running("serve", "--config", tmp_path / "stack.yaml") as served:
+        visit(page, served, Steps="4", Strength="0.9")
+        page.locator("#files").set_input_files(tmp_path / "red.png")
+        press(page, "Paint a mask")
+        page.get_by_label("Brush").fill("96")
+        page.get_by_label("The part to draw again").click(position={"x": 60, "y": 60})
+        generate(page, FOX)
+        picture = saved(page, page.locator("#runs .run")).convert("RGB")
+        assert picture.getpixel((56, 56)) == (255, 0, 0) != picture.getpixel((13, 13))
+        run_copied(page, tmp_path, "Python")
+        assert psnr(Image.open(tmp_path / "baton.png"), picture) > 60
+        page.screenshot(path=os.environ.get("SCREENSHOT", tmp_path / "page.png"))
+
+        first = browser.new_page()
+        visit(first, served)
+        first.get_by_label("Model").select_option("wan")
+        for label, value in {"Steps": "200", "Frames": "9", "Size": "32x32", "Prompt": "a film"}.items():
+            first.get_by_label(label, exact=True).fill(value)
+        first.get_by_label("Run as a job").check()
+        with first.expect_response("**/playground/jobs/*"):
+            press(first, "Generate")
+        first.close()
+        page.locator("#job-entries").get_by_text("a film").click()
+        video = page.locator("#runs video:visible")
+        expect(video).to_have_js_property("videoWidth", 32)
+        assert download(page, page.locator("#runs .run")).suggested_filename.endswith(".mp4")

@@ -3,6 +3,7 @@
 import io
 import json
 
+import openai
 import pytest
 from PIL import Image
 
@@ -51,10 +52,20 @@ def test_the_openai_package_makes_lists_and_deletes_videos(served):
         assert (video.status, video.progress, video.size, video.seconds) == ("completed", 100, "32x32", "1")
         assert len(videos.frames_in(api.videos.download_content(video.id).read())) == 9
         Image.new("RGB", (32, 32), "red").save(file := io.BytesIO(), "png")
-        assert api.videos.create_and_poll(**asked, input_reference=("a.png", file.getvalue())).status == "completed"
+        with pytest.raises(openai.BadRequestError, match="input_reference: this model does not do the task animate"):
+            api.videos.create(**asked, input_reference=("a.png", file.getvalue()))
         assert api.videos.list(limit=1, order="asc").data[0].id == video.id
         assert api.videos.delete(video.id).deleted
         assert video.id not in [own.id for own in api.videos.list()]
+
+
+@pytest.mark.parametrize("name", ["ltx2", "hunyuan_video"])
+def test_the_other_families_load_in_real_workers(name, tmp_path):
+    videos.saved_video_pipeline(videos.MAKERS[name], tmp_path / name)
+    flags = ["--model", name, "--size=64x64", "--frames=9", "--steps=2", "-o", "a.mp4"]
+    ended = baton("generate", "a fox", *flags, cwd=tmp_path)
+    assert ended.returncode == 0, ended.stderr
+    assert len(videos.frames_in((tmp_path / "a.mp4").read_bytes())) == 9
 
 
 def test_a_key_has_a_limit_on_frames(served):

@@ -100,6 +100,7 @@ class _Classifier:
     def __init__(self, settings: Filter) -> None:
         import transformers as t  # slow to import
 
+        t.logging.disable_progress_bar()  # the log is JSON
         source: dict[str, Any] = {"pretrained_model_name_or_path": settings.model, "revision": settings.revision}
         source["trust_remote_code"] = False
         config = t.AutoConfig.from_pretrained(**source)

@@ -159,7 +159,7 @@ class Assembly:
     def _dtype_of(self, name: str, dtype: torch.dtype) -> torch.dtype:
         """Some layers overflow in float16, such as the last of each block in T5."""
         wide = list(getattr(self._network, "_keep_in_fp32_modules_strict", None) or ())
-        if dtype == torch.float16:
+        if dtype == torch.float16 or (_has_wide_layers(self._source) and not self._source.file):
             wide += self._network._keep_in_fp32_modules or ()
         return torch.float32 if any(f".{part}." in f".{name}." for part in wide) else dtype
 
@@ -175,7 +175,9 @@ class Assembly:
 def assembly_for(source: Source, build_network: Callable[[], Any], kept: str = "") -> "tuple[Assembly, Any] | None":
     """Returns it with its network. None for a folder of ordinary floats, which takes the usual loaders."""
     is_special = bool(source.file or source.json("config.json").get("quantization_config"))
-    if not (is_special or (source.find_weights() and looks_quantized(source.shards().header))):
+    if not (
+        is_special or (source.find_weights() and (_has_wide_layers(source) or looks_quantized(source.shards().header)))
+    ):
         return None
     network = build_network()
     try:
@@ -185,6 +187,11 @@ def assembly_for(source: Source, build_network: Callable[[], Any], kept: str = "
         if is_special or not source.of_transformers or {own.format for own in _open(source)[1].values()} - {"", FLOAT8}:
             raise
         return None
+
+
+def _has_wide_layers(source: Source) -> bool:
+    """Whether diffusers keeps some of its layers in float32, as in Wan. Its own loader needs accelerate for that."""
+    return not source.of_transformers and getattr(source.kind, "_keep_in_fp32_modules", None) is not None
 
 
 def mark_sizes(source: Source, network: Any, build: BuildConfig, kept: str = "") -> None:

@@ -62,8 +62,8 @@ class Folder:
     def add(self, job: Job, prompt: str, settings: dict[str, Any], result: Result) -> None:
         """Saves a job's images and then its record, so a record implies that its images exist. It is thread-safe."""
         asked = records.to_save({"prompt": prompt, "settings": settings, "served": job.served}, result)
-        if result.prompt_is_private and result.images:  # the text of a picture is its prompt, rewritten
-            result = replace(result, text="", token_ids=[], logprobs=[])
+        if result.prompt_is_private and result.images:  # a caption or a notice may repeat the prompt
+            result = replace(result, text="", token_ids=[], logprobs=[], notices=[])
         names = []
         for index, image in enumerate(result.images):
             number = f"-{index + 1}" if len(result.images) > 1 else ""

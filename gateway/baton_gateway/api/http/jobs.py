@@ -27,6 +27,11 @@ class _Job(images.Edit):
 
     idempotency_key: str = ""
     webhook_url: str = ""
+    num_frames: int | None = None
+    fps: float | None = None
+
+    def request_options(self) -> dict[str, Any]:
+        return super().request_options() | {"frames": self.num_frames, "fps": self.fps}
 
 
 BODIES: dict[str, type[Body]] = {"/v1/jobs": _Job}
@@ -42,7 +47,7 @@ async def submit(
 @router.post("")
 async def create(exchange: Current) -> Response:
     body = await bodies.read(exchange, _Job)
-    exchange.params = images.PARAMS | {"images": "image"}
+    exchange.params = images.PARAMS | {"images": "image", "frames": "num_frames"}
     message = await asyncio.to_thread(body.message, body.prompt)
     asked = pb.SubmitJobRequest(request=message, idempotency_key=body.idempotency_key, webhook_url=body.webhook_url)
     job = _describe(exchange, await submit(exchange, asked, body.template))

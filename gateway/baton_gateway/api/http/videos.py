@@ -29,12 +29,20 @@ class _Video(Drawing):
     input_reference: Annotated[bytes, BeforeValidator(images.upload_or_reference, bytes | images.Reference)] | None = (
         None
     )
+    num_frames: int | None = None  # vLLM-Omni's
+    fps: float | None = None
     output_format: str = ""
     webhook_url: str = ""
 
     @classmethod
     def from_form(cls, given: dict[str, Any]) -> dict[str, Any]:
         return images.Edit.from_form(given)
+
+    def request_options(self) -> dict[str, Any]:
+        if self.seconds and self.num_frames is not None:
+            raise invalid("seconds", "cannot go with num_frames; give one of them")
+        own = {"images": self.input_reference, "format": self.output_format, "frames": self.num_frames, "fps": self.fps}
+        return super().request_options() | own
 
 
 BODIES: dict[str, type[Body]] = {"/v1/videos": _Video}
@@ -44,14 +52,11 @@ BODIES: dict[str, type[Body]] = {"/v1/videos": _Video}
 async def create(exchange: Current) -> Response:
     body = await bodies.read(exchange, _Video)
     exchange.params = PARAMS | {"images": "input_reference", "format": "output_format"}
+    exchange.params["frames"] = "seconds" if body.seconds else "num_frames"
     model = exchange.find(body.model)
     if model.tasks and not makes_videos(model.tasks):  # a stock pipeline has no tasks until its workers answer
         raise invalid("model", f"model {model.alias!r} makes no videos; its tasks are {', '.join(model.tasks)}")
-    message = await asyncio.to_thread(body.message, body.prompt, images=body.input_reference, format=body.output_format)
-    if body.seconds:
-        if message.HasField("frames"):
-            raise invalid("seconds", f"cannot go with {PARAMS['frames']}; give one of them")
-        exchange.params["frames"] = "seconds"
+    message = await asyncio.to_thread(body.message, body.prompt)
     asked = pb.SubmitJobRequest(request=message, webhook_url=body.webhook_url)
     return whole(_describe(await jobs.submit(exchange, asked, replace(body.template, seconds=body.seconds), "video")))
 

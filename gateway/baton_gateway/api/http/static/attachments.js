@@ -1,17 +1,25 @@
 // The form's input images. Each is { file, onDisk }, where `onDisk` says that the user has a file of that name.
 
 import { $, make, setProblem, showFile } from "./dom.js";
+import { offerMask } from "./mask.js";
 
 const MAX_IMAGES = 16;
 const MAX_IMAGE_MIB = 64;
 
 let attached = [];
+let takesMask = false;
 
 // While the model takes no images they are out of sight, and they come back with a model that does.
 export const attachedImages = () => ($("attaching").hidden ? [] : attached);
 
+export function setTakesMask(value) {
+  takesMask = value;
+  offerMask(takesMask && attached.length === 1 ? attached[0].file : null);
+}
+
 export function setAttached(images) {
   attached = images;
+  setTakesMask(takesMask);
   $("attached").replaceChildren(...images.map(thumbnail));
   $("prompt").placeholder = images.length ? "make it night, or: what is this?" : "a fox in the snow";
 }

@@ -8,6 +8,7 @@ const duration = (seconds) => (seconds < 1 ? `${Math.round(seconds * 1000)} ms` 
 const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 const tenths = (number) => Math.round(10 * number) / 10;
 const cacheName = ({ backend }) => (backend === "none" ? "No step cache" : backend ?? "Server's default");
+const titleOf = (run) => (run.options.preset === "fast" ? "The fast preset" : cacheName(run));
 const sizeOf = ({ picture }) => `${picture.width}×${picture.height}`;
 
 export class Card {
@@ -28,7 +29,7 @@ export class Card {
   // `span` is the seconds that the timeline's whole width stands for.
   draw(span) {
     const { request, run } = this;
-    setText(this.find("h2"), request.draws ? cacheName(run) : "Answer");
+    setText(this.find("h2"), request.draws ? titleOf(run) : "Answer");
     setText(this.find(".notices"), run.notices.join("\n"));
     setText(this.find(".facts"), run.summary ? factsOf(run) : run.phases.length ? "" : "Waiting for its turn");
     this.find(".timeline").replaceChildren(...phaseRows(run.phases, span), ...stepRow(run.steps));
@@ -48,7 +49,7 @@ export class Card {
   }
 
   #drawPicture({ file, width, height, step }) {
-    const img = this.find("img");
+    const img = this.find(file.type.startsWith("video/") ? "video" : "img");
     showFile(img, (this.#shownFile = file));
     img.alt = step ? `A preview after step ${step}` : this.request.prompt || "The picture";
     img.classList.toggle("tiny", width < TINY_PIXELS);
@@ -125,10 +126,10 @@ async function pixelsOf({ picture: { file, width, height } }) {
 }
 
 export async function verdictOn(first, second) {
-  const denoising = (run) => run.phases.at(-1).seconds;
+  const denoising = (run) => run.phases.findLast(({ label }) => label === "Denoise").seconds;
   const [fast, slow] = [first, second].sort((one, other) => denoising(one) - denoising(other));
-  const speed = `${cacheName(fast)} denoised ${(denoising(slow) / denoising(fast)).toFixed(1)} times as fast.`;
-  if (sizeOf(first) !== sizeOf(second)) return speed;
+  const speed = `${titleOf(fast)} denoised ${(denoising(slow) / denoising(fast)).toFixed(1)} times as fast.`;
+  if (sizeOf(first) !== sizeOf(second) || first.picture.file.type.startsWith("video/")) return speed;
   const [one, other] = [await pixelsOf(first), await pixelsOf(second)];
   const squares = one.reduce((total, level, i) => total + (level - other[i]) ** 2, 0);
   if (!squares) return `${speed} The pictures are the same.`;

@@ -16,16 +16,16 @@ function sourcesOf(images) {
 }
 
 // Names for the results, which overwrite neither each other nor an input.
-function* outputNames(sources) {
+function* outputNames(sources, ending) {
   for (let number = 1; ; number++) {
-    const name = number === 1 ? "baton.png" : `baton-${number}.png`;
+    const name = number === 1 ? `baton.${ending}` : `baton-${number}.${ending}`;
     if (!sources.some(({ path }) => path?.toLowerCase() === name)) yield name;
   }
 }
 
-function python({ prompt, draws }, runs, sources) {
+function python({ prompt, draws, isVideo }, runs, sources, mask) {
   const imports = [];
-  if (sources.some(({ path }) => !path)) imports.push("import base64");
+  if (mask || sources.some(({ path }) => !path)) imports.push("import base64");
   if (gateway.wants_key) imports.push("import os");
   const lines = [...imports, ...(imports.length ? [""] : []), "from baton import Client", ""];
   if (sources.length) {
@@ -33,21 +33,23 @@ function python({ prompt, draws }, runs, sources) {
     if (sources.some(({ path }) => path)) lines.push("# Run this in the folder that has the images.");
     lines.push(`images = [${images.join(", ")}]`);
   }
+  if (mask) lines.push(`mask = base64.b64decode("${mask}")`);
   const access = [literal(target())];
   if (gateway.wants_key) access.push('api_key=os.environ["BATON_API_KEY"]');
   if (gateway.tls) access.push("tls=True");
   lines.push(`with Client(${access.join(", ")}) as client:`);
-  const names = outputNames(sources);
+  const names = outputNames(sources, isVideo ? "mp4" : "png");
   for (const { options } of runs) {
     const given = Object.entries(options).map(([name, value]) => `${name}=${name === "seed" ? value : literal(value)}`);
     if (sources.length) given.push("images=images");
+    if (mask) given.push("mask=mask");
     lines.push(`    result = client.generate(${[literal(prompt), ...given].join(", ")})`);
     lines.push(draws ? `    result.images[0].save("${names.next().value}")` : "    print(result.text)");
   }
   return lines.join("\n");
 }
 
-function grpcurl({ prompt }, runs, sources) {
+function grpcurl({ prompt }, runs, sources, mask) {
   const words = ["grpcurl"];
   if (!gateway.tls) words.push("-plaintext");
   if (gateway.wants_key) words.push('-H "authorization: Bearer $BATON_API_KEY"');
@@ -57,7 +59,7 @@ function grpcurl({ prompt }, runs, sources) {
     return `  printf %s '${index ? "," : ""}{"data":"'; ${content}; printf %s '"}'`;
   });
   const commands = runs.map(({ options }) => {
-    const json = JSON.stringify(asMessage(prompt, options));
+    const json = JSON.stringify({ ...asMessage(prompt, options), mask: mask && { data: mask } });
     if (!images.length) return command(quoted(json));
     const opening = quoted(`${json.slice(0, -1)},"images":[`);
     return ["{", `  printf %s ${opening}`, ...images, "  printf %s ']}'", `} | ${command("@")}`].join("\n");
@@ -71,10 +73,11 @@ let shown = null; // { request, runs, sources }
 
 export async function showCode(entry) {
   shown = null;
-  $("code").hidden = !entry;
+  $("code").hidden = !entry || Boolean(entry.request.isPartial);
   $("snippet").replaceChildren();
   if (!entry) return;
   const own = (shown = { request: entry.request, runs: entry.runs });
+  own.mask = entry.request.mask ? await base64Of(entry.request.mask) : undefined;
   own.sources = await sourcesOf(entry.request.images);
   drawCode();
 }
@@ -83,7 +86,7 @@ export async function showCode(entry) {
 export function drawCode() {
   if (!shown?.sources || !gateway.grpc_port) return;
   const { language } = $("code").querySelector("[aria-pressed=true]").dataset;
-  const code = LANGUAGES[language](shown.request, shown.runs, shown.sources);
+  const code = LANGUAGES[language](shown.request, shown.runs, shown.sources, shown.mask);
   if (code === $("snippet").textContent) return;
   const pieces = code.split(/(?<=b64decode\("|printf %s ')([\w+/=]+)/);
   const nodes = pieces.map((text, index) => (index % 2 ? make("span", { textContent: text }) : text));

@@ -1,26 +1,28 @@
 // The form: which controls the chosen model has, and the request that they hold.
 //
-// A request is { prompt, options, compare, images, draws }. `options` have the Python client's names, and the seed is
-// a string, since it has 64 bits. `compare` names a second step cache, or is empty.
-
-import { attachedImages, setAttached } from "./attachments.js";
+// A request is { prompt, options, compare, images, mask, draws, isVideo, asJob }. `options` have the Python client's
+// names, and the seed is a string, since it has 64 bits. `compare` names a second step cache or "fast", or is empty.
+import { attachedImages, setAttached, setTakesMask } from "./attachments.js";
 import { $, make, setText } from "./dom.js";
-import { changesPictures, does, findModel, gateway, isDrawing, mayHave } from "./gateway.js";
+import { changesPictures, does, findModel, gateway, isDrawing, makesVideos, mayHave } from "./gateway.js";
+import { paintedMask, restoreMask } from "./mask.js";
 
 const MAX_SEED = 2n ** 64n - 1n;
 
 export const chosenModel = () => findModel($("model").value);
-const optionNames = () => ["mode", "size", "cache_backend", ...gateway.numbers.map(({ name }) => name)];
+const optionNames = () => ["mode", "size", "preset", "solver", "cache_backend", ...gateway.numbers.map(({ name }) => name)];
 
 // The list of models gives the stages' ids and not their kinds, so a stage with another id gets the benefit of the
 // doubt. GLM-Image's AR stage writes image tokens, and no text.
 function writesText(model) {
   if (!isDrawing(model)) return true;
-  const hasWriter = (model.replicas ?? []).some(({ stage }) => stage !== "encoder" && stage !== "dit");
+  const hasWriter = (model.replicas ?? []).some(({ stage }) => !["encoder", "dit", "vae"].includes(stage));
   return hasWriter && model.pipeline !== "glm_image";
 }
 
 const backendsOf = (model) => gateway.backends.filter((name) => name === "none" || mayHave(model, name));
+const isCalibrated = (model, name) => (model.calibrated ?? []).includes(name);
+const solversOf = (model) => (model.solvers ?? []).filter((name) => name !== "fitted" || isCalibrated(model, name));
 
 // For each control, whether the model has a use for it.
 function controlsOf(model) {
@@ -30,14 +32,18 @@ function controlsOf(model) {
   const controls = {
     prompt: prompted,
     cache_backend: hasCaches,
-    compare: hasCaches,
+    compare: hasCaches || isCalibrated(model, "fast"),
+    preset: isCalibrated(model, "fast"),
+    solver: solversOf(model).length > 1,
+    adapters: Boolean(model.adapters?.length),
+    "as-job": Boolean(gateway.has_jobs),
     mode: draws && writesText(model),
     size: draws && model.limits.sizes?.length !== 1,
   };
   for (const { name, group } of gateway.numbers) {
     controls[name] = group === "image" ? draws && (prompted || name === "steps") : writesText(model);
   }
-  return { ...controls, strength: does(model, "redraw") };
+  return { ...controls, strength: does(model, "redraw", "inpaint"), frames: makesVideos(model), fps: makesVideos(model) };
 }
 
 function numberControl({ name, label, help, range: [min, max], whole }) {
@@ -51,19 +57,20 @@ function numberControl({ name, label, help, range: [min, max], whole }) {
 function setChoices(list, values) {
   const present = [...list.options].filter((option) => option.value);
   if (JSON.stringify(present.map((option) => option.value)) === JSON.stringify(values)) return;
-  const chosen = list.value;
+  const chosen = present.filter(({ selected }) => selected).map(({ value }) => value);
   for (const option of present) option.remove();
-  list.append(...values.map((value) => new Option(value, value, false, value === chosen)));
+  list.append(...values.map((value) => new Option(value, value, false, chosen.includes(value))));
 }
 
 export function fitForm() {
   setChoices($("model"), gateway.models.map(({ alias }) => alias));
   const model = chosenModel();
   const controls = controlsOf(model);
-  if (controls.cache_backend) {
-    // A model that has none hides these, and leaves the user's choices for the next.
-    setChoices($("cache_backend"), backendsOf(model));
-    setChoices($("compare"), backendsOf(model));
+  const presets = controls.preset ? ["fast"] : [];
+  const choices = { cache_backend: backendsOf(model), compare: [...backendsOf(model), ...presets] };
+  Object.assign(choices, { preset: [...presets, "none"], solver: solversOf(model), adapters: model.adapters });
+  for (const [id, values] of Object.entries(choices)) {
+    if (controls[id]) setChoices($(id), values); // a hidden one keeps the user's choice for the next model
   }
   $("options").append(...gateway.numbers.filter(({ name }) => !$(name)).map(numberControl));
   setChoices($("sizes"), model.limits.sizes ?? []);
@@ -71,7 +78,8 @@ export function fitForm() {
     $(id).disabled = !isUsed;
     $(id).parentElement.hidden = !isUsed;
   }
-  $("attaching").hidden = $("attached").hidden = !(changesPictures(model) || does(model, "describe"));
+  $("attaching").hidden = $("attached").hidden = !(changesPictures(model) || does(model, "describe", "animate"));
+  setTakesMask(does(model, "inpaint"));
   document.body.classList.toggle("can-edit", gateway.models.some(changesPictures));
   $("examples").hidden = $("prompt").disabled;
   const invitation = $("prompt").disabled
@@ -80,7 +88,7 @@ export function fitForm() {
   setText($("invitation"), invitation);
 }
 
-export function readForm() {
+export async function readForm() {
   const valueOf = (id) => ($(id).disabled ? "" : $(id).value);
   const seed = BigInt($("seed").value.trim() || Math.floor(Math.random() * 1e6));
   const options = { model: $("model").value, seed: String(seed) };
@@ -88,9 +96,13 @@ export function readForm() {
     const value = valueOf(name).trim();
     if (value) options[name] = $(name).type === "number" ? Number(value) : value;
   }
+  const adapters = $("adapters").disabled ? [] : [...$("adapters").selectedOptions].map(({ value }) => value);
+  if (adapters.length) options.adapters = adapters;
   const images = attachedImages();
   if (!images.length) delete options.strength;
-  return { prompt: valueOf("prompt"), options, compare: valueOf("compare"), images, draws: isDrawing(chosenModel()) };
+  const model = chosenModel();
+  const kind = { draws: isDrawing(model), isVideo: makesVideos(model), asJob: gateway.has_jobs && $("as-job").checked };
+  return { prompt: valueOf("prompt"), options, compare: valueOf("compare"), images, ...kind, mask: await paintedMask() };
 }
 
 export function chooseModel(alias) {
@@ -99,13 +111,15 @@ export function chooseModel(alias) {
   $("model").dispatchEvent(new Event("change"));
 }
 
-export function fillForm({ prompt, options, compare, images }) {
+export function fillForm({ prompt, options, compare, images, mask }) {
   chooseModel(options.model);
   $("prompt").value = prompt;
   $("compare").value = compare;
   for (const name of ["seed", ...optionNames()]) $(name).value = options[name] ?? "";
+  for (const option of $("adapters").options) option.selected = options.adapters?.includes(option.value) ?? false;
   checkSeed();
   setAttached(images);
+  restoreMask(mask);
 }
 
 // Marks the control that an error names, and no other.

@@ -1,4 +1,4 @@
-// The gateway's two routes for this page. A failure is an Error with a sentence for the user.
+// The gateway's routes for this page. A failure is an Error with a sentence for the user.
 
 // What /playground/models said last.
 export const gateway = { models: [], backends: [], numbers: [] };
@@ -7,7 +7,8 @@ export const storedKey = () => sessionStorage.getItem("key") ?? "";
 export const findModel = (alias) => gateway.models.find((model) => model.alias === alias);
 export const does = (model, ...tasks) => tasks.some((task) => model?.tasks?.includes(task));
 export const isDrawing = (model) => model.limits.steps > 0;
-export const changesPictures = (model) => does(model, "edit", "redraw");
+export const changesPictures = (model) => does(model, "edit", "redraw", "inpaint");
+export const makesVideos = (model) => does(model, "video", "animate");
 // The workers report the features, so none is ruled out until they have answered.
 export const mayHave = (model, feature) => !model?.ready || !model.identity || (model.features ?? []).includes(feature);
 
@@ -19,7 +20,7 @@ const failure = ({ message, param }) => Object.assign(new Error(message), { para
 
 async function call(path, key, options) {
   const headers = key ? { authorization: `Bearer ${key}` } : {};
-  const response = await fetch(`playground/${path}`, { ...options, headers }).catch(() => {
+  const response = await fetch(path, { ...options, headers }).catch(() => {
     throw new Error(UNREACHABLE);
   });
   if (response.ok) return response;
@@ -32,7 +33,7 @@ async function call(path, key, options) {
 }
 
 export async function listModels(key) {
-  const response = await call("models", key, { signal: AbortSignal.timeout(LIST_TIMEOUT_MS) });
+  const response = await call("playground/models", key, { signal: AbortSignal.timeout(LIST_TIMEOUT_MS) });
   const listed = await response.json().catch(() => {
     throw new Error(UNREACHABLE);
   });
@@ -41,12 +42,22 @@ export async function listModels(key) {
 
 // A GenerateRequest as JSON, without its images. `options` have the Python client's names and values.
 export function asMessage(prompt, options) {
-  return { prompt, ...options, mode: options.mode && `MODE_${options.mode.toUpperCase()}` };
+  const mode = options.mode && `MODE_${options.mode.toUpperCase()}`;
+  return { prompt, ...options, mode, adapters: options.adapters?.map((name) => ({ name })) };
 }
 
+const post = (path, message, signal) =>
+  call(path, storedKey(), { method: "POST", body: JSON.stringify(message), signal });
+
+export const submitJob = async (message) => (await (await post("playground/jobs", message)).json()).id;
+export const listJobs = async () => (await (await call("playground/jobs", storedKey())).json()).jobs;
+export const cancelJob = (id) => post(`v1/jobs/${id}/cancel`, {});
+export const watchJob = (id, signal) => eventsOf(call(`playground/jobs/${id}`, storedKey(), { signal }));
+export const generate = (message, signal) => eventsOf(post("playground/generate", message, signal));
+
 // Yields each GenerateResponse, up to `done`.
-export async function* generate(message, signal) {
-  const response = await call("generate", storedKey(), { method: "POST", body: JSON.stringify(message), signal });
+async function* eventsOf(answer) {
+  const response = await answer;
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   while (true) {

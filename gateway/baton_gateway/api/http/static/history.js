@@ -5,7 +5,8 @@
 
 export const MAX_ENTRIES = 100;
 export const MAX_MIB = 256;
-const VERSION = 1;
+const VERSION = 2;
+const READABLE = [1, 2]; // version 1 is version 2 with no masks, videos or jobs
 const STORE = "history";
 
 let unsaved = []; // entries that the browser refused, which last until the page closes
@@ -40,7 +41,7 @@ async function transact(mode, work) {
 
 // An entry of another version is neither shown nor dropped, so it outlives a rollback of the gateway.
 async function readable(store) {
-  return (await resultOf(store.getAll())).filter(({ version }) => version === VERSION);
+  return (await resultOf(store.getAll())).filter(({ version }) => READABLE.includes(version));
 }
 
 const newestFirst = (entries) => entries.toSorted((one, other) => other.time - one.time);

@@ -3,7 +3,7 @@
 import { $, fromTemplate, showFile } from "./dom.js";
 import { MAX_ENTRIES, MAX_MIB } from "./history.js";
 
-function settingsOf({ request: { options, compare, images }, runs }) {
+function settingsOf({ request: { options, compare, images, mask }, runs }) {
   const { model, seed, cache_backend, ...others } = options;
   const caches = runs.flatMap(({ backend }) => backend ?? []).join(" against ");
   const settings = [
@@ -12,6 +12,7 @@ function settingsOf({ request: { options, compare, images }, runs }) {
     (compare || cache_backend || caches !== "none") && caches.replace(/\bnone\b/g, "no cache"),
     ...Object.entries(others).map(([name, value]) => `${name.replaceAll("_", " ")} ${value}`),
     images.length && `from ${images.length === 1 ? "an image" : `${images.length} images`}`,
+    mask && "with a mask",
   ];
   return settings.filter(Boolean).join(" · ");
 }
@@ -23,7 +24,8 @@ function itemOf(entry, actions) {
   item.title = new Date(entry.time).toLocaleString();
   item.querySelector(".prompt").textContent = entry.request.prompt;
   item.querySelector(".facts").textContent = settingsOf(entry);
-  if (picture) showFile(item.querySelector("img"), picture.file);
+  item.querySelector(".repeat").hidden = Boolean(entry.request.isPartial);
+  if (picture?.file.type.startsWith("image/")) showFile(item.querySelector("img"), picture.file);
   for (const [name, act] of Object.entries(actions)) item.querySelector(`.${name}`).onclick = () => act(entry);
   return item;
 }

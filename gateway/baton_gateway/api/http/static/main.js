@@ -11,6 +11,7 @@ import { chooseModel, chosenModel, fillForm, markInvalid, readForm } from "./for
 import { changesPictures, findModel, gateway } from "./gateway.js";
 import { addEntry, clearEntries, deleteEntry, listEntries, newEntry } from "./history.js";
 import { markCurrent, showEntries } from "./history_list.js";
+import { keepListingJobs } from "./job_list.js";
 import { execute, runsOf } from "./run.js";
 
 const STILL_RUNNING = "A request is still running. Wait for it, or cancel it.";
@@ -28,32 +29,32 @@ function setRunning(controller) {
   $("cancel").setAttribute("aria-disabled", !controller);
 }
 
-async function send(request) {
+async function send(request, jobId) {
   if (running) return setProblem(STILL_RUNNING);
   setRunning(new AbortController());
   setStatus("Generating…");
   setProblem("");
   markInvalid(null);
   try {
-    await attempt(request, running.signal);
+    await attempt(request, running.signal, jobId);
   } finally {
     setRunning(null);
     if ($("problem").textContent === STILL_RUNNING) setProblem("");
   }
 }
 
-async function attempt(request, signal) {
+async function attempt(request, signal, jobId) {
   const runs = runsOf(request);
   const cards = runs.map((run) => new Card(request, run));
-  const lastPicture = [current, ...entries].find((entry) => entry?.request.draws)?.runs[0].picture.file;
-  showAdvice(adviceFor(request, lastPicture));
+  const lastPicture = [current, ...entries].find((entry) => entry?.request.draws && !entry.request.isVideo)?.runs[0].picture.file;
+  showAdvice(jobId ? null : adviceFor(request, lastPicture));
   drawCards(cards);
   $("attempt").replaceChildren(...cards.map(({ element }) => element));
   $("welcome").hidden = true;
   if (!current) showCode({ request, runs });
   reveal($("latest"));
 
-  const errors = await runAll(cards, signal);
+  const errors = await runAll(cards, signal, jobId);
   const finished = runs.filter((run) => run.summary);
   if (finished.length) await keep(request, finished);
   for (const card of cards) {
@@ -71,7 +72,7 @@ async function attempt(request, signal) {
 }
 
 // Compared runs go one after the other, so that neither slows the other. Returns the errors by card.
-async function runAll(cards, signal) {
+async function runAll(cards, signal, jobId) {
   const errors = new Map();
   let frame = 0;
   const redraw = () => {
@@ -83,7 +84,7 @@ async function runAll(cards, signal) {
     frame ||= requestAnimationFrame(redraw);
   };
   for (const card of cards) {
-    await execute(card.request, card.run, signal, changed).catch((error) => errors.set(card, error));
+    await execute(card.request, card.run, signal, changed, jobId).catch((error) => errors.set(card, error));
   }
   redraw();
   return errors;
@@ -105,7 +106,7 @@ function showResult(entry) {
   current = entry;
   const cards = entry?.runs.map((run) => new Card(entry.request, run)) ?? [];
   drawCards(cards);
-  for (const card of cards.filter(({ run }) => run.picture)) {
+  for (const card of cards.filter(({ run }) => run.picture && !entry.request.isVideo)) {
     Object.assign(card.find(".edit"), { hidden: false, onclick: () => edit(card.run) });
   }
   $("runs").replaceChildren(...cards.map(({ element }) => element));
@@ -161,7 +162,7 @@ async function forget(deleting) {
 $("form").onsubmit = async (event) => {
   event.preventDefault();
   if (!chosenModel()) await connect();
-  if (chosenModel()) send(readForm());
+  if (chosenModel()) send(await readForm());
 };
 for (const button of $("examples").children) {
   button.onclick = () => {
@@ -177,5 +178,6 @@ addEventListener("keydown", (event) => event.key === "Escape" && running?.abort(
 addEventListener("focus", loadHistory); // another tab may have changed it
 
 keepConnected();
+keepListingJobs(send);
 await loadHistory();
 if (!current && entries.length) showResult(entries[0]);

@@ -1,14 +1,16 @@
 // A run is one call of the gateway, as plain data that the history can store. A comparison has two.
 
 import { base64Of } from "./dom.js";
-import { asMessage, findModel, generate, mayHave } from "./gateway.js";
+import { asMessage, cancelJob, findModel, generate, mayHave, submitJob, watchJob } from "./gateway.js";
 
 // Each preview costs a decode, which blurs a comparison of speeds.
 const PREVIEWS = 8;
 const PREVIEWS_COMPARED = 2;
 
 export function runsOf({ options, compare }) {
-  const variants = compare ? [options, { ...options, cache_backend: compare }] : [options];
+  const { preset, solver, cache_backend, ...plain } = options; // the preset chooses these itself
+  const other = compare === "fast" ? { ...plain, preset: "fast" } : { ...options, cache_backend: compare };
+  const variants = compare ? [options, other] : [options];
   return variants.map((own) => ({
     options: own,
     backend: own.cache_backend, // once it is done, the one that ran
@@ -21,16 +23,29 @@ export function runsOf({ options, compare }) {
   }));
 }
 
-// Fills `run` from the gateway's events, and calls `changed` after each.
-export async function execute(request, run, signal, changed) {
+async function start(request, run, signal) {
   const message = asMessage(request.prompt, run.options);
   message.images = await Promise.all(request.images.map(async ({ file }) => ({ data: await base64Of(file) })));
+  if (request.mask) message.mask = { data: await base64Of(request.mask) };
+  if (request.asJob) {
+    const id = await submitJob(message);
+    const cancel = () => cancelJob(id).catch(() => {}); // the list of jobs shows one that goes on
+    if (signal.aborted) cancel();
+    else signal.addEventListener("abort", cancel);
+    return watchJob(id, signal);
+  }
   if (request.draws && mayHave(findModel(run.options.model), "previews")) {
     message.previews = request.compare ? PREVIEWS_COMPARED : PREVIEWS;
   }
+  return generate(message, signal);
+}
+
+// Fills `run` from the gateway's events, and calls `changed` after each. With `jobId`, it only watches that job.
+export async function execute(request, run, signal, changed, jobId) {
+  const events = jobId ? watchJob(jobId, signal) : await start(request, run, signal);
   const advance = startPhases(run);
   changed();
-  for await (const { notice, text, progress, preview, image, done } of generate(message, signal)) {
+  for await (const { notice, text, progress, preview, image, done } of events) {
     if (notice) run.notices.push(notice.message);
     if (text) {
       advance("AR", "ar");
@@ -78,11 +93,13 @@ function finish(request, run, { request_id, timings, steps, step_cache, usage })
     seconds: run_s,
   }));
   if (request.draws) {
+    const decoding = stages.at(-1).label === "vae" ? [stages.pop()] : [];
     const { seconds } = stages.pop();
     if (stages.length) stages.push({ label: "Hand-off", colour: "handoff", seconds: timings.handoff_s ?? 0 });
-    stages.push({ label: "Denoise", colour: "denoise", seconds });
+    stages.push({ label: "Denoise", colour: "denoise", seconds }, ...decoding);
     run.backend = step_cache?.backend ?? "none";
-    run.steps = { ended: steps.total, total: steps.total, shares: step_cache?.computed ?? Array(steps.total).fill(1) };
+    const shares = step_cache?.computed ?? Array(Math.min(steps.total, Math.round(steps.computed))).fill(1);
+    run.steps = { ended: shares.length, total: shares.length, shares }; // a fitted solver has fewer than were asked for
     const { file } = run.picture;
     run.picture.file = new File([file], fileName(request, run, request_id), { type: file.type });
   }
@@ -91,9 +108,9 @@ function finish(request, run, { request_id, timings, steps, step_cache, usage })
 }
 
 // The end of the request's id tells apart pictures that share the rest, such as two edits with one seed.
-function fileName({ prompt }, { options, backend }, requestId) {
+function fileName({ prompt }, { options, backend, picture }, requestId) {
   const wordsOf = (text) => text.toLowerCase().match(/[\p{L}\p{N}]{1,12}/gu) ?? [];
   const cache = backend === "none" ? [] : [backend];
   const id = wordsOf(requestId).join("").slice(-6);
-  return `${["baton", ...wordsOf(prompt).slice(0, 5), options.seed, ...cache, id].join("-")}.png`;
+  return `${["baton", ...wordsOf(prompt).slice(0, 5), options.seed, ...cache, id].join("-")}.${picture.file.type.split("/")[1]}`;
 }
