@@ -18,7 +18,7 @@ from tests.support.cases import ROOT
 PROMISED = ROOT / "tests/data/contract/names.txt"
 _BODIES = {
     "/v1/images/generations": images._Generation,
-    "/v1/images/edits": images._Edit,
+    "/v1/images/edits": images.Edit,
     "/v1/chat/completions": chat._Chat,
     "/v1/completions": completions._Completion,
     "/v1/embeddings": embeddings._Embedding,
