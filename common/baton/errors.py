@@ -1,10 +1,12 @@
 """The one error type, and the errors that many modules raise."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import grpc
-from pydantic import ValidationError
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 OUT_OF_MEMORY = "the worker's device has no memory left for this request"
 BLOCKED = "moderation_blocked"  # OpenAI's code, which starts the message
@@ -80,11 +82,11 @@ def check_range(field: str, value: float, low: float, high: float) -> None:
         raise invalid(field, f"must be from {low} to {high}, got {value}")
 
 
-def explain(source: object, error: ValidationError) -> BatonError:
+def explain(source: object, error: "ValidationError") -> BatonError:
     return unusable(f"{source}: {describe_errors(error)}")
 
 
-def describe_errors(error: ValidationError) -> str:
+def describe_errors(error: "ValidationError") -> str:
     """Returns pydantic's errors as one line, each after its key."""
     return "; ".join(map(describe_error, error.errors()))
 

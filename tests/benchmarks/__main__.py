@@ -15,10 +15,12 @@ NAMES += ["small_cards", "formats", "stored_8_bits"]  # nor do these
 NAMES += ["denoise", "serving", "http", "transfer", "handoff", "text", "scheduling", "prefix", "skipping", "batching"]
 NAMES += ["fitted_clock", "speculation", "editing", "adapters", "adapter_folder", "ranks", "int8"]
 NAMES += ["pipelines", "compiled", "stock", "stock_pipelines", "by_hand"]
+NAMES += ["resuming", "jobs", "video", "release"]
 
 with suppress(BatonError):  # diffusers' own import of bitsandbytes would ask the hub for a kernel
     bnb.functional()
 os.environ["CACHE_DIT_LOG_LEVEL"] = "error"  # its log would go into the table
+os.environ["BATON_JOBS"] = "none"  # or the gateways would write to the user's own database
 print(hardware(), "", "| Measure | Ratio | Target | Met | From |", "|---|---|---|---|---|", sep="\n", flush=True)
 failed = []
 for name in sys.argv[1:] or NAMES:

@@ -76,7 +76,7 @@ class Row:
             target, met = f"≥ {self.at_least}", "yes" if self.ratio >= self.at_least else "**no**"
         if self.at_most:
             target, met = f"≤ {self.at_most}", "yes" if self.ratio <= self.at_most else "**no**"
-        return f"| {self.measure} | {self.ratio:.3f} | {target} | {met} | {self.detail} |"
+        return f"| {self.measure} | {self.ratio:.3g} | {target} | {met} | {self.detail} |"
 
 
 def hardware():

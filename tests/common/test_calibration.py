@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from baton.cli.options import build_stack
+from baton.cli.stacks import build_stack
 from baton.config.calibrations import find_calibrations, read_folder
 from baton.config.checkpoint import Checkpoint
 from baton.config.settings import read_stack

@@ -12,7 +12,7 @@ from baton.cli.batch.folder import open_folder
 from baton.cli.batch.prompts import PromptFile
 from baton.cli.batch.run import Batch
 from baton.cli.batch.sources import Source, _local_source
-from baton.cli.main import app
+from baton.cli.main import build_app
 from baton.client.events import read_model
 from baton.v1 import gateway_pb2 as pb
 from tests.support.cases import raises
@@ -37,7 +37,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def run(line):
-    app(line.split(), standalone_mode=False)
+    build_app()(line.split(), standalone_mode=False)
 
 
 def started_by(line):

@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from baton.cli.options import build_stack
+from baton.cli.stacks import build_stack
 from baton.config.settings import ModelSettings, listed_gpus, read_stack
 from baton.launch.placement import local_workers
 from baton_services.runtime.device import local_devices

@@ -9,16 +9,18 @@ from pydantic import BaseModel
 
 import baton
 from baton.cli.batch import prompts
-from baton.cli.main import app
+from baton.cli.main import build_app
 from baton.config.settings import Stack
 from baton_gateway.api import keys
-from baton_gateway.api.http import chat, completions, embeddings, images
+from baton_gateway.api.http import chat, completions, embeddings, images, jobs, videos
 from tests.support.cases import ROOT
 
 PROMISED = ROOT / "tests/data/contract/names.txt"
 _BODIES = {
     "/v1/images/generations": images._Generation,
     "/v1/images/edits": images.Edit,
+    "/v1/jobs": jobs._Job,
+    "/v1/videos": videos._Video,
     "/v1/chat/completions": chat._Chat,
     "/v1/completions": completions._Completion,
     "/v1/embeddings": embeddings._Embedding,
@@ -49,7 +51,9 @@ def _python():
 
 
 def _commands():
-    for name, command in typer.main.get_command(app).commands.items():
+    commands = typer.main.get_command(build_app()).commands
+    commands |= {f"jobs {name}": command for name, command in commands["jobs"].commands.items()}
+    for name, command in commands.items():
         for flag in (flag for flag in command.params if not flag.hidden):
             variables = [flag.envvar] if flag.envvar else []
             yield from (f"baton {name} {word}" for word in (*flag.opts, *flag.secondary_opts, *variables))

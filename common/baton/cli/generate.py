@@ -8,13 +8,11 @@ from typing import Annotated, Any
 import typer
 
 from baton.cli import options, records, results
-from baton.cli.batch.command import run_file
 from baton.client.clients import Client
 from baton.client.requests import build_request
 from baton.config.limits import parse_format
 from baton.config.options import Options
 from baton.config.pipeline_tasks import makes_videos
-from baton.config.request_checks import check_limits, has_pictures
 from baton.errors import invalid
 
 _CONCURRENCY = 8  # fills a DiT worker's batch
@@ -66,6 +64,8 @@ def generate(
         )
     if output is None:
         raise invalid("--output", "is missing; with --prompts it names the folder for the results")
+    from baton.cli.batch.command import run_file
+
     run_file(context, prompts, output, request, concurrency or _CONCURRENCY, name_by, as_json)
 
 
@@ -75,20 +75,28 @@ def _generate_one(
     prompt = given or ""
     if output:
         _check_output(output, request)
-    if not context.params["target"]:
-        message = build_request(prompt, request)
-        check_limits(message)  # early, since loading a model is slow
-        source = context.get_parameter_source("controlnets")
-        if source and source.name == "COMMANDLINE" and not message.control:
-            raise invalid("--controlnet", "would do nothing without --control")
-        if not has_pictures(message):  # with one, some models need no prompt
-            options.check_local_prompt(context.params, given)
+    served = {} if context.params["target"] else _check_local(context, given, request)
     with options.gateway_access(context) as access, Client(**access) as client:
         if output and "format" not in request and _makes_videos(client, request):
             request["format"] = results.format_of(output)  # a video is not converted here
         result = results.show(client.stream(prompt, **request))
-    asked = {"prompt": prompt, "settings": records.settings_of(request), "served": options.served(context.params)}
+    asked = {"prompt": prompt, "settings": records.settings_of(request), "served": served}
     results.save(result, asked, output, as_json)
+
+
+def _check_local(context: typer.Context, given: str | None, request: Options) -> dict[str, Any]:
+    """Refuses what it can before a local stack starts, since loading is slow. Returns what that stack will serve."""
+    from baton.cli import stacks  # these would double the time of a command with --target
+    from baton.config.request_checks import check_limits, has_pictures
+
+    message = build_request(given or "", request)
+    check_limits(message)
+    source = context.get_parameter_source("controlnets")
+    if source and source.name == "COMMANDLINE" and not message.control:
+        raise invalid("--controlnet", "would do nothing without --control")
+    if not has_pictures(message):  # with one, some models need no prompt
+        stacks.check_local_prompt(context.params, given)
+    return stacks.served(context.params)
 
 
 def _submit(

@@ -1,34 +1,26 @@
-"""The flags that several commands share, and how they become a stack."""
+"""The flags that several commands share, and how they become a request or a connection."""
 
 import inspect
-import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast
 
 import typer
-from pydantic import TypeAdapter, ValidationError
 from typer import Argument, Option
 
 from baton.client import requests
-from baton.config import settings
-from baton.config.checkpoint import Checkpoint
-from baton.config.defaults import check_defaults
-from baton.config.families import detect_family
-from baton.config.options import OPTIONS, Options, json_or_text, names_in
+from baton.config import choices
+from baton.config.choices import BACKENDS_HELP
+from baton.config.options import OPTIONS, Options, json_or_text
 from baton.config.options import Option as RequestOption
-from baton.config.settings import STAGE_KINDS, ModelSettings, Stack, read_stack
-from baton.config.step_caches import BACKENDS_HELP, backend_name
-from baton.config.topology import ROLES, STOCK_PIPELINES
 from baton.errors import describe_errors, invalid
-from baton.launch.launcher import launch
 from baton.telemetry import logs
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
-LOCAL_ADAPTER, _MINIATURE = "adapter", "miniature"
+LOCAL_ADAPTER = "adapter"
 _MODEL_HELP = "A folder or a hub name. Default: the bundled miniature."
 ModelArgument = Annotated[str | None, Argument(envvar="BATON_MODEL", help=_MODEL_HELP, show_default=False)]
 Revision = Annotated[
@@ -36,7 +28,7 @@ Revision = Annotated[
 ]
 Pipeline = Annotated[str | None, Option(envvar="BATON_PIPELINE", help="Default: the model's own.")]
 Config = Annotated[Path | None, Option(envvar="BATON_CONFIG", help="A stack file (YAML), in place of MODEL.")]
-Dtype = Annotated[settings.Dtype | None, Option(envvar="BATON_DTYPE", help="Default: what is fast on the device.")]
+Dtype = Annotated[choices.Dtype | None, Option(envvar="BATON_DTYPE", help="Default: what is fast on the device.")]
 Device = Annotated[
     str | None,
     Option(envvar="BATON_DEVICE", help="cpu, cuda, or GPUs such as cuda:0,1. Default: CUDA if there is one."),
@@ -101,7 +93,7 @@ ACCESS_FLAGS = {
     "tls": flag(bool, "Use TLS, and trust the public authorities.", "--tls", envvar="BATON_TLS"),
     "tls_ca": flag(str, "Use TLS, and trust the authorities in this PEM file.", envvar="BATON_TLS_CA"),
 }
-_BUILD_FLAGS = {
+BUILD_FLAGS = {
     "dtype": Dtype,
     "device": Device,
     "tensor_parallel": flag(int, "The devices that share the weights. Default: 1.", envvar="BATON_TENSOR_PARALLEL"),
@@ -109,9 +101,9 @@ _BUILD_FLAGS = {
     "sequence_parallel": flag(
         int, "The devices that share a DiT's tokens. Default: 1.", envvar="BATON_SEQUENCE_PARALLEL"
     ),
-    "quantize": flag(settings.Quantization, "Keep the blocks' weights in 8 or 4 bits.", envvar="BATON_QUANTIZE"),
+    "quantize": flag(choices.Quantization, "Keep the blocks' weights in 8 or 4 bits.", envvar="BATON_QUANTIZE"),
     "offload": flag(
-        settings.Offload, "What waits in the host's memory. Default: the least that fits.", envvar="BATON_OFFLOAD"
+        choices.Offload, "What waits in the host's memory. Default: the least that fits.", envvar="BATON_OFFLOAD"
     ),
     "device_memory": flag(
         str, "The most to take of each device, such as 16GB. Default: what is free.", envvar="BATON_DEVICE_MEMORY"
@@ -121,19 +113,19 @@ _LOCAL_FLAGS = {
     "revision": Revision,
     "pipeline": Pipeline,
     "components": Components,
-    **_BUILD_FLAGS,
+    **BUILD_FLAGS,
     "log_level": LogLevel,
 }
 CONTROLNET_FLAGS = {"controlnets": Controlnets}  # for a local stack whose requests may have `--control`
 CLIENT_FLAGS = {"target": Target, **ACCESS_FLAGS, **_LOCAL_FLAGS}
 CACHE_FLAGS = {
     "cache": flag(bool, "Reuse the state of earlier prompts. Default: on.", "--cache/--no-cache", envvar="BATON_CACHE"),
-    "cache_type": flag(settings.CacheType, "Where to keep that state. Default: ram.", envvar="BATON_CACHE_TYPE"),
+    "cache_type": flag(choices.CacheType, "Where to keep that state. Default: ram.", envvar="BATON_CACHE_TYPE"),
     "cache_size": flag(str, "The most of it, in bytes or with a unit. Default: 2GiB.", envvar="BATON_CACHE_SIZE"),
     "cache_dir": flag(str, "The disk cache's folder. Default: ~/.cache/baton/prompts.", envvar="BATON_CACHE_DIR"),
 }
 ENGINE_FLAGS = {
-    **_BUILD_FLAGS,
+    **BUILD_FLAGS,
     "compile": flag(bool, "Run torch.compile on the blocks at start-up. Default: off.", envvar="BATON_COMPILE"),
     "plain_backends": flag(bool, "Try no fast back end. Default: off.", envvar="BATON_PLAIN_BACKENDS"),
     "threads": flag(int, "A worker's threads. Default: a share of the cores.", envvar="BATON_THREADS"),
@@ -167,6 +159,8 @@ def given_flags(group: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     """Returns those of the group's flags that the user gave."""
     values = given(**{name: flags[name] for name in group})
     if "cache_config" in values:
+        from pydantic import TypeAdapter, ValidationError  # slow to import
+
         try:
             values["cache_config"] = TypeAdapter(dict[str, Any]).validate_json(values["cache_config"])
         except ValidationError as error:
@@ -210,105 +204,6 @@ def named_components(values: list[str] | None) -> dict[str, str]:
     return by_name("--component", "NAME=FILE", values)
 
 
-def parse_defaults(values: list[str] | None) -> dict[str, Any]:
-    """Parses `--default OPTION=VALUE` flags.
-
-    A string option's value stays as it was typed. Any other is JSON, or else one word such as an adapter's name.
-    """
-    defaults: dict[str, Any] = {}
-    for spelling, text in split_pairs("--default", "OPTION=VALUE", values):
-        name = spelling.strip().lower().replace("-", "_")
-        if name in defaults:
-            raise invalid("--default", f"gives {name} twice")
-        defaults[name] = text
-        if name in OPTIONS and OPTIONS[name].scalar is not str:
-            with suppress(ValueError):
-                defaults[name] = json.loads(text)
-    try:
-        return check_defaults(defaults)
-    except ValueError as error:
-        raise invalid("--default", str(error)) from None
-
-
-def build_stack(
-    model: str | None,
-    pipeline: str | None,
-    config: Path | None,
-    server: dict[str, Any],
-    local_stages: dict[str, Any],
-    by_stage: dict[str, dict[str, Any]],
-    step_cache: dict[str, Any] | None = None,
-    adapters: dict[str, str] | None = None,
-    defaults: dict[str, Any] | None = None,
-    revision: str | None = None,
-    controlnets: dict[str, str] | None = None,
-    components: dict[str, str] | None = None,
-    adapter_dir: str | None = None,
-    idle_seconds: float | None = None,
-) -> Stack:
-    """Returns the stack file's stack, or a stack of one model, with the flags overriding its settings."""
-    of_model: dict[str, Any] = {}
-    for name, key, value in (
-        ("--adapter", "adapters", adapters),
-        ("--adapter-dir", "adapter_dir", adapter_dir),
-        ("--controlnet", "controlnets", controlnets),
-        ("--component", "components", components),
-        ("--revision", "revision", revision),
-    ):
-        if config and value:
-            raise invalid(name, f"belongs to one model, so with --config it goes under that model's `{key}`")
-        if value not in (None, {}):
-            of_model[key] = value
-    if config is None:
-        alias = _MINIATURE if model is None else _short_name(model)
-        entry = ModelSettings(model=model, pipeline=pipeline, **of_model)
-        stack = Stack(version=1, models={alias: entry})
-    elif model or pipeline:
-        raise invalid("--config", "names its own models and pipelines, so it cannot go with MODEL or --pipeline")
-    else:
-        stack = read_stack(config)
-    content = stack.model_dump(exclude_unset=True) | server
-    known: dict[str, None] = {}
-    roles: set[str] = set()
-    applied: set[str] = set()
-    applied_defaults: set[str] = set()
-    for alias, entry in stack.models.items():
-        own_settings = content["models"][alias]
-        _, resolved = entry.open()
-        own_settings |= given(idle_seconds=idle_seconds)
-        if step_cache and resolved.draws:
-            if backend_name(step_cache.get("cache_backend", entry.cache_backend)) != backend_name(entry.cache_backend):
-                own_settings.pop("cache_config", None)  # it was for the file's backend
-            own_settings |= step_cache
-            applied.update(step_cache)
-        drawing = () if resolved.draws else names_in("image")  # a stack may have text models too
-        if fitting := {name: value for name, value in (defaults or {}).items() if name not in drawing}:
-            own_settings["defaults"] = entry.defaults | fitting
-            applied_defaults.update(fitting)
-        stages = own_settings.setdefault("stages", {})
-        for stage in resolved.chain:
-            known[stage.id] = None
-            role = next(role for role, kinds in ROLES.items() if stage.kind in kinds)
-            roles.add(role)
-            flags, own = by_stage.get(stage.id) or by_stage.get(role, {}), stages.get(stage.id, {})
-            if "addresses" in flags:
-                stages[stage.id] = flags
-            else:
-                shared = {k: v for k, v in local_stages.items() if STAGE_KINDS.get(k, stage.kind) == stage.kind}
-                stages[stage.id] = own | ({} if own.get("addresses") else shared) | flags
-                applied.update(stages[stage.id])
-    by_role = [name for name, flags in by_stage.items() if name in ROLES and ("addresses" in flags or name in roles)]
-    if unknown := [name for name in by_stage if name not in (*known, *by_role)]:
-        raise invalid("stage", f"no pipeline here has a stage {unknown[0]!r}; the stages are {', '.join(known)}")
-    if idle := sorted({*local_stages, *(step_cache or ())} - applied):
-        raise invalid(
-            f"--{idle[0].replace('_', '-')}", "would do nothing, since no stage that takes it is started here"
-        )
-    if idle := sorted(set(defaults or ()) - applied_defaults):
-        raise invalid("--default", f"{idle[0]} would do nothing, since no model here draws")
-    return Stack.model_validate(content)
-
-
 def request_options(flags: dict[str, Any]) -> Options:
     """Turns flags into a request's options.
 
@@ -333,41 +228,6 @@ def request_options(flags: dict[str, Any]) -> Options:
     return cast(Options, values)
 
 
-def check_local_prompt(flags: dict[str, Any], prompt: str | None) -> None:
-    """Refuses a missing or empty prompt early, since loading a model is slow."""
-    takes_prompt = detect_family(Checkpoint(flags["model"], revision=flags["revision"])).takes_prompt
-    if takes_prompt and prompt is None:
-        raise invalid("PROMPT", "is missing; give one, or --prompts FILE")
-    if takes_prompt and not (prompt and prompt.strip()):
-        raise invalid("prompt", "is empty")
-
-
-def _local_pipeline(flags: dict[str, Any]) -> str | None:
-    """Only a stock pipeline takes `--option`, so that flag chooses it where the checkpoint is one of diffusers'."""
-    if flags["pipeline"] or not flags.get("options"):
-        return cast(str | None, flags["pipeline"])
-    return STOCK_PIPELINES[0] if Checkpoint(flags["model"], revision=flags["revision"]).has_parts else None
-
-
-def served(flags: dict[str, Any]) -> dict[str, Any]:
-    """Describes what a local stack serves, for the records.
-
-    A folder's path may be private, so only its name is kept.
-    """
-    if flags["target"]:
-        return {}
-    sources: dict[str, Any] = {name: _short_name(source) for name in ("model", "adapter") if (source := flags[name])}
-    for key, parse in (("controlnets", named_controlnets), ("components", named_components)):
-        if named := parse(flags.get(key)):
-            sources[key] = {name: _short_name(source) for name, source in named.items()}
-    chosen = given(revision=flags["revision"], pipeline=_local_pipeline(flags), quantize=flags["quantize"])
-    return {"model": _MINIATURE} | sources | chosen
-
-
-def _short_name(source: str) -> str:
-    return Path(source).resolve().name if Path(source).exists() else source
-
-
 def access(flags: dict[str, Any]) -> dict[str, Any]:
     """Returns the arguments for a `Client` that connects to `--target`."""
     return {"target": flags["target"], "api_key": flags["api_key"], "tls": flags["tls_ca"] or bool(flags["tls"])}
@@ -386,21 +246,7 @@ def gateway_access(context: typer.Context) -> Iterator[dict[str, Any]]:
     if flags["target"]:
         yield access(flags)
         return
-    server = {"port": 0, "jobs": "none", "log_level": flags["log_level"] or "warning"}
-    engine = given_flags(_BUILD_FLAGS, flags)
-    adapters = given(**{LOCAL_ADAPTER: flags.get("adapter")})
-    stack = build_stack(
-        flags["model"],
-        _local_pipeline(flags),
-        None,
-        server,
-        engine,
-        {},
-        adapters=adapters,
-        revision=flags["revision"],
-        controlnets=named_controlnets(flags.get("controlnets")),
-        components=named_components(flags["components"]),
-    )
-    logs.configure("launcher", stack.log_level)
-    with launch(stack) as local:
-        yield {"target": local.address}
+    from baton.cli.stacks import local_stack  # slow to import
+
+    with local_stack(flags) as address:
+        yield {"target": address}

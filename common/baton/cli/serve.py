@@ -13,16 +13,15 @@ from baton.cli.options import (
     CACHE_FLAGS,
     ENGINE_FLAGS,
     STEP_CACHE_FLAGS,
-    build_stack,
     given_flags,
     named_adapters,
     named_components,
     named_controlnets,
-    parse_defaults,
     split_pairs,
     with_flags,
 )
 from baton.cli.service_flags import GATEWAY_FLAGS, SERVICE_FLAGS
+from baton.cli.stacks import build_stack, parse_defaults
 from baton.config.settings import (
     EngineSettings,
     GatewaySettings,

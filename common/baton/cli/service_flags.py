@@ -3,7 +3,7 @@
 from typing import Any
 
 from baton.cli.options import LogLevel, flag
-from baton.config.settings import ChatImages
+from baton.config.choices import ChatImages
 
 
 def _flags(**described: tuple[Any, str]) -> dict[str, Any]:

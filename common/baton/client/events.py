@@ -6,20 +6,25 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields
 from itertools import groupby
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import grpc
-import numpy as np
 import PIL.Image
 from google.protobuf.json_format import MessageToDict
-from numpy.typing import NDArray
 from PIL.PngImagePlugin import PngInfo
 
 from baton.client.files import write_file
 from baton.config.limits import MAX_INT
 from baton.errors import BatonError, invalid
-from baton.rpc.tensors import Decoder
 from baton.v1 import gateway_pb2 as pb
+
+if TYPE_CHECKING:  # numpy is slow to import, and most results have no tensors
+    from numpy import float32
+    from numpy.typing import NDArray
+
+    Floats = NDArray[float32]
+else:
+    Floats = Any
 
 Part = Literal["thought", "caption", "answer", "prior", "unknown"]  # the last is for a later server's
 _PARTS: dict[int, Part] = {
@@ -157,7 +162,7 @@ class Result:
     timings: Timings
     notices: list[str]
     request_id: str
-    outputs: dict[str, NDArray[np.float32]] = field(repr=False, compare=False)
+    outputs: dict[str, Floats] = field(repr=False, compare=False)
     resume_token: str
     resumable_s: float
     retries: int
@@ -166,7 +171,7 @@ class Result:
 
 @dataclass(frozen=True, eq=False)
 class Embeddings:
-    vectors: NDArray[np.float32]  # [inputs, width]
+    vectors: Floats  # [inputs, width]
     usage: Usage
 
 
@@ -243,12 +248,27 @@ def read_model(model: pb.Model) -> Model:
 
 
 def read_embeddings(response: pb.EmbedResponse) -> Embeddings:
+    import numpy as np
+
     vectors = np.array([embedding.values for embedding in response.embeddings], np.float32)
     return Embeddings(vectors, _copy(Usage, response.usage))
 
 
 def _read_logprobs(entries: Iterable[pb.TokenLogprob]) -> list[TokenLogprob]:
     return [_copy(TokenLogprob, entry, top=_read_logprobs(entry.top), utf8=list(entry.utf8)) for entry in entries]
+
+
+def _join_outputs(chunks: list[pb.OutputChunk]) -> dict[str, Floats]:
+    import numpy as np
+
+    from baton.rpc.tensors import Decoder
+
+    decoder, outputs = Decoder("output", MAX_INT), dict[str, list[Floats]]()
+    for chunk in chunks:
+        if tensor := decoder.feed(chunk.tensor):
+            outputs.setdefault(chunk.name, []).append(tensor.to_array())
+    chunks.clear()
+    return {name: np.concatenate(parts) for name, parts in outputs.items()}
 
 
 class EventReader:
@@ -259,8 +279,7 @@ class EventReader:
         self._deltas: list[TextDelta] = []
         self._images: list[Image] = []
         self._pieces: list[bytes] = []
-        self._outputs: dict[str, list[NDArray[np.float32]]] = {}
-        self._decoder = Decoder("output", MAX_INT)
+        self._outputs: list[pb.OutputChunk] = []
         self._ended = False
 
     def read(self, response: pb.GenerateResponse) -> Iterator[Event]:
@@ -286,8 +305,7 @@ class EventReader:
                     self._images.append(_copy(Image, response.image, data=b"".join(self._pieces)))
                     self._pieces.clear()
             case "output":
-                if tensor := self._decoder.feed(response.output.tensor):
-                    self._outputs.setdefault(response.output.name, []).append(tensor.to_array())
+                self._outputs.append(response.output)
             case "done":
                 self._ended = True
                 yield self._result(response.done)
@@ -313,5 +331,5 @@ class EventReader:
             step_cache=report if cache.backend else None,
             timings=_copy(Timings, done.timings, stages=[_copy(StageTiming, stage) for stage in done.timings.stages]),
             notices=self._notices,
-            outputs={name: np.concatenate(parts) for name, parts in self._outputs.items()},
+            outputs=_join_outputs(self._outputs) if self._outputs else {},
         )

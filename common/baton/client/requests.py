@@ -1,4 +1,4 @@
-"""Turns the Python client's options into messages."""
+"""Turns the Python client's options into messages. Only the options that need numpy or pydantic import them."""
 
 import io
 import os
@@ -7,20 +7,16 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import PIL.Image
 from google.protobuf.message import DecodeError
 from google.protobuf.struct_pb2 import ListValue
 
-from baton.client.colour import to_srgb
 from baton.client.events import Image
 from baton.client.orientation import upright
 from baton.config.limits import MAX_IMAGE_BYTES, MODES
-from baton.config.options import EmbedOptions, ImageData, Options
-from baton.config.step_caches import CacheConfig, backend_name
+from baton.config.options import EmbedOptions, ImageData, Options, TypedCacheConfig
 from baton.errors import invalid
 from baton.rpc.channels import HEADER_VALUE, TRACE_HEADERS
-from baton.rpc.tensors import ITEM_BYTES, RawTensor, to_message
 from baton.v1 import gateway_pb2 as pb
 from baton.v1.tensor_pb2 import Tensor
 
@@ -29,7 +25,9 @@ Message = TypeVar("Message", pb.GenerateRequest, pb.EmbedRequest)
 
 def build_request(prompt: str, options: Options) -> pb.GenerateRequest:
     fields: dict[str, Any] = {"prompt": prompt, **options}
-    if isinstance(config := options.get("cache_config"), CacheConfig):
+    if isinstance(config := options.get("cache_config"), TypedCacheConfig):
+        from baton.config.step_caches import backend_name
+
         if backend_name(named := options.get("cache_backend") or config.backend) != config.backend:
             raise invalid("cache_config", f"is for {config.backend}, and cache_backend is {named}")
         fields |= {"cache_backend": config.backend, "cache_config": config.model_dump(exclude_unset=True)}
@@ -84,6 +82,10 @@ def _ids(ids: Any) -> Any:
 
 
 def _tensor(field: str, value: Any) -> Tensor:
+    import numpy as np
+
+    from baton.rpc.tensors import ITEM_BYTES, RawTensor, to_message
+
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):  # numpy has no bfloat16
         data = value.detach().cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
         raw = RawTensor(str(value.dtype).removeprefix("torch."), tuple(value.shape), data)
@@ -101,6 +103,8 @@ def _tensor(field: str, value: Any) -> Tensor:
 
 
 def _information(key: str, value: Any) -> pb.Information:
+    import numpy as np
+
     field = f"additional_information.{key}"
     if isinstance(value, list | tuple):
         entries = ListValue()
@@ -112,6 +116,8 @@ def _information(key: str, value: Any) -> pb.Information:
 
 
 def _as_png(image: PIL.Image.Image, field: str) -> bytes:
+    from baton.client.colour import to_srgb
+
     try:
         picture = upright(image)
         if picture.mode in ("CMYK", "YCbCr", "HSV", "LAB"):  # which a PNG cannot hold

@@ -8,8 +8,9 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from baton.client.files import write_file
 from baton.config.checkpoint import Checkpoint
+from baton.config.choices import FITTED, OWN
 from baton.config.folders import data_folder
-from baton.config.solvers import FITTED, OWN, FittedConfig, parse_fitted, solver_name
+from baton.config.solvers import FittedConfig, parse_fitted, solver_name
 from baton.config.step_caches import CONFIGS, backend_name, lacking, parse_config
 from baton.config.strict import Strict
 from baton.errors import BatonError, explain, unusable

@@ -9,14 +9,13 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal, TypedDict, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, Protocol, TypedDict, get_args, get_origin, runtime_checkable
 
 import PIL.Image
 
 from baton.client.events import Image
+from baton.config.choices import BACKENDS_HELP, SOLVERS
 from baton.config.limits import MAX_INT, MAX_NAME_BYTES, MAX_TEXT_BYTES
-from baton.config.solvers import NAMES as SOLVERS
-from baton.config.step_caches import BACKENDS_HELP, CacheConfig
 
 Mode = Literal["direct", "recaption", "think"]
 ImageData = bytes | str | os.PathLike[str] | Image | PIL.Image.Image  # a str is a path
@@ -24,6 +23,15 @@ ImageData = bytes | str | os.PathLike[str] | Image | PIL.Image.Image  # a str is
 # prompt: what the model reads, and how. sampling: how a token is picked. stopping: where the text ends.
 # image: only for a pipeline that draws. routing: changes no result.
 Group = Literal["general", "prompt", "sampling", "stopping", "image", "routing"]
+
+
+@runtime_checkable
+class TypedCacheConfig(Protocol):
+    """Such as `TeaCacheConfig`. Naming their base here would make every client import pydantic."""
+
+    backend: ClassVar[str]
+
+    def model_dump(self, *, exclude_unset: bool) -> dict[str, Any]: ...
 
 
 @dataclass(frozen=True)
@@ -171,7 +179,7 @@ class Options(_Shared, total=False):
         str | None, Option("image", f"The step cache: {BACKENDS_HELP}.", env="BATON_CACHE_BACKEND")
     ]
     cache_config: Annotated[
-        Mapping[str, Any] | CacheConfig | None,
+        Mapping[str, Any] | TypedCacheConfig | None,
         Option("image", "The step cache's settings. A typed one also names its backend."),
     ]
 

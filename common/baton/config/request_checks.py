@@ -7,6 +7,7 @@ from typing import get_args
 
 from google.protobuf.struct_pb2 import Struct
 
+from baton.config.choices import FITTED
 from baton.config.limits import (
     MAX_EMBED_INPUTS,
     MAX_IMAGES,
@@ -18,7 +19,7 @@ from baton.config.limits import (
     parse_size,
 )
 from baton.config.options import EMBED_OPTIONS, OPTIONS, Option
-from baton.config.solvers import FITTED, solver_name
+from baton.config.solvers import solver_name
 from baton.config.step_caches import backend_name
 from baton.errors import check_range, invalid
 from baton.v1 import gateway_pb2 as pb

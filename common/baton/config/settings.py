@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PositiveInt, model_validator
 
 from baton.config.checkpoint import Checkpoint
+from baton.config.choices import CacheType, ChatImages, Dtype, Offload, Quantization
 from baton.config.defaults import check_defaults
 from baton.config.families import detect_family, resolve_pipeline
 from baton.config.filters import Filter
@@ -19,14 +20,9 @@ from baton.errors import unusable
 from baton.rpc.channels import DEFAULT_PORT, check_secret
 from baton.telemetry.logs import LogLevel
 
-Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Size = Annotated[ByteSize, Field(gt=0, lt=2**60)]  # bytes, or text such as 2GiB and 500 MB
 Adapters = dict[Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")], Annotated[str, Field(min_length=1)]]  # name: source
-Quantization = Literal["int8", "fp8", "int4"]
-Offload = Literal["none", "components", "blocks"]
-CacheType = Literal["ram", "disk"]
-ChatImages = Literal["content", "images"]
 File = Annotated[str, Field(min_length=1)]
 Revision = Annotated[str, Field(min_length=1)]  # a branch, a tag or a commit of a hub repo
 Seconds = Annotated[float, Field(ge=0, le=86_400)]

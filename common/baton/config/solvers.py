@@ -7,14 +7,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
 
+from baton.config.choices import OWN, SOLVERS
 from baton.errors import describe_errors, invalid
 
-OWN, FITTED = "own", "fitted"
-NAMES = [OWN, "euler", "euler_ancestral", "heun", "ddim", "dpmpp_2m", "dpmpp_2m_karras", "dpmpp_2m_sde", "unipc"]
-NAMES += ["deis", FITTED]
 MAX_PASSES = 32  # of a fitted solver
 
-_SPELLINGS = {name.replace("_", ""): name for name in NAMES} | {"": OWN, "default": OWN, "eulera": "euler_ancestral"}
+_SPELLINGS = {name.replace("_", ""): name for name in SOLVERS} | {"": OWN, "default": OWN, "eulera": "euler_ancestral"}
 _SPELLINGS |= dict.fromkeys(("dpmpp", "dpmsolver", "dpmsolverpp"), "dpmpp_2m")
 _LEVEL_ROUNDING = 1e-3
 
@@ -23,7 +21,7 @@ def solver_name(given: str) -> str:
     """Returns the solver's canonical name. It also reads ComfyUI's and A1111's, and diffusers' class names."""
     letters = re.sub(r"[\s_-]|discrete|multistep|scheduler|flowmatch", "", given.lower().replace("+", "p"))
     if letters not in _SPELLINGS:
-        raise invalid("solver", f"unknown solver {given[:40]!r}; the solvers are {', '.join(NAMES)}")
+        raise invalid("solver", f"unknown solver {given[:40]!r}; the solvers are {', '.join(SOLVERS)}")
     return _SPELLINGS[letters]
 
 

@@ -124,7 +124,6 @@ class StepCacheConfig(CacheConfig):
 
 _KINDS: list[type[CacheConfig]] = [CacheDitConfig, TeaCacheConfig, MagCacheConfig, SeaCacheConfig, StepCacheConfig]
 CONFIGS = {kind.backend: kind for kind in _KINDS}
-BACKENDS_HELP = f"{', '.join(CONFIGS)} or none"
 _SPELLINGS = {"stepcache": "step_cache", "step_cache_dit": "step_cache", "none": "", "": ""}
 
 

@@ -5,14 +5,14 @@ import re
 import sys
 from typing import Literal
 
-import structlog
-
 from baton.errors import BatonError
 
 LogLevel = Literal["debug", "info", "warning", "error"]
 
 
 def configure(service: str, level: LogLevel) -> None:
+    import structlog  # slow to import, and a client logs nothing
+
     shared: list[structlog.typing.Processor] = [
         structlog.contextvars.merge_contextvars,
         structlog.processors.add_log_level,

@@ -6,8 +6,8 @@ import structlog
 
 from baton.config.calibrations import Calibration, Preset, find_calibrations
 from baton.config.checkpoint import Checkpoint
+from baton.config.choices import FITTED, OWN
 from baton.config.settings import ModelSettings
-from baton.config.solvers import FITTED, OWN
 from baton.config.step_caches import backend_name
 from baton.errors import invalid
 from baton_gateway.planning.edits import task_of

@@ -8,8 +8,8 @@ from grpc import StatusCode
 
 from baton.config.calibrations import Calibration
 from baton.config.checkpoint import Checkpoint
+from baton.config.choices import OWN
 from baton.config.settings import ModelSettings
-from baton.config.solvers import OWN
 from baton.config.step_caches import CONFIGS, CacheConfig, backend_name, lacking, parse_config
 from baton.config.strength import first_step
 from baton.errors import BatonError, invalid

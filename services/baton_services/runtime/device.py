@@ -11,7 +11,8 @@ from pathlib import Path
 import structlog
 import torch
 
-from baton.config.settings import Dtype, WorkerSettings, listed_gpus
+from baton.config.choices import Dtype
+from baton.config.settings import WorkerSettings, listed_gpus
 from baton.errors import summary, unusable
 
 log = structlog.get_logger()

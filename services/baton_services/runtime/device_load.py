@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from baton.config.settings import Offload
+from baton.config.choices import Offload
 
 HOST = "cpu"
 LARGE_GPU = 80 * 10**9  # the bytes assumed for a GPU that this machine does not have

@@ -8,7 +8,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from baton.config.settings import CacheSettings, Offload, WorkerSettings
+from baton.config.choices import Offload
+from baton.config.settings import CacheSettings, WorkerSettings
 from baton.errors import summary, unusable
 from baton_services.kv.disk_cache import DiskCache
 from baton_services.kv.ram_cache import RamCache

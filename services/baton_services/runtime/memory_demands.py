@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from baton.config.checkpoint import Checkpoint
-from baton.config.settings import Offload, WorkerSettings
+from baton.config.choices import Offload
+from baton.config.settings import WorkerSettings
 from baton.errors import unusable
 from baton_services.adapters.budget import adapter_budget
 from baton_services.runtime.activations import Activations

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from baton.config.settings import Offload, Quantization
+from baton.config.choices import Offload, Quantization
 from baton.config.topology import Kind
 from baton_services.backends.checked import Backends
 from baton_services.parallel.ranks import ALONE, Ranks

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from baton.config.settings import Quantization
+from baton.config.choices import Quantization
 from baton.errors import summary, unusable
 from baton_services.backends import fp8, int4
 from baton_services.backends.experts import Experts

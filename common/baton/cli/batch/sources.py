@@ -10,7 +10,7 @@ from typing import Any
 
 import typer
 
-from baton.cli import options
+from baton.cli import options, stacks
 from baton.client.clients import Client
 from baton.client.events import Model
 from baton.errors import unavailable
@@ -71,7 +71,7 @@ def _remote_source(model: Model) -> Source:
 
 
 def _local_source(flags: dict[str, Any]) -> Source:
-    served = options.served(flags)
+    served = stacks.served(flags)
     paths = (Path(source) for source in (flags["model"], flags["adapter"]) if source)
     whole = [str(path.resolve() if path.exists() else path) for path in paths]
     adapters = {options.LOCAL_ADAPTER: _hash_weights(flags["adapter"])}

@@ -18,8 +18,9 @@ from baton.cli.sample_prompts import prompt_for
 from baton.client.clients import Client
 from baton.client.events import Model
 from baton.config.calibrations import Calibration, Preset, Trial, read_folder, user_folder
+from baton.config.choices import FITTED, OWN
 from baton.config.pipeline_tasks import makes_videos
-from baton.config.solvers import FITTED, MAX_PASSES, OWN, solver_name
+from baton.config.solvers import MAX_PASSES, solver_name
 from baton.config.step_caches import CONFIGS, backend_name
 from baton.errors import BatonError, invalid
 from baton.telemetry.logs import printable

@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 
 from baton.cli.calibration.sweep import Requests, draw_all
 from baton.client.clients import Client
+from baton.config.choices import FITTED, OWN
 from baton.config.options import Options
-from baton.config.solvers import FITTED, OWN, FittedConfig
+from baton.config.solvers import FittedConfig
 from baton.errors import invalid
 
 Array = NDArray[np.float64]

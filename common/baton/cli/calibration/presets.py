@@ -13,8 +13,9 @@ from baton.cli.calibration.sweep import Report, Trials, is_good
 from baton.client.clients import Client
 from baton.client.events import Model, Progress
 from baton.config.calibrations import Preset, PresetOptions, Trial
+from baton.config.choices import FITTED, OWN
 from baton.config.options import Options
-from baton.config.solvers import FITTED, OWN, FittedConfig
+from baton.config.solvers import FittedConfig
 from baton.config.step_caches import CONFIGS
 from baton.errors import invalid
 

@@ -12,7 +12,7 @@ from fastapi import APIRouter, Response
 from pydantic import BeforeValidator, Field, model_validator
 
 from baton.client.events import Result, TextDelta, TokenLogprob
-from baton.config.settings import ChatImages
+from baton.config.choices import ChatImages
 from baton.errors import invalid
 from baton.v1 import gateway_pb2 as pb
 from baton_gateway.api.http import bodies, choices

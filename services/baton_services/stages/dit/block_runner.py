@@ -10,8 +10,8 @@ import PIL.Image
 import torch
 from torch import Tensor
 
+from baton.config.choices import FITTED, OWN
 from baton.config.information import initial_latents, shape_of_one, sigmas_of
-from baton.config.solvers import FITTED, OWN
 from baton.config.step_caches import CONFIGS
 from baton.errors import invalid
 from baton.v1.stage_pb2 import DitInfo, DitWork, LatentGeometry, SizeChoice

@@ -11,7 +11,7 @@ import PIL.Image
 import torch
 from torch import Tensor
 
-from baton.config.solvers import FITTED, OWN
+from baton.config.choices import FITTED, OWN
 from baton.config.step_caches import backend_name
 from baton.errors import invalid
 from baton.v1.gateway_pb2 import ImageChunk

@@ -13,7 +13,8 @@ import torch
 from diffusers.schedulers.scheduling_utils import KarrasDiffusionSchedulers, SchedulerOutput
 from torch import Tensor
 
-from baton.config.solvers import FITTED, NAMES, OWN
+from baton.config import choices
+from baton.config.choices import FITTED, OWN
 from baton_services.stages.dit.solvers import SOLVERS, SolverChoice
 from baton_services.stages.dit.solvers.fitted import OTHER_SCHEDULE
 from baton_services.stock.model import Findings
@@ -45,7 +46,7 @@ def solvers_for(found: Findings) -> list[str]:
             names = [*SOLVERS, FITTED]
     elif type(scheduler).__name__ in KarrasDiffusionSchedulers.__members__:
         names = [*(name for name in _SCHEDULERS if found.scales_input or name not in _SCALED), FITTED]
-    return sorted([OWN, *names], key=NAMES.index)
+    return sorted([OWN, *names], key=choices.SOLVERS.index)
 
 
 def with_solver(choice: SolverChoice, scheduler: Any) -> Any:

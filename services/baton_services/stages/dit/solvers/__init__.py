@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from baton.config.solvers import FITTED, OWN, FittedConfig, parse_fitted
+from baton.config.choices import FITTED, OWN
+from baton.config.solvers import FittedConfig, parse_fitted
 from baton.config.step_caches import read_struct
 from baton.errors import invalid
 from baton.v1.stage_pb2 import DitWork

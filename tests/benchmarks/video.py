@@ -1,0 +1,64 @@
+"""A mid-size random Wan 2.2, served against diffusers with its own export, and the memory of a long video's file."""
+
+import multiprocessing
+import tempfile
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+import av
+import psutil
+import torch
+
+from baton import Client
+from baton.v1.stage_pb2 import VideoFormat
+from baton_services.stages.dit.video_files import encode_video
+from baton_services.stock.video import Video, wan_pieces
+from tests.benchmarks.common import Row, median_seconds, peak_memory
+from tests.support import videos
+from tests.support.cases import ROOT
+from tests.support.processes import running
+
+SIDE, FRAMES, STEPS = 128, 17, 8
+
+
+def export(frames):
+    """As diffusers' `export_to_video` does, but with Baton's settings of x264, which are faster."""
+    with tempfile.TemporaryFile() as file, av.open(file, "w", "mp4") as container:
+        stream = container.add_stream("libx264", 16, {"crf": "17", "preset": "veryfast"})
+        stream.width = stream.height = SIDE
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_image(frame)))
+        container.mux(stream.encode())
+
+
+@torch.inference_mode()
+def bytes_to_encode(frames):
+    """Run it in a fresh process."""
+    vae, latents = videos.wan(vae_width=16).vae.eval(), torch.randn(1, 4, frames // 4 + 1, 32, 32)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = psutil.Process().memory_info().rss
+    wanted = VideoFormat(format="mp4", fps=16, quality=90)
+    assert encode_video(Video(None, None, None, 0), wan_pieces(vae, latents), wanted, lambda: None).frames == frames
+    return peak_memory() - before
+
+
+def measure():
+    folder, seeds = ROOT / "build/mid-size-wan", count()
+    pipeline = videos.saved_video_pipeline(partial(videos.wan, width=384, layers=4, vae_width=16), folder)
+    with running("serve", folder, "--dtype=float32", "--device=cpu") as served, Client(served.address) as client:
+
+        def ours():
+            client.generate(f"a cat {next(seeds)}", size=f"{SIDE}x{SIDE}", frames=FRAMES, steps=STEPS)
+
+        def theirs():
+            sizes = {"width": SIDE, "height": SIDE, "num_frames": FRAMES, "num_inference_steps": STEPS}
+            export(videos.reference(pipeline, 0, prompt=f"a cat {next(seeds)}", **sizes)[0])
+
+        own, other = median_seconds(ours, theirs, rounds=5)
+    yield Row("Wan, one video, speed / diffusers", other / own, f"{own:.2f} s against {other:.2f} s", at_least=0.97)
+    with multiprocessing.get_context("fork").Pool(1, torch.set_num_threads, [1], maxtasksperchild=1) as pool:
+        short, long = (pool.apply(bytes_to_encode, [frames]) / 2**20 for frames in (33, 329))
+    yield Row(
+        "Memory to decode and encode 329 frames / 33", long / short, f"{long:.0f} MiB against {short:.0f}", at_most=1.2
+    )
