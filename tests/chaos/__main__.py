@@ -1,4 +1,4 @@
-"""`python -m tests.chaos [NAME]...` prints the table in docs/replicas.md, and fails when a target is missed."""
+"""`python -m tests.chaos [NAME]...` prints the table in docs/performance.md, and fails when a target is missed."""
 
 import importlib
 import os

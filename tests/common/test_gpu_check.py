@@ -12,7 +12,7 @@ from tests.gpu_check.install import ROOT, read_pyproject, write_metadata
 from tests.gpu_check.parts import Part, pytest_part, run_all
 from tests.support.processes import alive, wait_for
 
-# What docs/large-models.md asks of the machine.
+# What docs/tested.md asks of the machine.
 ON_THE_MACHINE = {"torch", "transformers", "huggingface-hub", "tokenizers", "safetensors", "numpy", "pillow"}
 ON_THE_MACHINE |= {"jinja2", "matplotlib", "prometheus-client", "psutil", "pyyaml", "rich"}
 ENV = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
