@@ -19,7 +19,9 @@ COPY pyproject.toml README.md LICENSE ./
 COPY common common
 COPY gateway gateway
 COPY services/baton_services services/baton_services
-RUN pip install ".[bitsandbytes,gguf]"
+# `video` brings x264, which is under the GPL. Leave it out of an image that must not have that.
+ARG EXTRAS=bitsandbytes,gguf,s3,video
+RUN pip install ".[${EXTRAS}]"
 
 FROM base AS runtime-cpu
 
@@ -28,7 +30,7 @@ FROM base AS runtime-cuda
 RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 
 FROM runtime-${DEVICE}
-RUN useradd --uid 10001 --create-home baton && install -d -o baton /home/baton/.cache
+RUN useradd --uid 10001 --create-home baton && install -d -o baton /home/baton/.cache /home/baton/.local/share/baton
 COPY --from=build /opt/baton /opt/baton
 USER 10001
 WORKDIR /home/baton

@@ -24,6 +24,12 @@ services:
       <<: *environment
       BATON_WORKERS: prompt=dns:///ar:50052 image=dns:///dit:50053
       BATON_API_KEY: ${BATON_API_KEY:-}
+      BATON_JOBS: ${BATON_JOBS:-} # unset, jobs and their files are in the volume `data`
+      BATON_OUTPUTS: ${BATON_OUTPUTS:-}
+      AWS_ENDPOINT_URL: ${S3_ENDPOINT_URL:-}
+      AWS_ACCESS_KEY_ID: ${S3_ACCESS_KEY_ID:-}
+      AWS_SECRET_ACCESS_KEY: ${S3_SECRET_ACCESS_KEY:-}
+    volumes: ["cache:/home/baton/.cache", "data:/home/baton/.local/share/baton"]
     ports: ["${BATON_PUBLISH:-127.0.0.1:50051}:50051", "${BATON_PUBLISH_HTTP:-127.0.0.1:8000}:8000"]
     depends_on: [ar, dit] # so that it drains before they stop. Any order works at the start
 
@@ -39,6 +45,21 @@ services:
     <<: *service
     command: [worker, image]
     environment: *worker
+
+  postgres: # stores.env turns this profile on, and points the gateway at it
+    profiles: [stores]
+    image: postgres:15
+    restart: unless-stopped
+    environment: {POSTGRES_USER: baton, POSTGRES_PASSWORD: "${STORES_PASSWORD:-}"}
+    volumes: ["postgres:/var/lib/postgresql/data"]
+
+  s3: # only the S3 port listens outside the container, since the others take no password
+    profiles: [stores]
+    image: chrislusf/seaweedfs:4.18
+    restart: unless-stopped
+    command: [server, -s3, -dir=/data, -ip=127.0.0.1, -s3.ip.bind=0.0.0.0, -s3.port.iceberg=0, -master.telemetry=false]
+    environment: {AWS_ACCESS_KEY_ID: baton, AWS_SECRET_ACCESS_KEY: "${STORES_PASSWORD:-}"}
+    volumes: ["s3:/data"]
 
   prometheus:
     profiles: [monitoring]
@@ -57,3 +78,6 @@ services:
 
 volumes:
   cache: {}
+  data: {}
+  postgres: {}
+  s3: {}

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from baton.cli import abilities, options, serve
+from baton.cli import abilities, options, serve, stacks
 from baton.cli.batch.folder import open_folder
 from baton.cli.batch.prompts import PromptFile
 from baton.cli.batch.run import Batch
@@ -27,9 +27,9 @@ def folder(tmp_path, monkeypatch):
     def start(settings):
         raise Started(settings)
 
-    for module, name in ((options, "launch"), (serve, "launch"), (serve, "run_service")):
+    for module, name in ((stacks, "launch"), (serve, "launch"), (serve, "run_service")):
         monkeypatch.setattr(module, name, start)
-    monkeypatch.setattr(options.logs, "configure", lambda *given: None)
+    monkeypatch.setattr(stacks.logs, "configure", lambda *given: None)
     monkeypatch.chdir(tmp_path)
     for name in ("photo", "mask", "depth"):
         (tmp_path / f"{name}.png").write_text(name)

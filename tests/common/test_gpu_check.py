@@ -14,7 +14,7 @@ from tests.support.processes import alive, wait_for
 
 # What docs/tested.md asks of the machine.
 ON_THE_MACHINE = {"torch", "transformers", "huggingface-hub", "tokenizers", "safetensors", "numpy", "pillow"}
-ON_THE_MACHINE |= {"jinja2", "matplotlib", "prometheus-client", "psutil", "pyyaml", "rich"}
+ON_THE_MACHINE |= {"fsspec", "jinja2", "matplotlib", "prometheus-client", "psutil", "pyyaml", "rich"}
 ENV = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 SAMPLE_TESTS = """
 import os, pytest

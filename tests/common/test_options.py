@@ -1,11 +1,14 @@
 """The option table against the proto, and what comes from it."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 
+from baton.config.choices import BACKENDS_HELP
 from baton.config.options import EMBED_OPTIONS, OPTIONS
+from baton.config.step_caches import CONFIGS
 from baton.v1.gateway_pb2 import EmbedRequest, GenerateRequest
 from tests.support.cases import ROOT
 
@@ -31,9 +34,14 @@ print("eta" in defaults._NAMES, "Eta" in str(playground._NUMBERS))"""
         "/v1/chat/completions eta",
         "/v1/images/edits eta",
         "/v1/images/generations eta",
+        "/v1/jobs eta",
         "baton bench --eta",
         "baton generate --eta",
         "prompts eta",
         "python Options.eta",
         "True True",
     ], run.stderr
+
+
+def test_the_help_names_every_step_cache():
+    assert set(re.findall(r"\w*cache\w*", BACKENDS_HELP)) == set(CONFIGS)

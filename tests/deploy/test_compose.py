@@ -17,10 +17,12 @@ import yaml
 from PIL import Image
 
 from baton import Client
+from baton.config.folders import data_folder
 from tests.deploy.dockerfile import compiler_folders, instructions
 from tests.support.cases import ROOT
-from tests.support.processes import BATON, baton, fetch, free_port, started, wait_for, wait_for_replicas
+from tests.support.processes import BATON, baton, fetch, free_port, running, started, wait_for, wait_for_replicas
 from tests.support.stock import saved_stock
+from tests.support.stores import postgres
 from tests.support.tools import Names, require, tool
 from tests.support.web import openai_client
 
@@ -30,8 +32,9 @@ _NET = f"127.{os.getpid() % 200 + 20}.0"  # so that the fixed ports meet nobody 
 HOSTS = {"gateway": [f"{_NET}.1"], "ar": [f"{_NET}.2"], "dit": [f"{_NET}.3", f"{_NET}.4"]}
 
 
-def config(*files, **env):
-    command = [tool("docker-compose"), *(f"--file={DEPLOY / file}" for file in files), "config", "--format=json"]
+def config(*files, env_file=None, **env):
+    flags = [f"--file={DEPLOY / file}" for file in files] + ([f"--env-file={DEPLOY / env_file}"] if env_file else [])
+    command = [tool("docker-compose"), *flags, "config", "--format=json"]
     return json.loads(subprocess.check_output(command, env=os.environ | env))["services"]
 
 
@@ -44,7 +47,7 @@ def compose_up(folder, hosts, replicas, **env):
     with ExitStack() as stack:
         for name, service in services.items():
             for host in hosts[name]:
-                env = image_env | service["environment"] | {"BATON_HOST": host}
+                env = image_env | service["environment"] | {"BATON_HOST": host, "XDG_DATA_HOME": str(folder)}
                 env |= names.env if name == "gateway" else {}  # it tells the workers each other's addresses
                 stack.enter_context(started(BATON, *service["command"], env=env))
             if name == "gateway":
@@ -154,9 +157,34 @@ def test_the_gpu_override_gives_each_worker_a_gpu_and_cuda():
 def test_every_service_gets_the_hubs_token_and_the_revision():
     for service in config("compose.yaml", HF_TOKEN="hf_abc", BATON_REVISION="v2").values():
         assert (service["environment"]["HF_TOKEN"], service["environment"]["BATON_REVISION"]) == ("hf_abc", "v2")
-        assert [(volume["type"], volume["target"]) for volume in service["volumes"]] == [
-            ("volume", "/home/baton/.cache")
-        ]
+        assert ("volume", "/home/baton/.cache") in [(own["type"], own["target"]) for own in service["volumes"]]
+
+
+def test_the_default_database_is_in_a_volume_that_the_images_user_owns(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/baton")
+    monkeypatch.delenv("XDG_DATA_HOME", raising=False)
+    assert str(data_folder()) in [own["target"] for own in config("compose.yaml")["gateway"]["volumes"]]
+    assert any(f" {data_folder()}" in line.partition("install -d -o baton")[2] for line in instructions("RUN"))
+
+
+@pytest.mark.slow
+def test_the_profile_with_postgresql_and_s3_runs_a_job(tmp_path):
+    services = config("compose.yaml", env_file="stores.env", STORES_PASSWORD="secret1")
+    env, database, s3, host = services["gateway"]["environment"], services["postgres"], services["s3"], f"{_NET}.30"
+    assert env["BATON_JOBS"] == "postgresql://{POSTGRES_USER}:{POSTGRES_PASSWORD}@postgres/{POSTGRES_USER}".format(
+        **database["environment"]
+    )
+    flags = [re.sub(r"127.0.0.1|0.0.0.0", host, flag).replace("/data", ".") for flag in s3["command"]]
+    env = {name: value.replace("//s3:", f"//{host}:") for name, value in env.items() if name != "BATON_WORKERS"}
+    env |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_PROXY": host, "no_proxy": host}
+    with (
+        postgres() as server,
+        started(tool("weed"), *flags, env=s3["environment"]),
+        running("serve", env=env | {"BATON_JOBS": server.url(), "XDG_DATA_HOME": str(tmp_path)}) as served,
+        Client(served.address) as client,
+    ):
+        assert client.wait(client.submit("a fox", mode="direct", steps=2), timeout=120).images[0].to_pil().size
+    assert not list(tmp_path.iterdir())
 
 
 def test_compilers_can_write_and_load_their_code():

@@ -98,7 +98,7 @@ def test_the_model_and_the_openapi_document_list_what_editing_takes(miniature):
     assert ("previews" in model["features"], model["controlnets"], model["options"]) == (True, [], {})
     schemas = send(miniature, "/openapi.json")[1]["components"]["schemas"]
     editing = {"mask", "strength", "keep_unmasked", "control", "control_scale", "options"}
-    assert editing <= set(schemas["_Edit"]["properties"])
+    assert editing <= set(schemas["Edit"]["properties"])
     assert editing & set(schemas["_Generation"]["properties"]) == {"control", "control_scale", "options"}
 
 

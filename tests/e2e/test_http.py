@@ -227,7 +227,7 @@ def part(url):
         (GENERATIONS, {"prompt": FOX, "guidance_scale": float("nan")}, "guidance_scale"),
         (GENERATIONS, {"prompt": FOX, "seed": -1}, "seed"),
         (GENERATIONS, {"prompt": FOX, "steps": 4}, "steps"),
-        (GENERATIONS, {"prompt": FOX, "response_format": "url"}, "response_format"),
+        (GENERATIONS, {"prompt": FOX, "response_format": "pdf"}, "response_format"),
         (GENERATIONS, {"prompt": FOX, "partial_images": 2}, "partial_images"),
         (GENERATIONS, {"prompt": FOX, "output_format": "gif"}, "output_format"),
         (GENERATIONS, {"prompt": FOX, "output_compression": 50}, "output_compression"),
@@ -301,7 +301,8 @@ def test_the_openapi_document_describes_the_routes_and_their_bodies(miniature):
     schemas = document["components"]["schemas"]
     assert set(re.findall(r'"#/([^"]+)"', json.dumps(document))) <= {f"components/schemas/{name}" for name in schemas}
     posts = {path: methods["post"] for path, methods in document["paths"].items() if "post" in methods}
-    assert (status, len(posts), all("requestBody" in post for post in posts.values())) == (200, 5, True)
+    del posts["/v1/jobs/{job_id}/cancel"]
+    assert (status, len(posts), all("requestBody" in post for post in posts.values())) == (200, 7, True)
     reference = posts[CHAT]["requestBody"]["content"]["application/json"]["schema"]["$ref"]
     assert {"messages", "num_inference_steps", "metadata"} <= set(schemas[reference.rpartition("/")[2]]["properties"])
 

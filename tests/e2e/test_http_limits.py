@@ -84,7 +84,7 @@ def test_a_busy_port_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         done = baton("gateway", *TEXT, "--worker=ar=127.0.0.1:1", "--port=0", f"--http-port={taken.getsockname()[1]}")
     assert done.returncode == 1
-    assert done.stderr.startswith("error: http_port: cannot listen")
+    assert done.stderr.splitlines()[-1].startswith("error: http_port: cannot listen")
 
 
 def test_a_stream_reports_a_lost_worker_and_outlasts_a_drain(fleet):

@@ -76,7 +76,7 @@ def test_each_pipeline_from_the_command_line(address, tmp_path, name, alias):
         [Image.open(tmp_path / p) for p in result["images"]],
     )
     assert result["usage"]["completion_tokens"] == len(result["token_ids"])
-    assert result["steps"] == {"total": options.get("steps", 0), "computed": options.get("steps", 0)}
+    assert result["steps"] == {"total": options.get("steps", 0), "computed": options.get("steps", 0), "redone": 0}
     decoded = PreTrainedTokenizerFast.from_pretrained(CHECKPOINT).backend_tokenizer.decode(result["token_ids"], False)
     assert result["text"] == decoded.replace("</think><recaption>", "\n\n").split("</recaption>")[0].removesuffix(
         "<|endoftext|>"

@@ -27,6 +27,7 @@ def of_planned(alias: str, settings: ModelSettings, dit: DitInfo) -> str:
         tasks = [f"not known ({error})"]
     stages = ["stages"] if len(pipeline.stages) > 1 and pipeline.draws and family.name != "stock" else []
     lists = {"tasks": tasks, "controlnets": controlnets_of(dit.tasks), "features": [*stages, *dit.features]}
+    lists["solvers"] = dit.solvers
     text = _described(alias, lists, described_options(dit.tasks))
     if family.name == "stock":
         text += "\n  Start-up tries these on the weights, and leaves out any that fails; `baton status` shows the rest."

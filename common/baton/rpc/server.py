@@ -188,9 +188,9 @@ class Server:
         request_id = given_id or str(headers.get("x-request-id") or uuid.uuid4().hex)
         trace_headers = {name: str(headers[name]) for name in TRACE_HEADERS if name in headers}
         started, code = time.perf_counter(), grpc.StatusCode.CANCELLED
-        caller = Caller(request_id, trace_headers, link)
         self.in_flight += 1
         with tracing.serving(f"{self._service}/{method}", trace_headers):
+            caller = Caller(request_id, trace_headers, link)  # with the headers that name this span
             try:
                 _name_in_logs(request_id, "request_id" if given_id else "x-request-id", trace_headers)
                 if self.draining:

@@ -14,6 +14,9 @@ spec:
           resources: {requests: {cpu: "1", memory: 1Gi}}
           env:
             - {name: BATON_API_KEY, valueFrom: {secretKeyRef: {name: baton, key: api-key}}}
+            # Jobs need a database and a bucket that all the gateways share. With no such keys, there are no jobs.
+            - {name: BATON_JOBS, valueFrom: {secretKeyRef: {name: baton, key: jobs, optional: true}}}
+            - {name: BATON_OUTPUTS, valueFrom: {secretKeyRef: {name: baton, key: outputs, optional: true}}}
             - {name: BATON_WORKERS, value: "prompt=dns:///baton-ar:50052 image=dns:///baton-dit:50053"}
             - {name: BATON_MAX_CONNECTION_AGE, value: "300"} # so that clients spread over new gateways
           lifecycle: {preStop: {sleep: {seconds: 5}}} # until the Service has stopped sending calls

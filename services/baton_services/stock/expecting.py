@@ -22,7 +22,7 @@ def expected_findings(model: StockModel, rehearsal: Rehearsal, splits: bool) -> 
         return Findings(rehearsal.tasks)
     found, on_meta = Findings([], splits=splits, previews=not rehearsal.tasks[0].sibling.makes_videos), dict[str, Any]()
     passes: list[Pass] = []
-    failed = [task for task in rehearsal.tasks if not _takes_a_step(model, task, on_meta, passes)]
+    failed = [task for task in rehearsal.tasks if not _takes_a_step(model, task, on_meta, passes, found)]
     # Where every task fails, the cause is the meta device.
     working = {task.controlnet for task in rehearsal.tasks if task not in failed}
     for task in rehearsal.tasks:
@@ -34,8 +34,8 @@ def expected_findings(model: StockModel, rehearsal: Rehearsal, splits: bool) -> 
     return found
 
 
-def _takes_a_step(model: StockModel, task: Task, on_meta: dict[str, Any], passes: list[Pass]) -> bool:
-    """Adds its passes to `passes`."""
+def _takes_a_step(model: StockModel, task: Task, on_meta: dict[str, Any], passes: list[Pass], found: Findings) -> bool:
+    """Adds its passes to `passes`, and its scheduler to `found`."""
     try:
         with model.imitating(), closing(PipelineCall(model, sample_inputs(model, task), 0)) as call:
             request = call.run_until(lambda own: own.network not in model.encoders)
@@ -45,6 +45,7 @@ def _takes_a_step(model: StockModel, task: Task, on_meta: dict[str, Any], passes
                     cast_on_meta(on_meta[request.network], model.dtype)
                 if request.is_pass:
                     passes.append(Pass(request))
+                    found.scheduler, found.scales_input = call.steps.scheduler, call.steps.scales_input
                 call.resume(run_on_meta(on_meta[request.network], request, model.dtype)[0])
                 request = call.run_until(lambda _: True)
     except Exception as error:  # a pipeline may raise anything

@@ -189,5 +189,7 @@ class DenoiseState:
         index, origin = len(self._shares), self._origin
         sigma, time, passes = self._sigmas[index], self._times[index], len(self._visits) - origin
         self.step = Step(index - origin, passes, sigma, self._guidance, self.latents, time, self._left_out + origin)
+        # A cache that has started afresh skips other steps than it would have. Nothing corrects a skip of the last.
+        must_compute = origin > 0 and index == len(self._visits) - 1
         for group in self.groups:
-            group.skips = group.cache.skips(self.step)
+            group.skips = False if must_compute else group.cache.skips(self.step)

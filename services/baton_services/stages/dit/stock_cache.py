@@ -142,7 +142,8 @@ class StockCache:
             signal = self._peek(request, Plan(wants_signal=True)).signal
             assert signal is not None
             self._view.last_signal = signal.flatten()[None]
-        if self._origin is None:
+        is_last = self._index == self._call.steps.planned - 1
+        if self._origin is None or (self._replayed and is_last):  # see `DenoiseState._ask_caches`
             return False
         step = self._step(self._call.steps.latents)
         skips = self._cache.skips(step)
