@@ -35,6 +35,7 @@ print("eta" in defaults._NAMES, "Eta" in str(playground._NUMBERS))"""
         "/v1/images/edits eta",
         "/v1/images/generations eta",
         "/v1/jobs eta",
+        "/v1/videos eta",
         "baton bench --eta",
         "baton generate --eta",
         "prompts eta",
