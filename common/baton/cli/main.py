@@ -1,5 +1,6 @@
 """The command's entry point. A failure is one line on stderr and a non-zero exit."""
 
+import gc
 import os
 import pkgutil
 import signal
@@ -70,9 +71,12 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     arguments = sys.argv[1:] or ["--help"]
-    app = build_app([name for name in arguments if name in COMMANDS][:1])
+    gc.disable()  # the imports make no garbage, and scanning their objects, now and at the exit, is slow
+    command = typer.main.get_command(build_app([name for name in arguments if name in COMMANDS][:1]))
+    gc.freeze()
+    gc.enable()
     try:
-        sys.exit(app(arguments, prog_name="baton", standalone_mode=False))
+        sys.exit(command(arguments, prog_name="baton", standalone_mode=False))
     except Exception as error:
         sys.exit(_report(error))
 

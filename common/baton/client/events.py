@@ -85,7 +85,8 @@ class Image:
                 raise invalid("format", f"this video is {kind}, so its file must end in .{kind}")
             return write_file(Path(path), self.data)
         picture, data = self.to_pil(), self.data
-        if PIL.Image.registered_extensions().get(Path(path).suffix.lower()) != picture.format:
+        # Opening it has registered its own format's extensions. Loading all the other formats would be slow.
+        if PIL.Image.EXTENSION.get(Path(path).suffix.lower()) != picture.format:
             converted = io.BytesIO()
             converted.name = os.fspath(path)  # Pillow takes the format from it
             picture.save(converted, **metadata_to_keep(picture))
