@@ -11,6 +11,7 @@ import grpc
 import sqlalchemy as sa
 import structlog
 
+from baton.config.folders import default_database
 from baton.database.engines import cause_of, create_engine, insert_new, parse_url
 from baton.database.schema import facts, migrate
 from baton.errors import BatonError, unusable
@@ -26,8 +27,8 @@ _RETRY_S = 1
 
 
 class Database:
-    def __init__(self, setting: str | None) -> None:
-        self.url = None if setting == "none" else parse_url(setting)
+    def __init__(self, setting: str | None, port: int) -> None:
+        self.url = None if setting == "none" else parse_url(setting or default_database(port))
         self.problem = "jobs is none"  # why there is none, if `url` is None
         self.link_secret = b""  # the same for all the gateways
         self._is_open = False

@@ -30,7 +30,7 @@ class Gateway(JobCalls):
     def __init__(self, settings: GatewaySettings, changes: LauncherLink | StackChanges) -> None:
         """Changes to the models come from the launcher or, if there is none, from the stack file."""
         self._settings, self._changes = settings, changes
-        self._database = database = Database(settings.jobs)
+        self._database = database = Database(settings.jobs, settings.port)
         self._recorder = Recorder(database)
         self._keys = keys = Keys(settings, database)
         self._catalogue = Catalogue(settings)

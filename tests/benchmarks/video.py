@@ -1,5 +1,6 @@
 """A mid-size random Wan 2.2, served against diffusers with its own export, and the memory of a long video's file."""
 
+import ctypes
 import multiprocessing
 import tempfile
 from functools import partial
@@ -20,6 +21,7 @@ from tests.support.cases import ROOT
 from tests.support.processes import running
 
 SIDE, FRAMES, STEPS = 128, 17, 8
+M_MMAP_THRESHOLD = -3
 
 
 def export(frames):
@@ -33,8 +35,10 @@ def export(frames):
 
 
 @torch.inference_mode()
-def bytes_to_encode(frames):
-    """Run it in a fresh process."""
+def bytes_to_encode(frames, maps_tensors):
+    """Run it in a fresh process. glibc maps a real video's tensors, and keeps these small ones in a heap with gaps."""
+    if maps_tensors:
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 20)
     vae, latents = videos.wan(vae_width=16).vae.eval(), torch.randn(1, 4, frames // 4 + 1, 32, 32)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = psutil.Process().memory_info().rss
@@ -57,8 +61,8 @@ def measure():
 
         own, other = median_seconds(ours, theirs, rounds=5)
     yield Row("Wan, one video, speed / diffusers", other / own, f"{own:.2f} s against {other:.2f} s", at_least=0.97)
-    with multiprocessing.get_context("fork").Pool(1, torch.set_num_threads, [1], maxtasksperchild=1) as pool:
-        short, long = (pool.apply(bytes_to_encode, [frames]) / 2**20 for frames in (33, 329))
-    yield Row(
-        "Memory to decode and encode 329 frames / 33", long / short, f"{long:.0f} MiB against {short:.0f}", at_most=1.2
-    )
+    for maps_tensors, how in ((False, "glibc's defaults"), (True, "tensors mapped")):
+        with multiprocessing.get_context("fork").Pool(1, torch.set_num_threads, [1], maxtasksperchild=1) as pool:
+            short, long = (pool.apply(bytes_to_encode, [frames, maps_tensors]) / 2**20 for frames in (33, 329))
+        detail = f"{long:.0f} MiB against {short:.0f}"
+        yield Row(f"Memory to decode and encode 329 frames / 33, {how}", long / short, detail, at_most=1.2)

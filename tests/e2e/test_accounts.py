@@ -9,14 +9,15 @@ from contextlib import closing
 import openai
 import pytest
 
-from baton import Client
+from baton import Client, Progress
 from tests.support.cases import raises
-from tests.support.processes import baton, metric, running, wait_for
+from tests.support.processes import baton, metric, running, wait_for, wait_for_replicas
+from tests.support.stand_in import text_fleet
 from tests.support.web import openai_client
 
 QUICK = {"mode": "direct", "steps": 4}
 KEYS = {"ann": {}, "@cmd": {}, "fast": {"requests_per_minute": 2}, "poor": {"daily_budget": {"images": 3}}}
-KEYS |= {"writer": {"models": "text", "daily_budget": {"tokens": 5000}}}
+KEYS |= {"writer": {"models": "text", "daily_budget": {"tokens": 5000}}, "hasty": {}}
 
 
 @pytest.fixture(scope="module")
@@ -105,3 +106,28 @@ def test_a_key_sees_and_uses_only_its_models(served):
                 call("a fox", model="miniature")
         with pytest.raises(openai.PermissionDeniedError):
             api.models.retrieve("miniature")
+
+
+def test_jobs_stop_writing_when_the_budget_is_spent(tmp_path):
+    keys = {"version": 1, "keys": {"terse": {"key": "terse", "daily_budget": {"tokens": 100}}}}
+    (tmp_path / "keys.yaml").write_text(json.dumps(keys))
+    flags = ["--api-keys", tmp_path / "keys.yaml", "--jobs", tmp_path / "jobs.sqlite", "--job-concurrency=1"]
+    with text_fleet(1, *flags, sleep=0.02) as (gateway, _), Client(gateway.address, api_key="terse") as client:
+        wait_for_replicas(client, 1)
+        first, second = (client.submit("a fox", max_tokens=100) for _ in range(2))
+        assert client.wait(first).usage.completion_tokens == 100
+        with raises("RESOURCE_EXHAUSTED", "daily budget of 100 tokens"):
+            client.wait(second)
+
+
+def test_what_is_cancelled_leaves_a_record_too(served):
+    with Client(served.address, api_key="hasty") as client:
+        events = client.stream("a fox", mode="direct", steps=1000, n=4)
+        next(event for event in events if isinstance(event, Progress))
+        events.close()
+        job = client.submit("a fox", mode="direct", steps=1000, n=4)
+        wait_for(lambda: any(served.folder.glob(f"outputs/jobs/{job.id}*/journal/*")))
+        client.cancel(job)
+    own = wait_for(lambda: (found := sums(served).get("hasty", {})).get("failed") == 2 and found)
+    assert own["requests"] == 0 and own["prompt_tokens"] > 0
+    wait_for(lambda: not any(served.folder.glob(f"outputs/jobs/{job.id}*/journal")), 30)

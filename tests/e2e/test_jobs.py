@@ -9,6 +9,7 @@ import threading
 import time
 import urllib.error
 import urllib.request
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
@@ -16,7 +17,8 @@ from PIL import Image
 
 from baton import AsyncClient, Client, Progress
 from tests.support.cases import psnr, raises
-from tests.support.processes import baton, running, wait_for
+from tests.support.processes import baton, free_port, running, wait_for
+from tests.support.stand_in import TEXT, stand_in, text_fleet
 from tests.support.web import openai_client, send
 
 QUICK = {"mode": "direct", "steps": 4}
@@ -237,3 +239,36 @@ def test_a_job_waits_for_outputs_that_cannot_be_written(tmp_path):
 def test_with_no_database_jobs_are_refused_with_the_cause(client):
     with raises("FAILED_PRECONDITION", "jobs need a database"):
         client.submit("a fox")
+
+
+def test_servers_on_two_ports_do_not_share_their_default_database(tmp_path):
+    env = {"XDG_DATA_HOME": str(tmp_path)}
+    with stand_in() as worker, ExitStack() as stack:
+        flags = ["gateway", *TEXT, f"--worker=ar={worker.address}"]
+        gateways = [stack.enter_context(running(*flags, "--port", free_port(), env=env)) for _ in range(2)]
+        one, other = (stack.enter_context(Client(own.address)) for own in gateways)
+        one.wait(one.submit("a fox", max_tokens=2))
+        assert (len(list(one.jobs())), len(list(other.jobs()))) == (1, 0)
+
+
+def test_a_job_that_takes_a_deleted_ones_id_runs_once(tmp_path):
+    flags = ["--jobs", tmp_path / "jobs.sqlite", "--job-concurrency=1"]
+    with text_fleet(1, *flags, sleep=0.02) as (gateway, _), Client(gateway.address) as client:
+        ahead = client.submit("a cat", max_tokens=2000)
+        client.delete(deleted := client.submit("a fox", max_tokens=3, idempotency_key="same"))
+        between = client.submit("an owl", max_tokens=100)
+        job = client.submit("a fox", max_tokens=5, idempotency_key="same")
+        client.cancel(ahead)
+        result = client.wait(job)
+        assert (job.id, result.usage.completion_tokens, result.retries) == (deleted.id, 5, 0)
+        assert client.job(between).state == "succeeded"  # the deleted job's place in the queue was before it
+
+
+def test_a_job_waits_while_its_workers_do_not_fit(tmp_path):
+    port, flags = free_port(), ["gateway", *TEXT, "--jobs", tmp_path / "jobs.sqlite"]
+    with running(*flags, f"--worker=ar=127.0.0.1:{port}") as gateway, Client(gateway.address) as client:
+        with stand_in("dit", port=port):
+            job = client.submit("a fox", max_tokens=2)
+            gateway.wait_for_record("a job waits for its model to be mended")
+        with stand_in(port=port):
+            assert client.wait(job, timeout=60).usage.completion_tokens == 2

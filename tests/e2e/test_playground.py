@@ -495,6 +495,8 @@ def test_the_fast_preset_is_compared_and_a_solver_is_chosen(page, miniature, cli
     page.get_by_label("Compare with").select_option("fast")
     generate(page, FOX)
     expect(page.locator("#verdict")).to_contain_text("dB")
+    expect(page.locator("#runs .run").last).to_contain_text(re.compile(r"\D\d of 50 steps computed"))
+    expect(page.locator("#entries")).to_contain_text("against the fast preset")
     for run, options in zip(page.locator("#runs .run").all(), ({"solver": "unipc"}, {"preset": "fast"}), strict=True):
         assert psnr(saved(page, run), client.generate(FOX, seed=5, **options).images[0].to_pil()) > 60
 

@@ -46,6 +46,17 @@ def test_the_jobs_and_the_usage_of_version_1_still_open(path):
             assert result.steps.redone == (key == "begun")  # the step after its journal's last
 
 
+def test_a_damaged_journal_costs_only_its_steps(path):
+    for file in path.parent.glob("outputs/jobs/*/journal/*"):
+        file.write_bytes(b"damaged")
+    with (
+        running("serve", "--jobs", path, "--api-key=key") as served,
+        Client(served.address, api_key="key") as client,
+    ):
+        [begun] = (job for job in client.jobs() if job.prompt == JOBS["begun"][0])
+        assert client.wait(begun, timeout=120).images
+
+
 def test_a_later_releases_database_is_refused(path):
     with closing(sqlite3.connect(path)) as database, database:
         database.execute("UPDATE baton_facts SET value = '1000' WHERE name = 'version'")

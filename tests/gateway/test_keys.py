@@ -23,7 +23,7 @@ keys:
 def keys_of(tmp_path, content, **settings):
     (tmp_path / "keys.yaml").write_bytes(content)
     return Keys(
-        GatewaySettings(version=1, models={"m": {}}, api_keys=str(tmp_path / "keys.yaml"), **settings), Database("none")
+        GatewaySettings(version=1, models={"m": {}}, api_keys=str(tmp_path / "keys.yaml"), **settings), Database("none", 0)
     )
 
 
@@ -62,7 +62,7 @@ def test_a_bad_file_is_named_and_not_quoted(tmp_path, entries, problem):
 def test_a_blank_key_brings_a_warning(tmp_path, line, warnings):
     (tmp_path / "stack.yaml").write_text(f"version: 1\n{line}\nmodels: {{m: {{}}}}")
     with capture_logs() as logged:
-        Keys(GatewaySettings(**read_stack(tmp_path / "stack.yaml").model_dump(exclude_unset=True)), Database("none"))
+        Keys(GatewaySettings(**read_stack(tmp_path / "stack.yaml").model_dump(exclude_unset=True)), Database("none", 0))
     assert ["anyone may call" in record["event"] for record in logged] == [True] * warnings
 
 

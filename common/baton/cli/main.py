@@ -60,6 +60,7 @@ def _before_any(
 def prepare_imports() -> None:
     """Makes the libraries quiet and fast to import. Call it before gRPC starts and transformers or diffusers load."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC's own lines repeat our errors, and are not JSON
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # looking for them reads every installed package's metadata
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     # transformers and diffusers would spend seconds importing these, and bitsandbytes would ask the hub for a kernel.
     for unused in ("accelerate", "bitsandbytes", "compressed_tensors", "peft", "torchao"):

@@ -13,6 +13,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from baton.cli import options
+from baton.config.folders import default_database
 from baton.config.settings import read_stack
 from baton.errors import invalid
 from baton.telemetry.logs import printable
@@ -40,7 +41,10 @@ def usage(
     if as_json and as_csv:
         raise invalid("--csv", "cannot go with --json")
     start, end = _moment("--since", since) if since else 0, _moment("--until", until) if until else math.inf
-    sums = sum_usage(jobs or (read_stack(config).jobs if config else None), by, start, end)
+    if config and not jobs:
+        stack = read_stack(config)
+        jobs = stack.jobs or default_database(stack.port)
+    sums = sum_usage(jobs or default_database(), by, start, end)
     if as_json:
         return print(json.dumps(sums))
     if as_csv:

@@ -12,9 +12,8 @@ from baton.errors import unusable
 _WAIT_S = 5
 
 
-def parse_url(given: str | None) -> sa.URL:
+def parse_url(text: str) -> sa.URL:
     """Takes a URL or a file's path. An error leaves it out, since it may hold a password."""
-    text = given or str(data_folder() / "jobs.sqlite")
     try:
         url = sa.make_url(text) if "://" in text else sa.URL.create("sqlite", database=text)
     except (sa.exc.ArgumentError, ValueError):

@@ -11,7 +11,7 @@ from baton.errors import unavailable, unusable
 COLUMNS = ("requests", "failed", *COUNTS, *AMOUNTS)
 
 
-def sum_usage(database: str | None, by: str, since: float, until: float) -> dict[str, dict[str, float]]:
+def sum_usage(database: str, by: str, since: float, until: float) -> dict[str, dict[str, float]]:
     """For each key's or model's name, its `COLUMNS`. `requests` are those that succeeded."""
     url, group = parse_url(database), usage.c.key_name if by == "key" else usage.c.model
     if url.drivername == "sqlite" and not os.path.isfile(url.database or ""):  # connecting would create it

@@ -55,8 +55,10 @@ class Meter:
         if (self._balance < 0 or self._balance > self.limit // _LEASES) and time.time() < self._ends_at:
             async with self._leasing:
                 amount, self._balance = -self._balance, 0
-                with suppress(DatabaseAway):
+                try:
                     await self._database.run(_add, self._name, amount, self._ends_at)
+                except DatabaseAway:
+                    self._balance -= max(0, amount)  # a debt stays
 
     def _covers(self, amount: int) -> bool:
         if time.time() >= self._ends_at:

@@ -38,6 +38,8 @@ async def generate(call: Call, message: pb.GenerateRequest, arrived: float, shar
     prepared, delivery = await _prepare_once(call, message, arrived, shared), Delivery(call, message)
     if not (call.job and call.job.is_charged):
         await call.charge.take(prepared.cost)
+    elif prepared.work.ar:  # only its prompt is paid for, and the jobs before it may have written the rest
+        await call.charge.take({"tokens": 1})
     await delivery.check_inputs((prepared.drawn or prepared).request)
     if (drawing := prepared.drawing) is not None:
         responses = await _run(call, delivery, prepared, message, arrived, waited)
@@ -95,6 +97,7 @@ async def _run(
                     journal.check_context(context(versions))
                     is_checked = True
                 journal.note(event)
+                call.usage.prompt_tokens = work.prompt_tokens  # so that they count even if the caller leaves
                 if event.HasField("report"):
                     route.release(event.report.timing.stage)
                 if event.WhichOneof("event") in _RESULTS:

@@ -25,6 +25,7 @@ from baton_gateway.planning.request import TemplateOptions
 log = structlog.get_logger()
 
 _PAUSE_S = 1
+_BROKEN_MODEL_S = 10  # longer, since each try may load the model again
 _SAVE_S = 0.5  # between two files of a journal
 _MEMORY_TRIES = 3
 _MAX_ATTEMPTS = 20  # a job that so many gateways have died with is taken for the cause
@@ -112,6 +113,9 @@ class Attempt:
                     await asyncio.sleep(_PAUSE_S * (0.5 + random.random()))
                 elif job.journal.is_restored:  # it may be for weights that have changed since
                     job.journal.clear()
+                elif error.code == grpc.StatusCode.FAILED_PRECONDITION and not error.field:
+                    log.warning("a job waits for its model to be mended", job=self.row.id, cause=str(error))
+                    await asyncio.sleep(_BROKEN_MODEL_S)
                 else:
                     return error
 

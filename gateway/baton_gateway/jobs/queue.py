@@ -24,8 +24,8 @@ def _queue_of(model: str) -> str:
 
 
 class Queue:
-    def __init__(self, url: sa.URL, engine: sa.Engine, concurrency: int, run: Callable[[str, int], None]) -> None:
-        """`run` takes a job's id and its attempt, on a thread of its own. Only one queue may be made in a process."""
+    def __init__(self, url: sa.URL, engine: sa.Engine, concurrency: int, run: Callable[[str, float, int], None]) -> None:
+        """`run` takes a job's id, its time and its attempt, on a thread of its own. A process may have one queue."""
         from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer  # slow to import
 
         self.gateway = uuid.uuid4().hex
@@ -46,7 +46,7 @@ class Queue:
         logging.getLogger("dbos").addHandler(logging.NullHandler())  # or it would add one that writes plain text
         DBOS.destroy(destroy_registry=True)  # after a launch that has failed
         self._instance = DBOS(config=config)
-        DBOS.workflow(name=_WORKFLOW)(lambda job_id, attempt: run(job_id, attempt))
+        DBOS.workflow(name=_WORKFLOW)(lambda job_id, created_at, attempt: run(job_id, created_at, attempt))
         DBOS.listen_queues([])
         DBOS.launch()
         self._client = DBOSClient(system_database_engine=engine, serializer=serializer, application_name=_APPLICATION)
@@ -67,13 +67,13 @@ class Queue:
         """It is part of the caller's transaction, so a job is in the table and in the queue, or in neither."""
         options: Any = {
             "workflow_name": _WORKFLOW,
-            "workflow_id": f"{row.id} {row.attempt} {uuid.uuid4().hex}",
+            "workflow_id": f"{row.id} {row.created_at!r} {row.attempt}",
             "queue_name": _queue_of(row.model),
             "queue_partition_key": f"key {row.key_name}",
             "app_version": _VERSION,
             "priority": 1 if row.attempt else 2 + _MAX_PRIORITY - row.priority,  # lower goes first
         }
-        self._client.enqueue_in_transaction(connection, options, row.id, row.attempt)
+        self._client.enqueue_in_transaction(connection, options, row.id, row.created_at, row.attempt)
 
     def wake(self, model: str) -> None:
         if model in self._models:
@@ -93,6 +93,6 @@ class Queue:
         self._dbos.delete_workflows(workflows)
 
 
-def attempt_of(workflow: str) -> tuple[str, int]:
-    job_id, attempt, _ = workflow.split()
-    return job_id, int(attempt)
+def attempt_of(workflow: str) -> tuple[str, float, int]:
+    job_id, created_at, attempt = workflow.split()
+    return job_id, float(created_at), int(attempt)

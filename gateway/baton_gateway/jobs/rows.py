@@ -18,6 +18,7 @@ QUEUED, RUNNING, SUCCEEDED, FAILED, CANCELLED = "queued", "running", "succeeded"
 UNFINISHED = (QUEUED, RUNNING)
 
 _SMALL = [column for column in jobs.c if column.name != "request"]
+_STOPPING_S = 3  # by then, a cancelled job's gateway has stopped writing
 _SWEPT = 200  # rows in one sweep
 
 
@@ -65,8 +66,13 @@ def page(
     ).all()
 
 
-def claim(connection: sa.Connection, job_id: str, attempt: int) -> Row | None:
-    own = jobs.update().where(jobs.c.id == job_id, jobs.c.attempt == attempt, jobs.c.state.in_(UNFINISHED))
+def _is_job(job_id: str, created_at: float) -> sa.ColumnElement[bool]:
+    """An idempotency key gives a deleted job's id to the next, so only the time tells the two apart."""
+    return sa.and_(jobs.c.id == job_id, jobs.c.created_at == created_at)
+
+
+def claim(connection: sa.Connection, job_id: str, created_at: float, attempt: int) -> Row | None:
+    own = jobs.update().where(_is_job(job_id, created_at), jobs.c.attempt == attempt, jobs.c.state.in_(UNFINISHED))
     started = own.values(state=RUNNING, started_at=sa.func.coalesce(jobs.c.started_at, time.time()))
     return connection.execute(started.returning(jobs)).first()
 
@@ -77,13 +83,15 @@ def end(
     attempt: int | None,
     keep_s: float,
     values: Mapping[str, Any],
-    usage: UsageRecord | None,
+    usage: UsageRecord,
 ) -> bool:
     """Ends the job, unless it has ended or is at another attempt. Returns whether it has this attempt's outcome.
 
     With no attempt it ends whichever one runs, as a cancellation does.
     """
-    now, own = time.time(), [jobs.c.id == row.id, *([] if attempt is None else [jobs.c.attempt == attempt])]
+    now, own = time.time(), [_is_job(row.id, row.created_at)]
+    if attempt is not None:
+        own.append(jobs.c.attempt == attempt)
     ending = {
         "ended_at": now,
         "expires_at": now + keep_s,
@@ -92,20 +100,20 @@ def end(
     }
     if connection.execute(jobs.update().where(*own, jobs.c.state.in_(UNFINISHED)).values(**ending, **values)).rowcount:
         _count_unfinished(connection, row.key_name, -1)
-        if usage:
-            write_records(connection, [usage])
+        write_records(connection, [usage])
+        if attempt is None:  # an attempt that ends deletes its own
+            add_leftover(connection, journal_folder_of(row), now + _STOPPING_S)
     return connection.scalar(sa.select(jobs.c.state).where(*own)) == values["state"]
 
 
-def requeue(connection: sa.Connection, attempts: Collection[tuple[str, int]], enqueue: Enqueue) -> list[Row]:
-    """Gives a new attempt to those of these jobs that are still at these attempts."""
-    ids = [job_id for job_id, _ in attempts]
-    unfinished = sa.select(jobs.c.id, jobs.c.attempt).where(jobs.c.id.in_(ids), jobs.c.state.in_(UNFINISHED))
+def requeue(connection: sa.Connection, attempts: Collection[tuple[str, float, int]], enqueue: Enqueue) -> list[Row]:
+    """Gives a new attempt to those of these jobs that are still at these attempts. Each is as for `claim`."""
+    ids = [job_id for job_id, _, _ in attempts]
+    unfinished = set(connection.scalars(sa.select(jobs.c.id).where(jobs.c.id.in_(ids), jobs.c.state.in_(UNFINISHED))))
     rows = []
-    for job_id, attempt in connection.execute(unfinished.order_by(jobs.c.id)).all():
-        own = jobs.update().where(jobs.c.id == job_id, jobs.c.attempt == attempt, jobs.c.state.in_(UNFINISHED))
-        again = own.values(state=QUEUED, attempt=attempt + 1).returning(*_SMALL)
-        if (job_id, attempt) in attempts and (row := connection.execute(again).first()):
+    for job_id, created_at, attempt in sorted(own for own in attempts if own[0] in unfinished):
+        own = jobs.update().where(_is_job(job_id, created_at), jobs.c.attempt == attempt, jobs.c.state.in_(UNFINISHED))
+        if row := connection.execute(own.values(state=QUEUED, attempt=attempt + 1).returning(*_SMALL)).first():
             enqueue(connection, row)
             rows.append(row)
     return rows
@@ -142,8 +150,11 @@ def delete_expired(connection: sa.Connection) -> None:
 
 
 def folder_of(row: Row) -> str:
-    """An idempotency key gives a deleted job's id to the next, so the folder also has the time."""
     return f"jobs/{row.id}-{int(1000 * row.created_at)}"
+
+
+def journal_folder_of(row: Row) -> str:
+    return f"{folder_of(row)}/journal"
 
 
 def add_leftover(connection: sa.Connection, folder: str, expires_at: float) -> None:

@@ -82,15 +82,17 @@ class Runner:
                 log.warning("the jobs' queue cannot start yet", cause=summary(error))
                 await asyncio.sleep(_TICK_S)
 
-    def _run_job(self, job_id: str, attempt: int) -> None:
+    def _run_job(self, job_id: str, created_at: float, attempt: int) -> None:
         """Called on a thread of the queue's, which it keeps until the attempt is over."""
-        running = Context().run(asyncio.run_coroutine_threadsafe, self._attempt(job_id, attempt), self._loop)
+        work = self._attempt(job_id, created_at, attempt)
+        running = Context().run(asyncio.run_coroutine_threadsafe, work, self._loop)
         with suppress(CancelledError):
             running.result()
 
-    async def _attempt(self, job_id: str, number: int) -> None:
+    async def _attempt(self, job_id: str, created_at: float, number: int) -> None:
         await self._started.wait()
-        if not (row := await self._database.persist(rows.claim, job_id, number)):  # it was cancelled in the queue
+        row = await self._database.persist(rows.claim, job_id, created_at, number)
+        if not row:  # it was cancelled in the queue
             return self._make_room(self._endpoints.aliases)
         attempt, task = Attempt(row, self._settings, self._database, self._outputs), asyncio.current_task()
         assert task
@@ -100,7 +102,8 @@ class Runner:
         except Exception:  # the job goes back to the queue with this workflow's end
             log.exception("job crashed", job=job_id)
         finally:
-            del self.attempts[job_id, number]
+            if self.attempts.get((job_id, number)) == (attempt, task):  # a deleted job's id may be another's by now
+                del self.attempts[job_id, number]
             self.on_end(job_id)
             self._make_room([row.model])
 

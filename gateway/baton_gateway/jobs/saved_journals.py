@@ -3,6 +3,8 @@
 import re
 from contextlib import suppress
 
+from google.protobuf.message import DecodeError
+
 from baton.errors import BatonError
 from baton.v1.stage_pb2 import SavedJournal
 from baton_gateway.jobs import rows
@@ -17,7 +19,7 @@ class JournalFiles:
 
     def __init__(self, outputs: Outputs, row: rows.Row) -> None:
         self.journal = Journal()
-        self._outputs, self._row, self._folder = outputs, row, f"{rows.folder_of(row)}/journal"
+        self._outputs, self._row, self._folder = outputs, row, rows.journal_folder_of(row)
         self._files = self._saved_parts = 0
         self._epoch = 0  # the journal's, as of those files
 
@@ -25,7 +27,7 @@ class JournalFiles:
         """A journal that cannot be read only costs its steps."""
         if not self._row.attempt:
             return
-        with suppress(BatonError):
+        with suppress(BatonError, DecodeError):
             found = (re.fullmatch(r"(\d+)-(\d+)-(\d+)", name) for name in await self._outputs.names_in(self._folder))
             numbers = sorted(tuple(map(int, match.groups())) for match in found if match)
             for place, (attempt, epoch, file) in enumerate(own for own in numbers if own[:2] == numbers[-1][:2]):

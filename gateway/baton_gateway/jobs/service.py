@@ -21,6 +21,7 @@ from baton.config.settings import GatewaySettings
 from baton.errors import BatonError, check_range, invalid, unavailable
 from baton.rpc.server import Link, Server
 from baton.v1 import gateway_pb2 as pb
+from baton_gateway.accounts.usage import UsageRecord
 from baton_gateway.api.endpoints import Endpoints
 from baton_gateway.api.keys import Tenant
 from baton_gateway.database import Database
@@ -109,7 +110,8 @@ class Jobs:
         """A job that has ended stays as it is."""
         row, values = await self.get(tenant, job_id), {"state": rows.CANCELLED}
         private = {} if self._settings.save_prompts else {"summary": messages.without_prompt(row.summary)}
-        await self.database.run(rows.end, row, None, self._settings.job_seconds, values | private, None)
+        usage = UsageRecord(row.key_name, row.model, code="CANCELLED")
+        await self.database.run(rows.end, row, None, self._settings.job_seconds, values | private, usage)
         self.runner.stop_attempts(lambda key: key[0] == job_id)
         self._wake_watchers(job_id)
         return await self.get(tenant, job_id)

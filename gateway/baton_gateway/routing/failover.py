@@ -85,6 +85,7 @@ class Failover:
                 return
             failure = loss.failure
             if not self.retries:
+                await self.quarantine.record(message, strikes=int(loss.alone))  # a job would be sent again for ever
                 raise BatonError(failure.code, str(failure))
             losses[failure.stage] += 1
             if loss.alone or only_suspect:

@@ -75,7 +75,8 @@ class Filters:
 
     async def check_prompts(self, ask: Ask, message: pb.GenerateRequest) -> None:
         """A negative prompt names what is not wanted, so it is not checked."""
-        options = (value.string_value for name, value in message.options.fields.items() if "negative" not in name)
+        values = (value for name, value in message.options.fields.items() if "negative" not in name)
+        options = (entry.string_value for value in values for entry in (value, *value.list_value.values))
         texts = [message.prompt, message.system, *(turn.content for turn in message.messages), *options]
         await self._check(ask, "prompts", "prompt", texts=[text for text in texts if text.strip()])
 

@@ -101,8 +101,9 @@ function phaseRows(phases, span) {
 
 function stepRow({ ended, total, shares }) {
   if (!total) return [];
-  const strip = make("div", { className: total > 100 ? "steps many" : "steps" });
-  for (let step = 0; step < total; step++) {
+  const cells = shares?.length ?? total;
+  const strip = make("div", { className: cells > 100 ? "steps many" : "steps" });
+  for (let step = 0; step < cells; step++) {
     const cell = strip.appendChild(make("i", { className: step < ended ? "ended" : "" }));
     if (!shares) continue;
     cell.style.setProperty("--share", `${100 * shares[step]}%`);

@@ -5,7 +5,8 @@ import { MAX_ENTRIES, MAX_MIB } from "./history.js";
 
 function settingsOf({ request: { options, compare, images, mask }, runs }) {
   const { model, seed, cache_backend, ...others } = options;
-  const caches = runs.flatMap(({ backend }) => backend ?? []).join(" against ");
+  const compared = (run, index) => (index && compare === "fast" ? "the fast preset" : run.backend ?? []);
+  const caches = runs.flatMap(compared).join(" against ");
   const settings = [
     `seed ${seed}`,
     model,

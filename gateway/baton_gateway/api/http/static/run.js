@@ -99,7 +99,7 @@ function finish(request, run, { request_id, timings, steps, step_cache, usage })
     stages.push({ label: "Denoise", colour: "denoise", seconds }, ...decoding);
     run.backend = step_cache?.backend ?? "none";
     const shares = step_cache?.computed ?? Array(Math.min(steps.total, Math.round(steps.computed))).fill(1);
-    run.steps = { ended: shares.length, total: shares.length, shares }; // a fitted solver has fewer than were asked for
+    run.steps = { ended: steps.total, total: steps.total, shares }; // a fitted solver has fewer shares than steps
     const { file } = run.picture;
     run.picture.file = new File([file], fileName(request, run, request_id), { type: file.type });
   }
