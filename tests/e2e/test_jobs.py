@@ -257,6 +257,7 @@ def test_a_job_that_takes_a_deleted_ones_id_runs_once(tmp_path):
         ahead = client.submit("a cat", max_tokens=2000)
         client.delete(deleted := client.submit("a fox", max_tokens=3, idempotency_key="same"))
         between = client.submit("an owl", max_tokens=100)
+        time.sleep(1.1)  # the queue orders by whole seconds
         job = client.submit("a fox", max_tokens=5, idempotency_key="same")
         client.cancel(ahead)
         result = client.wait(job)

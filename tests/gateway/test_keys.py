@@ -22,9 +22,8 @@ keys:
 
 def keys_of(tmp_path, content, **settings):
     (tmp_path / "keys.yaml").write_bytes(content)
-    return Keys(
-        GatewaySettings(version=1, models={"m": {}}, api_keys=str(tmp_path / "keys.yaml"), **settings), Database("none", 0)
-    )
+    own = GatewaySettings(version=1, models={"m": {}}, api_keys=str(tmp_path / "keys.yaml"), **settings)
+    return Keys(own, Database("none", 0))
 
 
 @pytest.mark.parametrize(("encoding", "line_end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n\r\n"), ("utf-16", "\r\n")])

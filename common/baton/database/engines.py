@@ -6,7 +6,6 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
-from baton.config.folders import data_folder
 from baton.errors import unusable
 
 _WAIT_S = 5

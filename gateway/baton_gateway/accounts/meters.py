@@ -8,7 +8,6 @@ import asyncio
 import math
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from datetime import UTC, datetime
 
 import grpc

@@ -13,6 +13,8 @@ import sqlalchemy as sa
 
 from baton_gateway.jobs.rows import Row
 
+Run = Callable[[str, float, int], None]  # takes a job's id, the time of its creation, and its attempt
+
 _APPLICATION, _VERSION, _WORKFLOW = "baton", "1", "job"  # stored workflows name these, so they must not change
 _POLL_S = 0.5  # a gateway starts on its own jobs at once, and finds others' within this time
 _MAX_PRIORITY = 1000
@@ -24,8 +26,10 @@ def _queue_of(model: str) -> str:
 
 
 class Queue:
-    def __init__(self, url: sa.URL, engine: sa.Engine, concurrency: int, run: Callable[[str, float, int], None]) -> None:
-        """`run` takes a job's id, its time and its attempt, on a thread of its own. A process may have one queue."""
+    def __init__(
+        self, url: sa.URL, engine: sa.Engine, concurrency: int, run: Callable[[str, float, int], None]
+    ) -> None:
+        """`run` is called on a thread of its own. Only one queue may be made in a process."""
         from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer  # slow to import
 
         self.gateway = uuid.uuid4().hex
