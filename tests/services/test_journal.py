@@ -5,9 +5,9 @@ import torch
 
 from baton.v1.stage_pb2 import JournalChunk
 from baton_services.models import flow
+from baton_services.stages.dit.job import PreviewLatents
 from baton_services.stages.dit.scheduler import Scheduler
 from baton_services.stock import record
-from tests.support.cases import psnr
 from tests.support.in_process import InProcess
 from tests.support.solvers import euler_as_fitted
 from tests.support.stock import in_batons_terms, paused_threads, saved_stock
@@ -15,6 +15,12 @@ from tests.support.zoo import ZOO, requests_for, table
 
 SKIPPING = {"velocity_sim_thresholds": [-1], "velocity_skip_countdowns": [1]}
 RESIDUAL = {"residual_diff_threshold": 1, "max_warmup_steps": 2, "max_continuous_cached_steps": 1}
+STOCK_CACHES = {
+    "step_cache": SKIPPING,
+    "cache_dit": RESIDUAL,
+    "sea_cache": {"sea_threshold": 99},
+    "tea_cache": {"coefficients": [0, 0, 0, 0, 0.11]},
+}
 
 
 @torch.inference_mode()
@@ -65,16 +71,41 @@ def test_a_family_draws_the_same_latents_with_no_pass_more(tiny, change):
     assert job.report.steps == quiet.report.steps
 
 
-@pytest.mark.parametrize("backend", ["cache_dit", "sea_cache", "mag_cache"])
-@pytest.mark.parametrize("loss", [4, 11])
-def test_a_residual_cache_starts_afresh_and_stays_as_near_to_the_uncached_picture(tiny, backend, loss):
-    keys = {"cache_dit": RESIDUAL, "sea_cache": {"sea_threshold": 99}, "mag_cache": {"mag_ratios": [1]}}[backend]
+RESIDUAL_CACHES = {  # each with the steps that its residuals come from
+    "cache_dit": ("cache_dit", RESIDUAL, 1),
+    "taylorseer": ("cache_dit", RESIDUAL | {"enable_taylorseer": True, "taylorseer_order": 2}, 3),
+    "capped": ("cache_dit", RESIDUAL | {"max_cached_steps": 2}, 1),
+    "by its probe": ("cache_dit", {"residual_diff_threshold": 0.5, "independent_branches": True}, None),
+    "sea_cache": ("sea_cache", {"sea_threshold": 0.5}, 2),
+    "mag_cache": ("mag_cache", {"mag_ratios": [0.9]}, 1),
+}
+
+
+@pytest.mark.parametrize("name", RESIDUAL_CACHES)
+@pytest.mark.parametrize("losses", [[5], [8], [11], [6, 4]], ids=str)
+def test_a_residual_cache_comes_to_its_old_state(tiny, name, losses):
+    backend, keys, refills = RESIDUAL_CACHES[name]
     request = {"prompt": "a cat", "mode": "direct", "size": "64x64", "seed": 1, "steps": 12}
-    job, quiet, _ = resumed(tiny, request | {"cache_backend": backend, "cache_config": keys}, [loss])
-    uncached = attempt(tiny, request, [])[0].results[0]
-    assert (job.results[0] - uncached).norm() <= 1.1 * (quiet.results[0] - uncached).norm()
-    assert job.report.step_cache.computed[:loss] == quiet.report.step_cache.computed[:loss]
-    assert job.report.steps.computed < 12
+    job, quiet, extra = resumed(tiny, request | {"cache_backend": backend, "cache_config": keys}, losses)
+    assert quiet.report.steps.computed < 12
+    assert job.report.step_cache == quiet.report.step_cache
+    assert torch.equal(job.results[0], quiet.results[0])
+    if refills:
+        assert (job.report.steps.redone, extra) == (refills, refills * len(losses))
+
+
+def test_a_cache_that_measures_sees_every_step_again(tiny):
+    request = {"prompt": "a cat", "mode": "direct", "size": "64x64", "seed": 1, "steps": 6}
+    job, quiet, _ = resumed(
+        tiny, request | {"cache_backend": "mag_cache", "cache_config": {"mag_calibrate": True}}, [4]
+    )
+    assert job.report.step_cache.measured == quiet.report.step_cache.measured
+
+
+def test_a_step_that_runs_again_has_no_preview(tiny):
+    request = {"prompt": "a cat", "mode": "direct", "size": "64x64", "seed": 1, "steps": 12, "previews": 2}
+    job, *_ = resumed(tiny, request | {"cache_backend": "cache_dit", "cache_config": RESIDUAL}, [5])
+    assert [event.step for event in job.outbox if isinstance(event, PreviewLatents)] == [8]
 
 
 def test_a_journal_that_has_every_step_needs_no_pass(tiny):
@@ -96,18 +127,17 @@ def test_a_pipeline_that_draws_noise_in_each_step_draws_the_same_again(tmp_path,
 def test_every_stock_pipeline_resumes_to_the_same_picture(name, tmp_path):
     entry = ZOO[name]
     with table.served(name, tmp_path / name) as stack:
-        for case in {entry.cases[0], entry.cases[-1]}:
+        for case in dict.fromkeys([entry.cases[0], entry.cases[-1]]):
             request = in_batons_terms(requests_for(entry, case)[2]) | {"steps": 10}
             passes = attempt(stack, request, [])[1]
             job, quiet, extra = resumed(stack, request, [passes - 3])
             assert job.results == quiet.results, case
             assert extra <= 2 * passes / job.report.steps.total, case  # the step under way, and one that fills a cache
 
-        for backend, keys in (("step_cache", SKIPPING), ("cache_dit", RESIDUAL)):
+        for backend, keys in STOCK_CACHES.items():
             if backend in stack.runner.describe().features:
-                cached = request | {"cache_backend": backend, "cache_config": keys}
-                job, again, _ = resumed(stack, cached, [passes // 2])
-                if backend == "step_cache":
-                    assert (job.results, job.report.steps) == (again.results, again.report.steps)
-                assert psnr(job.results[0], quiet.results[0]) >= min(psnr(again.results[0], quiet.results[0]) - 1, 50)
+                job, quiet, _ = resumed(
+                    stack, request | {"cache_backend": backend, "cache_config": keys}, [passes // 2]
+                )
+                assert (job.results, job.report.step_cache) == (quiet.results, quiet.report.step_cache), backend
         assert not paused_threads()

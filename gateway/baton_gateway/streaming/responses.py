@@ -87,7 +87,7 @@ class Responses:
             self._record(report)
         self._done.retries = self._route.retries
         if self.redone:
-            self._done.steps.redone = self.redone
+            self._done.steps.redone += self.redone
         usage.completion_tokens = len(self.token_ids)
         usage.cached_tokens = min(usage.cached_tokens, usage.prompt_tokens)  # a retry may reuse its own text too
         if (ar := self._work.ar) and ar.hold_as:

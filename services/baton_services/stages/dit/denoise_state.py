@@ -1,14 +1,15 @@
 """The state of one image during denoising: its latents, its place in the schedule and its step caches."""
 
+from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
 from baton_services.models import flow
 from baton_services.models.interfaces import Condition, DitModel, Rows, StepInputs
-from baton_services.stages.dit.caches.base import Reuses, Step, StepCache
+from baton_services.stages.dit.caches.base import LOST, Reuses, Step, StepCache
 from baton_services.stages.dit.redrawing import Source
 from baton_services.stages.dit.solvers import SolverChoice, shares_by_step
 from baton_services.stages.dit.solvers.fitted import OTHER_SCHEDULE, directions_of
@@ -82,8 +83,9 @@ class DenoiseState:
         self.groups = groups
         self.notices = source.notices if source else ()
         self.journal: list[Any] | None = None
+        self.refills: set[int] = set()
+        self._earlier: deque[Any] = deque()  # the entries of an earlier worker's journal that are still to be taken
         self._left_out = source.first_step if source else 0
-        self._origin = 0  # the pass at which the step caches began
         self._shares: list[float] = []  # for each pass so far, the fraction of the blocks that ran
         self._trajectory = trajectory
 
@@ -110,6 +112,10 @@ class DenoiseState:
     @property
     def done(self) -> bool:
         return len(self._shares) == len(self._visits) or bool(self._trajectory and self._trajectory.is_full)
+
+    @property
+    def is_replaying(self) -> bool:
+        return bool(self._earlier)
 
     @property
     def step_inputs(self) -> tuple[float, float, float, float]:
@@ -146,25 +152,37 @@ class DenoiseState:
 
     def advance(self, predictions: list[Prediction]) -> None:
         """Takes one pass, from each group's prediction."""
+        if self.is_replaying:
+            self._take_earlier(predictions)
+            return self._replay()
         if self.journal is not None:  # copies, since each is a view of the whole batch's
             self.journal.append([(prediction.velocities.clone(), prediction.share) for prediction in predictions])
         self._take(predictions)
 
     def resume(self, journal: Sequence[Any]) -> None:
-        """A cache of predictions comes to its old state. One of residuals starts afresh, since none were sent."""
-        caches = [group.cache for group in self.groups]
-        afresh = caches[0].reuses is Reuses.RESIDUAL
-        for group in self.groups if afresh else ():
-            group.cache = StepCache(None, group.cache.model)
-        for entry in journal:
-            self._take([Prediction(velocities.float(), False, share) for velocities, share in entry])
+        self._earlier.extend(journal)
+        if len(journal) < len(self._visits):
+            for number, group in enumerate(self.groups):
+                self.refills |= group.cache.steps_to_refill({at: entry[number][1] for at, entry in enumerate(journal)})
+        self._replay()
+
+    def _replay(self) -> None:
+        """Takes the earlier journal's passes, up to its end or to one that has to run again."""
+        lost = LOST if self.groups[0].cache.reuses is Reuses.RESIDUAL else None
+        while self._earlier and len(self._shares) not in self.refills:
+            self._take_earlier([Prediction(LOST, False, 1, lost, lost)] * len(self.groups))
             while not self.done and self.skip_step():
                 pass
-        if afresh and not self.done:
-            self._origin = len(self._shares)
-            for group, cache in zip(self.groups, caches, strict=True):
-                group.cache = type(cache)(cache.config, cache.model)
-            self._ask_caches()
+        if self.is_replaying:
+            for group in self.groups:
+                group.skips = False
+
+    def _take_earlier(self, predictions: list[Prediction]) -> None:
+        """Only the residuals come from `predictions`. The rest is the journal's."""
+        pairs = zip(predictions, self._earlier.popleft(), strict=True)
+        self._take(
+            [replace(own, velocities=old.float(), skipped=share < 1, share=share) for own, (old, share) in pairs]
+        )
 
     def _take(self, predictions: list[Prediction]) -> None:
         for group, prediction in zip(self.groups, predictions, strict=True):
@@ -186,10 +204,8 @@ class DenoiseState:
             self._ask_caches()
 
     def _ask_caches(self) -> None:
-        index, origin = len(self._shares), self._origin
-        sigma, time, passes = self._sigmas[index], self._times[index], len(self._visits) - origin
-        self.step = Step(index - origin, passes, sigma, self._guidance, self.latents, time, self._left_out + origin)
-        # A cache that has started afresh skips other steps than it would have. Nothing corrects a skip of the last.
-        must_compute = origin > 0 and index == len(self._visits) - 1
+        index, passes = len(self._shares), len(self._visits)
+        sigma, time = self._sigmas[index], self._times[index]
+        self.step = Step(index, passes, sigma, self._guidance, self.latents, time, self._left_out)
         for group in self.groups:
-            group.skips = False if must_compute else group.cache.skips(self.step)
+            group.skips = group.cache.skips(self.step)

@@ -89,8 +89,10 @@ class DitJob(Job[Progress | PreviewLatents | list[JournalPart]]):
 
     def advance(self, state: ImageState, prediction: Any) -> None:
         """Takes the pass that the model has run, and those after it that do not need the model."""
-        ended = len(state.computed)
+        ended, was_replaying = len(state.computed), state.is_replaying
         state.advance(prediction)
+        if was_replaying:  # the client has had those steps' previews
+            ended = len(state.computed)
         previews = _preview_steps(state.total, self._work.previews)
         while not state.done:
             if not previews.isdisjoint(range(ended + 1, len(state.computed) + 1)):  # a pass may end several steps
@@ -127,6 +129,7 @@ class DitJob(Job[Progress | PreviewLatents | list[JournalPart]]):
     def _summary(self) -> Report:
         computed = _means([state.computed for state in self.states])
         report = Report(steps=Steps(total=len(computed), computed=round(sum(computed), 9)))
+        report.steps.redone = max(len(state.refills) for state in self.states)
         report.notices.extend(dict.fromkeys(notice for state in self.states for notice in state.notices))
         if self._work.cache_backend:
             report.step_cache.CopyFrom(StepCacheReport(backend=self._work.cache_backend, computed=computed))

@@ -21,6 +21,11 @@ class ImageState(Protocol):
     computed: list[float]  # for each step so far, the share of the model that ran in it
     # Once it is a list, the image adds what another worker needs to get as far with no pass. The job takes entries out.
     journal: list[Any] | None
+    refills: set[int]  # the passes of an earlier worker's journal that run again, to fill a cache
+
+    @property
+    def is_replaying(self) -> bool:
+        """True when the next pass is one that an earlier worker has taken."""
 
     @property
     def latents(self) -> Tensor: ...

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from baton.config.step_caches import CacheConfig
 from baton_services.stages.dit.caches import new_cache
-from baton_services.stages.dit.caches.base import Reuses, Step, StepCache
+from baton_services.stages.dit.caches.base import LOST, Reuses, Step, StepCache
 from baton_services.stock.blocks import Plan, Residual, Stream, following
 from baton_services.stock.networks import NetworkCall, cloned
 from baton_services.stock.pipeline_call import PipelineCall
@@ -72,6 +72,7 @@ class StockCache:
         self._stored: dict[Slot, Any] = {}  # the last computed step's slots, with their outputs if it reuses those
         self._slot: Slot = None
         self._replayed: Mapping[int, float] = {}  # the shares of the steps that an earlier worker's journal answers
+        self._refills: set[int] = set()
         self._begin(0)
 
     @property
@@ -83,10 +84,19 @@ class StockCache:
         """The stand-in for a skipped pass that has no plan, and so is not run at all."""
         return cloned(self._stored[self._slot])
 
-    def resume(self, shares: Mapping[int, float]) -> None:
-        """A cache of predictions comes to its old state. One of residuals sits these steps out, and starts afresh."""
+    @property
+    def _is_lost(self) -> bool:
+        """Whether the journal answers this step, so that it has no residual."""
+        return self._index in self._replayed and self._index not in self._refills
+
+    def resume(self, shares: Mapping[int, float], running_again: set[int]) -> set[int]:
+        """Returns the steps that have to run again. A cache of predictions adds none: it sees the same ones again."""
+        self._refills = running_again | self._cache.steps_to_refill(shares)
         if self._cache.reuses is Reuses.RESIDUAL:
-            self._replayed, self.plan, self._slot = shares, None, None
+            self._replayed = shares
+        if self._is_lost:
+            self.plan = None
+        return self._refills
 
     def reach(self, request: NetworkCall | None) -> None:
         """Decides about the call's next pass. None says that the call has ended."""
@@ -98,14 +108,14 @@ class StockCache:
         of_blocks = self._cache.reuses is Reuses.RESIDUAL
         if request is None or request.network not in (found.depths if of_blocks else found.denoisers):
             return
-        if self._index in self._replayed:
-            return
         self._slot = slot = len(self._passes), kind_of(request)
         if slot not in self._stored or self._index >= steps.planned:
             self._origin, self._stored = None, {}
-        head = self._run_head(request)
+        head = {} if self._is_lost else self._run_head(request)
         if not self._passes:
             self._step_skips = self._decide(request, head)
+        if self._is_lost:
+            return
         self.skips = self._step_skips and slot in self._stored
         if of_blocks:
             cached = range(self._cache.head, found.depths[request.network] - self._cache.tail)
@@ -142,25 +152,25 @@ class StockCache:
             signal = self._peek(request, Plan(wants_signal=True)).signal
             assert signal is not None
             self._view.last_signal = signal.flatten()[None]
-        is_last = self._index == self._call.steps.planned - 1
-        if self._origin is None or (self._replayed and is_last):  # see `DenoiseState._ask_caches`
+        if self._origin is None:
             return False
         step = self._step(self._call.steps.latents)
         skips = self._cache.skips(step)
+        if self._index in self._replayed:
+            skips = self._replayed[self._index] < 1
         if skips is None:
             assert self._probe is not None
             skips = self._cache.is_close(self._probe)
-        if skips:
+        if skips and not self._is_lost:
             self._reused = self._cache.reuse(step)
         return skips
 
     def _end(self) -> None:
-        if self._index in self._replayed:
-            return self.shares.append(self._replayed[self._index])
         cache, depth = self._cache, self._view.depth
         of_blocks = cache.reuses is Reuses.RESIDUAL
         always = (cache.head + cache.tail) / depth if of_blocks else 0
-        self.shares.append(always + (1 - always) * self._computed / len(self._passes) if self._passes else 1)
+        share = always + (1 - always) * (self._computed / len(self._passes)) if self._passes else 1
+        self.shares.append(self._replayed.get(self._index, share))
         cache.skipped_in_a_row = cache.skipped_in_a_row + 1 if self._step_skips else 0
         if self._step_skips or not self._passes:
             return
@@ -170,7 +180,9 @@ class StockCache:
             self._origin, self._cache = self._index, new_cache(self._config, self._view)
             self._cache.skips(self._step(steps.sample))
         value = steps.prediction.float().flatten()[None].clone()
-        if of_blocks:
+        if self._is_lost:
+            value = self._probe = LOST
+        elif of_blocks:
             parts = {(slot, stream): part for slot, own in self._passes.items() for stream, part in own.items()}
             self._view.shapes = {key: part.shape for key, part in parts.items()}
             value = torch.cat([part.flatten() for part in parts.values()])[None]

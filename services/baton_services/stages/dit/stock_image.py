@@ -32,6 +32,7 @@ class StockImage:
         self.computed: list[float] = []
         self.pixels = pixels_of(size)
         self.journal: list[Any] | None = None
+        self.refills: set[int] = set()
         self._trajectory = Trajectory(choice) if work.emit_trajectory else None
         if self._trajectory:
             steps.on_step = partial(_trace, steps, self._trajectory)
@@ -69,6 +70,10 @@ class StockImage:
         return self.call.done
 
     @property
+    def is_replaying(self) -> bool:
+        return self.call.steps.taken in self._replayed
+
+    @property
     def total(self) -> int:
         if self._visits:
             return self._steps
@@ -100,9 +105,10 @@ class StockImage:
         self._run_on(_PATIENCE_S)
 
     def resume(self, journal: Sequence[Any]) -> None:
-        self._replayed = {step: outputs for step, _, outputs in journal}
+        self.refills = {step for step, _, outputs in journal if not outputs}
         if self.cache:
-            self.cache.resume({step: share for step, share, _ in journal})
+            self.refills = self.cache.resume({step: share for step, share, _ in journal}, self.refills)
+        self._replayed = {step: [] if step in self.refills else outputs for step, _, outputs in journal}
         self._replay()
 
     def advance(self, prediction: Any) -> None:
@@ -126,7 +132,7 @@ class StockImage:
             self._outputs[kind_of(request)] = output
         if self.cache:
             self.cache.note(output)
-        if self.journal is not None and steps.scheduler is not None and steps.taken not in self._replayed:
+        if self.journal is not None and steps.scheduler is not None and not self.is_replaying:
             self._passes.add(request, output, steps.taken)
         self.call.resume(output)
         self._run_on(_PATIENCE_S)

@@ -4,14 +4,18 @@ One object serves the guidance rows of one image that decide together. Its tenso
 branch has its own state. It lives as long as its image.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Generic, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 Config = TypeVar("Config")
+
+# Takes the place of a residual that was lost with its worker. If a step ever reused it, the request would fail.
+LOST = torch.tensor(torch.nan, device="cpu")
 
 
 class Reuses(Enum):
@@ -61,6 +65,7 @@ class StepCache(Generic[Config]):
     reuses = Reuses.NOTHING
     head = tail = 0  # blocks at each end that always run
     residuals_kept = 0  # the most that it holds at once, for the memory estimate
+    remembers = 1  # the last computed steps that its stand-in is made from
     needs_signal = False  # it asks the network for its `signal`
     row_by_row = False  # each guidance row gets an object of its own
 
@@ -73,6 +78,16 @@ class StepCache(Generic[Config]):
 
     def setup(self) -> None:
         pass
+
+    def steps_to_refill(self, shares: Mapping[int, float]) -> set[int]:
+        """A journal has no residuals. These of its steps run again, and the cache is then as it was.
+
+        `shares` has the fraction of the blocks that ran in each of the journal's steps.
+        """
+        if self.reuses is not Reuses.RESIDUAL:
+            return set()
+        computed = [step for step, share in shares.items() if share == 1]
+        return set(computed if self.measured else computed[-self.remembers :])
 
     def skips(self, step: Step) -> bool | None:
         """Says whether to skip the step; None leaves that to `is_close`. Called once before each step."""

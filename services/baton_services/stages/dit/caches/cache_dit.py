@@ -25,6 +25,7 @@ class Cache(StepCache[CacheDitConfig]):
             raise invalid("cache_config", problem)
         self._order = config.taylorseer_order if config.enable_taylorseer else 0
         self.residuals_kept = 2 + self._order
+        self.remembers = 1 + self._order
         self.row_by_row = config.independent_branches
         self._restart(0)
 

@@ -29,7 +29,7 @@ class Cache(StepCache[SeaCacheConfig]):
     reuses = Reuses.RESIDUAL
 
     def setup(self) -> None:
-        self.residuals_kept = self.config.sea_residual_order + 1
+        self.residuals_kept = self.remembers = self.config.sea_residual_order + 1
         self._history: deque[tuple[int, Tensor]] = deque(maxlen=self.residuals_kept)
         self._change = 0.0  # since the last computed step
 
