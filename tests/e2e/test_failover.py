@@ -74,6 +74,22 @@ def test_a_request_goes_on_at_another_replica(fleet, fault, stage, during):
     assert {timing.stage: timing.replica for timing in seen[-1].timings.stages}[stage] != replica.number
 
 
+@pytest.mark.slow
+def test_a_step_cache_skips_the_same_steps_after_a_kill(fleet):
+    served, client, _ = fleet
+    wait_for_replicas(client, 4)
+    request = DRAWING | {"max_tokens": 8, "steps": 600, "cache_backend": "sea_cache"}
+    request["cache_config"] = {"sea_threshold": 99}
+    twin = client.generate("a cat", **request)
+    events = client.stream("a cat", timeout=120, **request)
+    seen = read_until(events, Progress)
+    served.worker_at(busy_replica(client, "dit").address).kill()
+    seen += events
+    assert_same(seen, twin)
+    assert twin.steps.computed < 600 and seen[-1].steps.redone > 2  # the step under way, and two that fill the cache
+    assert sum(isinstance(event, Preview) for event in seen) <= request["n"] * request["previews"]
+
+
 def test_a_drained_worker_ends_its_request_and_comes_back(fleet):
     served, client, _ = fleet
     wait_for_replicas(client, 4)
