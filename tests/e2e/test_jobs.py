@@ -251,13 +251,24 @@ def test_servers_on_two_ports_do_not_share_their_default_database(tmp_path):
         assert (len(list(one.jobs())), len(list(other.jobs()))) == (1, 0)
 
 
+def test_jobs_of_one_second_start_in_their_order(tmp_path):
+    flags = ["--jobs", tmp_path / "jobs.sqlite", "--job-concurrency=1"]
+    with text_fleet(1, *flags, sleep=0.02) as (gateway, _), Client(gateway.address) as client:
+        ahead = client.submit("a cat", max_tokens=2000)
+        jobs = [client.submit("a fox", max_tokens=2) for _ in range(10)]
+        client.cancel(ahead)
+        for job in jobs:
+            client.wait(job)
+        starts = [client.job(job).started_at for job in jobs]
+        assert starts == sorted(set(starts))
+
+
 def test_a_job_that_takes_a_deleted_ones_id_runs_once(tmp_path):
     flags = ["--jobs", tmp_path / "jobs.sqlite", "--job-concurrency=1"]
     with text_fleet(1, *flags, sleep=0.02) as (gateway, _), Client(gateway.address) as client:
         ahead = client.submit("a cat", max_tokens=2000)
         client.delete(deleted := client.submit("a fox", max_tokens=3, idempotency_key="same"))
         between = client.submit("an owl", max_tokens=100)
-        time.sleep(1.1)  # the queue orders by whole seconds
         job = client.submit("a fox", max_tokens=5, idempotency_key="same")
         client.cancel(ahead)
         result = client.wait(job)

@@ -19,6 +19,7 @@ _APPLICATION, _VERSION, _WORKFLOW = "baton", "1", "job"  # stored workflows name
 _POLL_S = 0.5  # a gateway starts on its own jobs at once, and finds others' within this time
 _MAX_PRIORITY = 1000
 _SWEPT = 500
+_WORKFLOWS = sa.table("workflow_status", sa.column("workflow_uuid"), sa.column("created_at"))
 
 
 def _queue_of(model: str) -> str:
@@ -69,15 +70,19 @@ class Queue:
 
     def enqueue(self, connection: sa.Connection, row: Row) -> None:
         """It is part of the caller's transaction, so a job is in the table and in the queue, or in neither."""
+        workflow = f"{row.id} {row.created_at!r} {row.attempt}"
         options: Any = {
             "workflow_name": _WORKFLOW,
-            "workflow_id": f"{row.id} {row.created_at!r} {row.attempt}",
+            "workflow_id": workflow,
             "queue_name": _queue_of(row.model),
             "queue_partition_key": f"key {row.key_name}",
             "app_version": _VERSION,
             "priority": 1 if row.attempt else 2 + _MAX_PRIORITY - row.priority,  # lower goes first
         }
         self._client.enqueue_in_transaction(connection, options, row.id, row.created_at, row.attempt)
+        if connection.dialect.name == "sqlite":  # before SQLite 3.42, DBOS orders by whole seconds and then by id
+            own = _WORKFLOWS.update().where(_WORKFLOWS.c.workflow_uuid == workflow)
+            connection.execute(own.values(created_at=int(row.created_at * 1000)))
 
     def wake(self, model: str) -> None:
         if model in self._models:
