@@ -3,6 +3,7 @@
 import ctypes
 import multiprocessing
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -15,6 +16,7 @@ from baton import Client
 from baton.v1.stage_pb2 import VideoFormat
 from baton_services.stages.dit.video_files import encode_video
 from baton_services.stock.video import Video, wan_pieces
+from baton_services.weights import bnb
 from tests.benchmarks.common import Row, median_seconds, peak_memory
 from tests.support import videos
 from tests.support.cases import ROOT
@@ -47,6 +49,12 @@ def bytes_to_encode(frames, maps_tensors):
     return peak_memory() - before
 
 
+def in_new_process(function, *args):
+    """A fork would inherit the free gaps of this process's heap, and fill them without a rise in its memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=bnb.functional) as pool:
+        return pool.submit(function, *args).result()
+
+
 def measure():
     folder, seeds = ROOT / "build/mid-size-wan", count()
     pipeline = videos.saved_video_pipeline(partial(videos.wan, width=384, layers=4, vae_width=16), folder)
@@ -62,7 +70,6 @@ def measure():
         own, other = median_seconds(ours, theirs, rounds=5)
     yield Row("Wan, one video, speed / diffusers", other / own, f"{own:.2f} s against {other:.2f} s", at_least=0.97)
     for maps_tensors, how in ((False, "glibc's defaults"), (True, "tensors mapped")):
-        with multiprocessing.get_context("fork").Pool(1, torch.set_num_threads, [1], maxtasksperchild=1) as pool:
-            short, long = (pool.apply(bytes_to_encode, [frames, maps_tensors]) / 2**20 for frames in (33, 329))
+        short, long = (in_new_process(bytes_to_encode, frames, maps_tensors) / 2**20 for frames in (33, 329))
         detail = f"{long:.0f} MiB against {short:.0f}"
         yield Row(f"Memory to decode and encode 329 frames / 33, {how}", long / short, detail, at_most=1.2)
