@@ -104,13 +104,16 @@ def killed_steps():
     with running("serve", "--replicas=dit=2", *WORKER) as served, Client(served.address) as client:
         for step in (1, 10, 25, 40):
             wait_for_replicas(client, 3)
-            victims = {own.address: served.worker_at(own.address) for own in client.models()[0].replicas}
+            workers = [served.worker_at(own.address) for own in client.models()[0].replicas if own.stage == "dit"]
+            before = {worker: worker.cpu_times().user for worker in workers}
             events = client.stream(**request)
             next(event for event in events if isinstance(event, Progress) and event.step >= step)
-            victims[
-                next(own.address for own in client.models()[0].replicas if own.stage == "dit" and own.running)
-            ].kill()
-            redone.append(list(events)[-1].steps.redone)
+            # The load that a replica reports can be older than this whole request.
+            spent = {worker: worker.cpu_times().user - before[worker] for worker in workers}
+            max(spent, key=spent.get).kill()
+            result = list(events)[-1]
+            assert result.retries == 1, f"the kill at step {step} has missed the request"
+            redone.append(result.steps.redone)
     yield Finding("Steps redone of 50, after kills at 1, 10, 25 and 40", str(redone)[1:-1], "≤ 5", max(redone) <= 5)
 
 
