@@ -18,7 +18,7 @@ def measure():
         torch.set_num_threads(threads)
         work = stack.work(PROMPT, **OPTIONS)
         written = stack.write(work)
-        caption = "".join(map(work.text.add, written.token_ids))
+        caption = "".join(run.text for token in written.token_ids for run in work.text.add(token))
         return caption, encode(stack.draw(stack.dit_job(work, written)), "png", 0)
 
     with (
