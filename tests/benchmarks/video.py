@@ -51,6 +51,7 @@ def bytes_to_encode(frames, maps_tensors):
 
 def in_new_process(function, *args):
     """A fork would inherit the free gaps of this process's heap, and fill them without a rise in its memory."""
+    # The initializer imports bitsandbytes first. diffusers' own import of it would ask the hub for a kernel.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=bnb.functional) as pool:
         return pool.submit(function, *args).result()
 

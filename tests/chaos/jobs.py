@@ -108,7 +108,7 @@ def killed_steps():
             before = {worker: worker.cpu_times().user for worker in workers}
             events = client.stream(**request)
             next(event for event in events if isinstance(event, Progress) and event.step >= step)
-            # The load that a replica reports can be older than this whole request.
+            # CPU time shows which worker has the request. A replica's reported load can lag by the whole request.
             spent = {worker: worker.cpu_times().user - before[worker] for worker in workers}
             max(spent, key=spent.get).kill()
             result = list(events)[-1]

@@ -19,7 +19,7 @@ _APPLICATION, _VERSION, _WORKFLOW = "baton", "1", "job"  # stored workflows name
 _POLL_S = 0.5  # a gateway starts on its own jobs at once, and finds others' within this time
 _MAX_PRIORITY = 1000
 _SWEPT = 500
-_WORKFLOWS = sa.table("workflow_status", sa.column("workflow_uuid"), sa.column("created_at"))
+_WORKFLOWS = sa.table("workflow_status", sa.column("workflow_uuid"), sa.column("created_at"))  # DBOS's table
 
 
 def _queue_of(model: str) -> str:
@@ -80,7 +80,9 @@ class Queue:
             "priority": 1 if row.attempt else 2 + _MAX_PRIORITY - row.priority,  # lower goes first
         }
         self._client.enqueue_in_transaction(connection, options, row.id, row.created_at, row.attempt)
-        if connection.dialect.name == "sqlite":  # before SQLite 3.42, DBOS orders by whole seconds and then by id
+        # DBOS orders a queue by `created_at`, in milliseconds. Before SQLite 3.42 it stores whole seconds there, and
+        # jobs of the same second would start in the order of their random ids.
+        if connection.dialect.name == "sqlite":
             own = _WORKFLOWS.update().where(_WORKFLOWS.c.workflow_uuid == workflow)
             connection.execute(own.values(created_at=int(row.created_at * 1000)))
 
